@@ -1,0 +1,23 @@
+#pragma once
+
+#include <memory_resource>
+
+namespace tilewright {
+
+/// What a call may use. The default suits most callers.
+struct Context {
+  /// The most CPU threads to use; 0 leaves it to `set_num_threads`. Results do not depend on it.
+  int threads = 0;
+
+  /// The `cudaStream_t` for tensors on a GPU. The CPU ignores it.
+  void* stream = nullptr;
+
+  /// Serves temporary memory on the tensors' device; null means the default allocator.
+  /// It is called from the calling thread only, and gets everything back before the call returns.
+  std::pmr::memory_resource* scratch = nullptr;
+};
+
+/// Sets the default number of CPU threads for the process. 0 restores OpenMP's choice.
+void set_num_threads(int threads);
+
+}  // namespace tilewright

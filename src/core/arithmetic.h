@@ -1,0 +1,45 @@
+// Integer helpers, and access to values of any alignment.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+namespace tilewright {
+
+using std::int64_t;
+
+constexpr int64_t ceil_div(int64_t value, int64_t unit) { return (value + unit - 1) / unit; }
+constexpr int64_t round_up(int64_t value, int64_t unit) { return ceil_div(value, unit) * unit; }
+constexpr int64_t round_down(int64_t value, int64_t unit) { return value / unit * unit; }
+
+/// sizeof, signed like every other size here.
+template <class T>
+inline constexpr int64_t bytes_of = sizeof(T);
+
+/// The half-open interval [begin, end).
+struct Range {
+  int64_t begin = 0;
+  int64_t end = 0;
+
+  constexpr int64_t size() const { return end - begin; }
+};
+
+/// Part number `index` when [0, total) is cut every `length`.
+constexpr Range nth_part(int64_t index, int64_t length, int64_t total) {
+  const int64_t begin = index * length;
+  return {begin, total - begin < length ? total : begin + length};
+}
+
+template <class T>
+T read(const void* address) {
+  T value;
+  std::memcpy(&value, address, sizeof value);
+  return value;
+}
+
+template <class T>
+void write(void* address, const T& value) {
+  std::memcpy(address, &value, sizeof value);
+}
+
+}  // namespace tilewright

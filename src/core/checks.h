@@ -1,0 +1,90 @@
+// Argument checks. Every message reads "operator: argument must ..., got ...".
+#pragma once
+
+#include <initializer_list>
+#include <optional>
+#include <ostream>
+#include <string_view>
+
+#include "core/dtypes.h"
+#include "core/layout.h"
+#include "core/text.h"
+#include "tilewright/error.h"
+
+namespace tilewright {
+
+/// Far above any memory, and low enough that no offset or count made from a tensor overflows.
+inline constexpr int64_t max_elements = int64_t{1} << 56;
+
+/// An argument's name, with its position if it is one of a list.
+struct Name {
+  std::string_view base;
+  int64_t position = -1;
+
+  Name(const char* name) : base(name) {}
+  Name(const char* list, int64_t index) : base(list), position(index) {}
+
+  friend std::ostream& operator<<(std::ostream& stream, const Name& name) {
+    stream << name.base;
+    return name.position < 0 ? stream : stream << '[' << name.position << ']';
+  }
+};
+
+/// A tensor argument. Pass a lasting view: this only refers to it.
+struct Argument {
+  Name name;
+  const TensorView& view;
+
+  const TensorView* operator->() const { return &view; }
+};
+
+/// What a caller must allocate for an operator's result.
+struct ResultSpec {
+  DType dtype;
+  Dims shape;
+};
+
+/// The checks of one call.
+class Checks {
+ public:
+  explicit Checks(std::string_view op) : op_(op) {}
+
+  template <class Failure = ValueError, class... Parts>
+  [[noreturn]] void fail(const Parts&... parts) const {
+    throw Failure(text(op_, ": ", parts...));
+  }
+
+  /// The view is well formed, has one of `dtypes`, and is on the device of the first one checked.
+  /// Every tensor passes through here before any other check.
+  void tensor(const Argument& argument, DTypeSet dtypes);
+
+  /// The same, for a tensor that must have the dtype of another.
+  void tensor_like(const Argument& argument, const Argument& source);
+
+  void shape(const Argument& argument, const Dims& expected) const;
+
+  /// The same, for a shape that follows from another argument's.
+  void shape(const Argument& argument, const Dims& expected, const Argument& source) const;
+
+  /// `pattern`, such as "[..., n, D]", says what the axes are.
+  void min_rank(const Argument& argument, int rank, std::string_view pattern) const;
+
+  /// Returns `dim` counted from the front.
+  int axis(int64_t dim, const Argument& argument) const;
+
+  /// No element of `out` is shared with itself or an input. It may be exactly `in_place`.
+  void writable(const Argument& out, std::initializer_list<Argument> inputs,
+                const std::optional<Argument>& in_place = std::nullopt) const;
+
+  void separate(const Argument& out, const Argument& input) const;
+
+ private:
+  void well_formed(const Argument& argument) const;
+  void on_common_device(const Argument& argument);
+
+  std::string_view op_;
+  std::optional<Name> first_;
+  Device device_;
+};
+
+}  // namespace tilewright

@@ -1,0 +1,59 @@
+// The plan of every operator that streams through a matrix.
+#pragma once
+
+#include "core/plan.h"
+
+namespace tilewright {
+
+struct Tile {
+  Range rows;
+  Range cols;
+};
+
+/// A tile is `step` whole rows or, where rows are cut, one piece of one row.
+struct RowPlan {
+  int64_t rows = 0;
+  int64_t cols = 0;
+  int64_t step = 1;
+  int64_t piece = 1;        ///< Columns in a tile.
+  bool share_rows = false;  ///< Units are pieces, so one row may go to several workers.
+  int64_t tile_bytes = 0;
+  Split split;
+
+  int64_t pieces() const { return ceil_div(cols, piece); }
+
+  template <class Visit>
+  void for_each_tile(int64_t worker, Visit visit) const {
+    const Range share = split.share(worker);
+    const int64_t per_row = pieces();
+    if (per_row <= 1) {
+      for (int64_t row = share.begin; row < share.end; row += step) {
+        visit(Tile{{row, std::min(row + step, share.end)}, {0, cols}});
+      }
+      return;
+    }
+    const int64_t per_unit = share_rows ? 1 : per_row;
+    for (int64_t tile = share.begin * per_unit; tile < share.end * per_unit; ++tile) {
+      const int64_t row = tile / per_row;
+      visit(Tile{{row, row + 1}, nth_part(tile % per_row, piece, cols)});
+    }
+  }
+
+  /// `row` is the operator's word for one, such as "token".
+  PlanSummary summary(std::string_view op, std::string_view row = "row") const;
+};
+
+/// A job whose columns are independent, so that rows may be cut anywhere.
+struct ElementwiseJob {
+  std::string_view op;
+  int64_t rows;
+  int64_t cols;
+  int64_t column_bytes;   ///< Fast memory for one column of one row, over all operands.
+  int64_t granule = 1;    ///< Rows are cut at multiples of this.
+  int64_t max_piece = 0;  ///< The widest piece that the kernel takes; 0 for any.
+};
+
+/// Deals out whole rows while they are plentiful and fit, and pieces of rows otherwise.
+RowPlan plan_elementwise(const ElementwiseJob& job, const Hardware& hardware);
+
+}  // namespace tilewright

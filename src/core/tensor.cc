@@ -1,0 +1,31 @@
+#include "tilewright/tensor.h"
+
+#include <algorithm>
+
+#include "core/text.h"
+#include "tilewright/error.h"
+
+namespace tilewright {
+
+Dims::Dims(std::span<const std::int64_t> values) {
+  for (const std::int64_t value : values) push_back(value);
+}
+
+void Dims::push_back(std::int64_t value) {
+  if (size_ == max_rank) throw ValueError(text("a tensor may have at most ", max_rank, " axes"));
+  (*this)[size_++] = value;
+}
+
+bool operator==(const Dims& left, const Dims& right) { return std::ranges::equal(left, right); }
+
+Dims contiguous_strides(const Dims& shape) {
+  Dims strides = shape;
+  std::uint64_t stride = 1;  // unsigned: an absurd shape wraps here, and the operator refuses it
+  for (int axis = shape.size() - 1; axis >= 0; --axis) {
+    strides[axis] = static_cast<std::int64_t>(stride);
+    stride *= static_cast<std::uint64_t>(shape[axis]);
+  }
+  return strides;
+}
+
+}  // namespace tilewright

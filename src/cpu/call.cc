@@ -1,0 +1,94 @@
+#include "cpu/call.h"
+
+#include <sys/mman.h>
+
+#include "core/layout.h"
+#include "cpu/copy.h"
+
+namespace tilewright::cpu {
+namespace {
+
+class HugePageHeap final : public std::pmr::memory_resource {
+  void* do_allocate(std::size_t bytes, std::size_t alignment) override {
+    void* address = std::pmr::new_delete_resource()->allocate(bytes, alignment);
+    advise_huge_pages(address, static_cast<int64_t>(bytes));
+    return address;
+  }
+
+  void do_deallocate(void* address, std::size_t bytes, std::size_t alignment) override {
+    std::pmr::new_delete_resource()->deallocate(address, bytes, alignment);
+  }
+
+  bool do_is_equal(const memory_resource& other) const noexcept override { return this == &other; }
+};
+
+std::pmr::memory_resource& resource_of(const Context& context) {
+  static HugePageHeap heap;
+  return context.scratch != nullptr ? *context.scratch : heap;
+}
+
+}  // namespace
+
+void advise_huge_pages([[maybe_unused]] void* address, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr int64_t huge_page = 2 << 20;
+  if (bytes < 2 * huge_page) return;
+  const int64_t start = reinterpret_cast<std::intptr_t>(address);
+  const int64_t skip = round_up(start, huge_page) - start;
+  madvise(advanced(address, skip), static_cast<std::size_t>(round_down(bytes - skip, huge_page)),
+          MADV_HUGEPAGE);  // only advice: the memory works without
+#endif
+}
+
+Call::Call(const Context& context)
+    : machine_(machine()), threads_(thread_count(context)), scratch_(resource_of(context)) {}
+
+Hardware Call::hardware(int64_t bytes) const {
+  return {std::clamp<int64_t>(bytes / machine_.bytes_per_worker, 1, threads_),
+          machine_.fast_memory};
+}
+
+bool Call::should_stream(const Output& out) const {
+  return byte_count(out.view) >= machine_.streaming_bytes;
+}
+
+MutableTensorView Call::take_tensor(DType dtype, const Dims& shape) {
+  return {scratch_.take<std::byte>(product(shape), size_of(dtype)), dtype, shape};
+}
+
+void Call::copy(const TensorView& from, const MutableTensorView& to) const {
+  copy_strided(from, to, hardware(2 * byte_count(from)).workers);
+}
+
+TensorView Call::input(const TensorView& view, int dense_axes) {
+  if (has_dense_tail(view, dense_axes)) return view;
+
+  // Leading axes that are broadcast stay so: the gradient of a sum costs one row, not a tensor.
+  const auto is_broadcast = [&](int axis) {
+    return axis < view.rank() - dense_axes && view.strides[axis] == 0;
+  };
+  TensorView distinct = view;
+  for (int axis = 0; axis < view.rank(); ++axis) {
+    if (is_broadcast(axis)) distinct.shape[axis] = 1;
+  }
+  MutableTensorView dense = take_tensor(view.dtype, distinct.shape);
+  copy(distinct, dense);
+  dense.shape = view.shape;
+  for (int axis = 0; axis < view.rank(); ++axis) {
+    if (is_broadcast(axis)) dense.strides[axis] = 0;
+  }
+  return dense;
+}
+
+Output Call::output(const MutableTensorView& view, int dense_axes, bool keep) {
+  if (has_dense_tail(view, dense_axes)) return {view, std::nullopt};
+  const MutableTensorView stand_in = take_tensor(view.dtype, view.shape);
+  if (keep) copy(view, stand_in);
+  return {stand_in, view};
+}
+
+void Call::finish(const Output& output) const {
+  if (output.destination) copy(output.view, *output.destination);
+}
+
+}  // namespace tilewright::cpu

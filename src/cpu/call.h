@@ -1,0 +1,60 @@
+// The CPU's side of one operator call: its kernels, workers and temporary memory.
+#pragma once
+
+#include <optional>
+
+#include "core/plan.h"
+#include "core/scratch.h"
+#include "cpu/machine.h"
+#include "cpu/parallel.h"
+#include "tilewright/context.h"
+#include "tilewright/tensor.h"
+
+namespace tilewright::cpu {
+
+/// An output in the layout that a kernel needs.
+struct Output {
+  MutableTensorView view;  ///< Where the kernel writes.
+  std::optional<MutableTensorView>
+      destination;  ///< The caller's tensor, if `view` stands in for it.
+};
+
+class Call {
+ public:
+  explicit Call(const Context& context);
+
+  template <class Kernels>
+  const Kernels& kernels() const {
+    return kernels_for<Kernels>(machine_.isa);
+  }
+
+  /// The workers that are worth waking for a job that moves this many bytes.
+  Hardware hardware(int64_t bytes) const;
+
+  /// Whether a kernel should write `out`, which it does not also read, with streaming stores.
+  bool should_stream(const Output& out) const;
+
+  Scratch& scratch() { return scratch_; }
+
+  /// `view`, or a copy of it if its last `dense_axes` axes are not row-major without gaps.
+  TensorView input(const TensorView& view, int dense_axes);
+
+  /// The same for an output, which `finish` must then see. `keep` copies its values to the
+  /// stand-in.
+  Output output(const MutableTensorView& view, int dense_axes, bool keep = false);
+
+  void finish(const Output& output) const;
+
+ private:
+  MutableTensorView take_tensor(DType dtype, const Dims& shape);
+  void copy(const TensorView& from, const MutableTensorView& to) const;
+
+  const Machine& machine_;
+  int threads_;
+  Scratch scratch_;
+};
+
+/// Asks for huge pages under fresh memory, which makes its first write several times faster.
+void advise_huge_pages(void* address, int64_t bytes);
+
+}  // namespace tilewright::cpu

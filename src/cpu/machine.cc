@@ -1,0 +1,33 @@
+#include "cpu/machine.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+namespace tilewright::cpu {
+namespace {
+
+Isa chosen_isa() {
+  const char* forced = std::getenv("TILEWRIGHT_ISA");
+  if (forced == nullptr || *forced == '\0') return supported_isas().back();
+  return supported_isa_named(forced, "TILEWRIGHT_ISA");
+}
+
+int64_t l2_cache_bytes() {
+  int64_t reported = 0;
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  reported = sysconf(_SC_LEVEL2_CACHE_SIZE);
+#endif
+  // Arm kernels report nothing, and some hypervisors report a cache that many cores share.
+  return reported > 0 ? std::clamp<int64_t>(reported, 256 << 10, 2 << 20) : 512 << 10;
+}
+
+}  // namespace
+
+Machine& machine() {
+  static Machine detected{.isa = chosen_isa(), .fast_memory = l2_cache_bytes()};
+  return detected;
+}
+
+}  // namespace tilewright::cpu

@@ -1,0 +1,24 @@
+#pragma once
+
+#include "core/arithmetic.h"
+#include "cpu/isa.h"
+
+namespace tilewright::cpu {
+
+/// What the kernels assume about this CPU. Only `isa` can change a result's bits.
+struct Machine {
+  Isa isa;
+  int64_t fast_memory;  ///< One core's L2 cache.
+
+  /// Below this much traffic, waking another thread costs more than it saves.
+  int64_t bytes_per_worker = int64_t{128} << 10;
+
+  /// Outputs from this size on bypass the cache, where they would not last until their next use.
+  int64_t streaming_bytes = int64_t{8} << 20;
+};
+
+/// Detected on first use; throws if TILEWRIGHT_ISA names a set that this CPU lacks.
+/// Tests change it, while no operator runs, to reach every path with small tensors.
+Machine& machine();
+
+}  // namespace tilewright::cpu

@@ -1,0 +1,104 @@
+#include "cpu/parallel.h"
+
+#include <omp.h>
+#include <pthread.h>
+
+#include <algorithm>
+#include <atomic>
+
+#include "core/text.h"
+#include "tilewright/error.h"
+
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
+namespace tilewright {
+namespace {
+
+// OpenMP ends the process when it cannot start a thread, so absurd requests are refused first.
+constexpr int max_threads = 1024;
+
+std::atomic<int> default_threads = 0;
+
+// libgomp waits for ever on a pool whose threads did not survive a fork. The handler is installed
+// at load time because another library, such as PyTorch, may be the one that starts the pool.
+std::atomic<bool> forked = false;
+[[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { forked = true; });
+
+void check_threads(const char* what, int threads) {
+  if (threads < 0 || threads > max_threads) {
+    throw ValueError(text(what, " must be in [0, ", max_threads, "], got ", threads));
+  }
+}
+
+/// Rounds to nearest and keeps subnormals while it lives. The mode belongs to a thread, and a host
+/// that flushes subnormals sets only its own: results would then depend on who got which rows.
+class DefaultFloatMode {
+ public:
+  DefaultFloatMode() {
+    if (saved_ != standard) set(standard);
+  }
+  DefaultFloatMode(const DefaultFloatMode&) = delete;
+  DefaultFloatMode& operator=(const DefaultFloatMode&) = delete;
+  ~DefaultFloatMode() {
+    if (saved_ != standard) set(saved_);
+  }
+
+ private:
+#ifdef __x86_64__
+  static constexpr unsigned standard = 0x1f80;
+  static unsigned get() { return _mm_getcsr() & ~0x3fU; }  // less the sticky exception flags
+  static void set(unsigned mode) { _mm_setcsr(mode); }
+  unsigned saved_ = get();
+#else
+  static constexpr std::uint64_t standard = 0;
+  static std::uint64_t get() {
+    std::uint64_t mode = 0;
+    asm volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+  }
+  static void set(std::uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
+  std::uint64_t saved_ = get();
+#endif
+};
+
+void finish_streaming_stores() {
+#ifdef __x86_64__
+  _mm_sfence();
+#endif
+}
+
+}  // namespace
+
+void set_num_threads(int threads) {
+  check_threads("set_num_threads: n", threads);
+  default_threads = threads;
+}
+
+int cpu::thread_count(const Context& context) {
+  check_threads("context.threads", context.threads);
+  if (forked) return 1;
+  if (context.threads > 0) return context.threads;
+  const int chosen = default_threads;
+  return chosen > 0 ? chosen : std::min(omp_get_max_threads(), max_threads);
+}
+
+void cpu::run_workers(int64_t workers, const void* closure, void (*body)(const void*, int64_t)) {
+  const auto run = [&](int64_t first, int64_t stride) {
+    const DefaultFloatMode mode;
+    for (int64_t worker = first; worker < workers; worker += stride) body(closure, worker);
+    finish_streaming_stores();
+  };
+  if (workers <= 1) return run(0, 1);
+
+  // libgomp ends the threads that a smaller team leaves idle, and must start them again for the
+  // next large one. So keep the team that the host uses, and let the spare threads return at once.
+  // It may also grant fewer threads than asked, inside another parallel region for one.
+  [[maybe_unused]] const int team =
+      std::max(static_cast<int>(workers), std::min(omp_get_max_threads(), thread_count({})));
+#pragma omp parallel num_threads(team)
+  run(omp_get_thread_num(), omp_get_num_threads());
+}
+
+}  // namespace tilewright

@@ -1,0 +1,81 @@
+// AVX2 with FMA and F16C.
+#pragma once
+
+#include <immintrin.h>
+
+#define TILEWRIGHT_VECTOR_BYTES 32
+#define TILEWRIGHT_HAS_LOOKUP
+#include "cpu/simd/byte_table.h"
+#include "cpu/simd/unmasked.h"
+#include "cpu/simd/vector.h"
+
+namespace TILEWRIGHT_SIMD_NAMESPACE {
+
+inline constexpr int registers = 16;
+
+TILEWRIGHT_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
+
+/// Packing works within each 128-bit half; this puts the quarters back in order.
+TILEWRIGHT_INLINE __m256i in_order(__m256i packed) {
+  return _mm256_permute4x64_epi64(packed, 0xd8);
+}
+
+TILEWRIGHT_INLINE I16 narrow(I32 low, I32 high) {
+  return as<I16>(in_order(_mm256_packs_epi32(as<__m256i>(low), as<__m256i>(high))));
+}
+
+TILEWRIGHT_INLINE U8 narrow(I16 low, I16 high) {
+  return as<U8>(in_order(_mm256_packus_epi16(as<__m256i>(low), as<__m256i>(high))));
+}
+
+TILEWRIGHT_INLINE U16 load_bytes_as_u16(const void* address) {
+  return as<U16>(_mm256_cvtepu8_epi16(load_vector<__m128i>(address)));
+}
+
+TILEWRIGHT_INLINE U32 load_bytes_as_u32(const void* address) {
+  return as<U32>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load_vector<std::int64_t>(address))));
+}
+
+TILEWRIGHT_INLINE Pack widen_halves(U16 halves) {
+  return {_mm256_cvtph_ps(as<__m128i>(lanes_of<0, 8>(halves))),
+          _mm256_cvtph_ps(as<__m128i>(lanes_of<8, 8>(halves)))};
+}
+
+TILEWRIGHT_INLINE U16 round_to_halves(Pack values) {
+  return as<U16>(_mm256_set_m128i(_mm256_cvtps_ph(values.high, _MM_FROUND_TO_NEAREST_INT),
+                                  _mm256_cvtps_ph(values.low, _MM_FROUND_TO_NEAREST_INT)));
+}
+
+TILEWRIGHT_INLINE void stream(void* address, U8 value) {
+  if (reinterpret_cast<std::uintptr_t>(address) % 32 == 0) {
+    _mm256_stream_si256(static_cast<__m256i*>(address), as<__m256i>(value));
+  } else {
+    _mm_stream_si128(static_cast<__m128i*>(address), as<__m128i>(lanes_of<0, 16>(value)));
+    _mm_stream_si128(static_cast<__m128i*>(address) + 1, as<__m128i>(lanes_of<16, 16>(value)));
+  }
+}
+
+using NibbleTable = ByteTable;
+
+// Ten instructions for 32 values. vpermps would look up floats directly, but only eight of them.
+TILEWRIGHT_INLINE std::array<F32, 4> look_up(const void* nibbles, const NibbleTable& table) {
+  const auto twice = [](const void* address) {
+    return _mm256_broadcastsi128_si256(load_vector<__m128i>(address));
+  };
+  const U32 shifted = as<U32>(twice(nibbles)) >> U32{0, 0, 0, 0, 4, 4, 4, 4};
+  const auto index = as<__m256i>(shifted & 0x0f0f0f0f);
+  const __m256i low = _mm256_shuffle_epi8(twice(table.low), index);
+  const __m256i high = _mm256_shuffle_epi8(twice(table.high), index);
+  const U32 first = as<U32>(_mm256_unpacklo_epi8(low, high));
+  const U32 second = as<U32>(_mm256_unpackhi_epi8(low, high));
+  return {as<F32>(first << 16), as<F32>(first & 0xffff0000), as<F32>(second << 16),
+          as<F32>(second & 0xffff0000)};
+}
+
+constexpr int looked_up_nibble(int slot) {
+  const int vector = slot / 8;
+  const int byte = (vector / 2 * 8) + (slot % 4 * 2) + (vector % 2);
+  return (2 * byte) + (slot % 8 / 4);
+}
+
+}  // namespace TILEWRIGHT_SIMD_NAMESPACE

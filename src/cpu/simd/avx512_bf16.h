@@ -1,0 +1,31 @@
+// AVX-512 with the bfloat16 dot product. Its conversion to bfloat16 goes unused: it flushes
+// subnormals to zero.
+#pragma once
+
+#define TILEWRIGHT_HAS_BF16_DOT
+#include "cpu/simd/avx512.h"
+
+namespace TILEWRIGHT_SIMD_NAMESPACE {
+
+TILEWRIGHT_INLINE F32 dot_pairs(U32 a, U32 b, F32 sum) {
+  return _mm512_dpbf16_ps(sum, as<__m512bh>(a), as<__m512bh>(b));
+}
+
+struct alignas(32) PairTable {
+  std::uint16_t values[16];
+
+  constexpr void set(int nibble, std::uint16_t bfloat16) { values[nibble] = bfloat16; }
+};
+
+// Each quarter of the vector shifts a different nibble of the same eight words into place. vpermw
+// reads five index bits; with the table in both halves, the fifth does not matter.
+TILEWRIGHT_INLINE U32 look_up_pairs(const void* nibbles, const PairTable& table) {
+  const U32 words = as<U32>(_mm512_broadcast_i32x4(load_vector<__m128i>(nibbles)));
+  const U32 index = words >> U32{0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8, 12, 12, 12, 12};
+  const __m512i values = _mm512_broadcast_i64x4(load_vector<__m256i>(table.values));
+  return as<U32>(_mm512_permutexvar_epi16(as<__m512i>(index), values));
+}
+
+constexpr int looked_up_pair_nibble(int slot) { return (slot % 8 * 4) + (slot / 8); }
+
+}  // namespace TILEWRIGHT_SIMD_NAMESPACE

@@ -1,0 +1,68 @@
+// Advanced SIMD, which every 64-bit Arm CPU has.
+#pragma once
+
+#include <arm_neon.h>
+
+#define TILEWRIGHT_VECTOR_BYTES 16
+#define TILEWRIGHT_HAS_LOOKUP
+#include "cpu/simd/byte_table.h"
+#include "cpu/simd/unmasked.h"
+#include "cpu/simd/vector.h"
+
+namespace TILEWRIGHT_SIMD_NAMESPACE {
+
+inline constexpr int registers = 32;
+
+TILEWRIGHT_INLINE F32 fma(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
+
+TILEWRIGHT_INLINE I16 narrow(I32 low, I32 high) { return vuzp1q_s16(as<I16>(low), as<I16>(high)); }
+
+TILEWRIGHT_INLINE U8 narrow(I16 low, I16 high) { return vuzp1q_u8(as<U8>(low), as<U8>(high)); }
+
+TILEWRIGHT_INLINE U16 load_bytes_as_u16(const void* address) {
+  return vmovl_u8(load_vector<uint8x8_t>(address));
+}
+
+TILEWRIGHT_INLINE U32 load_bytes_as_u32(const void* address) {
+  return vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load_vector<std::uint32_t>(address)))));
+}
+
+TILEWRIGHT_INLINE Pack widen_halves(U16 bits) {
+  const float16x8_t halves = vreinterpretq_f16_u16(bits);
+  return {vcvt_f32_f16(vget_low_f16(halves)), vcvt_high_f32_f16(halves)};
+}
+
+TILEWRIGHT_INLINE U16 round_to_halves(Pack values) {
+  return vreinterpretq_u16_f16(vcvt_high_f16_f32(vcvt_f16_f32(values.low), values.high));
+}
+
+// Arm cores notice a run of whole-line writes and stop fetching those lines by themselves.
+TILEWRIGHT_INLINE void stream(void* address, U8 value) { store_vector(address, value); }
+
+using NibbleTable = ByteTable;
+
+TILEWRIGHT_INLINE std::array<F32, 8> look_up(const void* nibbles, const NibbleTable& table) {
+  const auto bytes = load_vector<U8>(nibbles);
+  std::array<F32, 8> values;
+  TILEWRIGHT_UNROLL
+  for (std::size_t odd = 0; odd < 2; ++odd) {
+    const U8 index = odd == 0 ? bytes & 15 : bytes >> 4;
+    const U8 low = vqtbl1q_u8(load_vector<U8>(table.low), index);
+    const U8 high = vqtbl1q_u8(load_vector<U8>(table.high), index);
+    const U32 first = as<U32>(vzip1q_u8(low, high));
+    const U32 second = as<U32>(vzip2q_u8(low, high));
+    values[(4 * odd) + 0] = as<F32>(first << 16);
+    values[(4 * odd) + 1] = as<F32>(first & 0xffff0000);
+    values[(4 * odd) + 2] = as<F32>(second << 16);
+    values[(4 * odd) + 3] = as<F32>(second & 0xffff0000);
+  }
+  return values;
+}
+
+constexpr int looked_up_nibble(int slot) {
+  const int vector = slot / 4 % 4;
+  const int byte = (vector / 2 * 8) + (slot % 4 * 2) + (vector % 2);
+  return (2 * byte) + (slot / 16);
+}
+
+}  // namespace TILEWRIGHT_SIMD_NAMESPACE
