@@ -1,0 +1,10 @@
+include(CMakePackageConfigHelpers)
+
+set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/tilewright)
+install(TARGETS tilewright EXPORT tilewright-targets)
+install(DIRECTORY include/tilewright TYPE INCLUDE)
+install(EXPORT tilewright-targets NAMESPACE tilewright:: DESTINATION ${package_dir})
+
+write_basic_package_version_file(tilewright-config-version.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES cmake/tilewright-config.cmake ${PROJECT_BINARY_DIR}/tilewright-config-version.cmake
+        DESTINATION ${package_dir})

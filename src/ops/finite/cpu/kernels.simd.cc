@@ -1,0 +1,59 @@
+#include "ops/finite/cpu/kernels.h"
+
+#include "cpu/simd/simd.h"
+
+namespace tilewright::finite {
+namespace {
+
+using namespace simd;
+
+/// The exponent fields of all the elements in 64 bits.
+constexpr std::uint64_t exponent_bits(DType dtype) {
+  switch (dtype) {
+    case DType::float16: return 0x7c00'7c00'7c00'7c00;
+    case DType::bfloat16: return 0x7f80'7f80'7f80'7f80;
+    case DType::float32: return 0x7f80'0000'7f80'0000;
+    default: return 0x7ff0'0000'0000'0000;
+  }
+}
+
+// Adding one to an exponent carries into the sign bit exactly when the exponent is all ones. That
+// works on packed words, so one loop serves every dtype.
+bool any_non_finite(DType dtype, const void* data, int64_t bytes) {
+  const std::uint64_t exponents = exponent_bits(dtype);
+  const std::uint64_t ones = exponents & ~(exponents << 1);
+  const auto carries = [&](U8 words) { return (as<U64>(words) & exponents) + ones; };
+  const auto* first = static_cast<const std::byte*>(data);
+
+  // The hardware prefetches only so far ahead of one stream; four of them keep memory busier.
+  constexpr int streams = 4;
+  const int64_t part = bytes < 16384 ? 0 : round_down(bytes / streams, cache_line);
+  U64 seen{};
+  for (int64_t at = 0; at < part; at += cache_line) {
+    U64 lines{};
+    TILEWRIGHT_UNROLL
+    for (int stream = 0; stream < streams; ++stream) {
+      TILEWRIGHT_UNROLL
+      for (int64_t offset = 0; offset < cache_line; offset += vector_bytes) {
+        lines |= carries(load_vector<U8>(first + (stream * part) + at + offset));
+      }
+    }
+    seen |= lines;
+  }
+  int64_t at = streams * part;
+#pragma GCC unroll 4
+  for (; at + vector_bytes <= bytes; at += vector_bytes)
+    seen |= carries(load_vector<U8>(first + at));
+  if (at < bytes) seen |= carries(load_first(first + at, bytes - at));
+
+  std::uint64_t all = 0;
+  for (int lane = 0; lane < lanes / 2; ++lane) all |= seen[lane];
+  return (all & (exponents + ones)) != 0;
+}
+
+constexpr Kernels kernels{.any_non_finite = any_non_finite};
+
+}  // namespace
+}  // namespace tilewright::finite
+
+TILEWRIGHT_EXPORT_KERNELS(finite::kernels);

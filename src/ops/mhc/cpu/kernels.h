@@ -1,0 +1,28 @@
+#pragma once
+
+#include "core/row_plan.h"
+#include "core/rows.h"
+
+namespace tilewright::mhc {
+
+struct Operands {
+  DType dtype;
+  int64_t streams;
+  Rows x;
+  int64_t x_stride;  ///< Elements from one stream to the next.
+  Rows h_res;
+  bool identity;
+  Rows h_out;
+  Rows h_post;
+  MutableRows out;
+  int64_t out_stride;
+  bool streaming;
+  int64_t strip;  ///< Columns that a worker's buffer holds of each stream.
+};
+
+struct Kernels {
+  /// `buffer` has room for `streams` times `strip` elements.
+  void (*post)(const Operands& operands, Tile tile, void* buffer);
+};
+
+}  // namespace tilewright::mhc

@@ -1,0 +1,182 @@
+#include "cpu/simd/simd.h"
+#include "ops/mx/cpu/convert_kernels.h"
+
+namespace tilewright::mx {
+namespace {
+
+using namespace simd;
+
+/// As many blocks as a vector has lanes, so that their scales are worked out together.
+constexpr int64_t run_size = lanes * block_size;
+constexpr int packs_per_block = block_size / pack_size;
+
+constexpr int float_mantissa_bits = 23;
+constexpr int float_one = 1 << float_mantissa_bits;
+
+/// Added to the bits of a block's largest magnitude, it carries into the exponent exactly when the
+/// scale rounds up.
+constexpr int scale_carry(FloatFormat element, ScaleRounding rounding) {
+  const int last_place = float_one >> element.mantissa_bits;
+  const int largest_mantissa = static_cast<int>(element.max_code()) * last_place % float_one;
+  switch (rounding) {
+    case ScaleRounding::ceil: return float_one - 1;
+    case ScaleRounding::rceil: return float_one - 1 - largest_mantissa;
+    case ScaleRounding::even: return last_place / 2;
+    default: return 0;
+  }
+}
+
+/// The bits of a block's magnitudes, reduced to one vector. As integers, NaN and Inf are the
+/// largest.
+template <class T>
+TILEWRIGHT_INLINE I32 largest_bits(const T* block) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    I16 largest{};
+    TILEWRIGHT_UNROLL
+    for (int64_t at = 0; at < block_size; at += pack_size) {
+      largest = max(largest, load_vector<I16>(block + at) & INT16_MAX);
+    }
+    return as<I32>(max(largest, as<I16>(as<U32>(largest) << 16))) & ~0xffff;
+  } else {
+    I32 largest{};
+    TILEWRIGHT_UNROLL
+    for (int64_t at = 0; at < block_size; at += pack_size) {
+      const Pack values = load<Order::any>(block + at);
+      largest =
+          max(largest, max(as<I32>(values.low) & INT32_MAX, as<I32>(values.high) & INT32_MAX));
+    }
+    return largest;
+  }
+}
+
+/// Lane i gets the largest bits of block i, by merging halves: one shuffle pair for each block,
+/// where reducing each on its own would take log(lanes).
+template <int blocks, class T>
+TILEWRIGHT_INLINE I32 largest_of_each(const T* first) {
+  if constexpr (blocks == 1) {
+    return largest_bits(first);
+  } else {
+    constexpr int half = blocks / 2;
+    const I32 a = largest_of_each<half>(first);
+    const I32 b = largest_of_each<half>(first + (half * block_size));
+    return [&]<int... i>(std::integer_sequence<int, i...>) {
+      return max(
+          __builtin_shufflevector(a, b, ((i & half) != 0 ? i + lanes : i)...),
+          __builtin_shufflevector(a, b, ((i & half) != 0 ? (i ^ half) + lanes : i ^ half)...));
+    }(std::make_integer_sequence<int, lanes>{});
+  }
+}
+
+/// The code of each value times `factor`, in the low byte of its lane.
+template <MXFormat format>
+TILEWRIGHT_INLINE I32 encode(F32 value, F32 factor) {
+  constexpr FloatFormat element = element_format(format);
+  constexpr int dropped = float_mantissa_bits - element.mantissa_bits;
+  constexpr int smallest_normal = (128 - element.bias()) << float_mantissa_bits;
+  constexpr int largest =
+      smallest_normal - float_one + static_cast<int>(element.max_code() << dropped);
+  const F32 magnitude =
+      min(as<F32>(as<I32>(value) & INT32_MAX) * factor, splat(as<float>(largest)));
+
+  // Add a float whose last place is the element's: the sum rounds to nearest even, and its low bits
+  // count last places. Its exponent, shifted down, is the rest of the code, give or take a constant
+  // that those low bits cancel in advance.
+  constexpr int offset = (smallest_normal + (dropped << float_mantissa_bits)) >> dropped;
+  const F32 binade =
+      max(as<F32>(as<I32>(magnitude) & 0x7f800000), splat(as<float>(smallest_normal)));
+  const I32 rounder = as<I32>(binade) + ((dropped << float_mantissa_bits) + (-offset & 0xff));
+  const I32 sum = as<I32>(magnitude + as<F32>(rounder));
+  return ((sum + (sum >> dropped)) & 0xff) | as<I32>(as<U32>(value) >> 31 << (element.bits() - 1));
+}
+
+/// One vector of stored bytes, from pack number `first` of a run on.
+template <MXFormat format, class T>
+TILEWRIGHT_INLINE U8 encode_vector(const T* run, const float* factors, int first) {
+  constexpr int bits = element_format(format).bits();
+  const auto code_pairs = [&](int pack) {  // neighbours, side by side in the low bits of a lane
+    const Pack values = load<Order::any>(run + (pack * pack_size));
+    const F32 factor = splat(factors[pack / packs_per_block]);
+    const I32 low = encode<format>(values.low, factor);
+    const I32 high = encode<format>(values.high, factor);
+    if constexpr (std::is_same_v<T, BFloat16>) return low | (high << bits);
+    const I32 halves = as<I32>(narrow(low, high));
+    return (halves | (halves >> (16 - bits))) & ((1 << (2 * bits)) - 1);
+  };
+  if constexpr (bits == 4) {
+    return narrow(narrow(code_pairs(first), code_pairs(first + 1)),
+                  narrow(code_pairs(first + 2), code_pairs(first + 3)));
+  } else {
+    const I16 signed_pairs = narrow(code_pairs(first) - 0x8000, code_pairs(first + 1) - 0x8000);
+    return as<U8>(as<U16>(signed_pairs) ^ 0x8000);
+  }
+}
+
+template <MXFormat format, class T>
+[[gnu::flatten, gnu::noinline]] void quantize_run(const T* x, int carry, std::uint8_t* data,
+                                                  std::uint8_t* scale) {
+  constexpr FloatFormat element = element_format(format);
+  constexpr int infinity = 0x7f800000;
+  const I32 largest = min(largest_of_each<lanes>(x), I32{} + infinity);
+  const I32 exponent =
+      max(((largest + carry) >> float_mantissa_bits) - element.max_exponent(), I32{});
+  const I32 not_finite = largest == infinity;
+  const U8 scales = narrow(narrow(exponent | (not_finite & nan_scale), I32{}), I16{});
+  store_vector(scale, lanes_of<0, lanes>(scales));
+
+  float factors[lanes];
+  store_vector(factors, ((2 * scale_bias) - exponent) << float_mantissa_bits);
+  constexpr int packs_per_vector = 16 / element.bits();
+#pragma GCC unroll 1
+  for (int vector = 0; vector < lanes * packs_per_block / packs_per_vector; ++vector) {
+    const int pack = vector * packs_per_vector;
+    for (int64_t at = 0; at < packs_per_vector * pack_size * bytes_of<T>; at += cache_line) {
+      prefetch(x + (pack * pack_size), 2048 + at);
+    }
+    store_vector(data + (vector * vector_bytes), encode_vector<format>(x, factors, pack));
+  }
+
+  // The codes of a NaN block mean nothing; zero them so that every instruction set agrees.
+  if (across_lanes(not_finite, [](I32 a, I32 b) { return a | b; })[0] == 0) return;
+  constexpr int64_t block_bytes = data_bytes(format, block_size);
+  for (int block = 0; block < lanes; ++block) {
+    if (scale[block] == nan_scale) __builtin_memset(data + (block * block_bytes), 0, block_bytes);
+  }
+}
+
+template <MXFormat format, class T>
+void quantize_row(const T* x, int64_t length, int carry, std::uint8_t* data, std::uint8_t* scale) {
+  for (; length >= run_size; length -= run_size) {
+    quantize_run<format>(x, carry, data, scale);
+    x += run_size;
+    data += data_bytes(format, run_size);
+    scale += lanes;
+  }
+  if (length == 0) return;
+  T padded[run_size] = {};
+  std::uint8_t codes[run_size];
+  std::uint8_t scales[lanes];
+  copy_row(padded, x, length, false);
+  quantize_run<format>(padded, carry, codes, scales);
+  copy_row(data, codes, data_bytes(format, length), false);
+  copy_row(scale, scales, block_count(length), false);
+}
+
+template <class T>
+void quantize(const QuantizeOperands& operands, Tile tile) {
+  with_format(operands.format, [&]<MXFormat format>() {
+    const int carry = scale_carry(element_format(format), operands.rounding);
+    const int64_t col = tile.cols.begin;
+    for (int64_t row = tile.rows.begin; row < tile.rows.end; ++row) {
+      quantize_row<format>(operands.x.at<T>(row) + col, tile.cols.size(), carry,
+                           operands.data.at<std::uint8_t>(row) + data_bytes(format, col),
+                           operands.scale.at<std::uint8_t>(row) + (col / block_size));
+    }
+  });
+}
+
+constexpr QuantizeKernels quantize_kernels{.quantize = TILEWRIGHT_BY_FLOAT_TYPE(quantize)};
+
+}  // namespace
+}  // namespace tilewright::mx
+
+TILEWRIGHT_EXPORT_KERNELS(mx::quantize_kernels);

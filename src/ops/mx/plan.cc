@@ -1,0 +1,105 @@
+#include "ops/mx/plan.h"
+
+namespace tilewright::mx {
+namespace {
+
+using Path = MatmulPlan::Path;
+
+/// Activations and sums as float32, and one panel of weights: decoded, or as stored.
+int64_t footprint(const MatmulPlan& plan) {
+  const int64_t panel = MatmulPlan::col_granule * plan.depth * (plan.path == Path::blocked ? 4 : 1);
+  return (plan.tile_rows * (plan.depth + plan.tile_cols) * bytes_of<float>)+panel;
+}
+
+/// Halves one side of the tile, unless it is as small as it gets. The depth goes last: it decides
+/// how sums are grouped, and every CPU has room for all of it.
+bool shrink(MatmulPlan& plan) {
+  const auto halve = [](int64_t& side, int64_t granule) {
+    if (side <= granule) return false;
+    side = round_up(side / 2, granule);
+    return true;
+  };
+  const bool rows_first = plan.tile_rows >= plan.tile_cols / 2;
+  return (rows_first && halve(plan.tile_rows, MatmulPlan::row_granule)) ||
+         halve(plan.tile_cols, MatmulPlan::col_granule) ||
+         halve(plan.tile_rows, MatmulPlan::row_granule) || halve(plan.depth, block_size);
+}
+
+}  // namespace
+
+RowPlan make_conversion_plan(const char* op, int64_t rows, int64_t k, DType dtype,
+                             const Hardware& hardware) {
+  const int64_t code_and_scale = 2;  // rounded up
+  return plan_elementwise({.op = op,
+                           .rows = rows,
+                           .cols = k,
+                           .column_bytes = size_of(dtype) + code_and_scale,
+                           .granule = block_size},
+                          hardware);
+}
+
+MatmulPlan make_matmul_plan(const Shape& shape, const Hardware& hardware) {
+  const bool few_rows = shape.m <= MatmulPlan::max_few_rows;
+  const int64_t bands = ceil_div(shape.m, 128);
+  MatmulPlan plan{
+      .path = few_rows ? Path::few_rows : Path::blocked,
+      .shape = shape,
+      .tile_rows = few_rows ? std::max<int64_t>(shape.m, 1)
+                            : round_up(ceil_div(shape.m, bands), MatmulPlan::row_granule),
+      .tile_cols = std::min<int64_t>(
+          few_rows ? 1536 : 192, round_up(std::max<int64_t>(shape.n, 1), MatmulPlan::col_granule)),
+      .depth = std::clamp(round_up(shape.k, block_size), block_size,
+                          few_rows ? 4096 : MatmulPlan::max_blocked_depth),
+      .split = {},
+  };
+  while (footprint(plan) > hardware.fast_memory && shrink(plan)) continue;
+  hardware.require(matmul_name, footprint(plan));
+  if (shape.m == 0 || shape.n == 0) return plan;
+
+  // Narrow the tiles until every worker has the same number of them.
+  const int64_t granules = ceil_div(shape.n, MatmulPlan::col_granule);
+  const int64_t tiles_down = ceil_div(shape.m, plan.tile_rows);
+  const int64_t fewest = tiles_down * ceil_div(shape.n, plan.tile_cols);
+  plan.tiles_across = std::min(granules, ceil_div(round_up(fewest, hardware.workers), tiles_down));
+  plan.tile_cols = ceil_div(granules, plan.tiles_across) * MatmulPlan::col_granule;
+  plan.tile_bytes = footprint(plan);
+  plan.split = Split(tiles_down * plan.tiles_across, hardware.workers);
+  return plan;
+}
+
+Tile MatmulPlan::tile(int64_t unit) const {
+  // The wider tiles are spread out, so that no worker gets them all.
+  const int64_t granules = ceil_div(shape.n, col_granule);
+  const auto edge = [&](int64_t across) {
+    const auto granule =
+        static_cast<int64_t>(static_cast<__int128_t>(across) * granules / tiles_across);
+    return std::min(granule * col_granule, shape.n);
+  };
+  const int64_t across = unit % tiles_across;
+  return {nth_part(unit / tiles_across, tile_rows, shape.m), {edge(across), edge(across + 1)}};
+}
+
+PlanSummary MatmulPlan::summary() const {
+  PlanSummary result{
+      .op = matmul_name,
+      .unit = "tile",
+      .split = split,
+      .tile = text(tile_rows, " x ", tile_cols, " x ", depth, " (M x N x K)"),
+      .tile_bytes = tile_bytes,
+      .notes = {path == Path::few_rows ? "path: few rows, with weights decoded in registers"
+                                       : "path: blocked, with weights decoded a panel at a time",
+                text("order: along N, ", counted(tiles_across, "tile"),
+                     " that share their rows of a, then along M")},
+  };
+  for (int64_t worker = 0; worker < split.workers; ++worker) {
+    const Range share = split.share(worker);
+    const Tile first = tile(share.begin);
+    const Tile last = tile(share.end - 1);
+    result.shares.push_back(text(counted(share.size(), "tile"), ", from row ", first.rows.begin,
+                                 " column ", first.cols.begin, " to row ", last.rows.end - 1,
+                                 " column ", last.cols.end - 1));
+  }
+  return result;
+}
+
+}  // namespace tilewright::mx

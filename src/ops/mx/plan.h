@@ -1,0 +1,44 @@
+#pragma once
+
+#include "core/row_plan.h"
+#include "ops/mx/mx.h"
+
+namespace tilewright::mx {
+
+/// For mx_quantize and mx_dequantize, over [rows, K]. No block is cut.
+RowPlan make_conversion_plan(const char* op, int64_t rows, int64_t k, DType dtype,
+                             const Hardware& hardware);
+
+/// A unit is a tile of the result. It takes all of K, `depth` at a time, so sums are never shared.
+struct MatmulPlan {
+  enum class Path : std::uint8_t {
+    /// Weights are decoded in registers and meet each row of `a` there.
+    few_rows,
+    /// A panel of weights is decoded into the L1 cache and serves all the tile's rows.
+    blocked,
+  };
+
+  static constexpr int64_t max_few_rows = 8;
+  static constexpr int64_t max_blocked_depth = 512;
+
+  // Multiples of the register tile of every instruction set.
+  static constexpr int64_t row_granule = 32;
+  static constexpr int64_t col_granule = 12;
+
+  Path path = Path::few_rows;
+  Shape shape{};
+  int64_t tile_rows = 1;
+  int64_t tile_cols = col_granule;  ///< At most; tiles differ by up to one granule.
+  int64_t depth = block_size;
+  int64_t tiles_across = 0;
+  int64_t tile_bytes = 0;
+  Split split;
+
+  Tile tile(int64_t unit) const;
+
+  PlanSummary summary() const;
+};
+
+MatmulPlan make_matmul_plan(const Shape& shape, const Hardware& hardware);
+
+}  // namespace tilewright::mx

@@ -1,0 +1,29 @@
+// What scatter operators learn from an index before they touch any values.
+#pragma once
+
+#include "cpu/call.h"
+#include "ops/scatter/cpu/index_kernels.h"
+
+namespace tilewright::scatter {
+
+/// `index` is dense.
+IndexFacts survey_index(const cpu::Call& call, const TensorView& index);
+
+/// Which rows belong to each segment, in rising order. A list of indices has one of these each.
+struct SortedIndex {
+  const int64_t* offsets;  ///< Segment s is positions offsets[s] .. offsets[s + 1] - 1.
+  const int64_t* rows;     ///< The row at each position; null if that is the position itself.
+  int64_t length;
+  int64_t segments;
+
+  SortedIndex of_list(int64_t list) const {
+    return {offsets + (list * (segments + 1)), rows != nullptr ? rows + (list * length) : nullptr,
+            length, segments};
+  }
+};
+
+/// `index` is dense, [lists..., length], and within [0, segments).
+SortedIndex sort_index(cpu::Call& call, const TensorView& index, const IndexFacts& facts,
+                       int64_t segments);
+
+}  // namespace tilewright::scatter

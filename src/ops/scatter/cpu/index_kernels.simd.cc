@@ -1,0 +1,54 @@
+#include "ops/scatter/cpu/index_kernels.h"
+
+#include "cpu/simd/simd.h"
+
+namespace tilewright::scatter {
+namespace {
+
+using namespace simd;
+
+template <class T>
+IndexFacts survey(const T* index, int64_t count) {
+  constexpr int step = vector_bytes / bytes_of<T>;
+  using Values = Vector<T, step>;
+  using Bits = Vector<std::make_unsigned_t<T>, step>;
+
+  // A negative value, or a negative difference between neighbours, leaves a sign bit behind.
+  Values largest[2] = {Values{} - 1, Values{} - 1};
+  Values signs{};
+  Values falls{};
+  int64_t at = 0;
+  for (; at + (2 * step) < count; at += 2 * step) {
+    TILEWRIGHT_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      const auto values = load_vector<Values>(index + at + (i * step));
+      largest[i] = max(largest[i], values);
+      signs |= values;
+      falls |= as<Values>(load_vector<Bits>(index + at + (i * step) + 1) - as<Bits>(values));
+    }
+  }
+
+  IndexFacts facts;
+  for (int lane = 0; lane < step; ++lane) {
+    facts.largest = max<int64_t>(facts.largest, max(largest[0], largest[1])[lane]);
+    facts.any_negative |= signs[lane] < 0;
+    facts.sorted &= falls[lane] >= 0;
+  }
+  for (; at < count; ++at) {
+    const auto value = load_vector<T>(index + at);
+    facts.largest = max<int64_t>(facts.largest, value);
+    facts.any_negative |= value < 0;
+    facts.sorted &= at + 1 == count || value <= load_vector<T>(index + at + 1);
+  }
+  return facts;
+}
+
+constexpr IndexKernels index_kernels{.survey = [](DType dtype, const void* index, int64_t count) {
+  return with_index_type(dtype,
+                         [&]<class T>() { return survey(static_cast<const T*>(index), count); });
+}};
+
+}  // namespace
+}  // namespace tilewright::scatter
+
+TILEWRIGHT_EXPORT_KERNELS(scatter::index_kernels);

@@ -1,0 +1,93 @@
+#include "ops/scatter/plan.h"
+
+#include <bit>
+
+namespace tilewright::scatter {
+namespace {
+
+void plan_tables(MeanPlan& plan, int64_t element_bytes, const Hardware& hardware) {
+  const Shape& shape = plan.shape;
+  const int64_t row_bytes = (shape.width * element_bytes) + bytes_of<int64_t>;
+  hardware.require(mean_name, row_bytes);
+
+  // A table is cleared and merged once, so it should receive several rows for each of its own.
+  const int64_t affordable = shape.length / std::max<int64_t>(8 * shape.segments, 16384);
+  const int64_t useful = ceil_div(64, shape.batches);
+  const auto parts = static_cast<std::uint64_t>(std::clamp<int64_t>(affordable, 1, useful));
+  plan.parts = static_cast<int64_t>(std::bit_floor(parts));
+  plan.steps = shape.length;
+  plan.part_length = ceil_div(shape.length, plan.parts);
+  plan.slice = shape.width;
+  plan.tile_rows =
+      std::min(MeanPlan::max_step_elements / shape.width, hardware.fast_memory / row_bytes);
+  plan.tile_bytes = plan.tile_rows * row_bytes;
+}
+
+void plan_segments(MeanPlan& plan, DType dtype, const Hardware& hardware) {
+  const Shape& shape = plan.shape;
+  plan.method = MeanPlan::Method::segments;
+  plan.steps = shape.length + shape.segments;
+  plan.part_length = 1024;
+  plan.parts = ceil_div(plan.steps, plan.part_length);
+  plan.tile_rows = 4;
+  const RowPlan slicing =
+      plan_elementwise({.op = mean_name,
+                        .rows = shape.batches * plan.parts,
+                        .cols = shape.width,
+                        .column_bytes = (plan.tile_rows * size_of(dtype)) + bytes_of<double>,
+                        .max_piece = MeanPlan::max_slice},
+                       hardware);
+  plan.slice = slicing.piece;
+  plan.tile_bytes = slicing.tile_bytes / slicing.step;
+}
+
+}  // namespace
+
+RowPlan make_div_plan(int64_t rows, int64_t cols, DType dtype, const Hardware& hardware) {
+  return plan_elementwise(
+      {.op = div_name, .rows = rows, .cols = cols, .column_bytes = 2 * size_of(dtype)}, hardware);
+}
+
+MeanPlan make_mean_plan(const Shape& shape, DType dtype, const Hardware& hardware) {
+  hardware.require(mean_name, 0);
+  MeanPlan plan{.shape = shape, .split = {}};
+  if (shape.batches == 0 || shape.width == 0 || shape.segments == 0) return plan;
+  if (shape.width <= MeanPlan::max_table_width) {
+    plan_tables(plan, size_of(dtype) + bytes_of<double>, hardware);
+  } else {
+    plan_segments(plan, dtype, hardware);
+  }
+  plan.split =
+      Split(shape.batches * plan.parts * ceil_div(shape.width, plan.slice), hardware.workers);
+  return plan;
+}
+
+PlanSummary MeanPlan::summary() const {
+  const bool tables = method == Method::tables;
+  PlanSummary result{
+      .op = mean_name,
+      .unit = "part",
+      .split = split,
+      .tile = text(counted(tile_rows, "row"), " x ", counted(slice, "column")),
+      .tile_bytes = tile_bytes,
+      .notes = {tables ? text("a part adds ", counted(part_length, "row"), " into a table of ",
+                              counted(shape.segments, "segment"))
+                       : text("a part is ", part_length, " steps over the sorted index: one for ",
+                              "each row, and one to finish each segment")},
+  };
+  const auto place = [&](const Unit& at, int64_t step, int64_t col) {
+    return text(shape.batches > 1 ? text("batch ", at.batch, ' ') : "", tables ? "row " : "step ",
+                step, " column ", col);
+  };
+  for (int64_t worker = 0; worker < split.workers; ++worker) {
+    const Range share = split.share(worker);
+    const Unit first = unit(share.begin);
+    const Unit last = unit(share.end - 1);
+    result.shares.push_back(text(counted(share.size(), "part"), ", from ",
+                                 place(first, first.steps.begin, first.cols.begin), " to ",
+                                 place(last, last.steps.end - 1, last.cols.end - 1)));
+  }
+  return result;
+}
+
+}  // namespace tilewright::scatter

@@ -1,0 +1,124 @@
+#include "ops/softmax/cpu/kernels.h"
+
+#include "cpu/simd/simd.h"
+#include "ops/softmax/plan.h"
+
+namespace tilewright::softmax {
+namespace {
+
+using namespace simd;
+
+template <class T>
+TILEWRIGHT_INLINE float chunk_dot(const T* dy, const T* y, int64_t length) {
+  // 64 partial sums (32 in 128-bit vectors) hide the latency of the additions, and keep the error
+  // of a chunk well inside the tolerance that one running sum misses.
+  constexpr int packs = lanes == 16 ? 2 : 4;
+  Pack sums[packs] = {};
+  int64_t col = 0;
+  for (; col + (packs * pack_size) <= length; col += packs * pack_size) {
+    TILEWRIGHT_UNROLL
+    for (int i = 0; i < packs; ++i) {
+      const int64_t at = col + (i * pack_size);
+      sums[i] = fma(load<Order::any>(dy + at), load<Order::any>(y + at), sums[i]);
+    }
+  }
+  for_each_pack({col, length}, [&](int64_t at, auto count) {
+    sums[0] = fma(load<Order::any>(dy + at, count), load<Order::any>(y + at, count), sums[0]);
+  });
+  Pack total = sums[0] + sums[1];
+  if constexpr (packs == 4) total = total + (sums[2] + sums[3]);
+  return sum_lanes(total.low + total.high);
+}
+
+template <class T>
+[[gnu::flatten]] void add_sums(const Operands& operands, Tile tile, double* sums) {
+  auto dy_rows = operands.dy.from<T>(tile.rows.begin);
+  auto y_rows = operands.y.from<T>(tile.rows.begin);
+  for (int64_t row = 0; row < tile.rows.size(); ++row) {
+    const T* dy = dy_rows.next();
+    const T* y = y_rows.next();
+    for (int64_t col = tile.cols.begin; col < tile.cols.end; col += chunk_columns) {
+      sums[row] += chunk_dot(dy + col, y + col, min(chunk_columns, tile.cols.end - col));
+    }
+  }
+}
+
+template <class T>
+[[gnu::flatten]] void gradient(const Operands& operands, Tile tile, const double* sums) {
+  auto dy_rows = operands.dy.from<T>(tile.rows.begin);
+  auto y_rows = operands.y.from<T>(tile.rows.begin);
+  auto out_rows = operands.out.from<T>(tile.rows.begin);
+
+  // This pass reads from the cache, which would leave memory idle: fetch the next tile meanwhile.
+  const int64_t dy_ahead = tile.rows.size() * operands.dy.offsets().stride();
+  const int64_t y_ahead = tile.rows.size() * operands.y.offsets().stride();
+  for (int64_t row = 0; row < tile.rows.size(); ++row) {
+    const T* dy = dy_rows.next() + tile.cols.begin;
+    const T* y = y_rows.next() + tile.cols.begin;
+    const Pack z = splat_pack(static_cast<float>(sums[row]));
+    write_row<Order::any>(out_rows.next() + tile.cols.begin, tile.cols.size(), operands.streaming,
+                          [&](int64_t at, auto count) {
+                            prefetch_pack(dy + at, dy_ahead);
+                            prefetch_pack(y + at, y_ahead);
+                            return load<Order::any>(y + at, count) *
+                                   (load<Order::any>(dy + at, count) - z);
+                          });
+  }
+}
+
+/// z for `width` neighbouring columns, rounded up to whole packs.
+template <class T>
+void sum_columns(const T* dy, const T* y, const SummedAxis& axis, int64_t width, float* z) {
+  alignas(cache_line) double sums[max_strip];
+  for (int64_t at = 0; at < width; at += pack_size) store_wide(sums + at, {});
+  for (int64_t first = 0; first < axis.length; first += column_chunk_rows) {
+    const int64_t end = min(first + column_chunk_rows, axis.length);
+    for_each_pack({0, width}, [&](int64_t at, auto count) {
+      Pack sum{};
+      for (int64_t c = first; c < end; ++c) {
+        sum = fma(load<Order::natural>(dy + (c * axis.dy_stride) + at, count),
+                  load<Order::natural>(y + (c * axis.y_stride) + at, count), sum);
+      }
+      store_wide(sums + at, load_wide(sums + at) + widen(sum));
+    });
+  }
+  for (int64_t at = 0; at < width; at += pack_size) {
+    store<Order::natural>(z + at, narrow(load_wide(sums + at)));
+  }
+}
+
+template <class T>
+[[gnu::flatten]] void columns(const Operands& operands, const SummedAxis& axis, Result result,
+                              Tile tile) {
+  const int64_t width = tile.cols.size();
+  for (int64_t row = tile.rows.begin; row < tile.rows.end; ++row) {
+    const T* dy = operands.dy.at<T>(row) + tile.cols.begin;
+    const T* y = operands.y.at<T>(row) + tile.cols.begin;
+    alignas(cache_line) float z[max_strip];
+    sum_columns(dy, y, axis, width, z);
+    if (result == Result::front) {
+      copy_row(operands.out.at<float>(row) + tile.cols.begin, z, width, false);
+      continue;
+    }
+    T* out = operands.out.at<T>(row) + tile.cols.begin;
+    for (int64_t c = 0; c < axis.length; ++c) {
+      write_row<Order::natural>(
+          out + (c * axis.out_stride), width, operands.streaming, [&](int64_t at, auto count) {
+            return load<Order::natural>(y + (c * axis.y_stride) + at, count) *
+                   (load<Order::natural>(dy + (c * axis.dy_stride) + at, count) -
+                    load<Order::natural>(z + at, count));
+          });
+    }
+  }
+}
+
+constexpr Kernels kernels{
+    .add_sums = TILEWRIGHT_BY_FLOAT_TYPE(add_sums),
+    .gradient = TILEWRIGHT_BY_FLOAT_TYPE(gradient),
+    .columns = TILEWRIGHT_BY_FLOAT_TYPE(columns),
+};
+
+}  // namespace
+}  // namespace tilewright::softmax
+
+TILEWRIGHT_EXPORT_KERNELS(softmax::kernels);

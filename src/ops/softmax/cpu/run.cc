@@ -1,0 +1,91 @@
+#include <array>
+#include <numeric>
+
+#include "cpu/call.h"
+#include "ops/softmax/cpu/kernels.h"
+#include "ops/softmax/plan.h"
+
+namespace tilewright::softmax {
+namespace {
+
+void write_sums(const MutableRows& out, Range rows, const double* sums) {
+  auto cursor = out.from<float>(rows.begin);
+  for (int64_t i = 0; i < rows.size(); ++i) write(cursor.next(), static_cast<float>(sums[i]));
+}
+
+void run_whole_rows(const Kernels& kernels, const Operands& operands, Result result,
+                    const RowPlan& plan) {
+  cpu::parallel_for(plan.split.workers, [&](int64_t worker) {
+    std::array<double, max_step> sums;
+    plan.for_each_tile(worker, [&](Tile tile) {
+      if (tile.cols.begin == 0) std::fill_n(sums.begin(), tile.rows.size(), 0.0);
+      kernels.add_sums(operands, tile, sums.data());
+      if (tile.cols.end < plan.cols) return;
+      if (result == Result::front) {
+        write_sums(operands.out, tile.rows, sums.data());
+      } else {
+        kernels.gradient(operands, {tile.rows, {0, plan.cols}}, sums.data());
+      }
+    });
+  });
+}
+
+void run_shared_rows(const Kernels& kernels, const Operands& operands, Result result,
+                     const RowPlan& plan, Scratch& scratch) {
+  auto* chunk_sums = scratch.take<double>(plan.split.units);
+  auto* sums = scratch.take<double>(plan.rows);
+  const int64_t chunks = plan.pieces();
+  cpu::parallel_for(plan.split.workers, [&](int64_t worker) {
+    double* sum = chunk_sums + plan.split.share(worker).begin;
+    plan.for_each_tile(worker, [&](Tile tile) {
+      *sum = 0;
+      kernels.add_sums(operands, tile, sum++);
+    });
+  });
+  cpu::parallel_for(1, [&](int64_t) {
+    for (int64_t row = 0; row < plan.rows; ++row) {
+      sums[row] =
+          std::accumulate(chunk_sums + (row * chunks), chunk_sums + ((row + 1) * chunks), 0.0);
+    }
+    if (result == Result::front) write_sums(operands.out, {0, plan.rows}, sums);
+  });
+  if (result == Result::front) return;
+  cpu::parallel_for(plan.split.workers, [&](int64_t worker) {
+    plan.for_each_tile(
+        worker, [&](Tile tile) { kernels.gradient(operands, tile, sums + tile.rows.begin); });
+  });
+}
+
+}  // namespace
+
+void run_on_cpu(const Problem& problem, const Context& context) {
+  cpu::Call call(context);
+  const Result result = problem.result;
+  const int outer = problem.outer_axes;
+  const bool along_rows = problem.shape.inner == 1;
+  const int dense_axes = along_rows ? 1 : problem.dy.rank() - outer - 1;
+  const TensorView dy = call.input(problem.dy, dense_axes);
+  const TensorView y = call.input(problem.y, dense_axes);
+  const cpu::Output out =
+      call.output(problem.out, along_rows && result == Result::front ? 0 : dense_axes);
+
+  const Kernels& kernels = call.kernels<Kernels>();
+  const Operands operands{dy.dtype, Rows(dy, outer), Rows(y, outer), MutableRows(out.view, outer),
+                          call.should_stream(out) && out.view.data != dy.data};
+  const RowPlan plan = make_plan(result, problem.shape, dy.dtype,
+                                 call.hardware((2 * byte_count(dy)) + byte_count(out.view)));
+  if (!along_rows) {
+    const SummedAxis axis{problem.shape.length, dy.strides[outer], y.strides[outer],
+                          out.view.strides[outer]};
+    cpu::parallel_for(plan.split.workers, [&](int64_t worker) {
+      plan.for_each_tile(worker, [&](Tile tile) { kernels.columns(operands, axis, result, tile); });
+    });
+  } else if (plan.share_rows) {
+    run_shared_rows(kernels, operands, result, plan, call.scratch());
+  } else {
+    run_whole_rows(kernels, operands, result, plan);
+  }
+  call.finish(out);
+}
+
+}  // namespace tilewright::softmax

@@ -1,0 +1,43 @@
+// softmax_grad_front and softmax_grad, between the public functions and the back ends.
+#pragma once
+
+#include <cstdint>
+
+#include "core/checks.h"
+#include "core/reference.h"
+#include "tilewright/context.h"
+
+namespace tilewright::softmax {
+
+enum class Result : std::uint8_t { front, gradient };
+
+constexpr const char* op_name(Result result) {
+  return result == Result::front ? "softmax_grad_front" : "softmax_grad";
+}
+
+/// The tensors as [outer, length, inner], summed along the middle.
+struct Shape {
+  int64_t outer;
+  int64_t length;
+  int64_t inner;  ///< 1 where the sums run along rows.
+};
+
+/// Checked arguments, with `outer_axes` axes, then the summed one (which the front's `out` lacks),
+/// then the inner ones.
+struct Problem {
+  Result result;
+  Shape shape;
+  int outer_axes;
+  TensorView dy;
+  TensorView y;
+  MutableTensorView out;
+};
+
+/// Checks the inputs.
+ResultSpec result_spec(Result result, const TensorView& dy, const TensorView& y, int64_t dim);
+
+void run_on_cpu(const Problem& problem, const Context& context);
+
+Array<Sum> reference(Result result, const TensorView& dy, const TensorView& y, int dim);
+
+}  // namespace tilewright::softmax
