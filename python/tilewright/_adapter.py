@@ -1,0 +1,129 @@
+"""The one place that knows NumPy's and PyTorch's ways.
+
+The extension reads ordinary arrays and tensors by itself, and calls `adapt` for anything else.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from tilewright._types import Array
+
+_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+_NATIVE = ["float16", "float32", "float64", "complex64", "complex128", "bool", *_INTEGERS]
+_EXTENDED = ["bfloat16", "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu"]
+NUMPY_DTYPES: dict[str, np.dtype[Any]] = {
+    **{name: np.dtype(name) for name in _NATIVE},
+    **{name: np.dtype(getattr(ml_dtypes, name)) for name in _EXTENDED},
+}
+_NAMES = {*NUMPY_DTYPES, "float4_e2m1fn_x2"}
+
+
+def is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return isinstance(value, np.ndarray | np.generic) or (
+        torch is not None and isinstance(value, torch.Tensor)
+    )
+
+
+def dtype_name(dtype: Any) -> str:
+    if isinstance(dtype, type) and issubclass(dtype, np.generic):
+        return dtype.__name__
+    return str(dtype).removeprefix("torch.")
+
+
+def empty(like: Any, shape: list[int], dtype: str) -> Any:
+    if like is None:
+        return np.empty(shape, NUMPY_DTYPES[dtype])
+    return like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
+
+
+def adapt(argument: str, value: Any, writable: bool, differentiable: bool, max_rank: int) -> Any:
+    """Returns a plain array or tensor with the values of `value`, or raises with the reason."""
+    if not is_tensor(value):
+        kind = "None" if value is None else type(value).__name__
+        raise TypeError(f"{argument} must be a NumPy array or a PyTorch tensor, got {kind}")
+    if value.ndim > max_rank:
+        raise ValueError(f"{argument} must have at most {max_rank} axes, got {value.ndim}")
+    is_numpy = isinstance(value, np.ndarray | np.generic)
+    dtype = value.dtype.name if is_numpy else dtype_name(value.dtype)
+    if dtype == "float4_e2m1fn":
+        raise TypeError(
+            f"{argument} must hold two e2m1 values in each byte, got {dtype}, which holds one; "
+            "pack them into uint8, with even positions in the low nibble"
+        )
+    if dtype not in _NAMES:
+        raise TypeError(f"{argument} must have a standard float or integer dtype, got {dtype}")
+    if is_numpy:
+        return _adapt_array(argument, value, writable)
+    return _adapt_tensor(argument, value, writable, differentiable)
+
+
+def _adapt_array(argument: str, value: Any, writable: bool) -> Array:
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError(f"{argument} must have no mask, got a MaskedArray; pass its .filled()")
+    array: Array = np.asarray(value)
+    if writable and (isinstance(value, np.generic) or not array.flags.writeable):
+        raise ValueError(f"{argument} must be writable, got a read-only array")
+    steps = (stride for stride, size in zip(array.strides, array.shape, strict=True) if size > 1)
+    if array.dtype.isnative and all(step % array.itemsize == 0 for step in steps):
+        return array
+    if writable:
+        raise ValueError(
+            f"{argument} must have native byte order and strides of whole elements, "
+            f"got {array.dtype.str} with strides of {array.strides} bytes"
+        )
+    return array.astype(NUMPY_DTYPES[array.dtype.name], order="C")
+
+
+def _adapt_tensor(argument: str, tensor: Any, writable: bool, differentiable: bool) -> Any:
+    torch = sys.modules["torch"]
+    if tensor.is_nested or tensor.layout != torch.strided:
+        layout = "nested" if tensor.is_nested else tensor.layout
+        raise TypeError(f"{argument} must be a dense tensor, got a {layout} one")
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise TypeError(f"{argument} must be a plain tensor, got a {type(tensor).__name__}")
+    if tensor.device.type not in ("cpu", "cuda"):
+        raise ValueError(f"{argument} must be on cpu or cuda, got {tensor.device}")
+    if torch.jit.is_tracing():
+        raise ValueError(f"{argument} must not be traced: torch.jit.trace cannot record this call")
+    if differentiable and (
+        (tensor.requires_grad and torch.is_grad_enabled())
+        or torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
+    ):
+        raise ValueError(
+            f"{argument} must not require a gradient, since this operator has none, got a tensor "
+            "that does; detach it, or call under torch.no_grad()"
+        )
+    if writable and tensor.is_neg():
+        raise ValueError(f"{argument} must hold its own values, got a lazily negated view")
+    return tensor.as_subclass(torch.Tensor).detach().resolve_neg()
+
+
+class TorchHooks(NamedTuple):
+    """What the extension needs to read PyTorch's tensors without its headers."""
+
+    tensor: type
+    parameter: type
+    exchange_table: object
+    is_recording: Callable[[], bool]
+    is_neg: Callable[[Any], bool]
+    bump_version: Callable[[Any], None]
+
+
+def torch_hooks() -> TorchHooks:
+    torch = sys.modules["torch"]
+    if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
+        raise TypeError(f"tilewright needs PyTorch 2.11 or later, got {torch.__version__}")
+    forward_ad, is_tracing = torch.autograd.forward_ad, torch._C._is_tracing
+    return TorchHooks(
+        tensor=torch.Tensor,
+        parameter=torch.nn.Parameter,
+        exchange_table=torch.Tensor.__dlpack_c_exchange_api__,
+        is_recording=lambda: forward_ad._current_level >= 0 or is_tracing(),
+        is_neg=torch.Tensor.is_neg,
+        bump_version=torch.autograd.graph.increment_version,
+    )

@@ -1,0 +1,130 @@
+from typing import Any, Generic, Literal, TypeAlias
+
+from tilewright import _core
+from tilewright._types import SameKind, Tensor
+
+Format: TypeAlias = Literal["e4m3", "e5m2", "e2m1"]
+
+
+class MXTensor(Generic[SameKind]):
+    """A [..., K] tensor in an OCP Microscaling format. It wraps stored bytes and copies nothing.
+
+        value[..., k] = element[..., k] * 2 ** (scale[..., k // 32] - 127)
+
+    Args:
+        data: The elements: [..., K] bytes, or for "e2m1" [..., ceil(K / 2)], with even k in the low
+            nibble. uint8, int8, or the framework's dtype for the format.
+        scale: [..., ceil(K / 32) or more] bytes, where 255 means NaN. uint8, int8 or e8m0.
+        format: "e4m3" or "e5m2" (MXFP8), or "e2m1" (MXFP4).
+        k: K. It is needed only where an "e2m1" row has an odd length.
+    """
+
+    __slots__ = ("_parts",)
+    _parts: tuple[SameKind, SameKind, Format, int]
+
+    def __init__(
+        self, data: SameKind, scale: SameKind, format: Format, *, k: int | None = None
+    ) -> None:
+        self._parts = (data, scale, format, _core.mx_check((data, scale, format, k)))
+
+    @property
+    def data(self) -> SameKind:
+        return self._parts[0]
+
+    @property
+    def scale(self) -> SameKind:
+        return self._parts[1]
+
+    @property
+    def format(self) -> Format:
+        return self._parts[2]
+
+    @property
+    def k(self) -> int:
+        return self._parts[3]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape that the bytes stand for, [..., K]."""
+        return (*self.data.shape[:-1], self.k)
+
+    def __repr__(self) -> str:
+        return f"MXTensor(format={self.format!r}, shape={self.shape})"
+
+
+def _not_mx(argument: str, value: object) -> TypeError:
+    return TypeError(f"{argument} must be an MXTensor, got {type(value).__name__}")
+
+
+def mx_quantize(
+    x: SameKind,
+    format: Format,
+    *,
+    scale_rounding: Literal["floor", "ceil", "rceil", "even"] = "floor",
+) -> MXTensor[SameKind]:
+    """Quantises each 32 elements along the last axis to a shared power-of-two scale.
+
+        scale = floor(log2(max(abs(block)))) - emax + 127, plus 1 if `scale_rounding` says so
+        element = x / 2 ** (scale - 127), rounded to nearest even and saturated
+
+    emax is 8 for "e4m3", 15 for "e5m2" and 2 for "e2m1". A block of zeros gets scale 0, and one
+    with a NaN or an Inf gets 255.
+
+    Args:
+        x: The values, [..., K].
+        format: "e4m3", "e5m2" or "e2m1".
+        scale_rounding: When to take the next larger scale. "floor": never, as in the OCP standard.
+            "ceil": unless the largest magnitude is a power of two. "rceil": if it would saturate.
+            "even": if it rounds up to a power of two.
+
+    Returns:
+        An MXTensor whose `data` and `scale` are uint8.
+    """
+    result: MXTensor[SameKind] = MXTensor.__new__(MXTensor)  # the parts need no second check
+    result._parts = _core.mx_quantize(x, format, scale_rounding)
+    return result
+
+
+def mx_dequantize(t: MXTensor[SameKind], *, dtype: Any = None) -> SameKind:
+    """The values that an MXTensor stands for.
+
+        value[..., k] = element[..., k] * 2 ** (scale[..., k // 32] - 127)
+
+    Args:
+        t: The tensor, [..., K].
+        dtype: float32 (the default), float16 or bfloat16: a NumPy or PyTorch dtype, or its name.
+    """
+    if not isinstance(t, MXTensor):
+        raise _not_mx("mx_dequantize: t", t)
+    return _core.mx_dequantize(t._parts, dtype)
+
+
+def mx_matmul(
+    a: MXTensor[SameKind] | SameKind,
+    b: MXTensor[Any],
+    *,
+    bias: Tensor | None = None,
+    out_dtype: Any = None,
+    precision: Literal["exact", "fast"] = "exact",
+    out: SameKind | None = None,
+) -> SameKind:
+    """Multiplies activations with MX weights, which stay packed.
+
+        out[..., n] = sum over k of a[..., k] * b[n, k], plus bias[n]
+
+    Args:
+        a: [..., K]: an MXTensor, or plain floats, which are used as they are.
+        b: The weights, an MXTensor of shape [N, K].
+        bias: [N].
+        out_dtype: float32, float16 or bfloat16. It defaults to that of `out`, or else float32.
+        precision: "exact" computes as if both sides were dequantised to float32. "fast" allows
+            narrower arithmetic, within 1e-2 in relative norm; the CPU has none and stays exact.
+        out: Where to write the result.
+
+    Returns:
+        The product, [..., N].
+    """
+    if not isinstance(b, MXTensor):
+        raise _not_mx("mx_matmul: b", b)
+    a_parts = a._parts if isinstance(a, MXTensor) else None
+    return _core.mx_matmul(a, a_parts, b._parts, bias, out_dtype, precision, out)

@@ -1,0 +1,47 @@
+from functools import partial
+from typing import Any
+
+import tilewright as tw
+from tilewright import _core
+from tilewright._compare import Tolerance
+from tilewright.bench.environment import Environment, copies, to_numpy
+from tilewright.bench.timing import Contest, Workload, matches, over
+
+
+def _by_matmul(x: Any, h_res: Any, h_out: Any, h_post: Any) -> Any:
+    return (h_res.mT @ x.float() + h_post[..., None] * h_out[:, None]).to(x.dtype)
+
+
+def _by_broadcast(x: Any, h_res: Any, h_out: Any, h_post: Any) -> Any:
+    mixed = (h_res[..., None] * x[:, :, None]).sum(1)
+    return (mixed + h_post[..., None] * h_out[:, None]).to(x.dtype)
+
+
+def _prepare(tokens: int, n: int, width: int, env: Environment) -> Contest:
+    sets = [
+        (
+            env.normal((tokens, n, width), "bfloat16"),
+            env.normal((tokens, n, n), "float32"),
+            env.normal((tokens, width), "bfloat16"),
+            env.normal((tokens, n), "float32"),
+        )
+        for _ in range(copies(tokens * (n + 1) * width * 2))
+    ]
+    outs = [env.poisoned((tokens, n, width), "bfloat16") for _ in sets]
+
+    def is_correct() -> bool:
+        out, *inputs = (to_numpy(tensor)[::31] for tensor in (outs[0], *sets[0]))
+        return matches(out, _core.mhc_post_reference(*inputs), Tolerance())
+
+    nbytes = tokens * (2 * n + 1) * width * 2
+    contest = Contest.of(tw.mhc_post, sets, outs, is_correct, ("copy", nbytes))
+    if env.torch:
+        peers = {"eager": _by_matmul, **env.compiled(_by_broadcast)}
+        contest.peers = {name: over(peer, sets) for name, peer in peers.items()}
+    return contest
+
+
+WORKLOADS = [
+    Workload(f"mhc_post T={tokens} n=4 D={width} bfloat16", partial(_prepare, tokens, 4, width))
+    for tokens, width in [(1024, 4096), (512, 7168)]
+]

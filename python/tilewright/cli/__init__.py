@@ -1,0 +1,55 @@
+"""The `tilewright` command. Its modules are not an API."""
+
+import argparse
+import io
+import signal
+import sys
+from collections.abc import Sequence
+
+from tilewright import __version__
+from tilewright.cli import bench, check, demo, generate, info, plan
+from tilewright.cli.command import UsageError
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tilewright",
+        description="Run, check and time tilewright's operators.",
+        epilog="Exit status: 0 fine, 1 a mismatch or a finding, 2 bad usage or an unreadable file.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"tilewright {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for module in (demo, info, check, generate, plan, bench):
+        name = module.__name__.rpartition(".")[2]
+        command = commands.add_parser(
+            name, help=module.SUMMARY, description=module.SUMMARY, allow_abbrev=False
+        )
+        module.add_arguments(command)
+        command.add_argument("--json", action="store_true", help="report as JSON")
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # file names need not be valid text
+    args = _parser().parse_args(argv)
+    try:
+        status: int = args.run(args)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        sys.stdout = io.StringIO()  # or Python would try to flush it again at exit
+        return 128 + signal.SIGPIPE
+    except OSError as error:
+        message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    except MemoryError:
+        message = "not enough memory for this shape"
+    except (UsageError, TypeError, ValueError, IndexError) as error:
+        message = str(error)
+    else:
+        return status
+    print(f"tilewright {args.command}: {message}", file=sys.stderr)
+    return 2

@@ -1,0 +1,69 @@
+"""What the commands share: errors, options and the form of a report."""
+
+import argparse
+import json
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from rich.console import Console
+
+
+class UsageError(Exception):
+    """The command cannot do what was asked. The message says why."""
+
+
+def whole_number(low: int, high: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        try:
+            value = int(text)
+        except ValueError:
+            value = low - 1
+        if not low <= value <= high:
+            raise argparse.ArgumentTypeError(
+                f"must be a whole number from {low} to {high}, got {text!r}"
+            )
+        return value
+
+    return parse
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    try:
+        return tuple(map(whole_number(0, 2**48), text.split(",")))
+    except argparse.ArgumentTypeError as error:
+        raise argparse.ArgumentTypeError(
+            f"must be sizes with commas between, such as 48,80,160; each {error}"
+        ) from None
+
+
+def add_operator_arguments(parser: argparse.ArgumentParser, operators: Mapping[str, Any]) -> None:
+    parser.add_argument("op", metavar="OP", choices=operators, help=", ".join(operators))
+    shapes = "; ".join(f"{name}: {op.axes}" for name, op in operators.items())
+    parser.add_argument("--shape", type=_shape, help=shapes)
+    parser.add_argument(
+        "--dtype",
+        choices=["float32", "float16", "bfloat16"],
+        help="of the values (default: bfloat16 for mhc_post, else float32)",
+    )
+
+
+def _without_non_finite(value: Any) -> Any:
+    """JSON has no NaN or Inf, so they become strings."""
+    if isinstance(value, dict):
+        return {key: _without_non_finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_non_finite(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def print_json(report: Any) -> None:
+    print(json.dumps(_without_non_finite(report), indent=2))
+
+
+def console(stderr: bool = False) -> Console:
+    """Prints text as it is. Piped tables are not squeezed into 80 columns."""
+    plain = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not plain.is_terminal:
+        plain.width = 200
+    return plain

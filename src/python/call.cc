@@ -1,0 +1,96 @@
+#include "python/call.h"
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+
+#include <algorithm>
+#include <limits>
+
+#include "cpu/call.h"
+
+namespace tilewright::python {
+namespace {
+
+std::string type_of(nb::handle object) { return nb::inst_name(object).c_str(); }
+
+}  // namespace
+
+bool Call::needs_adapter(nb::handle tensor) {
+  if (!recording_) recording_ = torch_is_recording();
+  if (*recording_) return true;
+  // Negation cannot change whether a value is finite, and a list is long enough to notice the test.
+  return gradients_ == Gradients::refuse && (requires_grad(tensor) || is_lazily_negated(tensor));
+}
+
+bool Call::try_view(nb::handle object, bool writable, MutableTensorView& view) {
+  if (is_numpy_array(object)) return view_numpy_array(object, writable, view);
+  if (!is_torch_tensor(object) || !view_torch_tensor(object, view)) return false;
+  if (!first_tensor_.is_valid()) first_tensor_ = object;
+  if (writable) written_tensor_ = object;
+  return true;
+}
+
+MutableTensorView Call::view_of(Name name, nb::handle object, bool writable) {
+  MutableTensorView view;
+  const bool ordinary = !is_torch_tensor(object) || !needs_adapter(object);
+  if (ordinary && try_view(object, writable, view)) return view;
+
+  const nb::handle adapted = adapted_.emplace_back(adapter("adapt")(
+      text(op_, ": ", name), object, writable, gradients_ == Gradients::refuse, Dims::max_rank));
+  if (!is_numpy_array(adapted)) load_torch();
+  if (!try_view(adapted, writable, view)) {
+    check_.fail<TypeError>(name, " must be a tensor with memory of its own, got one that PyTorch ",
+                           "does not export, such as one inside vmap or grad");
+  }
+  return view;
+}
+
+std::optional<TensorView> Call::optional_input(Name name, nb::handle object) {
+  return object.is_none() ? std::nullopt : std::optional(input(name, object));
+}
+
+Call::Output Call::allocate(const ResultSpec& spec) {
+  Output out{empty_like(first_tensor_, spec.shape, spec.dtype), {}};
+  if (!try_view(out.object, false, out.view)) out.view = view_of("out", out.object, false);
+  if (first_tensor_.is_valid() && out.view.device.kind == DeviceKind::cpu) {
+    cpu::advise_huge_pages(out.view.data, byte_count(out.view));  // NumPy does so itself
+  }
+  return out;
+}
+
+int64_t Call::integer(const char* name, nb::handle object) const {
+  const Py_ssize_t value = PyNumber_AsSsize_t(object.ptr(), nullptr);
+  if (value == -1 && PyErr_Occurred() != nullptr) {
+    PyErr_Clear();
+    check_.fail<TypeError>(name, " must be an integer, got ", type_of(object));
+  }
+  return value;
+}
+
+int Call::small_integer(const char* name, nb::handle object) const {
+  using Limits = std::numeric_limits<int>;
+  return static_cast<int>(std::clamp<int64_t>(integer(name, object), Limits::min(), Limits::max()));
+}
+
+DType Call::dtype(const char* name, nb::handle object, DTypeSet allowed) const {
+  const auto given = nb::cast<std::string>(adapter("dtype_name")(object));
+  const std::optional<DType> known = dtype_named(given);
+  if (!known || !allowed.contains(*known)) {
+    check_.fail<TypeError>(name, " must be ", allowed.text(), ", got ", given);
+  }
+  return *known;
+}
+
+int Call::position_among(const char* name, nb::handle object,
+                         std::initializer_list<const char*> choices) const {
+  std::string_view given;
+  if (nb::try_cast(object, given)) {
+    const auto* match = std::ranges::find(choices, given);
+    if (match != choices.end()) return static_cast<int>(match - choices.begin());
+  }
+  std::string list;
+  for (const char* choice : choices) list += text(list.empty() ? "'" : ", '", choice, "'");
+  check_.fail(name, " must be one of ", list, ", got ", nb::repr(object).c_str());
+}
+
+}  // namespace tilewright::python

@@ -1,0 +1,43 @@
+#include "tilewright/finite.h"
+
+#include <nanobind/stl/vector.h>
+
+#include "ops/finite/finite.h"
+#include "ops/finite/plan.h"
+#include "python/exports.h"
+
+namespace tilewright::python {
+namespace {
+
+// A tuple, since another thread could empty a list while the GIL is released.
+std::vector<TensorView> views_of(Call& call, const nb::tuple& tensors) {
+  std::vector<TensorView> views;
+  views.reserve(tensors.size());
+  for (const nb::handle tensor : tensors) {
+    views.push_back(call.input({"tensors", std::ssize(views)}, tensor));
+  }
+  return views;
+}
+
+nb::object run(const nb::tuple& tensors) {
+  Call call(finite::op_name, Call::Gradients::ignore);
+  const std::vector<TensorView> views = views_of(call, tensors);
+  const Call::Output out = call.allocate({DType::float32, {1}});
+  call.run([&](const Context& context) { non_finite_check(views, out.view, context); });
+  return out.object;
+}
+
+const Exports exports([](nb::module_& module) {
+  module.def("non_finite_check", run);
+  module.def("non_finite_check_reference", [](const nb::tuple& tensors) {
+    Call call(finite::op_name);
+    return finite::reference(views_of(call, tensors));
+  });
+  module.def("non_finite_check_plan",
+             [](std::vector<int64_t> bytes, int64_t workers, int64_t fast_memory) {
+               return to_python(finite::Plan(std::move(bytes), {workers, fast_memory}).summary());
+             });
+});
+
+}  // namespace
+}  // namespace tilewright::python

@@ -1,0 +1,153 @@
+#include "python/frameworks.h"
+
+#include <nanobind/stl/string_view.h>
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "core/dtypes.h"
+#include "core/layout.h"
+#include "python/dlpack.h"
+
+namespace tilewright::python {
+namespace {
+
+// These references are never given back: the interpreter may be gone when statics are destroyed.
+struct {
+  nb::handle module, empty, ndarray, dtype_codes, dtype_attribute;
+} numpy;
+
+struct {
+  nb::handle tensor, parameter, is_recording, requires_grad_attribute, is_neg, bump_version;
+  const dlpack::ExchangeTable* table = nullptr;
+} torch;
+
+nb::handle interned(const char* name) { return PyUnicode_InternFromString(name); }
+
+using dlpack::TypeCode;
+constexpr auto dlpack_types = std::to_array<std::pair<dlpack::Type, DType>>({
+    {{TypeCode::ieee_float, 32, 1}, DType::float32},
+    {{TypeCode::ieee_float, 16, 1}, DType::float16},
+    {{TypeCode::bfloat, 16, 1}, DType::bfloat16},
+    {{TypeCode::ieee_float, 64, 1}, DType::float64},
+    {{TypeCode::signed_integer, 8, 1}, DType::int8},
+    {{TypeCode::signed_integer, 16, 1}, DType::int16},
+    {{TypeCode::signed_integer, 32, 1}, DType::int32},
+    {{TypeCode::signed_integer, 64, 1}, DType::int64},
+    {{TypeCode::unsigned_integer, 8, 1}, DType::uint8},
+    {{TypeCode::unsigned_integer, 16, 1}, DType::uint16},
+    {{TypeCode::unsigned_integer, 32, 1}, DType::uint32},
+    {{TypeCode::unsigned_integer, 64, 1}, DType::uint64},
+    {{TypeCode::boolean, 8, 1}, DType::boolean},
+    {{TypeCode::complex, 64, 1}, DType::complex64},
+    {{TypeCode::complex, 128, 1}, DType::complex128},
+    {{TypeCode::float8_e4m3fn, 8, 1}, DType::float8_e4m3fn},
+    {{TypeCode::float8_e5m2, 8, 1}, DType::float8_e5m2},
+    {{TypeCode::float8_e8m0fnu, 8, 1}, DType::float8_e8m0fnu},
+    {{TypeCode::float4_e2m1fn, 4, 2}, DType::float4_e2m1fn_x2},
+});
+
+bool has_type(nb::handle object, nb::handle type) { return object.type().is(type); }
+
+}  // namespace
+
+void load_adapter() {
+  numpy.module = nb::module_::import_("tilewright._adapter").release();
+  numpy.empty = adapter("empty").release();
+  numpy.ndarray = nb::object(nb::module_::import_("numpy").attr("ndarray")).release();
+  numpy.dtype_attribute = interned("dtype");
+  nb::dict codes;
+  for (const auto [name, dtype] : nb::cast<nb::dict>(adapter("NUMPY_DTYPES"))) {
+    codes[dtype] = static_cast<int>(dtype_named(nb::cast<std::string_view>(name)).value());
+  }
+  numpy.dtype_codes = codes.release();
+}
+
+nb::object adapter(const char* name) { return numpy.module.attr(name); }
+
+nb::object empty_like(nb::handle like, const Dims& shape, DType dtype) {
+  nb::list extents;
+  for (const int64_t extent : shape) extents.append(extent);
+  return numpy.empty(like.is_valid() ? like : nb::none(), extents, name_of(dtype));
+}
+
+bool is_numpy_array(nb::handle object) { return has_type(object, numpy.ndarray); }
+
+bool view_numpy_array(nb::handle array, bool writable, MutableTensorView& view) {
+  PyObject* code =
+      PyDict_GetItem(numpy.dtype_codes.ptr(), nb::getattr(array, numpy.dtype_attribute).ptr());
+  if (code == nullptr) return false;
+
+  // Asked for no format string, NumPy exports any dtype, those of ml_dtypes included.
+  Py_buffer buffer;
+  if (PyObject_GetBuffer(array.ptr(), &buffer, PyBUF_STRIDES) != 0) throw nb::python_error();
+  bool usable = buffer.ndim <= Dims::max_rank && !(writable && buffer.readonly != 0);
+  view = {buffer.buf, static_cast<DType>(PyLong_AsLong(code)), {}};
+  for (int axis = 0; usable && axis < buffer.ndim; ++axis) {
+    usable = buffer.shape[axis] <= 1 || buffer.strides[axis] % buffer.itemsize == 0;
+    view.shape.push_back(buffer.shape[axis]);
+    view.strides.push_back(buffer.strides[axis] / buffer.itemsize);
+  }
+  PyBuffer_Release(&buffer);
+  return usable;
+}
+
+void load_torch() {
+  if (torch.table != nullptr) return;
+  const nb::object hooks = adapter("torch_hooks")();
+  const auto hook = [&](const char* name) { return nb::object(hooks.attr(name)).release(); };
+  const auto* table = static_cast<const dlpack::ExchangeTable*>(
+      PyCapsule_GetPointer(hook("exchange_table").ptr(), dlpack::exchange_capsule));
+  if (table == nullptr) throw nb::python_error();
+  while (table != nullptr && table->major != dlpack::major_version) table = table->older;
+  if (table == nullptr || table->view_of_object == nullptr) {
+    throw nb::type_error("tilewright needs DLPack 1, which this PyTorch does not offer");
+  }
+  torch = {hook("tensor"),
+           hook("parameter"),
+           hook("is_recording"),
+           interned("requires_grad"),
+           hook("is_neg"),
+           hook("bump_version"),
+           table};
+}
+
+bool is_torch_tensor(nb::handle object) {
+  return has_type(object, torch.tensor) || has_type(object, torch.parameter);
+}
+
+bool view_torch_tensor(nb::handle tensor, MutableTensorView& view) {
+  dlpack::Tensor exported{};
+  if (torch.table->view_of_object(tensor.ptr(), &exported) != 0) {
+    PyErr_Clear();  // the adapter will say why, in the operator's terms
+    return false;
+  }
+  const auto* type =
+      std::ranges::find(dlpack_types, exported.type, &std::pair<dlpack::Type, DType>::first);
+  const bool on_gpu = exported.device_type == dlpack::cuda;
+  const bool on_cpu =
+      exported.device_type == dlpack::cpu || exported.device_type == dlpack::pinned_host;
+  if (type == dlpack_types.end() || exported.rank > Dims::max_rank || !(on_cpu || on_gpu))
+    return false;
+
+  const auto rank = static_cast<std::size_t>(exported.rank);
+  view.data = advanced(exported.data, static_cast<int64_t>(exported.byte_offset));
+  view.dtype = type->second;
+  view.device = on_gpu ? Device{DeviceKind::cuda, exported.device_id} : Device{};
+  view.shape = Dims(std::span<const int64_t>(exported.shape, rank));
+  view.strides = Dims(std::span<const int64_t>(exported.strides, rank));
+  return true;
+}
+
+bool torch_is_recording() { return torch.is_recording().ptr() == Py_True; }
+
+bool requires_grad(nb::handle tensor) {
+  return nb::getattr(tensor, torch.requires_grad_attribute).ptr() == Py_True;
+}
+
+bool is_lazily_negated(nb::handle tensor) { return torch.is_neg(tensor).ptr() == Py_True; }
+
+void bump_version(nb::handle tensor) { torch.bump_version(tensor); }
+
+}  // namespace tilewright::python

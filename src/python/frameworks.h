@@ -1,0 +1,40 @@
+// Views of NumPy arrays and PyTorch tensors. Only the ordinary cases are here, for speed; the rest
+// go to tilewright._adapter, which turns them into ordinary ones or says what is wrong.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include "tilewright/tensor.h"
+
+namespace tilewright::python {
+
+namespace nb = nanobind;
+
+/// Imports the adapter. Call it once, before anything else here.
+void load_adapter();
+
+/// A function of tilewright._adapter.
+nb::object adapter(const char* name);
+
+/// `_adapter.empty`: a new tensor of the kind of `like`.
+nb::object empty_like(nb::handle like, const Dims& shape, DType dtype);
+
+bool is_numpy_array(nb::handle object);
+bool view_numpy_array(nb::handle array, bool writable, MutableTensorView& view);
+
+/// Learns PyTorch's types. Nothing imports PyTorch until one of its tensors arrives.
+void load_torch();
+
+/// A Tensor or a Parameter, not a subclass. False before `load_torch`.
+bool is_torch_tensor(nb::handle object);
+bool view_torch_tensor(nb::handle tensor, MutableTensorView& view);
+
+/// Whether PyTorch is tracing, or carrying tangents, in ways that cannot see our kernels.
+bool torch_is_recording();
+bool requires_grad(nb::handle tensor);
+bool is_lazily_negated(nb::handle tensor);
+
+/// Tells autograd that the tensor was written.
+void bump_version(nb::handle tensor);
+
+}  // namespace tilewright::python

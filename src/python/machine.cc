@@ -1,0 +1,53 @@
+#include "cpu/machine.h"
+
+#include "cpu/ceiling.h"
+#include "cpu/parallel.h"
+#include "python/exports.h"
+
+namespace tilewright::python {
+namespace {
+
+void set_threads(nb::handle n) { set_num_threads(Call("set_num_threads").small_integer("n", n)); }
+
+nb::dict machine_info() {
+  nb::list isas;
+  for (const cpu::Isa isa : cpu::supported_isas()) isas.append(std::string(name_of(isa)));
+  nb::dict info;
+  info["isa"] = std::string(name_of(cpu::machine().isa));
+  info["supported_isas"] = isas;
+  info["threads"] = cpu::thread_count({});
+  info["fast_memory"] = cpu::machine().fast_memory;
+  info["compiler"] = TILEWRIGHT_COMPILER;
+  return info;
+}
+
+int read_bytes(nb::handle data) {
+  const TensorView view = Call("plain_read").input("data", data);
+  return cpu::plain_read(view.data, byte_count(view));
+}
+
+void copy_bytes(nb::handle from, nb::handle to) {
+  Call call("plain_copy");
+  const TensorView source = call.input("from", from);
+  const MutableTensorView target =
+      call.output(to, [&] { return ResultSpec{source.dtype, source.shape}; }).view;
+  cpu::plain_copy(source.data, target.data, std::min(byte_count(source), byte_count(target)));
+}
+
+const Exports exports([](nb::module_& module) {
+  module.attr("version") = TILEWRIGHT_VERSION;
+  define_operator(module, "set_num_threads", set_threads);
+  module.def("machine_info", machine_info);
+  module.def("plain_read", read_bytes);
+  module.def("plain_copy", copy_bytes);
+
+  // For tests.
+  module.def("use_isa", [](const std::string& name) {
+    cpu::machine().isa = cpu::supported_isa_named(name, "use_isa");
+  });
+  module.def("set_bytes_per_worker",
+             [](int64_t bytes) { return std::exchange(cpu::machine().bytes_per_worker, bytes); });
+});
+
+}  // namespace
+}  // namespace tilewright::python

@@ -1,0 +1,130 @@
+#include "ops/mx/plan.h"
+#include "python/exports.h"
+
+namespace tilewright::python {
+namespace {
+
+using namespace mx;
+
+MXFormat format_of(const Call& call, nb::handle format) {
+  return call.choice<MXFormat>("format", format, {"e4m3", "e5m2", "e2m1"});
+}
+
+/// An MXTensor crosses as the tuple (data, scale, format, k).
+MXTensor tensor_of(Call& call, const PartNames& names, nb::handle parts) {
+  const nb::object k = parts[3];
+  return {call.input(names.data, parts[0]), call.input(names.scale, parts[1]),
+          format_of(call, parts[2]),
+          k.is_none() ? std::nullopt : std::optional(call.integer(names.k, k))};
+}
+
+/// Returns K.
+int64_t check_parts(nb::handle parts) {
+  constexpr PartNames names{"data", "scale", "k"};
+  Call call("MXTensor");
+  Checks check = call.check();
+  const Dims shape = check_tensor(check, names, tensor_of(call, names, parts));
+  return shape[shape.size() - 1];
+}
+
+ScaleRounding rounding_of(const Call& call, nb::handle rounding) {
+  return call.choice<ScaleRounding>("scale_rounding", rounding, {"floor", "ceil", "rceil", "even"});
+}
+
+nb::tuple quantize(nb::handle x_object, nb::handle format_object, nb::handle rounding_object) {
+  Call call(quantize_name);
+  const TensorView x = call.input("x", x_object);
+  const MXFormat format = format_of(call, format_object);
+  const ScaleRounding rounding = rounding_of(call, rounding_object);
+  const QuantizedSpec spec = quantized_spec(x, format);
+  const Call::Output data = call.allocate(spec.data);
+  const Call::Output scale = call.allocate(spec.scale);
+  const int64_t k = x.shape[x.rank() - 1];
+  call.run([&](const Context& context) {
+    mx_quantize(x, {data.view, scale.view, format, k}, rounding, context);
+  });
+  return nb::make_tuple(data.object, scale.object, format_object, k);
+}
+
+nb::object dequantize(nb::handle parts, nb::handle dtype) {
+  constexpr PartNames names{"t.data", "t.scale", "t.k"};
+  Call call(dequantize_name);
+  const MXTensor t = tensor_of(call, names, parts);
+  Checks check = call.check();
+  const Call::Output out =
+      call.allocate({dtype.is_none() ? DType::float32 : call.dtype("dtype", dtype, floats),
+                     check_tensor(check, names, t)});
+  call.run([&](const Context& context) { mx_dequantize(t, out.view, context); });
+  return out.object;
+}
+
+/// `a_parts` is None for plain activations.
+MatmulInputs inputs_of(Call& call, nb::handle a, nb::handle a_parts, nb::handle b,
+                       nb::handle bias) {
+  return {a_parts.is_none() ? Activations(call.input("a", a))
+                            : Activations(tensor_of(call, {"a.data", "a.scale", "a.k"}, a_parts)),
+          tensor_of(call, {"b.data", "b.scale", "b.k"}, b),
+          {.bias = call.optional_input("bias", bias)}};
+}
+
+nb::object multiply(nb::handle a, nb::handle a_parts, nb::handle b, nb::handle bias,
+                    nb::handle out_dtype, nb::handle precision, nb::handle out_object) {
+  Call call(matmul_name);
+  MatmulInputs inputs = inputs_of(call, a, a_parts, b, bias);
+  inputs.options.precision = call.choice<Precision>("precision", precision, {"exact", "fast"});
+  const DType dtype =
+      out_dtype.is_none() ? DType::float32 : call.dtype("out_dtype", out_dtype, floats);
+  const Call::Output out =
+      call.output(out_object, [&] { return ResultSpec{dtype, matmul_result_shape(inputs)}; });
+  if (!out_dtype.is_none() && out.view.dtype != dtype) {
+    call.check().fail<TypeError>("out must have dtype ", dtype, " to match out_dtype, got ",
+                                 out.view.dtype);
+  }
+  call.run([&](const Context& context) { matmul(inputs, out.view, context); });
+  return out.object;
+}
+
+nb::bytes multiply_reference(nb::handle a, nb::handle a_parts, nb::handle b, nb::handle bias) {
+  Call call(matmul_name);
+  const MatmulInputs inputs = inputs_of(call, a, a_parts, b, bias);
+  matmul_result_shape(inputs);
+  return to_python(matmul_reference(inputs));
+}
+
+nb::tuple run_quantize_reference(nb::handle x_object, nb::handle format, nb::handle rounding) {
+  Call call(quantize_name);
+  const TensorView x = call.input("x", x_object);
+  quantized_spec(x, format_of(call, format));
+  const QuantizedBytes out =
+      quantize_reference(x, format_of(call, format), rounding_of(call, rounding));
+  const auto bytes = [](const Array<std::uint8_t>& array) {
+    return nb::bytes(array.size() > 0 ? &array[0] : nullptr,
+                     static_cast<std::size_t>(array.size()));
+  };
+  return nb::make_tuple(bytes(out.data), bytes(out.scale));
+}
+
+template <const char* const& op>
+nb::dict conversion_plan(int64_t rows, int64_t k, const std::string& dtype, int64_t workers,
+                         int64_t fast_memory) {
+  return to_python(
+      make_conversion_plan(op, rows, k, dtype_from(dtype), {workers, fast_memory}).summary(op));
+}
+
+const Exports exports([](nb::module_& module) {
+  module.def("mx_check", check_parts);
+  define_operator(module, "mx_quantize", quantize);
+  define_operator(module, "mx_dequantize", dequantize);
+  define_operator(module, "mx_matmul", multiply);
+  define_operator(module, "mx_matmul_reference", multiply_reference);
+  module.def("mx_quantize_reference", run_quantize_reference);
+  module.def("mx_quantize_plan", conversion_plan<quantize_name>);
+  module.def("mx_dequantize_plan", conversion_plan<dequantize_name>);
+  module.def("mx_matmul_plan",
+             [](int64_t m, int64_t n, int64_t k, int64_t workers, int64_t fast_memory) {
+               return to_python(make_matmul_plan({m, n, k}, {workers, fast_memory}).summary());
+             });
+});
+
+}  // namespace
+}  // namespace tilewright::python

@@ -1,0 +1,51 @@
+#include "tilewright/softmax.h"
+
+#include "ops/softmax/plan.h"
+#include "python/exports.h"
+
+namespace tilewright::python {
+namespace {
+
+using softmax::Result;
+
+template <Result result>
+nb::object run(nb::handle dy_object, nb::handle y_object, nb::handle dim_object,
+               nb::handle out_object) {
+  Call call(op_name(result));
+  const TensorView dy = call.input("dy", dy_object);
+  const TensorView y = call.input("y", y_object);
+  const int dim = call.small_integer("dim", dim_object);
+  const Call::Output out = call.output(out_object, [&] { return result_spec(result, dy, y, dim); });
+  call.run([&](const Context& context) {
+    (result == Result::front ? softmax_grad_front : softmax_grad)(dy, y, out.view, dim, context);
+  });
+  return out.object;
+}
+
+template <Result result>
+nb::bytes run_reference(nb::handle dy_object, nb::handle y_object) {
+  Call call(op_name(result));
+  const TensorView dy = call.input("dy", dy_object);
+  const TensorView y = call.input("y", y_object);
+  result_spec(result, dy, y, -1);
+  return to_python(reference(result, dy, y, -1));
+}
+
+template <Result result>
+nb::dict plan(int64_t rows, int64_t cols, const std::string& dtype, int64_t workers,
+              int64_t fast_memory) {
+  return to_python(make_plan(result, {rows, cols, 1}, dtype_from(dtype), {workers, fast_memory})
+                       .summary(op_name(result)));
+}
+
+const Exports exports([](nb::module_& module) {
+  define_operator(module, "softmax_grad_front", run<Result::front>);
+  define_operator(module, "softmax_grad", run<Result::gradient>);
+  module.def("softmax_grad_front_reference", run_reference<Result::front>);
+  module.def("softmax_grad_reference", run_reference<Result::gradient>);
+  module.def("softmax_grad_front_plan", plan<Result::front>);
+  module.def("softmax_grad_plan", plan<Result::gradient>);
+});
+
+}  // namespace
+}  // namespace tilewright::python
