@@ -26,11 +26,17 @@ class Dims {
   const std::int64_t* end() const { return values_.data() + size_; }
   std::int64_t operator[](int axis) const { return values_[static_cast<std::size_t>(axis)]; }
   std::int64_t& operator[](int axis) { return values_[static_cast<std::size_t>(axis)]; }
-  void push_back(std::int64_t value);
+
+  void push_back(std::int64_t value) {
+    if (size_ == max_rank) throw_too_many_axes();
+    (*this)[size_++] = value;
+  }
 
   friend bool operator==(const Dims& left, const Dims& right);
 
  private:
+  [[noreturn]] static void throw_too_many_axes();
+
   int size_ = 0;
   std::array<std::int64_t, max_rank> values_{};
 };

@@ -11,9 +11,8 @@ Dims::Dims(std::span<const std::int64_t> values) {
   for (const std::int64_t value : values) push_back(value);
 }
 
-void Dims::push_back(std::int64_t value) {
-  if (size_ == max_rank) throw ValueError(text("a tensor may have at most ", max_rank, " axes"));
-  (*this)[size_++] = value;
+void Dims::throw_too_many_axes() {
+  throw ValueError(text("a tensor may have at most ", max_rank, " axes"));
 }
 
 bool operator==(const Dims& left, const Dims& right) { return std::ranges::equal(left, right); }

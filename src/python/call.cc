@@ -13,6 +13,10 @@ namespace {
 
 std::string type_of(nb::handle object) { return nb::inst_name(object).c_str(); }
 
+MutableTensorView as_mutable(const TensorView& view) {
+  return {const_cast<void*>(view.data), view.dtype, view.shape, view.strides, view.device};
+}
+
 }  // namespace
 
 bool Call::needs_adapter(nb::handle tensor) {
@@ -22,7 +26,7 @@ bool Call::needs_adapter(nb::handle tensor) {
   return gradients_ == Gradients::refuse && (requires_grad(tensor) || is_lazily_negated(tensor));
 }
 
-bool Call::try_view(nb::handle object, bool writable, MutableTensorView& view) {
+bool Call::try_view(nb::handle object, bool writable, TensorView& view) {
   if (is_numpy_array(object)) return view_numpy_array(object, writable, view);
   if (!is_torch_tensor(object) || !view_torch_tensor(object, view)) return false;
   if (!first_tensor_.is_valid()) first_tensor_ = object;
@@ -30,14 +34,15 @@ bool Call::try_view(nb::handle object, bool writable, MutableTensorView& view) {
   return true;
 }
 
-MutableTensorView Call::view_of(Name name, nb::handle object, bool writable) {
-  MutableTensorView view;
+TensorView Call::view_of(Name name, nb::handle object, bool writable) {
+  TensorView view;
   const bool ordinary = !is_torch_tensor(object) || !needs_adapter(object);
   if (ordinary && try_view(object, writable, view)) return view;
 
   const nb::handle adapted = adapted_.emplace_back(adapter("adapt")(
       text(op_, ": ", name), object, writable, gradients_ == Gradients::refuse, Dims::max_rank));
   if (!is_numpy_array(adapted)) load_torch();
+  view = {};
   if (!try_view(adapted, writable, view)) {
     check_.fail<TypeError>(name, " must be a tensor with memory of its own, got one that PyTorch ",
                            "does not export, such as one inside vmap or grad");
@@ -49,9 +54,15 @@ std::optional<TensorView> Call::optional_input(Name name, nb::handle object) {
   return object.is_none() ? std::nullopt : std::optional(input(name, object));
 }
 
+Call::Output Call::given(nb::handle out) {
+  return {nb::borrow(out), as_mutable(view_of("out", out, /*writable=*/true))};
+}
+
 Call::Output Call::allocate(const ResultSpec& spec) {
-  Output out{empty_like(first_tensor_, spec.shape, spec.dtype), {}};
-  if (!try_view(out.object, false, out.view)) out.view = view_of("out", out.object, false);
+  nb::object object = empty_like(first_tensor_, spec.shape, spec.dtype);
+  TensorView view;
+  if (!try_view(object, false, view)) view = view_of("out", object, false);
+  Output out{std::move(object), as_mutable(view)};
   if (first_tensor_.is_valid() && out.view.device.kind == DeviceKind::cpu) {
     cpu::advise_huge_pages(out.view.data, byte_count(out.view));  // NumPy does so itself
   }

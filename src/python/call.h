@@ -36,8 +36,7 @@ class Call {
   /// The caller's `out`, or a new tensor as `describe()` says if that is None.
   template <class Describe>
   Output output(nb::handle out, Describe describe) {
-    return out.is_none() ? allocate(describe())
-                         : Output{nb::borrow(out), view_of("out", out, true)};
+    return out.is_none() ? allocate(describe()) : given(out);
   }
 
   /// Calls `body(context)` without the GIL.
@@ -68,9 +67,10 @@ class Call {
   }
 
  private:
-  MutableTensorView view_of(Name name, nb::handle object, bool writable);
+  Output given(nb::handle out);
+  TensorView view_of(Name name, nb::handle object, bool writable);
   bool needs_adapter(nb::handle tensor);
-  bool try_view(nb::handle object, bool writable, MutableTensorView& view);
+  bool try_view(nb::handle object, bool writable, TensorView& view);
   int position_among(const char* name, nb::handle object,
                      std::initializer_list<const char*> choices) const;
 

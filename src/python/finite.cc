@@ -12,9 +12,11 @@ namespace {
 // A tuple, since another thread could empty a list while the GIL is released.
 std::vector<TensorView> views_of(Call& call, const nb::tuple& tensors) {
   std::vector<TensorView> views;
-  views.reserve(tensors.size());
-  for (const nb::handle tensor : tensors) {
-    views.push_back(call.input({"tensors", std::ssize(views)}, tensor));
+  const std::size_t count = tensors.size();
+  views.reserve(count);
+  for (std::size_t i = 0; i < count; ++i) {
+    if (i + 8 < count) prefetch_metadata(tensors[i + 8]);
+    views.push_back(call.input({"tensors", std::ssize(views)}, tensors[i]));
   }
   return views;
 }

@@ -74,7 +74,7 @@ nb::object empty_like(nb::handle like, const Dims& shape, DType dtype) {
 
 bool is_numpy_array(nb::handle object) { return has_type(object, numpy.ndarray); }
 
-bool view_numpy_array(nb::handle array, bool writable, MutableTensorView& view) {
+bool view_numpy_array(nb::handle array, bool writable, TensorView& view) {
   PyObject* code =
       PyDict_GetItem(numpy.dtype_codes.ptr(), nb::getattr(array, numpy.dtype_attribute).ptr());
   if (code == nullptr) return false;
@@ -83,7 +83,8 @@ bool view_numpy_array(nb::handle array, bool writable, MutableTensorView& view) 
   Py_buffer buffer;
   if (PyObject_GetBuffer(array.ptr(), &buffer, PyBUF_STRIDES) != 0) throw nb::python_error();
   bool usable = buffer.ndim <= Dims::max_rank && !(writable && buffer.readonly != 0);
-  view = {buffer.buf, static_cast<DType>(PyLong_AsLong(code)), {}};
+  view.data = buffer.buf;
+  view.dtype = static_cast<DType>(PyLong_AsLong(code));
   for (int axis = 0; usable && axis < buffer.ndim; ++axis) {
     usable = buffer.shape[axis] <= 1 || buffer.strides[axis] % buffer.itemsize == 0;
     view.shape.push_back(buffer.shape[axis]);
@@ -117,7 +118,7 @@ bool is_torch_tensor(nb::handle object) {
   return has_type(object, torch.tensor) || has_type(object, torch.parameter);
 }
 
-bool view_torch_tensor(nb::handle tensor, MutableTensorView& view) {
+bool view_torch_tensor(nb::handle tensor, TensorView& view) {
   dlpack::Tensor exported{};
   if (torch.table->view_of_object(tensor.ptr(), &exported) != 0) {
     PyErr_Clear();  // the adapter will say why, in the operator's terms
@@ -131,13 +132,23 @@ bool view_torch_tensor(nb::handle tensor, MutableTensorView& view) {
   if (type == dlpack_types.end() || exported.rank > Dims::max_rank || !(on_cpu || on_gpu))
     return false;
 
-  const auto rank = static_cast<std::size_t>(exported.rank);
   view.data = advanced(exported.data, static_cast<int64_t>(exported.byte_offset));
   view.dtype = type->second;
   view.device = on_gpu ? Device{DeviceKind::cuda, exported.device_id} : Device{};
-  view.shape = Dims(std::span<const int64_t>(exported.shape, rank));
-  view.strides = Dims(std::span<const int64_t>(exported.strides, rank));
+  for (int axis = 0; axis < exported.rank; ++axis) {
+    view.shape.push_back(exported.shape[axis]);
+    view.strides.push_back(exported.strides[axis]);
+  }
   return true;
+}
+
+void prefetch_metadata(nb::handle object) {
+  if (!is_torch_tensor(object)) return;
+  // The first field points at the tensor's metadata. If that ever changes, this merely stops helping.
+  const auto metadata = read<std::uintptr_t>(object.ptr() + 1);
+  for (const std::uintptr_t offset : {0U, 64U, 128U, 176U}) {
+    __builtin_prefetch(reinterpret_cast<const void*>(metadata + offset));  // NOLINT(*-no-int-to-ptr)
+  }
 }
 
 bool torch_is_recording() { return torch.is_recording().ptr() == Py_True; }

@@ -19,15 +19,20 @@ nb::object adapter(const char* name);
 /// `_adapter.empty`: a new tensor of the kind of `like`.
 nb::object empty_like(nb::handle like, const Dims& shape, DType dtype);
 
+// Both `view_` functions fill in an empty view, and return false if they cannot.
+
 bool is_numpy_array(nb::handle object);
-bool view_numpy_array(nb::handle array, bool writable, MutableTensorView& view);
+bool view_numpy_array(nb::handle array, bool writable, TensorView& view);
 
 /// Learns PyTorch's types. Nothing imports PyTorch until one of its tensors arrives.
 void load_torch();
 
 /// A Tensor or a Parameter, not a subclass. False before `load_torch`.
 bool is_torch_tensor(nb::handle object);
-bool view_torch_tensor(nb::handle tensor, MutableTensorView& view);
+bool view_torch_tensor(nb::handle tensor, TensorView& view);
+
+/// Starts fetching what a view of `object` will read. In a long list, those misses are most of the cost.
+void prefetch_metadata(nb::handle object);
 
 /// Whether PyTorch is tracing, or carrying tangents, in ways that cannot see our kernels.
 bool torch_is_recording();

@@ -14,8 +14,8 @@ from tilewright.bench.environment import Environment, to_numpy
 
 Call = Callable[[], Any]
 
-ROUNDS = 9
-TURN_SECONDS = 0.04
+ROUNDS = 25
+TURN_SECONDS = 0.015
 
 
 def over(function: Callable[..., Any], sets: Iterable[Sequence[Any]]) -> list[Call]:

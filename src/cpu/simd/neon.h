@@ -19,6 +19,10 @@ TILEWRIGHT_INLINE I16 narrow(I32 low, I32 high) { return vuzp1q_s16(as<I16>(low)
 
 TILEWRIGHT_INLINE U8 narrow(I16 low, I16 high) { return vuzp1q_u8(as<U8>(low), as<U8>(high)); }
 
+TILEWRIGHT_INLINE U16 subtract_saturating(U16 a, U16 b) { return vqsubq_u16(a, b); }
+
+TILEWRIGHT_INLINE I16 subtract_saturating(I16 a, I16 b) { return vqsubq_s16(a, b); }
+
 TILEWRIGHT_INLINE U16 load_bytes_as_u16(const void* address) {
   return vmovl_u8(load_vector<uint8x8_t>(address));
 }

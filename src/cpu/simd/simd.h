@@ -4,6 +4,7 @@
 //   registers                        how many vector registers there are
 //   fma(a, b, c)                     a * b + c, fused where the hardware can
 //   narrow(low, high)                I32 to I16 or I16 to U8, in order, for values that fit
+//   subtract_saturating(a, b)        on U16 and I16
 //   load_bytes_as_u16, _as_u32       one byte into each lane
 //   widen_halves, round_to_halves    float16 conversions
 //   load_first, store_first          fewer bytes than a vector, touching no others; loads add zeros
@@ -47,17 +48,21 @@ TILEWRIGHT_INLINE float sum_lanes(F32 value) {
   return across_lanes(value, [](F32 a, F32 b) { return a + b; })[0];
 }
 
+enum class Cache : std::uint8_t { l2 = 2, l1 = 3 };  // as __builtin_prefetch numbers them
+
 /// The address need not be valid.
+template <Cache cache = Cache::l1>
 TILEWRIGHT_INLINE void prefetch(const void* base, int64_t bytes = 0) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr): pointer arithmetic may not leave the object
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::intptr_t>(base) + bytes));
+  const auto* address = reinterpret_cast<const void*>(reinterpret_cast<std::intptr_t>(base) + bytes);
+  __builtin_prefetch(address, 0, static_cast<int>(cache));
 }
 
 /// Prefetches as much as a pack of T takes up.
-template <class T>
+template <Cache cache = Cache::l1, class T>
 TILEWRIGHT_INLINE void prefetch_pack(const T* base, int64_t bytes) {
-  prefetch(base, bytes);
-  if constexpr (pack_size * bytes_of<T> > cache_line) prefetch(base, bytes + cache_line);
+  prefetch<cache>(base, bytes);
+  if constexpr (pack_size * bytes_of<T> > cache_line) prefetch<cache>(base, bytes + cache_line);
 }
 
 // ---- Doubles
@@ -146,9 +151,10 @@ TILEWRIGHT_INLINE U16 round_to_bfloats(Pack values) {
     kept = narrow(low >> 16, high >> 16);
     dropped = narrow(as<I32>(as<U32>(low) << 16) >> 16, as<I32>(as<U32>(high) << 16) >> 16);
   }
-  const I16 past_half = as<I16>(as<U16>(dropped | (kept & 1)) ^ 0x8000) > 0;  // or on it, and odd
-  const I16 would_wrap = (kept & 0x7fff) == 0x7fff;  // a NaN must not carry into zero
-  return as<U16>(kept) - as<U16>(past_half & ~would_wrap);
+  // The top dropped bit says to round up, once a tie on an even value has been taken below it.
+  const I16 round_up = as<I16>(subtract_saturating(as<U16>(dropped), as<U16>(~kept & 1))) >> 15;
+  // The NaNs 0x7fff and 0xffff must not carry into zeros: saturation stops one, `max` the other.
+  return max(as<U16>(subtract_saturating(kept, round_up)), as<U16>(kept));
 }
 
 // ---- Loads and stores
@@ -216,7 +222,7 @@ template <class Body>
 TILEWRIGHT_INLINE void for_each_pack(Range range, Body body) {
   int64_t at = range.begin;
   for (; at + pack_size <= range.end; at += pack_size) body(at, Whole{});
-  if (at < range.end) body(at, range.end - at);
+  if (at < range.end) body(at, (range.end - at) & (pack_size - 1));  // the mask only bounds it
 }
 
 /// The part of a row that streaming stores can write without sharing a cache line with plain ones,

@@ -5,22 +5,36 @@
 namespace tilewright::scatter {
 namespace {
 
-void plan_tables(MeanPlan& plan, int64_t element_bytes, const Hardware& hardware) {
+bool prefers_tables(const Shape& shape, bool index_is_sorted) {
+  constexpr int64_t cached_elements = int64_t{1} << 20;
+  if (shape.width <= MeanPlan::max_narrow_width) return true;
+  if (index_is_sorted && shape.length >= 16384) return false;
+  return shape.segments <= cached_elements / shape.width;
+}
+
+void plan_tables(MeanPlan& plan, DType dtype, const Hardware& hardware) {
   const Shape& shape = plan.shape;
-  const int64_t row_bytes = (shape.width * element_bytes) + bytes_of<int64_t>;
-  hardware.require(mean_name, row_bytes);
+  const auto row_bytes = [&](int64_t cols) {
+    return (cols * (size_of(dtype) + bytes_of<float>)) + bytes_of<int64_t>;
+  };
+  constexpr int64_t line = MeanPlan::max_narrow_width + 1;
+  hardware.require(mean_name, row_bytes(std::min(shape.width, line)));
 
   // A table is cleared and merged once, so it should receive several rows for each of its own.
-  const int64_t affordable = shape.length / std::max<int64_t>(8 * shape.segments, 16384);
-  const int64_t useful = ceil_div(64, shape.batches);
-  const auto parts = static_cast<std::uint64_t>(std::clamp<int64_t>(affordable, 1, useful));
+  const int64_t affordable = shape.length / std::max<int64_t>(8 * shape.segments, 4096);
+  const auto parts = static_cast<std::uint64_t>(std::clamp<int64_t>(affordable, 1, 64));
   plan.parts = static_cast<int64_t>(std::bit_floor(parts));
   plan.steps = shape.length;
   plan.part_length = ceil_div(shape.length, plan.parts);
-  plan.slice = shape.width;
-  plan.tile_rows =
-      std::min(MeanPlan::max_step_elements / shape.width, hardware.fast_memory / row_bytes);
-  plan.tile_bytes = plan.tile_rows * row_bytes;
+
+  // Workers beyond the parts share their columns.
+  const int64_t slices = ceil_div(hardware.workers, shape.batches * plan.parts);
+  plan.slice = std::min(round_up(ceil_div(shape.width, slices), line), MeanPlan::max_tile_elements);
+  while (plan.slice > line && row_bytes(plan.slice) > hardware.fast_memory) plan.slice -= line;
+  plan.slice = std::min(plan.slice, shape.width);
+  plan.tile_rows = std::min(MeanPlan::max_tile_elements / plan.slice,
+                            hardware.fast_memory / row_bytes(plan.slice));
+  plan.tile_bytes = plan.tile_rows * row_bytes(plan.slice);
 }
 
 void plan_segments(MeanPlan& plan, DType dtype, const Hardware& hardware) {
@@ -35,7 +49,7 @@ void plan_segments(MeanPlan& plan, DType dtype, const Hardware& hardware) {
                         .rows = shape.batches * plan.parts,
                         .cols = shape.width,
                         .column_bytes = (plan.tile_rows * size_of(dtype)) + bytes_of<double>,
-                        .max_piece = MeanPlan::max_slice},
+                        .max_piece = MeanPlan::max_tile_elements},
                        hardware);
   plan.slice = slicing.piece;
   plan.tile_bytes = slicing.tile_bytes / slicing.step;
@@ -48,17 +62,17 @@ RowPlan make_div_plan(int64_t rows, int64_t cols, DType dtype, const Hardware& h
       {.op = div_name, .rows = rows, .cols = cols, .column_bytes = 2 * size_of(dtype)}, hardware);
 }
 
-MeanPlan make_mean_plan(const Shape& shape, DType dtype, const Hardware& hardware) {
+MeanPlan make_mean_plan(const Shape& shape, DType dtype, bool index_is_sorted, const Hardware& hardware) {
   hardware.require(mean_name, 0);
   MeanPlan plan{.shape = shape, .split = {}};
   if (shape.batches == 0 || shape.width == 0 || shape.segments == 0) return plan;
-  if (shape.width <= MeanPlan::max_table_width) {
-    plan_tables(plan, size_of(dtype) + bytes_of<double>, hardware);
+  if (prefers_tables(shape, index_is_sorted)) {
+    plan_tables(plan, dtype, hardware);
   } else {
     plan_segments(plan, dtype, hardware);
   }
   plan.split =
-      Split(shape.batches * plan.parts * ceil_div(shape.width, plan.slice), hardware.workers);
+      Split(shape.batches * plan.parts * plan.slices(), hardware.workers);
   return plan;
 }
 

@@ -7,20 +7,23 @@ namespace tilewright::scatter {
 
 RowPlan make_div_plan(int64_t rows, int64_t cols, DType dtype, const Hardware& hardware);
 
-/// Both methods sum in float64, in parts whose bounds do not depend on the hardware.
+/// Both methods add a few rows at a time in float32 and those sums in float64, in parts whose bounds
+/// do not depend on the hardware.
 struct MeanPlan {
   enum class Method : std::uint8_t {
-    /// Narrow rows: each part of src is added, as it lies, into a table of its own.
+    /// Each part of src is added, as it lies, into a table of its own. Reading in order beats sorting
+    /// while the table stays in the cache, or rows are shorter than a cache line.
     tables,
-    /// Wide rows: the index is sorted, and each segment gathers its rows. The work is a list of
-    /// steps, one for each row and then one to finish its segment, so that equal parts are equal
-    /// work however the index is skewed.
+    /// The index is sorted, and each segment gathers its rows. The work is a list of steps, one for
+    /// each row and then one to finish its segment, so equal parts are equal work at any skew.
     segments,
   };
 
-  static constexpr int64_t max_table_width = 15;
-  static constexpr int64_t max_step_elements = 1024;  ///< Converted at a time, with tables.
-  static constexpr int64_t max_slice = 1024;
+  static constexpr int64_t max_narrow_width = 15;
+  static constexpr int64_t max_tile_elements = 1024;
+
+  /// A table's float32 sum moves on to a float64 one after this many rows.
+  static constexpr int64_t spill_rows = 16;
 
   struct Unit {
     int64_t batch;
@@ -39,16 +42,17 @@ struct MeanPlan {
   int64_t tile_bytes = 0;
   Split split;
 
+  int64_t slices() const { return ceil_div(shape.width, slice); }
+
   Unit unit(int64_t number) const {
-    const int64_t slices = ceil_div(shape.width, slice);
-    const int64_t part = number / slices % parts;
-    return {number / slices / parts, part, nth_part(part, part_length, steps),
-            nth_part(number % slices, slice, shape.width)};
+    const int64_t part = number / slices() % parts;
+    return {number / slices() / parts, part, nth_part(part, part_length, steps),
+            nth_part(number % slices(), slice, shape.width)};
   }
 
   PlanSummary summary() const;
 };
 
-MeanPlan make_mean_plan(const Shape& shape, DType dtype, const Hardware& hardware);
+MeanPlan make_mean_plan(const Shape& shape, DType dtype, bool index_is_sorted, const Hardware& hardware);
 
 }  // namespace tilewright::scatter

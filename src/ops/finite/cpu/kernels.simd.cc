@@ -19,7 +19,7 @@ constexpr std::uint64_t exponent_bits(DType dtype) {
 
 // Adding one to an exponent carries into the sign bit exactly when the exponent is all ones. That
 // works on packed words, so one loop serves every dtype.
-bool any_non_finite(DType dtype, const void* data, int64_t bytes) {
+bool any_non_finite(DType dtype, const void* data, int64_t bytes, const void* next) {
   const std::uint64_t exponents = exponent_bits(dtype);
   const std::uint64_t ones = exponents & ~(exponents << 1);
   const auto carries = [&](U8 words) { return (as<U64>(words) & exponents) + ones; };
@@ -41,7 +41,15 @@ bool any_non_finite(DType dtype, const void* data, int64_t bytes) {
     seen |= lines;
   }
   int64_t at = streams * part;
-#pragma GCC unroll 4
+
+  // A small tensor ends before the hardware notices the stream, so fetch the next one alongside.
+  for (; at + cache_line <= bytes; at += cache_line) {
+    prefetch(next, at);
+    TILEWRIGHT_UNROLL
+    for (int64_t offset = 0; offset < cache_line; offset += vector_bytes) {
+      seen |= carries(load_vector<U8>(first + at + offset));
+    }
+  }
   for (; at + vector_bytes <= bytes; at += vector_bytes)
     seen |= carries(load_vector<U8>(first + at));
   if (at < bytes) seen |= carries(load_first(first + at, bytes - at));

@@ -21,7 +21,7 @@ bool scan_strided(const Kernels& kernels, const TensorView& view, Range elements
   std::array<T, 512> gathered;
   std::size_t held = 0;
   const auto scan = [&](const T* values, int64_t count) {
-    return kernels.any_non_finite(view.dtype, values, count * bytes_of<T>);
+    return kernels.any_non_finite(view.dtype, values, count * bytes_of<T>, values);
   };
   const Rows rows(view, last);
   auto cursor = rows.from<T>(elements.begin / cols);
@@ -44,9 +44,9 @@ bool scan_strided(const Kernels& kernels, const TensorView& view, Range elements
   return held > 0 && scan(gathered.data(), static_cast<int64_t>(held));
 }
 
-bool scan(const Kernels& kernels, const TensorView& tensor, Range bytes) {
+bool scan(const Kernels& kernels, const TensorView& tensor, Range bytes, const void* next) {
   if (is_dense(tensor)) {
-    return kernels.any_non_finite(tensor.dtype, advanced(tensor.data, bytes.begin), bytes.size());
+    return kernels.any_non_finite(tensor.dtype, advanced(tensor.data, bytes.begin), bytes.size(), next);
   }
   return with_bits_type(tensor.dtype, [&]<class T>() {
     return scan_strided<T>(kernels, in_memory_order(tensor),
@@ -71,7 +71,8 @@ void run_on_cpu(std::span<const TensorView> tensors, const MutableTensorView& ou
   std::atomic<bool> found = false;
   cpu::parallel_for(plan.split().workers, [&](int64_t worker) {
     plan.for_each_step(worker, [&](std::size_t tensor, Range bytes) {
-      if (scan(kernels, tensors[tensor], bytes)) found.store(true, std::memory_order_relaxed);
+      const void* next = tensors[std::min(tensor + 1, tensors.size() - 1)].data;
+      if (scan(kernels, tensors[tensor], bytes, next)) found.store(true, std::memory_order_relaxed);
       return !found.load(std::memory_order_relaxed);
     });
   });

@@ -16,27 +16,30 @@ struct Token {
   const float* h_res;
   const T* h_out;
   const float* h_post;
+  int64_t x_ahead;  ///< Bytes to the next strip.
+  int64_t h_out_ahead;
 };
 
 TILEWRIGHT_INLINE Pack coefficient(const float* at) { return splat_pack(load_vector<float>(at)); }
 
 /// Output streams first .. first + outputs - 1, so that each input is unpacked once for all of
 /// them.
-template <int outputs, class T>
-[[gnu::flatten]] void mix(Token<T> token, int64_t first, int64_t width, T* out,
+template <int outputs, int fixed_streams = 0, class T>
+[[gnu::flatten, gnu::noinline]] void mix(Token<T> token, int64_t first, int64_t width, T* out,
                           int64_t out_stride) {
+  const int64_t streams = fixed_streams > 0 ? fixed_streams : token.streams;
   for_each_pack({0, width}, [&](int64_t at, auto count) {
     Pack sums[outputs];
     const Pack h_out = load<Order::any>(token.h_out + at, count);
-    prefetch_pack(token.h_out + at, 1024);
+    prefetch_pack(token.h_out + at, token.h_out_ahead);
     TILEWRIGHT_UNROLL
     for (int i = 0; i < outputs; ++i) sums[i] = coefficient(token.h_post + first + i) * h_out;
-    for (int64_t j = 0; j < token.streams; ++j) {
+    for (int64_t j = 0; j < streams; ++j) {
       const Pack x = load<Order::any>(token.x + (j * token.x_stride) + at, count);
-      prefetch_pack(token.x + (j * token.x_stride) + at, 1024);
+      prefetch_pack(token.x + (j * token.x_stride) + at, token.x_ahead);
       TILEWRIGHT_UNROLL
       for (int i = 0; i < outputs; ++i) {
-        sums[i] = fma(coefficient(token.h_res + (j * token.streams) + first + i), x, sums[i]);
+        sums[i] = fma(coefficient(token.h_res + (j * streams) + first + i), x, sums[i]);
       }
     }
     TILEWRIGHT_UNROLL
@@ -48,6 +51,7 @@ template <int outputs, class T>
 
 template <class T>
 void mix_all(const Token<T>& token, int64_t width, T* out, int64_t out_stride) {
+  if (token.streams == 4) return mix<4, 4>(token, 0, width, out, out_stride);
   for (int64_t first = 0; first < token.streams; first += 4) {
     switch (token.streams - first) {
       case 1: mix<1>(token, first, width, out, out_stride); break;
@@ -75,12 +79,16 @@ template <class T>
 void post(const Operands& operands, Tile tile, void* buffer) {
   for (int64_t t = tile.rows.begin; t < tile.rows.end; ++t) {
     const auto token_from = [&](int64_t col) {
+      const auto ahead = [&](const Rows& rows) {
+        const bool last = col + operands.strip >= tile.cols.end;
+        return last ? rows.offsets().stride() - (col * bytes_of<T>) : operands.strip * bytes_of<T>;
+      };
       return Token<T>{operands.streams,
                       operands.x.at<T>(t) + col,
                       operands.x_stride,
                       operands.identity ? nullptr : operands.h_res.at<float>(t),
                       operands.h_out.at<T>(t) + col,
-                      operands.h_post.at<float>(t)};
+                      operands.h_post.at<float>(t), ahead(operands.x), ahead(operands.h_out)};
     };
     T* out = operands.out.at<T>(t);
     if (operands.identity) {

@@ -75,40 +75,68 @@ TILEWRIGHT_INLINE I32 encode(F32 value, F32 factor) {
   constexpr int smallest_normal = (128 - element.bias()) << float_mantissa_bits;
   constexpr int largest =
       smallest_normal - float_one + static_cast<int>(element.max_code() << dropped);
-  const F32 magnitude =
-      min(as<F32>(as<I32>(value) & INT32_MAX) * factor, splat(as<float>(largest)));
+  const I32 magnitude = min(as<I32>(value * factor) & INT32_MAX, I32{} + largest);
 
   // Add a float whose last place is the element's: the sum rounds to nearest even, and its low bits
   // count last places. Its exponent, shifted down, is the rest of the code, give or take a constant
   // that those low bits cancel in advance.
   constexpr int offset = (smallest_normal + (dropped << float_mantissa_bits)) >> dropped;
-  const F32 binade =
-      max(as<F32>(as<I32>(magnitude) & 0x7f800000), splat(as<float>(smallest_normal)));
-  const I32 rounder = as<I32>(binade) + ((dropped << float_mantissa_bits) + (-offset & 0xff));
-  const I32 sum = as<I32>(magnitude + as<F32>(rounder));
+  const I32 binade = max(magnitude & 0x7f800000, I32{} + smallest_normal);
+  const I32 rounder = binade + ((dropped << float_mantissa_bits) + (-offset & 0xff));
+  const I32 sum = as<I32>(as<F32>(magnitude) + as<F32>(rounder));
   return ((sum + (sum >> dropped)) & 0xff) | as<I32>(as<U32>(value) >> 31 << (element.bits() - 1));
 }
 
-/// One vector of stored bytes, from pack number `first` of a run on.
+/// The codes of a pack, with two neighbours side by side in the low bits of each lane.
 template <MXFormat format, class T>
-TILEWRIGHT_INLINE U8 encode_vector(const T* run, const float* factors, int first) {
+TILEWRIGHT_INLINE I32 encode_pairs(const T* pack, int scale) {
   constexpr int bits = element_format(format).bits();
-  const auto code_pairs = [&](int pack) {  // neighbours, side by side in the low bits of a lane
-    const Pack values = load<Order::any>(run + (pack * pack_size));
-    const F32 factor = splat(factors[pack / packs_per_block]);
-    const I32 low = encode<format>(values.low, factor);
-    const I32 high = encode<format>(values.high, factor);
-    if constexpr (std::is_same_v<T, BFloat16>) return low | (high << bits);
-    const I32 halves = as<I32>(narrow(low, high));
-    return (halves | (halves >> (16 - bits))) & ((1 << (2 * bits)) - 1);
-  };
-  if constexpr (bits == 4) {
-    return narrow(narrow(code_pairs(first), code_pairs(first + 1)),
-                  narrow(code_pairs(first + 2), code_pairs(first + 3)));
-  } else {
-    const I16 signed_pairs = narrow(code_pairs(first) - 0x8000, code_pairs(first + 1) - 0x8000);
-    return as<U8>(as<U16>(signed_pairs) ^ 0x8000);
+  const Pack values = load<Order::any>(pack);
+  const F32 factor = splat(as<float>(((2 * scale_bias) - scale) << float_mantissa_bits));
+  const I32 low = encode<format>(values.low, factor);
+  const I32 high = encode<format>(values.high, factor);
+  if constexpr (std::is_same_v<T, BFloat16>) return low | (high << bits);
+  const I32 halves = as<I32>(narrow(low, high));
+  return (halves | (halves >> (16 - bits))) & ((1 << (2 * bits)) - 1);
+}
+
+/// Below this scale a subnormal can round to more than zero, and subtracting exponents misreads it.
+constexpr int min_integer_scale = 3;
+
+/// The same for a checkpoint's usual case, bfloat16 to e2m1, at twice the lanes: all in integers.
+TILEWRIGHT_INLINE I32 encode_bfloat16_pairs(const BFloat16* pack, int scale) {
+  const auto bits = load_vector<I16>(pack);
+  // The scaled magnitude, counted from 1.0 in 64ths of an e2m1 step. From there up it only rounds.
+  const I16 excess = (bits & INT16_MAX) - static_cast<std::int16_t>(scale << 7);
+  const I16 steps = (excess + 31 + ((excess >> 6) & 1)) >> 6;
+  const I16 code = min(max(steps, I16{}), I16{} + 5) - (excess > -256) - (excess >= -64);
+  const I32 halves = as<I32>(code | ((bits >> 12) & 8));
+  return (halves | (halves >> 12)) & 0xff;
+}
+
+template <MXFormat format, auto encode_pack, class T>
+TILEWRIGHT_INLINE void encode_run(const T* x, I32 scales, std::uint8_t* data) {
+  constexpr int packs_per_vector = 16 / element_format(format).bits();
+  int scale_of[lanes];
+  store_vector(scale_of, scales);
+#pragma GCC unroll 1
+  for (unsigned first = 0; first < lanes * packs_per_block; first += packs_per_vector) {
+    const auto pairs = [&](unsigned i) {
+      const T* pack = x + ((first + i) * pack_size);
+      prefetch_pack(pack, 2048);
+      return encode_pack(pack, scale_of[(first + i) / packs_per_block]);
+    };
+    if constexpr (packs_per_vector == 4) {
+      store_vector(data, narrow(narrow(pairs(0), pairs(1)), narrow(pairs(2), pairs(3))));
+    } else {  // `narrow` is signed
+      store_vector(data, as<U16>(narrow(pairs(0) - 0x8000, pairs(1) - 0x8000)) ^ 0x8000);
+    }
+    data += vector_bytes;
   }
+}
+
+TILEWRIGHT_INLINE bool any_lane(I32 mask) {
+  return across_lanes(mask, [](I32 a, I32 b) { return a | b; })[0] != 0;
 }
 
 template <MXFormat format, class T>
@@ -117,26 +145,19 @@ template <MXFormat format, class T>
   constexpr FloatFormat element = element_format(format);
   constexpr int infinity = 0x7f800000;
   const I32 largest = min(largest_of_each<lanes>(x), I32{} + infinity);
-  const I32 exponent =
-      max(((largest + carry) >> float_mantissa_bits) - element.max_exponent(), I32{});
+  const I32 scales = max(((largest + carry) >> float_mantissa_bits) - element.max_exponent(), I32{});
   const I32 not_finite = largest == infinity;
-  const U8 scales = narrow(narrow(exponent | (not_finite & nan_scale), I32{}), I16{});
-  store_vector(scale, lanes_of<0, lanes>(scales));
+  store_vector(scale, lanes_of<0, lanes>(narrow(narrow(scales | (not_finite & nan_scale), I32{}), I16{})));
 
-  float factors[lanes];
-  store_vector(factors, ((2 * scale_bias) - exponent) << float_mantissa_bits);
-  constexpr int packs_per_vector = 16 / element.bits();
-#pragma GCC unroll 1
-  for (int vector = 0; vector < lanes * packs_per_block / packs_per_vector; ++vector) {
-    const int pack = vector * packs_per_vector;
-    for (int64_t at = 0; at < packs_per_vector * pack_size * bytes_of<T>; at += cache_line) {
-      prefetch(x + (pack * pack_size), 2048 + at);
+  if constexpr (format == MXFormat::e2m1 && std::is_same_v<T, BFloat16>) {
+    if (!any_lane(not_finite | ((scales < min_integer_scale) & (largest != 0)))) {
+      return encode_run<format, encode_bfloat16_pairs>(x, max(scales, I32{} + min_integer_scale), data);
     }
-    store_vector(data + (vector * vector_bytes), encode_vector<format>(x, factors, pack));
   }
+  encode_run<format, encode_pairs<format, T>>(x, scales, data);
 
   // The codes of a NaN block mean nothing; zero them so that every instruction set agrees.
-  if (across_lanes(not_finite, [](I32 a, I32 b) { return a | b; })[0] == 0) return;
+  if (!any_lane(not_finite)) return;
   constexpr int64_t block_bytes = data_bytes(format, block_size);
   for (int block = 0; block < lanes; ++block) {
     if (scale[block] == nan_scale) __builtin_memset(data + (block * block_bytes), 0, block_bytes);

@@ -52,6 +52,8 @@ class CountingSort {
     int64_t* cursors = cursors_ + (part * segments_);
     const Range share = split_.share(part);
     for (int64_t row = share.begin; row < share.end; ++row) {
+      const int64_t ahead = std::min(row + 24, share.end - 1);
+      __builtin_prefetch(rows + cursors[read<T>(index_ + ahead)], /*for writing*/ 1);
       rows[cursors[read<T>(index_ + row)]++] = row;
     }
   }

@@ -9,7 +9,7 @@
 
 namespace tilewright::scatter {
 
-/// A problem with a valid index, and with rows (for tables, whole batches) that have no gaps.
+/// A problem with a valid index, and no gaps in a row or, if rows are narrow, in a batch.
 struct MeanJob {
   MeanPlan plan;
   DType dtype;

@@ -6,7 +6,7 @@
 namespace tilewright::scatter {
 namespace {
 
-using Sums = std::array<double, MeanPlan::max_slice + spare_doubles>;
+using Sums = std::array<double, MeanPlan::max_tile_elements + spare_doubles>;
 
 /// A segment's steps: one for each of its rows, then the last one, which stores its mean.
 Range steps_of(const SortedIndex& sorted, int64_t segment) {

@@ -1,56 +1,89 @@
 #include "ops/scatter/cpu/mean.h"
 
 namespace tilewright::scatter {
+namespace {
+
+class TableMeans {
+ public:
+  TableMeans(cpu::Call& call, const MeanJob& job, int64_t tables)
+      : kernels_(call.kernels<MeanKernels>()),
+        job_(job),
+        plan_(job.plan),
+        rows_(round_up(plan_.shape.segments, 16)),
+        all_{plan_.slice, call.scratch().take<int64_t>(rows_, tables),
+             call.scratch().take<float>(rows_ * plan_.slice, tables),
+             call.scratch().take<double>(rows_ * plan_.slice, tables)} {}
+
+  /// Tables that will be merged must follow each other.
+  Table table(const MeanPlan::Unit& unit, int64_t group) const {
+    Table first = all_.from(group * plan_.parts * rows_);
+    first.width = unit.cols.size();
+    return first.from(unit.part * rows_);
+  }
+
+  void fill(const MeanPlan::Unit& unit, Table table) const {
+    const Shape& shape = plan_.shape;
+    std::fill_n(table.counts, shape.segments, 0);
+    std::fill_n(table.recent, shape.segments * table.width, 0.0F);
+    for (int64_t row = unit.steps.begin; row < unit.steps.end; row += plan_.tile_rows) {
+      const int64_t position = (job_.list_of(unit.batch) * shape.length) + row;
+      const int64_t left = unit.steps.end - row;
+      kernels_.add_to_table({job_.dtype, job_.src_at(unit.batch, row, unit.cols.begin),
+                             job_.src_stride, std::min(plan_.tile_rows, left), job_.index.dtype,
+                             advanced(job_.index.data, position * size_of(job_.index.dtype)), left},
+                            table);
+    }
+  }
+
+  void store(const MeanPlan::Unit& unit, Table first, Range segments) const {
+    const int64_t step = job_.out_stride == first.width ? plan_.tile_rows : 1;
+    for (int64_t segment = segments.begin; segment < segments.end; segment += step) {
+      const int64_t length = std::min(step, segments.end - segment) * first.width;
+      kernels_.store_table(job_.means_at(unit.batch, segment, unit.cols.begin, length),
+                           first.from(segment), plan_.parts, rows_);
+    }
+  }
+
+ private:
+  const MeanKernels& kernels_;
+  const MeanJob& job_;
+  const MeanPlan& plan_;
+  int64_t rows_;  ///< Of a table, padded so that no cache line has two writers.
+  Table all_;
+};
+
+}  // namespace
 
 void mean_by_tables(cpu::Call& call, const MeanJob& job) {
-  const MeanKernels& kernels = call.kernels<MeanKernels>();
   const MeanPlan& plan = job.plan;
-  const Shape& shape = plan.shape;
+  const int64_t segments = plan.shape.segments;
 
-  // A batch in one part is finished at once, and its worker's table is free again.
-  const bool reuse_tables = plan.parts == 1;
-  const int64_t tables = reuse_tables ? plan.split.workers : plan.split.units;
-  const int64_t stride = round_up(shape.segments, 8);  // no cache line has two writers
-  auto* sums = call.scratch().take<double>(stride * shape.width, tables);
-  auto* counts = call.scratch().take<int64_t>(stride, tables);
-  const auto table_at = [&](int64_t table, int64_t segment) {
-    const int64_t row = (table * stride) + segment;
-    return Table{sums + (row * shape.width), counts + row};
+  // With one part a unit is finished at once, and its worker's table is free again.
+  const bool one_part = plan.parts == 1;
+  const TableMeans means(call, job, one_part ? plan.split.workers : plan.split.units);
+  const auto table_of = [&](const MeanPlan::Unit& unit, int64_t worker) {
+    const int64_t group = (unit.batch * plan.slices()) + (unit.cols.begin / plan.slice);
+    return means.table(unit, one_part ? worker : group);
   };
-
-  const auto fill = [&](const MeanPlan::Unit& unit, Table table) {
-    std::fill_n(table.sums, shape.segments * shape.width, 0.0);
-    std::fill_n(table.counts, shape.segments, 0);
-    for (int64_t row = unit.steps.begin; row < unit.steps.end; row += plan.tile_rows) {
-      const int64_t position = (job.list_of(unit.batch) * shape.length) + row;
-      kernels.add_to_table({job.dtype, job.src_at(unit.batch, row, 0), job.index.dtype,
-                            advanced(job.index.data, position * size_of(job.index.dtype)),
-                            std::min(plan.tile_rows, unit.steps.end - row), shape.width},
-                           table);
-    }
-  };
-
-  const int64_t tiles = ceil_div(shape.segments, plan.tile_rows);
-  const auto store = [&](int64_t batch, int64_t tile, int64_t first_table) {
-    const Range segments = nth_part(tile, plan.tile_rows, shape.segments);
-    kernels.store_table(job.means_at(batch, segments.begin, 0, segments.size() * shape.width),
-                        shape.width, table_at(first_table, segments.begin), plan.parts, stride);
-  };
-
   cpu::parallel_for(plan.split.workers, [&](int64_t worker) {
     const Range share = plan.split.share(worker);
-    for (int64_t unit = share.begin; unit < share.end; ++unit) {
-      fill(plan.unit(unit), table_at(reuse_tables ? worker : unit, 0));
-      for (int64_t tile = 0; reuse_tables && tile < tiles; ++tile) store(unit, tile, worker);
+    for (int64_t number = share.begin; number < share.end; ++number) {
+      const MeanPlan::Unit unit = plan.unit(number);
+      means.fill(unit, table_of(unit, worker));
+      if (one_part) means.store(unit, table_of(unit, worker), {0, segments});
     }
   });
-  if (reuse_tables) return;
+  if (one_part) return;
 
-  const Split merging(shape.batches * tiles, plan.split.workers);
-  cpu::parallel_for(merging.workers, [&](int64_t worker) {
-    const Range share = merging.share(worker);
-    for (int64_t unit = share.begin; unit < share.end; ++unit) {
-      store(unit / tiles, unit % tiles, unit / tiles * plan.parts);
+  // The same units again, but now part p merges the p-th share of the segments from all the tables.
+  const int64_t segments_per_part = ceil_div(segments, plan.parts);
+  cpu::parallel_for(plan.split.workers, [&](int64_t worker) {
+    const Range share = plan.split.share(worker);
+    for (int64_t number = share.begin; number < share.end; ++number) {
+      MeanPlan::Unit unit = plan.unit(number);
+      const Range merged = nth_part(unit.part, segments_per_part, segments);
+      unit.part = 0;
+      means.store(unit, table_of(unit, worker), merged);
     }
   });
 }

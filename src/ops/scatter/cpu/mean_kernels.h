@@ -18,19 +18,27 @@ struct SortedRows {
   int64_t length;
 };
 
-/// Consecutive rows of src without gaps, and their indices.
-struct DenseRows {
+/// Some columns of consecutive rows of src, and their indices.
+struct IndexedRows {
   DType dtype;
-  const void* values;
+  const void* first;
+  int64_t stride;
+  int64_t rows;
   DType index_dtype;
   const void* index;
-  int64_t rows;
-  int64_t width;
+  int64_t indices_left;  ///< From `index` on, for looking ahead.
 };
 
+/// Running sums, [segments, width].
 struct Table {
-  double* sums;  ///< [segments, width]
+  int64_t width;
   int64_t* counts;
+  float* recent;   ///< Since the count was last a multiple of MeanPlan::spill_rows.
+  double* earlier;  ///< The rest. A row is uninitialised, and costs nothing, until it is needed.
+
+  Table from(int64_t segment) const {
+    return {width, counts + segment, recent + (segment * width), earlier + (segment * width)};
+  }
 };
 
 /// Consecutive elements of the result.
@@ -45,15 +53,14 @@ struct MeanKernels {
   /// Overwrites `sums`.
   void (*sum_rows)(const SortedRows& src, Range positions, double* sums);
 
-  /// Takes at most MeanPlan::max_step_elements.
-  void (*add_to_table)(const DenseRows& src, Table table);
-
   void (*store_segment)(const Means& means, const double* sums, int64_t count);
 
-  /// Merges `parts` tables, the first at `table` and each `stride` segments after the one before.
-  /// Takes at most MeanPlan::max_step_elements.
-  void (*store_table)(const Means& means, int64_t width, Table table, int64_t parts,
-                      int64_t stride);
+  // These two take at most MeanPlan::max_tile_elements.
+
+  void (*add_to_table)(const IndexedRows& src, Table table);
+
+  /// Merges `parts` tables, each of which starts `stride` segments after the one before.
+  void (*store_table)(const Means& means, Table first, int64_t parts, int64_t stride);
 };
 
 }  // namespace tilewright::scatter

@@ -8,46 +8,60 @@ namespace {
 
 using namespace simd;
 
-constexpr int64_t step_capacity = MeanPlan::max_step_elements + spare_doubles;
+constexpr int64_t tile_capacity = MeanPlan::max_tile_elements + spare_doubles;
 static_assert(spare_doubles >= pack_size);
+
+/// Fetches the start of a row; on a long one the hardware then takes over.
+template <class T>
+TILEWRIGHT_INLINE void prefetch_start(const T* row, int64_t width) {
+  const int64_t bytes = min<int64_t>(width * bytes_of<T>, 1024);
+  for (int64_t at = 0; at < bytes; at += cache_line) prefetch(row, at);
+}
 
 // ---- Segments
 
-template <class T>
-TILEWRIGHT_INLINE const T* row_at(const SortedRows& src, int64_t position) {
-  const int64_t row = src.rows != nullptr ? src.rows[position] : position;
-  return static_cast<const T*>(src.first) + (row * src.stride);
-}
-
-/// The row to fetch while the one at `position` is added.
-TILEWRIGHT_INLINE int64_t position_ahead(const SortedRows& src, int64_t position) {
-  if (src.rows != nullptr) return min(position + 16, src.length - 1);
-  // Rows in order are one stream, which cannot keep memory busy. Fetch the next window as four.
-  constexpr int64_t window = 256;
-  const int64_t offset = position % window;
-  return min(position - offset + window + (offset % 4 * (window / 4)) + (offset / 4),
-             src.length - 1);
+/// Adds `group` rows to the sums, and fetches as many others.
+template <int group, class T, class Row, class Ahead>
+TILEWRIGHT_INLINE void add_rows(int64_t width, double* sums, Row row, Ahead bytes_ahead) {
+  const T* rows[group];
+  int64_t ahead[group];
+  TILEWRIGHT_UNROLL
+  for (int i = 0; i < group; ++i) {
+    rows[i] = row(i);
+    ahead[i] = bytes_ahead(i);
+  }
+  for_each_pack({0, width}, [&](int64_t at, auto count) {
+    Pack sum{};
+    TILEWRIGHT_UNROLL
+    for (int i = 0; i < group; ++i) {
+      prefetch_pack<Cache::l2>(rows[0] + at, ahead[i]);
+      const Pack values = load<Order::natural>(rows[i] + at, count);
+      sum = i == 0 ? values : sum + values;
+    }
+    store_wide(sums + at, load_wide(sums + at) + widen(sum));
+  });
 }
 
 template <int group, class T>
 TILEWRIGHT_INLINE void add_rows(const SortedRows& src, int64_t position, double* sums) {
-  const T* rows[group];
-  const T* ahead[group];
-  TILEWRIGHT_UNROLL
-  for (int i = 0; i < group; ++i) {
-    rows[i] = row_at<T>(src, position + i);
-    ahead[i] = row_at<T>(src, position_ahead(src, position + i));
-    prefetch(ahead[i] + src.width - 1);  // a row that starts inside a line ends in one more
+  const T* first = static_cast<const T*>(src.first);
+  const int64_t row_bytes = src.stride * bytes_of<T>;
+  if (src.rows != nullptr) {
+    const int64_t* rows = src.rows + position;
+    const int64_t* later = rows + min<int64_t>(8, src.length - position - group);
+    return add_rows<group, T>(
+        src.width, sums, [&](int i) { return first + (rows[i] * src.stride); },
+        [&](int i) { return (later[i] - rows[0]) * row_bytes; });
   }
-  for_each_pack({0, src.width}, [&](int64_t at, auto count) {
-    WidePack sum = load_wide(sums + at);
-    TILEWRIGHT_UNROLL
-    for (int i = 0; i < group; ++i) {
-      prefetch_pack(ahead[i] + at, 0);
-      sum = sum + widen(load<Order::natural>(rows[i] + at, count));
-    }
-    store_wide(sums + at, sum);
-  });
+  // Rows in order are one stream, which cannot keep memory busy. Fetch the next window as four.
+  constexpr int64_t quarter = 64;
+  const int64_t offset = position & ((4 * quarter) - 1);
+  add_rows<group, T>(
+      src.width, sums, [&](int i) { return first + ((position + i) * src.stride); },
+      [&](int i) {
+        const int64_t next = offset + i;
+        return ((4 * quarter) - offset + ((next & 3) * quarter) + (next >> 2)) * row_bytes;
+      });
 }
 
 template <class T>
@@ -81,85 +95,114 @@ template <class T>
 
 // ---- Tables
 
-template <int count>
-TILEWRIGHT_INLINE void add_doubles(double* sums, const double* values) {
-  if constexpr (count > lanes / 2) {
-    add_doubles<count / 2>(sums, values);
-    add_doubles<count / 2>(sums + (count / 2), values + (count / 2));
-  } else if constexpr (count == 1) {
-    *sums += *values;
-  } else {
-    using Doubles = Vector<double, count>;
-    store_vector(sums, load_vector<Doubles>(sums) + load_vector<Doubles>(values));
-  }
+template <class Width>
+TILEWRIGHT_INLINE void spill(Table row, Width width) {
+  const bool first = *row.counts == MeanPlan::spill_rows;
+  for (int64_t col = 0; first && col < width; ++col) row.earlier[col] = 0;
+  for (int64_t col = 0; col < width; ++col) row.earlier[col] += std::exchange(row.recent[col], 0.0F);
 }
 
-/// `width` is below 16, and a constant for the commonest.
-template <class Index, class Width>
-void add_converted(const Index* index, const double* values, int64_t rows, Width width,
-                   Table table) {
-  for (int64_t row = 0; row < rows; ++row, values += width) {
-    const int64_t segment = load_vector<Index>(index + row);
-    double* sums = table.sums + (segment * width);
-    ++table.counts[segment];
-    if ((width & 8) != 0) add_doubles<8>(sums, values);
-    if ((width & 4) != 0) add_doubles<4>(sums + (width & 8), values + (width & 8));
-    if ((width & 2) != 0) add_doubles<2>(sums + (width & 12), values + (width & 12));
-    if ((width & 1) != 0) add_doubles<1>(sums + (width & 14), values + (width & 14));
-  }
-}
-
-void add_converted(const DenseRows& src, const double* values, Table table) {
-  static_assert(MeanPlan::max_table_width < 16);
+/// Calls `add(sums, row)` for each row. `width` is the table's, perhaps as a constant.
+template <class Width, class Add>
+TILEWRIGHT_INLINE void add_indexed(const IndexedRows& src, Table table, Width width, Add add) {
   with_index_type(src.index_dtype, [&]<class Index>() {
-    const auto add = [&](auto width) {
-      add_converted(static_cast<const Index*>(src.index), values, src.rows, width, table);
-    };
-    switch (src.width) {
-      case 1: return add(std::integral_constant<int64_t, 1>{});
-      case 2: return add(std::integral_constant<int64_t, 2>{});
-      case 3: return add(std::integral_constant<int64_t, 3>{});
-      case 4: return add(std::integral_constant<int64_t, 4>{});
-      default: return add(src.width);
+    const auto* index = static_cast<const Index*>(src.index);
+    for (int64_t row = 0, rows = src.rows; row < rows; ++row) {
+      const int64_t segment = load_vector<Index>(index + row);
+      if (width > MeanPlan::max_narrow_width) {
+        const int64_t ahead = load_vector<Index>(index + min(row + 8, src.indices_left - 1));
+        prefetch_start(table.recent + (ahead * width), width);
+      }
+      add(table.recent + (segment * width), row);
+      if ((++table.counts[segment] & (MeanPlan::spill_rows - 1)) == 0) spill(table.from(segment), width);
     }
   });
 }
 
-template <class T>
-void add_to_table(const DenseRows& src, Table table) {
-  alignas(cache_line) double converted[step_capacity];
-  const T* values = static_cast<const T*>(src.values);
-  for_each_pack({0, src.rows * src.width}, [&](int64_t at, auto count) {
-    prefetch_pack(values + at, MeanPlan::max_step_elements * bytes_of<T>);
-    store_wide(converted + at, widen(load<Order::natural>(values + at, count)));
-  });
-  add_converted(src, converted, table);
+template <int count>
+TILEWRIGHT_INLINE void add_floats(float* sums, const float* values) {
+  if constexpr (count > lanes) {
+    add_floats<count / 2>(sums, values);
+    add_floats<count / 2>(sums + (count / 2), values + (count / 2));
+  } else {
+    using Floats = std::conditional_t<count == 1, float, Vector<float, count>>;
+    store_vector(sums, load_vector<Floats>(sums) + load_vector<Floats>(values));
+  }
+}
+
+[[gnu::flatten, gnu::noinline]] void add_narrow_rows(const IndexedRows& src, const float* values, Table table) {
+  static_assert(MeanPlan::max_narrow_width < 16);
+  const auto add_rows = [&](auto width) {
+    add_indexed(src, table, width, [&](float* sums, int64_t row) {
+      const float* from = values + (row * width);
+      if ((width & 8) != 0) add_floats<8>(sums, from);
+      if ((width & 4) != 0) add_floats<4>(sums + (width & 8), from + (width & 8));
+      if ((width & 2) != 0) add_floats<2>(sums + (width & 12), from + (width & 12));
+      if ((width & 1) != 0) add_floats<1>(sums + (width & 14), from + (width & 14));
+    });
+  };
+  switch (table.width) {
+    case 1: return add_rows(std::integral_constant<int64_t, 1>{});
+    case 2: return add_rows(std::integral_constant<int64_t, 2>{});
+    case 3: return add_rows(std::integral_constant<int64_t, 3>{});
+    case 4: return add_rows(std::integral_constant<int64_t, 4>{});
+    default: return add_rows(table.width);
+  }
 }
 
 template <class T>
-void store_table(const Means& means, int64_t width, Table table, int64_t parts, int64_t stride) {
-  alignas(cache_line) double sums[step_capacity];
-  alignas(cache_line) double factors[step_capacity];
-  for (int64_t at = 0; at < means.length; ++at) sums[at] = table.sums[at];
-  for (int64_t part = 1; part < parts; ++part) {
-    const double* more = table.sums + (part * stride * width);
-    for (int64_t at = 0; at < means.length; ++at) sums[at] += more[at];
+[[gnu::flatten]] void add_to_table(const IndexedRows& rows, Table table) {
+  const IndexedRows src = rows;
+  const T* first = static_cast<const T*>(src.first);
+  if (table.width <= MeanPlan::max_narrow_width && src.stride == table.width) {
+    alignas(cache_line) float converted[tile_capacity];
+    for_each_pack({0, src.rows * table.width}, [&](int64_t at, auto count) {
+      prefetch_pack(first + at, MeanPlan::max_tile_elements * bytes_of<T>);
+      store<Order::natural>(converted + at, load<Order::natural>(first + at, count));
+    });
+    return add_narrow_rows(src, converted, table);
   }
+  add_indexed(src, table, table.width, [&](float* sums, int64_t row) {
+    const T* values = first + (row * src.stride);
+    for_each_pack({0, table.width}, [&](int64_t at, auto count) {
+      const Pack sum = load<Order::natural>(sums + at, count) + load<Order::natural>(values + at, count);
+      store<Order::natural>(sums + at, sum, count);
+    });
+  });
+}
+
+template <class T>
+[[gnu::flatten]] void store_table(const Means& means, Table first, int64_t parts, int64_t stride) {
+  const int64_t width = first.width;
+  alignas(cache_line) double sums[tile_capacity];
+  for_each_pack({0, means.length}, [&](int64_t at, auto count) {
+    WidePack sum{};
+    for (int64_t part = 0; part < parts; ++part) {
+      sum = sum + widen(load<Order::natural>(first.from(part * stride).recent + at, count));
+    }
+    store_wide(sums + at, sum);
+  });
+
+  alignas(cache_line) double factors[tile_capacity];
   for (int64_t segment = 0, at = 0; at < means.length; ++segment, at += width) {
     int64_t count = 0;
-    for (int64_t part = 0; part < parts; ++part) count += table.counts[(part * stride) + segment];
+    for (int64_t part = 0; part < parts; ++part) {
+      const Table row = first.from((part * stride) + segment);
+      count += *row.counts;
+      if (*row.counts < MeanPlan::spill_rows) continue;
+      for (int64_t col = 0; col < width; ++col) sums[at + col] += row.earlier[col];
+    }
     const F64 factor = F64{} + reciprocal(count);
     for (int64_t col = 0; col < width; col += lanes / 2) store_vector(factors + at + col, factor);
   }
-  store_wide(sums + means.length, {});
   store_wide(factors + means.length, {});
   store_means<T>(means, sums, [&](int64_t at) { return load_wide(factors + at); });
 }
 
 constexpr MeanKernels mean_kernels{
     .sum_rows = TILEWRIGHT_BY_FLOAT_TYPE(sum_rows),
-    .add_to_table = TILEWRIGHT_BY_FLOAT_TYPE(add_to_table),
     .store_segment = TILEWRIGHT_BY_FLOAT_TYPE(store_segment),
+    .add_to_table = TILEWRIGHT_BY_FLOAT_TYPE(add_to_table),
     .store_table = TILEWRIGHT_BY_FLOAT_TYPE(store_table),
 };
 

@@ -28,6 +28,9 @@ struct Kernels {
 
   void (*gradient)(const Operands& operands, Tile tile, const double* sums);
 
+  /// Both of those, row by row, for rows of one chunk.
+  void (*short_rows)(const Operands& operands, Tile tile);
+
   /// The whole job on a tile of [outer, inner].
   void (*columns)(const Operands& operands, SummedAxis axis, Result result, Tile tile);
 };

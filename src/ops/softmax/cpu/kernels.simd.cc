@@ -66,6 +66,27 @@ template <class T>
   }
 }
 
+// The core runs ahead into the next short row by itself, which overlaps its reads with these writes.
+template <class T>
+[[gnu::flatten]] void short_rows(const Operands& operands, Tile tile) {
+  auto dy_rows = operands.dy.from<T>(tile.rows.begin);
+  auto y_rows = operands.y.from<T>(tile.rows.begin);
+  auto out_rows = operands.out.from<T>(tile.rows.begin);
+  const int64_t length = tile.cols.end;
+  const int64_t dy_ahead = 4 * operands.dy.offsets().stride();
+  const int64_t y_ahead = 4 * operands.y.offsets().stride();
+  for (int64_t row = 0; row < tile.rows.size(); ++row) {
+    const T* dy = dy_rows.next();
+    const T* y = y_rows.next();
+    const Pack z = splat_pack(chunk_dot(dy, y, length));
+    write_row<Order::any>(out_rows.next(), length, operands.streaming, [&](int64_t at, auto count) {
+      prefetch_pack(dy + at, dy_ahead);
+      prefetch_pack(y + at, y_ahead);
+      return load<Order::any>(y + at, count) * (load<Order::any>(dy + at, count) - z);
+    });
+  }
+}
+
 /// z for `width` neighbouring columns, rounded up to whole packs.
 template <class T>
 void sum_columns(const T* dy, const T* y, const SummedAxis& axis, int64_t width, float* z) {
@@ -115,6 +136,7 @@ template <class T>
 constexpr Kernels kernels{
     .add_sums = TILEWRIGHT_BY_FLOAT_TYPE(add_sums),
     .gradient = TILEWRIGHT_BY_FLOAT_TYPE(gradient),
+    .short_rows = TILEWRIGHT_BY_FLOAT_TYPE(short_rows),
     .columns = TILEWRIGHT_BY_FLOAT_TYPE(columns),
 };
 

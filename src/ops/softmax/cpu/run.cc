@@ -18,6 +18,7 @@ void run_whole_rows(const Kernels& kernels, const Operands& operands, Result res
   cpu::parallel_for(plan.split.workers, [&](int64_t worker) {
     std::array<double, max_step> sums;
     plan.for_each_tile(worker, [&](Tile tile) {
+      if (result == Result::gradient && plan.cols <= 512) return kernels.short_rows(operands, tile);
       if (tile.cols.begin == 0) std::fill_n(sums.begin(), tile.rows.size(), 0.0);
       kernels.add_sums(operands, tile, sums.data());
       if (tile.cols.end < plan.cols) return;
