@@ -20,10 +20,13 @@ target_include_directories(tilewright_isa_list INTERFACE ${PROJECT_BINARY_DIR}/g
 
 # Kernels are optimised in every build type. Unoptimised, they would emit their own copies of shared
 # inline functions, and the linker might hand an AVX-512 one to everybody.
+set(TILEWRIGHT_KERNEL_OPTIMIZATION -O3 CACHE STRING "How to optimise the CPU kernels")
+mark_as_advanced(TILEWRIGHT_KERNEL_OPTIMIZATION)
+
 function(tilewright_add_kernels target isa)
   add_library(${target} OBJECT ${ARGN})
   target_link_libraries(${target} PRIVATE tilewright_internal)
   target_compile_definitions(${target} PRIVATE
     TILEWRIGHT_ISA=${isa} TILEWRIGHT_ISA_HEADER="cpu/simd/${isa}.h")
-  target_compile_options(${target} PRIVATE -O3)
+  target_compile_options(${target} PRIVATE ${TILEWRIGHT_KERNEL_OPTIMIZATION})
 endfunction()

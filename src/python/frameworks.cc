@@ -144,10 +144,12 @@ bool view_torch_tensor(nb::handle tensor, TensorView& view) {
 
 void prefetch_metadata(nb::handle object) {
   if (!is_torch_tensor(object)) return;
-  // The first field points at the tensor's metadata. If that ever changes, this merely stops helping.
+  // The first field points at the tensor's metadata. If that ever changes, this merely stops
+  // helping.
   const auto metadata = read<std::uintptr_t>(object.ptr() + 1);
   for (const std::uintptr_t offset : {0U, 64U, 128U, 176U}) {
-    __builtin_prefetch(reinterpret_cast<const void*>(metadata + offset));  // NOLINT(*-no-int-to-ptr)
+    __builtin_prefetch(
+        reinterpret_cast<const void*>(metadata + offset));  // NOLINT(*-no-int-to-ptr)
   }
 }
 

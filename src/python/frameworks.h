@@ -31,7 +31,8 @@ void load_torch();
 bool is_torch_tensor(nb::handle object);
 bool view_torch_tensor(nb::handle tensor, TensorView& view);
 
-/// Starts fetching what a view of `object` will read. In a long list, those misses are most of the cost.
+/// Starts fetching what a view of `object` will read. In a long list, those misses are most of the
+/// cost.
 void prefetch_metadata(nb::handle object);
 
 /// Whether PyTorch is tracing, or carrying tangents, in ways that cannot see our kernels.

@@ -58,9 +58,9 @@ nb::dict div_plan(int64_t rows, int64_t cols, const std::string& dtype, int64_t 
 
 nb::dict mean_plan(int64_t rows, int64_t cols, int64_t segments, const std::string& dtype,
                    int64_t workers, int64_t fast_memory) {
-  return to_python(
-      make_mean_plan({1, rows, cols, segments}, dtype_from(dtype), /*index_is_sorted=*/false, {workers, fast_memory})
-          .summary());
+  return to_python(make_mean_plan({1, rows, cols, segments}, dtype_from(dtype),
+                                  /*index_is_sorted=*/false, {workers, fast_memory})
+                       .summary());
 }
 
 const Exports exports([](nb::module_& module) {

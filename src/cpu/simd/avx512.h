@@ -33,9 +33,13 @@ TILEWRIGHT_INLINE U8 narrow(I16 low, I16 high) {
   return as<U8>(in_order(_mm512_packus_epi16(as<__m512i>(low), as<__m512i>(high))));
 }
 
-TILEWRIGHT_INLINE U16 subtract_saturating(U16 a, U16 b) { return as<U16>(_mm512_subs_epu16(as<__m512i>(a), as<__m512i>(b))); }
+TILEWRIGHT_INLINE U16 subtract_saturating(U16 a, U16 b) {
+  return as<U16>(_mm512_subs_epu16(as<__m512i>(a), as<__m512i>(b)));
+}
 
-TILEWRIGHT_INLINE I16 subtract_saturating(I16 a, I16 b) { return as<I16>(_mm512_subs_epi16(as<__m512i>(a), as<__m512i>(b))); }
+TILEWRIGHT_INLINE I16 subtract_saturating(I16 a, I16 b) {
+  return as<I16>(_mm512_subs_epi16(as<__m512i>(a), as<__m512i>(b)));
+}
 
 TILEWRIGHT_INLINE U16 load_bytes_as_u16(const void* address) {
   return as<U16>(_mm512_cvtepu8_epi16(load_vector<__m256i>(address)));

@@ -21,9 +21,13 @@ TILEWRIGHT_INLINE U8 narrow(I16 low, I16 high) {
   return as<U8>(_mm_packus_epi16(as<__m128i>(low), as<__m128i>(high)));
 }
 
-TILEWRIGHT_INLINE U16 subtract_saturating(U16 a, U16 b) { return as<U16>(_mm_subs_epu16(as<__m128i>(a), as<__m128i>(b))); }
+TILEWRIGHT_INLINE U16 subtract_saturating(U16 a, U16 b) {
+  return as<U16>(_mm_subs_epu16(as<__m128i>(a), as<__m128i>(b)));
+}
 
-TILEWRIGHT_INLINE I16 subtract_saturating(I16 a, I16 b) { return as<I16>(_mm_subs_epi16(as<__m128i>(a), as<__m128i>(b))); }
+TILEWRIGHT_INLINE I16 subtract_saturating(I16 a, I16 b) {
+  return as<I16>(_mm_subs_epi16(as<__m128i>(a), as<__m128i>(b)));
+}
 
 TILEWRIGHT_INLINE U16 load_bytes_as_u16(const void* address) {
   const __m128i bytes = _mm_cvtsi64_si128(load_vector<std::int64_t>(address));

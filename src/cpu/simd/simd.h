@@ -54,7 +54,8 @@ enum class Cache : std::uint8_t { l2 = 2, l1 = 3 };  // as __builtin_prefetch nu
 template <Cache cache = Cache::l1>
 TILEWRIGHT_INLINE void prefetch(const void* base, int64_t bytes = 0) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr): pointer arithmetic may not leave the object
-  const auto* address = reinterpret_cast<const void*>(reinterpret_cast<std::intptr_t>(base) + bytes);
+  const auto* address =
+      reinterpret_cast<const void*>(reinterpret_cast<std::intptr_t>(base) + bytes);
   __builtin_prefetch(address, 0, static_cast<int>(cache));
 }
 

@@ -11,8 +11,8 @@ template <int64_t piece = vector_bytes / 2>
 TILEWRIGHT_INLINE void copy_short(void* to, const void* from, int64_t bytes) {
   if (bytes >= piece) {
     __builtin_memcpy(to, from, piece);
-    __builtin_memcpy(static_cast<char*>(to) + bytes - piece,
-                     static_cast<const char*>(from) + bytes - piece, piece);
+    const int64_t rest = bytes & (piece - 1);  // the second piece overlaps the first
+    __builtin_memcpy(static_cast<char*>(to) + rest, static_cast<const char*>(from) + rest, piece);
   } else if constexpr (piece > 1) {
     copy_short<piece / 2>(to, from, bytes);
   }

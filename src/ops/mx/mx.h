@@ -39,7 +39,7 @@ struct MatmulInputs {
 };
 
 /// [..., K]
-Dims logical_shape(const Activations& a);
+Dims activations_shape(const Activations& a);
 
 /// Checks the inputs, and returns the shape of the result.
 Dims matmul_result_shape(const MatmulInputs& inputs);

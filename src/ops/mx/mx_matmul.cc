@@ -12,7 +12,7 @@ Dims check_inputs(Checks& check, const MatmulInputs& inputs) {
   } else {
     check_tensor(check, {"a.data", "a.scale", "a.k"}, std::get<MXTensor>(inputs.a));
   }
-  const Dims a = logical_shape(inputs.a);
+  const Dims a = activations_shape(inputs.a);
   const Dims b = check_tensor(check, {"b.data", "b.scale", "b.k"}, inputs.b);
   const int last = a.size() - 1;
   if (b.size() != 2 || b[1] != a[last]) {
@@ -33,7 +33,7 @@ Dims check_inputs(Checks& check, const MatmulInputs& inputs) {
 
 }  // namespace
 
-Dims logical_shape(const Activations& a) {
+Dims activations_shape(const Activations& a) {
   const auto* plain = std::get_if<TensorView>(&a);
   return plain != nullptr ? plain->shape : logical_shape(std::get<MXTensor>(a));
 }

@@ -62,7 +62,8 @@ RowPlan make_div_plan(int64_t rows, int64_t cols, DType dtype, const Hardware& h
       {.op = div_name, .rows = rows, .cols = cols, .column_bytes = 2 * size_of(dtype)}, hardware);
 }
 
-MeanPlan make_mean_plan(const Shape& shape, DType dtype, bool index_is_sorted, const Hardware& hardware) {
+MeanPlan make_mean_plan(const Shape& shape, DType dtype, bool index_is_sorted,
+                        const Hardware& hardware) {
   hardware.require(mean_name, 0);
   MeanPlan plan{.shape = shape, .split = {}};
   if (shape.batches == 0 || shape.width == 0 || shape.segments == 0) return plan;
@@ -71,8 +72,7 @@ MeanPlan make_mean_plan(const Shape& shape, DType dtype, bool index_is_sorted, c
   } else {
     plan_segments(plan, dtype, hardware);
   }
-  plan.split =
-      Split(shape.batches * plan.parts * plan.slices(), hardware.workers);
+  plan.split = Split(shape.batches * plan.parts * plan.slices(), hardware.workers);
   return plan;
 }
 

@@ -7,11 +7,12 @@ namespace tilewright::scatter {
 
 RowPlan make_div_plan(int64_t rows, int64_t cols, DType dtype, const Hardware& hardware);
 
-/// Both methods add a few rows at a time in float32 and those sums in float64, in parts whose bounds
-/// do not depend on the hardware.
+/// Both methods add a few rows at a time in float32 and those sums in float64, in parts whose
+/// bounds do not depend on the hardware.
 struct MeanPlan {
   enum class Method : std::uint8_t {
-    /// Each part of src is added, as it lies, into a table of its own. Reading in order beats sorting
+    /// Each part of src is added, as it lies, into a table of its own. Reading in order beats
+    /// sorting
     /// while the table stays in the cache, or rows are shorter than a cache line.
     tables,
     /// The index is sorted, and each segment gathers its rows. The work is a list of steps, one for
@@ -53,6 +54,7 @@ struct MeanPlan {
   PlanSummary summary() const;
 };
 
-MeanPlan make_mean_plan(const Shape& shape, DType dtype, bool index_is_sorted, const Hardware& hardware);
+MeanPlan make_mean_plan(const Shape& shape, DType dtype, bool index_is_sorted,
+                        const Hardware& hardware);
 
 }  // namespace tilewright::scatter

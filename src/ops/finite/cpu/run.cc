@@ -46,7 +46,8 @@ bool scan_strided(const Kernels& kernels, const TensorView& view, Range elements
 
 bool scan(const Kernels& kernels, const TensorView& tensor, Range bytes, const void* next) {
   if (is_dense(tensor)) {
-    return kernels.any_non_finite(tensor.dtype, advanced(tensor.data, bytes.begin), bytes.size(), next);
+    return kernels.any_non_finite(tensor.dtype, advanced(tensor.data, bytes.begin), bytes.size(),
+                                  next);
   }
   return with_bits_type(tensor.dtype, [&]<class T>() {
     return scan_strided<T>(kernels, in_memory_order(tensor),

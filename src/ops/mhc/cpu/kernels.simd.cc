@@ -26,7 +26,7 @@ TILEWRIGHT_INLINE Pack coefficient(const float* at) { return splat_pack(load_vec
 /// them.
 template <int outputs, int fixed_streams = 0, class T>
 [[gnu::flatten, gnu::noinline]] void mix(Token<T> token, int64_t first, int64_t width, T* out,
-                          int64_t out_stride) {
+                                         int64_t out_stride) {
   const int64_t streams = fixed_streams > 0 ? fixed_streams : token.streams;
   for_each_pack({0, width}, [&](int64_t at, auto count) {
     Pack sums[outputs];
@@ -88,7 +88,9 @@ void post(const Operands& operands, Tile tile, void* buffer) {
                       operands.x_stride,
                       operands.identity ? nullptr : operands.h_res.at<float>(t),
                       operands.h_out.at<T>(t) + col,
-                      operands.h_post.at<float>(t), ahead(operands.x), ahead(operands.h_out)};
+                      operands.h_post.at<float>(t),
+                      ahead(operands.x),
+                      ahead(operands.h_out)};
     };
     T* out = operands.out.at<T>(t);
     if (operands.identity) {

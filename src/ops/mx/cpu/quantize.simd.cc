@@ -145,13 +145,16 @@ template <MXFormat format, class T>
   constexpr FloatFormat element = element_format(format);
   constexpr int infinity = 0x7f800000;
   const I32 largest = min(largest_of_each<lanes>(x), I32{} + infinity);
-  const I32 scales = max(((largest + carry) >> float_mantissa_bits) - element.max_exponent(), I32{});
+  const I32 scales =
+      max(((largest + carry) >> float_mantissa_bits) - element.max_exponent(), I32{});
   const I32 not_finite = largest == infinity;
-  store_vector(scale, lanes_of<0, lanes>(narrow(narrow(scales | (not_finite & nan_scale), I32{}), I16{})));
+  store_vector(scale,
+               lanes_of<0, lanes>(narrow(narrow(scales | (not_finite & nan_scale), I32{}), I16{})));
 
   if constexpr (format == MXFormat::e2m1 && std::is_same_v<T, BFloat16>) {
     if (!any_lane(not_finite | ((scales < min_integer_scale) & (largest != 0)))) {
-      return encode_run<format, encode_bfloat16_pairs>(x, max(scales, I32{} + min_integer_scale), data);
+      return encode_run<format, encode_bfloat16_pairs>(x, max(scales, I32{} + min_integer_scale),
+                                                       data);
     }
   }
   encode_run<format, encode_pairs<format, T>>(x, scales, data);
@@ -172,14 +175,14 @@ void quantize_row(const T* x, int64_t length, int carry, std::uint8_t* data, std
     data += data_bytes(format, run_size);
     scale += lanes;
   }
-  if (length == 0) return;
+  if (length <= 0) return;
   T padded[run_size] = {};
   std::uint8_t codes[run_size];
   std::uint8_t scales[lanes];
-  copy_row(padded, x, length, false);
+  __builtin_memcpy(padded, x, static_cast<std::size_t>(length) * sizeof(T));
   quantize_run<format>(padded, carry, codes, scales);
-  copy_row(data, codes, data_bytes(format, length), false);
-  copy_row(scale, scales, block_count(length), false);
+  __builtin_memcpy(data, codes, static_cast<std::size_t>(data_bytes(format, length)));
+  __builtin_memcpy(scale, scales, static_cast<std::size_t>(block_count(length)));
 }
 
 template <class T>

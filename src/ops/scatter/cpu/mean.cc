@@ -15,7 +15,8 @@ bool mean_on_cpu(const Problem& problem, const Context& context) {
       call.hardware(byte_count(problem.src) + byte_count(index) + byte_count(problem.out)));
   const bool tables = plan.method == MeanPlan::Method::tables;
   const int axis = problem.batch_axes;
-  const int dense_axes = problem.src.rank() - axis - (shape.width <= MeanPlan::max_narrow_width ? 0 : 1);
+  const int dense_axes =
+      problem.src.rank() - axis - (shape.width <= MeanPlan::max_narrow_width ? 0 : 1);
   const TensorView src = call.input(problem.src, dense_axes);
   const cpu::Output out = call.output(problem.out, dense_axes, problem.options.include_out);
   const MeanJob job{

@@ -33,7 +33,7 @@ struct IndexedRows {
 struct Table {
   int64_t width;
   int64_t* counts;
-  float* recent;   ///< Since the count was last a multiple of MeanPlan::spill_rows.
+  float* recent;    ///< Since the count was last a multiple of MeanPlan::spill_rows.
   double* earlier;  ///< The rest. A row is uninitialised, and costs nothing, until it is needed.
 
   Table from(int64_t segment) const {

@@ -99,7 +99,8 @@ template <class Width>
 TILEWRIGHT_INLINE void spill(Table row, Width width) {
   const bool first = *row.counts == MeanPlan::spill_rows;
   for (int64_t col = 0; first && col < width; ++col) row.earlier[col] = 0;
-  for (int64_t col = 0; col < width; ++col) row.earlier[col] += std::exchange(row.recent[col], 0.0F);
+  for (int64_t col = 0; col < width; ++col)
+    row.earlier[col] += std::exchange(row.recent[col], 0.0F);
 }
 
 /// Calls `add(sums, row)` for each row. `width` is the table's, perhaps as a constant.
@@ -114,7 +115,8 @@ TILEWRIGHT_INLINE void add_indexed(const IndexedRows& src, Table table, Width wi
         prefetch_start(table.recent + (ahead * width), width);
       }
       add(table.recent + (segment * width), row);
-      if ((++table.counts[segment] & (MeanPlan::spill_rows - 1)) == 0) spill(table.from(segment), width);
+      if ((++table.counts[segment] & (MeanPlan::spill_rows - 1)) == 0)
+        spill(table.from(segment), width);
     }
   });
 }
@@ -130,7 +132,8 @@ TILEWRIGHT_INLINE void add_floats(float* sums, const float* values) {
   }
 }
 
-[[gnu::flatten, gnu::noinline]] void add_narrow_rows(const IndexedRows& src, const float* values, Table table) {
+[[gnu::flatten, gnu::noinline]] void add_narrow_rows(const IndexedRows& src, const float* values,
+                                                     Table table) {
   static_assert(MeanPlan::max_narrow_width < 16);
   const auto add_rows = [&](auto width) {
     add_indexed(src, table, width, [&](float* sums, int64_t row) {
@@ -165,7 +168,8 @@ template <class T>
   add_indexed(src, table, table.width, [&](float* sums, int64_t row) {
     const T* values = first + (row * src.stride);
     for_each_pack({0, table.width}, [&](int64_t at, auto count) {
-      const Pack sum = load<Order::natural>(sums + at, count) + load<Order::natural>(values + at, count);
+      const Pack sum =
+          load<Order::natural>(sums + at, count) + load<Order::natural>(values + at, count);
       store<Order::natural>(sums + at, sum, count);
     });
   });

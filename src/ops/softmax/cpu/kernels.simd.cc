@@ -66,7 +66,8 @@ template <class T>
   }
 }
 
-// The core runs ahead into the next short row by itself, which overlaps its reads with these writes.
+// The core runs ahead into the next short row by itself, which overlaps its reads with these
+// writes.
 template <class T>
 [[gnu::flatten]] void short_rows(const Operands& operands, Tile tile) {
   auto dy_rows = operands.dy.from<T>(tile.rows.begin);

@@ -1,0 +1,220 @@
+// Every plan covers each element exactly once, is balanced and fits its memory.
+#include <map>
+
+#include "ops/finite/plan.h"
+#include "ops/mhc/plan.h"
+#include "ops/mx/plan.h"
+#include "ops/scatter/plan.h"
+#include "ops/softmax/plan.h"
+#include "support/harness.h"
+
+namespace tilewright::test {
+namespace {
+
+/// Each number of workers from 1 to 132, a few times over.
+void for_each_hardware(const std::function<void(Random&, const Hardware&)>& body) {
+  int64_t turn = 0;
+  for_each_seed(3 * 132, [&](Random& random) {
+    const Hardware hardware{(turn++ % 132) + 1,
+                            random.pick({25 << 10, 64 << 10, 192 << 10, 2 << 20})};
+    SCOPED_TRACE(text(hardware.workers, " workers with ", hardware.fast_memory, " bytes"));
+    body(random, hardware);
+  });
+}
+
+void expect_balanced(const Split& split, const Hardware& hardware) {
+  EXPECT_EQ(split.workers, std::min(split.units, hardware.workers));
+  int64_t next = 0;
+  for (int64_t worker = 0; worker < split.workers; ++worker) {
+    const Range share = split.share(worker);
+    EXPECT_EQ(share.begin, next);
+    EXPECT_GE(share.size(), split.units / split.workers);
+    EXPECT_LE(share.size(), ceil_div(split.units, split.workers));
+    next = share.end;
+  }
+  EXPECT_EQ(next, split.units);
+}
+
+/// Collects, for each row, the ranges of columns that were visited.
+class Coverage {
+ public:
+  void add(Tile tile) {
+    if (tile.cols.size() == 0) return;
+    for (int64_t row = tile.rows.begin; row < tile.rows.end; ++row) {
+      EXPECT_TRUE(ends_.emplace(std::pair(row, tile.cols.begin), tile.cols.end).second);
+    }
+  }
+
+  void expect_exactly(const std::vector<int64_t>& row_lengths) {
+    for (int64_t row = 0; const int64_t length : row_lengths) {
+      int64_t col = 0;
+      while (col < length) {
+        const auto visit = ends_.extract({row, col});
+        ASSERT_FALSE(visit.empty()) << text("nobody starts at row ", row, " column ", col);
+        col = visit.mapped();
+      }
+      ASSERT_EQ(col, length);
+      ++row;
+    }
+    EXPECT_TRUE(ends_.empty());
+  }
+
+  void expect_exactly(int64_t rows, int64_t cols) {
+    expect_exactly(std::vector(static_cast<std::size_t>(rows), cols));
+  }
+
+ private:
+  std::map<std::pair<int64_t, int64_t>, int64_t> ends_;
+};
+
+void expect_sound(const RowPlan& plan, const Hardware& hardware, int64_t rows, int64_t cols,
+                  int64_t element_bytes, int64_t granule = 1) {
+  SCOPED_TRACE(text(rows, " x ", cols));
+  expect_balanced(plan.split, hardware);
+  EXPECT_LE(plan.tile_bytes, hardware.fast_memory);
+  Coverage coverage;
+  for (int64_t worker = 0; worker < plan.split.workers; ++worker) {
+    plan.for_each_tile(worker, [&](Tile tile) {
+      coverage.add(tile);
+      EXPECT_LE(tile.rows.size() * tile.cols.size() * element_bytes, plan.tile_bytes);
+      EXPECT_EQ(tile.cols.begin % granule, 0);
+    });
+  }
+  coverage.expect_exactly(rows, cols);
+}
+
+TEST(Plan, Softmax) {
+  for_each_hardware([](Random& random, const Hardware& hardware) {
+    const DType dtype = random.float_dtype();
+    const auto result = random.pick({softmax::Result::front, softmax::Result::gradient});
+    const int64_t element_bytes = size_of(dtype) * (result == softmax::Result::front ? 2 : 3);
+    const int64_t rows = random.size(300);
+    const int64_t cols = random.size(40000);
+    expect_sound(make_plan(result, {rows, cols, 1}, dtype, hardware), hardware, rows, cols,
+                 element_bytes, softmax::chunk_columns);
+    const int64_t inner = 16 + random.size(3000);
+    expect_sound(make_plan(result, {rows, cols, inner}, dtype, hardware), hardware, rows, inner,
+                 element_bytes);
+  });
+}
+
+TEST(Plan, SoftmaxKeepsUpstreamSteps) {
+  const Hardware npu{40, 192 << 10};
+  const auto plan = [&](int64_t cols) {
+    return make_plan(softmax::Result::front, {960, cols, 1}, DType::float32, npu);
+  };
+  for (const auto& [cols, step] :
+       {std::pair{255, 64}, {256, 32}, {511, 32}, {512, 16}, {4096, 2}, {8191, 2}, {8192, 1}}) {
+    EXPECT_EQ(plan(cols).step, step) << cols;
+  }
+  std::vector<int64_t> steps;
+  plan(960).for_each_tile(39, [&](Tile tile) { steps.push_back(tile.rows.size()); });
+  EXPECT_EQ(steps, (std::vector<int64_t>{16, 8}));
+}
+
+TEST(Plan, Finite) {
+  for_each_hardware([](Random& random, const Hardware& hardware) {
+    std::vector<int64_t> sizes(static_cast<std::size_t>(random.size(300)));
+    for (int64_t& bytes : sizes) bytes = 2 * random.size(100000);
+    const finite::Plan plan(sizes, hardware);
+    expect_balanced(plan.split(), hardware);
+    Coverage coverage;
+    for (int64_t worker = 0; worker < plan.split().workers; ++worker) {
+      int64_t blocks = 0;
+      plan.for_each_step(worker, [&](std::size_t tensor, Range bytes) {
+        const auto row = static_cast<int64_t>(tensor);
+        coverage.add({{row, row + 1}, bytes});
+        blocks += ceil_div(bytes.size(), 32);
+        EXPECT_LE(bytes.size(), hardware.fast_memory);
+        return true;
+      });
+      EXPECT_EQ(blocks, plan.split().share(worker).size());
+    }
+    coverage.expect_exactly(sizes);
+  });
+}
+
+TEST(Plan, Mhc) {
+  for_each_hardware([](Random& random, const Hardware& hardware) {
+    const DType dtype = random.float_dtype();
+    const mhc::Shape shape{random.size(300), random.between(1, 8), random.size(8000)};
+    expect_sound(mhc::make_plan(shape, dtype, hardware), hardware, shape.tokens, shape.width,
+                 ((2 * shape.streams) + 1) * size_of(dtype));
+  });
+}
+
+TEST(Plan, OneTokenFillsAllWorkers) {
+  EXPECT_EQ(mhc::make_plan({1, 4, 4096}, DType::bfloat16, {40, 192 << 10}).split.workers, 40);
+}
+
+TEST(Plan, ScatterMeanDivAndConversions) {
+  for_each_hardware([](Random& random, const Hardware& hardware) {
+    const DType dtype = random.float_dtype();
+    const int64_t rows = random.size(300);
+    const int64_t cols = random.size(40000);
+    expect_sound(scatter::make_div_plan(rows, cols, dtype, hardware), hardware, rows, cols,
+                 2 * size_of(dtype));
+    expect_sound(mx::make_conversion_plan("op", rows, cols, dtype, hardware), hardware, rows, cols,
+                 size_of(dtype) + 1, mx::block_size);
+  });
+}
+
+TEST(Plan, ScatterMean) {
+  for_each_hardware([](Random& random, const Hardware& hardware) {
+    const DType dtype = random.float_dtype();
+    const scatter::Shape shape{random.between(1, 3), random.size(40000), 1 + random.size(2500),
+                               1 + random.size(3000)};
+    const scatter::MeanPlan plan = make_mean_plan(shape, dtype, random.one_in(2), hardware);
+    expect_balanced(plan.split, hardware);
+    EXPECT_LE(plan.tile_bytes, hardware.fast_memory);
+    Coverage columns;  // of each part
+    Coverage steps;    // of each slice
+    for (int64_t number = 0; number < plan.split.units; ++number) {
+      const scatter::MeanPlan::Unit unit = plan.unit(number);
+      const int64_t part = (unit.batch * plan.parts) + unit.part;
+      const int64_t slice = (unit.batch * plan.slices()) + (unit.cols.begin / plan.slice);
+      columns.add({{part, part + 1}, unit.cols});
+      steps.add({{slice, slice + 1}, unit.steps});
+      EXPECT_LE(plan.tile_rows * unit.cols.size() * size_of(dtype), plan.tile_bytes);
+    }
+    const bool tables = plan.method == scatter::MeanPlan::Method::tables;
+    columns.expect_exactly(shape.batches * plan.parts, shape.width);
+    steps.expect_exactly(shape.batches * plan.slices(),
+                         shape.length + (tables ? 0 : shape.segments));
+  });
+}
+
+TEST(Plan, Matmul) {
+  for_each_hardware([](Random& random, const Hardware& hardware) {
+    const mx::Shape shape{random.size(200), random.size(1500), random.size(9000)};
+    const mx::MatmulPlan plan = mx::make_matmul_plan(shape, hardware);
+    expect_balanced(plan.split, hardware);
+    EXPECT_LE(plan.tile_bytes, hardware.fast_memory);
+    EXPECT_EQ(plan.depth % mx::block_size, 0);
+    Coverage coverage;
+    for (int64_t unit = 0; unit < plan.split.units; ++unit) {
+      const Tile tile = plan.tile(unit);
+      coverage.add(tile);
+      EXPECT_GT(tile.cols.size(), 0);
+      EXPECT_LE(tile.cols.size(), plan.tile_cols);
+      EXPECT_LE(tile.rows.size() * (tile.cols.size() + plan.depth) * 4, plan.tile_bytes);
+    }
+    coverage.expect_exactly(shape.m, shape.n);
+  });
+}
+
+TEST(Plan, NeedsAWorkerAndRoomForATile) {
+  for (const Hardware hardware : {Hardware{0, 1 << 20}, Hardware{4, 7}}) {
+    EXPECT_THROW(make_plan(softmax::Result::front, {9, 9, 1}, DType::float32, hardware),
+                 ValueError);
+    EXPECT_THROW(finite::Plan({64}, hardware), ValueError);
+    EXPECT_THROW(mhc::make_plan({9, 4, 9}, DType::float32, hardware), ValueError);
+    EXPECT_THROW(scatter::make_div_plan(9, 9, DType::float32, hardware), ValueError);
+    EXPECT_THROW(scatter::make_mean_plan({1, 9, 9, 9}, DType::float32, false, hardware),
+                 ValueError);
+    EXPECT_THROW(mx::make_matmul_plan({9, 9, 9}, hardware), ValueError);
+  }
+}
+
+}  // namespace
+}  // namespace tilewright::test

@@ -1,0 +1,71 @@
+#include "support/harness.h"
+
+#include <optional>
+
+namespace tilewright::test {
+
+void for_each_seed(int count, const std::function<void(Random&)>& body) {
+  for (int seed = 0; seed < count && !::testing::Test::HasFailure(); ++seed) {
+    SCOPED_TRACE(text("seed ", seed));
+    Random random(seed);
+    body(random);
+  }
+}
+
+void for_each_schedule(Random& random, const std::function<void(const Context&)>& body) {
+  cpu::Machine& machine = cpu::machine();
+  machine.bytes_per_worker = 1;
+  for (const int threads : {1, 2, 7}) {
+    machine.fast_memory = random.pick({160 << 10, 256 << 10, 2 << 20});
+    machine.streaming_bytes = random.pick({0, 1 << 30});
+    SCOPED_TRACE(text(threads, " threads"));
+    body({.threads = threads});
+  }
+}
+
+::testing::AssertionResult identical(const std::vector<double>& got,
+                                     const std::vector<double>& want) {
+  if (got.size() != want.size()) return ::testing::AssertionFailure() << "the sizes differ";
+  for (std::size_t i = 0; i < got.size(); ++i) {
+    if (std::isnan(got[i]) && std::isnan(want[i])) continue;
+    if (got[i] == want[i] && std::signbit(got[i]) == std::signbit(want[i])) continue;
+    return ::testing::AssertionFailure()
+           << "element " << i << " is " << got[i] << ", not " << want[i];
+  }
+  return ::testing::AssertionSuccess();
+}
+
+::testing::AssertionResult close(const std::vector<double>& got, const Array<Sum>& want,
+                                 DType dtype) {
+  if (std::ssize(got) != want.size()) return ::testing::AssertionFailure() << "the sizes differ";
+  for (int64_t i = 0; i < want.size(); ++i) {
+    const double value = got[static_cast<std::size_t>(i)];
+    const auto [exact, magnitude] = want[i];
+    if (value == exact || (std::isnan(value) && std::isnan(exact))) continue;
+    if (std::isfinite(exact) &&
+        std::abs(value - exact) <= (0x1p-21 * magnitude) + (last_place(dtype, exact) / 2)) {
+      continue;
+    }
+    return ::testing::AssertionFailure() << "element " << i << " is " << value << ", not " << exact;
+  }
+  return ::testing::AssertionSuccess();
+}
+
+void expect_result(Random& random, DType dtype, const Dims& shape, const Array<Sum>& want,
+                   const std::function<void(Tensor& out, const Context&)>& run) {
+  SCOPED_TRACE(text("result ", dtype, ' ', shape));
+  std::optional<std::vector<double>> first;
+  for_each_schedule(random, [&](const Context& context) {
+    Tensor out(dtype, shape, random, Tensor::Use::output);
+    run(out, context);
+    if (first) {
+      EXPECT_TRUE(identical(out.values(), *first));
+    } else {
+      first = out.values();
+      EXPECT_TRUE(close(*first, want, dtype));
+    }
+    EXPECT_TRUE(out.gaps_are_intact());
+  });
+}
+
+}  // namespace tilewright::test
