@@ -35,10 +35,13 @@ def dtype_name(dtype: Any) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def empty(like: Any, shape: list[int], dtype: str) -> Any:
-    if like is None:
-        return np.empty(shape, NUMPY_DTYPES[dtype])
-    return like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
+def empty(op: str, like: Any, shape: list[int], dtype: str) -> Any:
+    try:
+        if like is None:
+            return np.empty(shape, NUMPY_DTYPES[dtype])
+        return like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
+    except (MemoryError, RuntimeError) as error:
+        raise MemoryError(f"{op}: no memory for a {dtype} result of shape {shape}") from error
 
 
 def adapt(argument: str, value: Any, writable: bool, differentiable: bool, max_rank: int) -> Any:
@@ -79,6 +82,10 @@ def _adapt_array(argument: str, value: Any, writable: bool) -> Array:
     return array.astype(NUMPY_DTYPES[array.dtype.name], order="C")
 
 
+def _is_jit_tracing(torch: Any) -> Callable[[], bool]:
+    return getattr(torch._C, "_is_tracing", bool)  # TorchScript is being removed
+
+
 def _adapt_tensor(argument: str, tensor: Any, writable: bool, differentiable: bool) -> Any:
     torch = sys.modules["torch"]
     if tensor.is_nested or tensor.layout != torch.strided:
@@ -88,8 +95,11 @@ def _adapt_tensor(argument: str, tensor: Any, writable: bool, differentiable: bo
         raise TypeError(f"{argument} must be a plain tensor, got a {type(tensor).__name__}")
     if tensor.device.type not in ("cpu", "cuda"):
         raise ValueError(f"{argument} must be on cpu or cuda, got {tensor.device}")
-    if torch.jit.is_tracing():
-        raise ValueError(f"{argument} must not be traced: torch.jit.trace cannot record this call")
+    keys = torch._C._TorchDispatchModeKey
+    if _is_jit_tracing(torch)() or any(map(torch._C._get_dispatch_mode, (keys.PROXY, keys.FAKE))):
+        raise ValueError(
+            f"{argument} must not be traced, since the graph would leave this call out"
+        )
     if differentiable and (
         (tensor.requires_grad and torch.is_grad_enabled())
         or torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
@@ -118,12 +128,13 @@ def torch_hooks() -> TorchHooks:
     torch = sys.modules["torch"]
     if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
         raise TypeError(f"tilewright needs PyTorch 2.11 or later, got {torch.__version__}")
-    forward_ad, is_tracing = torch.autograd.forward_ad, torch._C._is_tracing
+    forward_ad, is_tracing = torch.autograd.forward_ad, _is_jit_tracing(torch)
+    dispatch_modes = torch._C._len_torch_dispatch_stack
     return TorchHooks(
         tensor=torch.Tensor,
         parameter=torch.nn.Parameter,
         exchange_table=torch.Tensor.__dlpack_c_exchange_api__,
-        is_recording=lambda: forward_ad._current_level >= 0 or is_tracing(),
+        is_recording=lambda: forward_ad._current_level >= 0 or is_tracing() or dispatch_modes() > 0,
         is_neg=torch.Tensor.is_neg,
         bump_version=torch.autograd.graph.increment_version,
     )

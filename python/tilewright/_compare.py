@@ -47,7 +47,7 @@ class Comparison:
 
 
 def _last_place(magnitude: Array, like: Array) -> Array:
-    info = ml_dtypes.finfo(like.dtype)
+    info = ml_dtypes.finfo(like.dtype)  # type: ignore[no-untyped-call]
     _, exponent = np.frexp(np.maximum(magnitude, float(info.smallest_normal)))
     result: Array = np.ldexp(float(info.eps), exponent - 1)
     return result
@@ -59,7 +59,7 @@ def compare(
     """A NaN or an Inf passes only where both sides have the same one.
 
     Beyond `tolerance`, an element may be off by one last place of the result's dtype and by
-    2^-22 * `magnitude()`. That may need the slow reference, so it is called only if it could matter.
+    2^-22 * `magnitude()`. That needs the slow reference, so it is called only if it matters.
     """
     with np.errstate(all="ignore"):
         got, want = result.astype(np.float64), golden.astype(np.float64)

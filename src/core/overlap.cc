@@ -53,7 +53,7 @@ class Lattice {
       term.reach = reach += term.step * term.count;
       term.gcd = gcd = std::gcd(gcd, term.step);
     }
-    terms_ = merged;
+    terms_ = std::move(merged);
   }
 
   // NOLINTNEXTLINE(misc-no-recursion): one level for each axis

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <fstream>
 
 #include "core/text.h"
 #include "tilewright/error.h"
@@ -21,9 +22,22 @@ constexpr int max_threads = 1024;
 
 std::atomic<int> default_threads = 0;
 
-// libgomp waits for ever on a pool whose threads did not survive a fork. The handler is installed
-// at load time because another library, such as PyTorch, may be the one that starts the pool.
-std::atomic<bool> forked = false;
+/// Whether this process came from a fork without an exec, which Linux keeps among its flags.
+bool began_as_fork() {
+  std::string status;
+  std::getline(std::ifstream("/proc/self/stat"), status, '\0');
+  std::istringstream fields(status.substr(status.rfind(')') + 1));
+  std::string skipped;
+  for (int field = 3; field < 9; ++field) fields >> skipped;
+  unsigned flags = 0;
+  fields >> flags;
+  constexpr unsigned fork_no_exec = 0x40;
+  return (flags & fork_no_exec) != 0;
+}
+
+// libgomp waits for ever on a pool whose threads did not survive a fork. Another library, such as
+// PyTorch, may have started that pool, and the fork may have come before this one was loaded.
+std::atomic<bool> forked = began_as_fork();
 [[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { forked = true; });
 
 void check_threads(const char* what, int threads) {

@@ -4,7 +4,6 @@
 #include <nanobind/stl/string_view.h>
 
 #include <algorithm>
-#include <limits>
 
 #include "cpu/call.h"
 
@@ -59,7 +58,7 @@ Call::Output Call::given(nb::handle out) {
 }
 
 Call::Output Call::allocate(const ResultSpec& spec) {
-  nb::object object = empty_like(first_tensor_, spec.shape, spec.dtype);
+  nb::object object = empty_like(op_, first_tensor_, spec.shape, spec.dtype);
   TensorView view;
   if (!try_view(object, false, view)) view = view_of("out", object, false);
   Output out{std::move(object), as_mutable(view)};
@@ -69,18 +68,17 @@ Call::Output Call::allocate(const ResultSpec& spec) {
   return out;
 }
 
-int64_t Call::integer(const char* name, nb::handle object) const {
-  const Py_ssize_t value = PyNumber_AsSsize_t(object.ptr(), nullptr);
-  if (value == -1 && PyErr_Occurred() != nullptr) {
-    PyErr_Clear();
+int64_t Call::integer(const char* name, nb::handle object, int bits) const {
+  const Py_ssize_t value = PyNumber_AsSsize_t(object.ptr(), PyExc_OverflowError);
+  const bool failed = value == -1 && PyErr_Occurred() != nullptr;
+  const bool overflowed = failed && PyErr_ExceptionMatches(PyExc_OverflowError) != 0;
+  PyErr_Clear();
+  if (failed && !overflowed)
     check_.fail<TypeError>(name, " must be an integer, got ", type_of(object));
+  if (overflowed || value >> (bits - 1) != value >> 63) {
+    check_.fail(name, " must fit in ", bits, " bits, got ", nb::repr(object).c_str());
   }
   return value;
-}
-
-int Call::small_integer(const char* name, nb::handle object) const {
-  using Limits = std::numeric_limits<int>;
-  return static_cast<int>(std::clamp<int64_t>(integer(name, object), Limits::min(), Limits::max()));
 }
 
 DType Call::dtype(const char* name, nb::handle object, DTypeSet allowed) const {

@@ -52,9 +52,10 @@ class Call {
   const Context& context() const { return context_; }
   const Checks& check() const { return check_; }
 
-  /// Saturates, so that a range check still sees a huge value as one.
-  int64_t integer(const char* name, nb::handle object) const;
-  int small_integer(const char* name, nb::handle object) const;
+  int64_t integer(const char* name, nb::handle object, int bits = 64) const;
+  int small_integer(const char* name, nb::handle object) const {
+    return static_cast<int>(integer(name, object, 32));
+  }
 
   /// From a NumPy or PyTorch dtype, or its name.
   DType dtype(const char* name, nb::handle object, DTypeSet allowed) const;

@@ -24,8 +24,6 @@ void define_operator(nb::module_& module, const char* name, Result (*function)(H
   module.def(name, function, (static_cast<void>(sizeof(Handles)), nb::arg().none())...);
 }
 
-inline DType dtype_from(const std::string& name) { return dtype_named(name).value(); }
-
 /// The fields of the summary, and its printed form as "text".
 nb::dict to_python(const PlanSummary& summary);
 

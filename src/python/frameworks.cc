@@ -52,6 +52,12 @@ bool has_type(nb::handle object, nb::handle type) { return object.type().is(type
 
 }  // namespace
 
+DType dtype_from(std::string_view name) {
+  const std::optional<DType> dtype = dtype_named(name);
+  if (!dtype) throw nb::type_error("no such dtype");
+  return *dtype;
+}
+
 void load_adapter() {
   numpy.module = nb::module_::import_("tilewright._adapter").release();
   numpy.empty = adapter("empty").release();
@@ -59,17 +65,17 @@ void load_adapter() {
   numpy.dtype_attribute = interned("dtype");
   nb::dict codes;
   for (const auto [name, dtype] : nb::cast<nb::dict>(adapter("NUMPY_DTYPES"))) {
-    codes[dtype] = static_cast<int>(dtype_named(nb::cast<std::string_view>(name)).value());
+    codes[dtype] = static_cast<int>(dtype_from(nb::cast<std::string_view>(name)));
   }
   numpy.dtype_codes = codes.release();
 }
 
 nb::object adapter(const char* name) { return numpy.module.attr(name); }
 
-nb::object empty_like(nb::handle like, const Dims& shape, DType dtype) {
+nb::object empty_like(const char* op, nb::handle like, const Dims& shape, DType dtype) {
   nb::list extents;
   for (const int64_t extent : shape) extents.append(extent);
-  return numpy.empty(like.is_valid() ? like : nb::none(), extents, name_of(dtype));
+  return numpy.empty(op, like.is_valid() ? like : nb::none(), extents, name_of(dtype));
 }
 
 bool is_numpy_array(nb::handle object) { return has_type(object, numpy.ndarray); }
@@ -82,7 +88,7 @@ bool view_numpy_array(nb::handle array, bool writable, TensorView& view) {
   // Asked for no format string, NumPy exports any dtype, those of ml_dtypes included.
   Py_buffer buffer;
   if (PyObject_GetBuffer(array.ptr(), &buffer, PyBUF_STRIDES) != 0) throw nb::python_error();
-  bool usable = buffer.ndim <= Dims::max_rank && !(writable && buffer.readonly != 0);
+  bool usable = buffer.ndim <= Dims::max_rank && (!writable || buffer.readonly == 0);
   view.data = buffer.buf;
   view.dtype = static_cast<DType>(PyLong_AsLong(code));
   for (int axis = 0; usable && axis < buffer.ndim; ++axis) {

@@ -10,6 +10,9 @@ namespace tilewright::python {
 
 namespace nb = nanobind;
 
+/// For names that the package itself chose.
+DType dtype_from(std::string_view name);
+
 /// Imports the adapter. Call it once, before anything else here.
 void load_adapter();
 
@@ -17,7 +20,7 @@ void load_adapter();
 nb::object adapter(const char* name);
 
 /// `_adapter.empty`: a new tensor of the kind of `like`.
-nb::object empty_like(nb::handle like, const Dims& shape, DType dtype);
+nb::object empty_like(const char* op, nb::handle like, const Dims& shape, DType dtype);
 
 // Both `view_` functions fill in an empty view, and return false if they cannot.
 

@@ -92,7 +92,7 @@ TEST(Plan, Softmax) {
     const int64_t cols = random.size(40000);
     expect_sound(make_plan(result, {rows, cols, 1}, dtype, hardware), hardware, rows, cols,
                  element_bytes, softmax::chunk_columns);
-    const int64_t inner = 16 + random.size(3000);
+    const int64_t inner = 2 + random.size(3000);
     expect_sound(make_plan(result, {rows, cols, inner}, dtype, hardware), hardware, rows, inner,
                  element_bytes);
   });

@@ -100,6 +100,19 @@ TEST(Scratch, StridedRowsNeedNone) {
   EXPECT_TRUE(identical(delta.values(), std::vector(36, 64.0)));
 }
 
+TEST(Scratch, SoftmaxAlongAnotherAxisNeedsNone) {
+  RationedMemory none(0);
+  const Tensor dy(DType::float32, {5, 6, 3}, std::vector(90, 1.0));
+  const Tensor y(DType::float32, {5, 6, 3}, std::vector(90, 0.0));
+  const auto run = [&](auto arrange, int dim) {
+    softmax_grad(arrange(dy.view()), arrange(y.view()), arrange(dy.view()), dim,
+                 {.scratch = &none});
+  };
+  EXPECT_NO_THROW(run([](const MutableTensorView& view) { return view; }, 1));
+  EXPECT_NO_THROW(run([](const MutableTensorView& view) { return narrowed(view, 2); }, 0));
+  EXPECT_NO_THROW(run([](const MutableTensorView& view) { return permuted(view, {2, 0, 1}); }, 0));
+}
+
 std::vector<double> thirds(const Context& context) {
   const Tensor src(DType::float32, {64, 5}, std::vector(320, 7.0));
   const Tensor count(DType::float32, {64}, std::vector(64, 3.0));

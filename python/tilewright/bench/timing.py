@@ -30,7 +30,7 @@ def matches(result: Any, pairs: bytes, tolerance: Tolerance) -> bool:
 
 @dataclass
 class Contest:
-    """Each contender is a list of calls, one for each set of inputs, that is gone through in turn."""
+    """Each contender is a list of calls, one for each set of inputs, that take turns."""
 
     ours: list[Call]
     is_correct: Callable[[], bool]

@@ -72,14 +72,17 @@ def check_sample(
     layout = op.golden() if isinstance(op, Graded) else RawFile("flag", "float32", (1,))
     golden = layout.read(folder / layout.name) if isinstance(op, Graded) else None
     actual = layout.read(actual_path) if actual_path else None
-    if save_path and save_path.exists():
+    if save_path:
         for path in [*sample_paths(op, folder), *filter(None, [actual_path])]:
-            if save_path.samefile(path):
+            if save_path.resolve() == path.resolve():
                 raise UsageError(
-                    f"{save_path}: --save would overwrite a file that is being checked"
+                    f"{save_path}: --save names a file of the sample, or the one being judged"
                 )
 
-    ours = op.run(inputs)
+    try:
+        ours = op.run(inputs)
+    except IndexError as error:
+        raise UsageError(f"{folder / op.files()['index'].name}: {error}") from None
     if save_path:
         layout.write(save_path, ours)
     if isinstance(op, Graded) and golden is not None:

@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     op = SAMPLED[args.op].configure(args.shape, args.dtype)
-    existing = sample_paths(op, args.folder)
+    existing = [path for path in sample_paths(op, args.folder) if path.exists()]
     if existing and not args.force:
         raise UsageError(f"{existing[0]}: exists already; pass --force to replace the sample")
     sizes = {str(path): path.stat().st_size for path in write_sample(op, args.folder, args.seed)}

@@ -34,14 +34,14 @@ def tensor_lengths(folder: Path, dtype: str) -> tuple[int, ...]:
 
 
 def sample_paths(op: Sampled, folder: Path) -> list[Path]:
-    """The files in the folder that belong to a sample of this operator, whatever its shape."""
+    """The paths, present or not, of a sample of this operator, whatever its shape."""
     files = [*op.files().values(), *op.unread_files()]
     paths = [folder / file.name for file in files]
     if isinstance(op, Graded):
         paths.append(folder / op.golden().name)
     if isinstance(op, NonFiniteCheck) and folder.is_dir():
-        paths += numbered_tensors(folder).values()
-    return [path for path in dict.fromkeys(paths) if path.exists()]
+        paths += [*numbered_tensors(folder).values(), folder / f"input_t{len(op.shape)}.bin"]
+    return paths
 
 
 def read_inputs(op: Sampled, folder: Path) -> Arrays:
@@ -69,5 +69,5 @@ def write_sample(op: Sampled, folder: Path, seed: int) -> list[Path]:
     for file, array in contents.items():
         file.write(folder / file.name, array)
     for path in stale:
-        path.unlink()
+        path.unlink(missing_ok=True)
     return written

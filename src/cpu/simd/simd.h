@@ -53,10 +53,9 @@ enum class Cache : std::uint8_t { l2 = 2, l1 = 3 };  // as __builtin_prefetch nu
 /// The address need not be valid.
 template <Cache cache = Cache::l1>
 TILEWRIGHT_INLINE void prefetch(const void* base, int64_t bytes = 0) {
+  const std::intptr_t address = reinterpret_cast<std::intptr_t>(base) + bytes;
   // NOLINTNEXTLINE(performance-no-int-to-ptr): pointer arithmetic may not leave the object
-  const auto* address =
-      reinterpret_cast<const void*>(reinterpret_cast<std::intptr_t>(base) + bytes);
-  __builtin_prefetch(address, 0, static_cast<int>(cache));
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, static_cast<int>(cache));
 }
 
 /// Prefetches as much as a pack of T takes up.

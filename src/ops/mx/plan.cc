@@ -89,7 +89,7 @@ PlanSummary MatmulPlan::summary() const {
       .notes = {path == Path::few_rows ? "path: few rows, with weights decoded in registers"
                                        : "path: blocked, with weights decoded a panel at a time",
                 text("order: along N, ", counted(tiles_across, "tile"),
-                     " that share their rows of a, then along M")},
+                     " for the same rows of a, then along M")},
   };
   for (int64_t worker = 0; worker < split.workers; ++worker) {
     const Range share = split.share(worker);

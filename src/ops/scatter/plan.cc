@@ -84,10 +84,13 @@ PlanSummary MeanPlan::summary() const {
       .split = split,
       .tile = text(counted(tile_rows, "row"), " x ", counted(slice, "column")),
       .tile_bytes = tile_bytes,
-      .notes = {tables ? text("a part adds ", counted(part_length, "row"), " into a table of ",
-                              counted(shape.segments, "segment"))
-                       : text("a part is ", part_length, " steps over the sorted index: one for ",
-                              "each row, and one to finish each segment")},
+      .notes =
+          {tables ? text("a part adds ", counted(part_length, "row"), " into a table of ",
+                         counted(shape.segments, "segment"), ", which takes ",
+                         shape.segments * ((slice * 12) + 8),
+                         " bytes of main memory; a long, sorted index of wide rows needs no tables")
+                  : text("a part is ", part_length, " steps over the sorted index: one for ",
+                         "each row, and one to finish each segment")},
   };
   const auto place = [&](const Unit& at, int64_t step, int64_t col) {
     return text(shape.batches > 1 ? text("batch ", at.batch, ' ') : "", tables ? "row " : "step ",
@@ -97,9 +100,9 @@ PlanSummary MeanPlan::summary() const {
     const Range share = split.share(worker);
     const Unit first = unit(share.begin);
     const Unit last = unit(share.end - 1);
-    result.shares.push_back(text(counted(share.size(), "part"), ", from ",
-                                 place(first, first.steps.begin, first.cols.begin), " to ",
-                                 place(last, last.steps.end - 1, last.cols.end - 1)));
+    result.shares.push_back(text(
+        counted(share.size(), "part"), ", from ", place(first, first.steps.begin, first.cols.begin),
+        " to ", place(last, std::max<int64_t>(last.steps.end - 1, 0), last.cols.end - 1)));
   }
   return result;
 }

@@ -93,13 +93,16 @@ ResultSpec mean_result_spec(const TensorView& src, const TensorView& index, int6
                             std::optional<int64_t> dim_size, const Context& context) {
   Checks check(mean_name);
   const int axis = check_inputs(check, src, index, dim);
-  if (dim_size && *dim_size < 0) check.fail("dim_size must not be negative, got ", *dim_size);
   ResultSpec spec{src.dtype, src.shape};
+  const int64_t limit = max_elements / std::max<int64_t>(product(without(src.shape, axis)), 1);
   if (dim_size) {
+    if (*dim_size < 0 || *dim_size >= limit) {
+      check.fail("dim_size must be in [0, ", limit, "), got ", *dim_size);
+    }
     spec.shape[axis] = *dim_size;
   } else {
     const int64_t largest = largest_index_on_cpu(index, context);
-    if (largest >= max_elements) fail_on_bad_index(check, index, max_elements);
+    if (largest >= limit) fail_on_bad_index(check, index, limit);
     spec.shape[axis] = largest + 1;
   }
   return spec;
@@ -121,8 +124,8 @@ void scatter_mean(const TensorView& src, const TensorView& index, const MutableT
   }
   check.writable({"out", written}, {{"src", src}, {"index", index}});
 
+  if (element_count(out) == 0 && element_count(index) == 0) return;
   const scatter::Problem problem = scatter::arrange(src, index, out, axis, options);
-  if (problem.shape.batches == 0 || problem.shape.width == 0) return;  // no index is used
   if (!scatter::mean_on_cpu(problem, context)) {
     scatter::fail_on_bad_index(check, index, problem.shape.segments);
   }

@@ -6,9 +6,6 @@ namespace tilewright {
 namespace softmax {
 namespace {
 
-// With fewer inner elements than this, vectors across them would be mostly empty.
-constexpr int64_t min_inner = 16;
-
 /// Returns the summed axis.
 int check_inputs(Checks& check, const Argument& dy, const Argument& y, int64_t dim) {
   check.tensor(dy, floats);
@@ -22,10 +19,24 @@ ResultSpec spec_for(Result result, const TensorView& dy, int axis) {
   return {DType::float32, without(dy.shape, axis)};
 }
 
+/// How many trailing axes the vectors run along; none if they run along the summed axis.
+int inner_axes(const TensorView& dy, const TensorView& y, const TensorView& out, int axis) {
+  const auto elements = [&](int axes) {
+    return product(slice(y.shape, y.rank() - axes, y.rank()));
+  };
+  const int trailing = y.rank() - axis - 1;
+  if (elements(trailing) == 1 || (y.strides[axis] == 1 && y.shape[axis] > 1)) return 0;
+  const auto is_dense_in_all = [&](int axes) {
+    return has_dense_tail(dy, axes) && has_dense_tail(y, axes) && has_dense_tail(out, axes);
+  };
+  int axes = 1;
+  while (axes < trailing && (elements(axes) == 1 || is_dense_in_all(axes + 1))) ++axes;
+  return axes;
+}
+
 Problem arrange(Result result, const TensorView& dy, const TensorView& y,
                 const MutableTensorView& out, int axis) {
-  const int64_t trailing = product(slice(dy.shape, axis + 1, dy.rank()));
-  const int outer_axes = trailing < min_inner ? dy.rank() - 1 : axis;
+  const int outer_axes = dy.rank() - 1 - inner_axes(dy, y, out, axis);
 
   // Sums are independent, so visit them in the order of memory: [B, H, S, d] is often a transpose.
   const Dims others = without(all_axes(dy.rank()), axis);
@@ -42,7 +53,7 @@ Problem arrange(Result result, const TensorView& dy, const TensorView& y,
   }
   const TensorView arranged = permuted(dy, order);
   const Shape shape{product(slice(arranged.shape, 0, outer_axes)), dy.shape[axis],
-                    trailing < min_inner ? 1 : trailing};
+                    product(slice(arranged.shape, outer_axes + 1, dy.rank()))};
   return {result, shape, outer_axes, arranged, permuted(y, order), permuted(out, out_order)};
 }
 

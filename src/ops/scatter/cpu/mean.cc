@@ -8,7 +8,7 @@ bool mean_on_cpu(const Problem& problem, const Context& context) {
   const TensorView index = call.input(problem.index, problem.index.rank());
   const IndexFacts facts = survey_index(call, index);
   if (facts.any_negative || facts.largest >= shape.segments) return false;
-  if (shape.segments == 0) return true;
+  if (element_count(problem.out) == 0) return true;
 
   const MeanPlan plan = make_mean_plan(
       shape, problem.src.dtype, facts.sorted,
