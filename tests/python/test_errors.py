@@ -1,0 +1,160 @@
+"""A bad argument names the operator, itself, what was expected and what was given."""
+
+import re
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+
+import tilewright as tw
+
+
+def mx(t, rows, k, format="e2m1"):
+    return tw.mx_quantize(t(rows, k), format)
+
+
+def overlapping(t):
+    storage = t(7)
+    return tw.softmax_grad(storage[:6], t(6), out=storage[1:])
+
+
+def out_is_y(t):
+    y = t(6)
+    return tw.softmax_grad(t(6), y, out=y)
+
+
+# fmt: off
+CASES = [
+    (lambda t: tw.softmax_grad(t(2, 3), t(2, 4)), ValueError,
+     "softmax_grad: y must have shape [2, 3] to match dy [2, 3], got [2, 4]"),
+    (lambda t: tw.softmax_grad(t(2, dtype="f8"), t(2)), TypeError,
+     "softmax_grad: dy must have dtype float32, float16 or bfloat16, got float64"),
+    (lambda t: tw.softmax_grad(t(2), t(2, dtype="f2")), TypeError,
+     "softmax_grad: y must have dtype float32 to match dy, got float16"),
+    (lambda t: tw.softmax_grad(t(2), t(2), dim=1), IndexError,
+     "softmax_grad: dim must be in [-1, 0] for dy [2], got 1"),
+    (lambda t: tw.softmax_grad(t(2), t(2), dim=0.0), TypeError,
+     "softmax_grad: dim must be an integer, got float"),
+    (lambda t: tw.softmax_grad(t(), t()), ValueError,
+     "softmax_grad: dy must have at least one axis, got shape []"),
+    (lambda t: tw.softmax_grad([1.0], t(1)), TypeError,
+     "softmax_grad: dy must be a NumPy array or a PyTorch tensor, got list"),
+    (lambda t: tw.softmax_grad(t(*[1] * 13), t(1)), ValueError,
+     "softmax_grad: dy must have at most 12 axes, got 13"),
+    (overlapping, ValueError,
+     "softmax_grad: out must be exactly dy or share no memory with it, got views that overlap"),
+    (out_is_y, ValueError,
+     "softmax_grad: out must not share memory with y, got views that overlap"),
+    (lambda t: tw.softmax_grad_front(t(2, 3), t(2, 3), out=t(2, 1)), ValueError,
+     "softmax_grad_front: out must have shape [2] to match dy [2, 3], got [2, 1]"),
+    (lambda t: tw.softmax_grad_front(t(2, 3), t(2, 3), out=t(2, dtype="f2")), TypeError,
+     "softmax_grad_front: out must have dtype float32, got float16"),
+    (lambda t: tw.non_finite_check([t(1), t(1, dtype="i4")]), TypeError,
+     "non_finite_check: tensors[1] must have dtype float32, float16, bfloat16 or float64, "
+     "got int32"),
+    (lambda t: tw.non_finite_check([t(1), None]), TypeError,
+     "non_finite_check: tensors[1] must be a NumPy array or a PyTorch tensor, got None"),
+    (lambda t: tw.non_finite_check({"w": t(1)}), TypeError,
+     "non_finite_check: tensors must be a list of tensors, got dict"),
+    (lambda t: tw.mhc_post(t(8, 4, 512), t(8, 4, 3), t(8, 512), t(8, 4)), ValueError,
+     "mhc_post: h_res must have shape [8, 4, 4] to match x [8, 4, 512], got [8, 4, 3]"),
+    (lambda t: tw.mhc_post(t(4), None, t(4), t(4)), ValueError,
+     "mhc_post: x must have shape [..., n, D], got [4]"),
+    (lambda t: tw.mhc_post(t(4, 5), None, t(5), t(4, dtype="f2")), TypeError,
+     "mhc_post: h_post must have dtype float32, got float16"),
+    (lambda t: tw.scatter_mean_div(t(4, 5), t(5)), ValueError,
+     "scatter_mean_div: count must have a shape that is a prefix of src's [4, 5], got [5]"),
+    (lambda t: tw.scatter_mean(t(4, 5), t(4)), TypeError,
+     "scatter_mean: index must have dtype int32 or int64, got float32"),
+    (lambda t: tw.scatter_mean(t(4, 5), t(4, dtype="i8")), ValueError,
+     "scatter_mean: index must have shape [5] to match dim -1 of src [4, 5], got [4]"),
+    (lambda t: tw.scatter_mean(t(4, 5), t(4, 2, dtype="i8")), ValueError,
+     "scatter_mean: index must have a shape that broadcasts to the leading axes of src [4, 5], "
+     "got [4, 2]"),
+    (lambda t: tw.scatter_mean(t(4, 5), t(4, dtype="i8"), 0, t(2, 6)), ValueError,
+     "scatter_mean: out must have the shape of src [4, 5] except along dim 0, got [2, 6]"),
+    (lambda t: tw.scatter_mean(t(4), t(4, dtype="i8"), dim_size=-1), ValueError,
+     "scatter_mean: dim_size must be in [0, 72057594037927936), got -1"),
+    (lambda t: tw.scatter_mean(t(4), t(4, dtype="i8"), dim_size=2**50), MemoryError,
+     "scatter_mean: no memory for a float32 result of shape [1125899906842624]"),
+    (lambda t: tw.softmax_grad(t(2), t(2), dim=2**40), ValueError,
+     "softmax_grad: dim must fit in 32 bits, got 1099511627776"),
+    (lambda t: tw.scatter_mean(t(2, 0), t(2, dtype="i8"), 0, dim_size=1), IndexError,
+     "scatter_mean: index[0] must be in [0, 1), got 1"),
+    (lambda t: tw.mx_quantize(t(4), "fp4"), ValueError,
+     "mx_quantize: format must be one of 'e4m3', 'e5m2', 'e2m1', got 'fp4'"),
+    (lambda t: tw.mx_quantize(t(4), "e2m1", scale_rounding=None), ValueError,
+     "mx_quantize: scale_rounding must be one of 'floor', 'ceil', 'rceil', 'even', got None"),
+    (lambda t: tw.MXTensor(t(2, 32, dtype="u1"), t(2, 1, dtype="u1"), "e2m1"), ValueError,
+     "MXTensor: scale must have shape [2, 2], or longer rows, to match e2m1 data [2, 32], "
+     "got [2, 1]"),
+    (lambda t: tw.MXTensor(t(2, 4, dtype="u1"), t(2, 1, dtype="u1"), "e2m1", k=6), ValueError,
+     "MXTensor: k must be 7 or 8 for e2m1 data [2, 4], got 6"),
+    (lambda t: tw.MXTensor(t(4, dtype=ml_dtypes.float8_e5m2), t(1, dtype="u1"), "e4m3"), TypeError,
+     "MXTensor: data must have dtype int8, uint8 or float8_e4m3fn, got float8_e5m2"),
+    (lambda t: tw.mx_dequantize(mx(t, 1, 2), dtype=np.float64), TypeError,
+     "mx_dequantize: dtype must be float32, float16 or bfloat16, got float64"),
+    (lambda t: tw.mx_matmul(t(1, 32), mx(t, 3, 64)), ValueError,
+     "mx_matmul: b must have shape [N, 32] to match a [1, 32], got [3, 64]"),
+    (lambda t: tw.mx_matmul(t(1, 2), None), TypeError,
+     "mx_matmul: b must be an MXTensor, got NoneType"),
+    (lambda t: tw.mx_matmul(t(1, 2), mx(t, 3, 2), bias=t(2)), ValueError,
+     "mx_matmul: bias must have shape [3] to match b [3, 2], got [2]"),
+    (lambda t: tw.mx_matmul(t(1, 2), mx(t, 3, 2), out_dtype="float16", out=t(1, 3)), TypeError,
+     "mx_matmul: out must have dtype float16 to match out_dtype, got float32"),
+    (lambda t: tw.mx_matmul(t(1, 2), mx(t, 3, 2), precision="int8"), ValueError,
+     "mx_matmul: precision must be one of 'exact', 'fast', got 'int8'"),
+    (lambda t: tw.set_num_threads(-1), ValueError,
+     "set_num_threads: n must be in [0, 1024], got -1"),
+]
+# fmt: on
+
+
+@pytest.mark.parametrize(("call", "error", "message"), CASES, ids=[case[2] for case in CASES])
+def test_message_and_nothing_written(kind, call, error, message):
+    made = []
+
+    def ones(*shape, dtype="f4"):
+        made.append(kind.put(np.ones(shape), dtype))
+        return made[-1]
+
+    with pytest.raises(error, match=f"^{re.escape(message)}$"):
+        call(ones)
+    assert all((kind.get(tensor) == 1).all() for tensor in made)
+
+
+@pytest.mark.parametrize(
+    ("value", "error", "message"),
+    [
+        (torch.ones(2, device="meta"), ValueError, "be on cpu or cuda, got meta"),
+        (torch.ones(2).to_sparse(), TypeError, "be a dense tensor, got a torch.sparse_coo one"),
+        (np.ma.ones(2, "f"), TypeError, "have no mask, got a MaskedArray"),
+        (np.array(["a", "b"]), TypeError, "have a standard float or integer dtype, got str32"),
+        (np.ones(2, ml_dtypes.float4_e2m1fn), TypeError, "hold two e2m1 values in each byte"),
+    ],
+)
+def test_tensors_that_cannot_be_read(value, error, message):
+    with pytest.raises(error, match=f"^scatter_mean: index must {message}"):
+        tw.scatter_mean(torch.ones(2), value)
+
+
+@pytest.mark.parametrize(
+    ("out", "message"),
+    [
+        (np.frombuffer(bytes(8), "f"), "be writable, got a read-only array"),
+        (np.ones(2, ">f"), "have native byte order"),
+        (torch.ones(1).expand(2), "have an address of its own for each element"),
+        (torch.ones(2, dtype=torch.complex64).conj().imag, "hold its own values"),
+        (torch.ones(2, requires_grad=True), "not require a gradient"),
+    ],
+)
+def test_outputs_that_cannot_be_written(out, message):
+    with pytest.raises(ValueError, match=f"^softmax_grad: out must {message}"):
+        tw.softmax_grad(torch.ones(2), torch.ones(2), out=out)
+
+
+def test_views_that_interleave_without_sharing_are_fine(kind):
+    storage = kind.put([[1, 0.25, 9], [3, 0.75, 9]], "f")
+    tw.softmax_grad(storage[:, 0], storage[:, 1], out=storage[:, 2])
+    assert kind.list(storage) == [[1, 0.25, -0.375], [3, 0.75, 0.375]]
