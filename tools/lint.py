@@ -1,0 +1,61 @@
+"""Runs clang-format, ruff, mypy and clang-tidy. `make lint` prepares the build folders it reads."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+CXX_FILES = sorted(
+    str(path)
+    for folder in ("include", "src", "tests", "examples")
+    for path in (ROOT / folder).rglob("*")
+    if path.suffix in (".h", ".cc")
+)
+PYTHON_FOLDERS = ["python", "tests", "tools"]
+
+
+def run(command: list[str]) -> bool:
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    if done.returncode != 0:
+        print(done.stdout + done.stderr, flush=True)
+    return done.returncode == 0
+
+
+def tidy_commands() -> list[list[str]]:
+    """One for each source file. Kernels take turns at the instruction sets, so that every header is
+    seen without checking each kernel six times."""
+    # PyPI's clang-tidy has no omp.h, and cannot read GCC's; libomp-dev has one.
+    openmp = [f"-idirafter{path.parent}" for path in Path("/usr/lib").glob("llvm-*/**/omp.h")]
+    builds: dict[str, list[list[str]]] = {}
+    for folder in ("test", "python"):
+        for entry in json.loads((ROOT / "build" / folder / "compile_commands.json").read_text()):
+            if entry["file"] in CXX_FILES and (folder == "test" or "src/python" in entry["file"]):
+                builds.setdefault(entry["file"], []).append(shlex.split(entry["command"])[1:])
+    return [
+        ["clang-tidy", "--quiet", file, "--", *flags[turn % len(flags)], *openmp]
+        for turn, (file, flags) in enumerate(sorted(builds.items(), key=lambda item: len(item[1])))
+    ]
+
+
+def main() -> bool:
+    if "--format" in sys.argv:
+        return run(["clang-format", "-i", *CXX_FILES]) and run(["ruff", "format", *PYTHON_FOLDERS])
+    commands = [
+        ["clang-format", "--dry-run", "--Werror", *CXX_FILES],
+        ["ruff", "format", "--check", *PYTHON_FOLDERS],
+        ["ruff", "check", *PYTHON_FOLDERS],
+        ["mypy"],
+        *tidy_commands(),
+    ]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        failed = list(pool.map(run, commands)).count(False)
+    print(f"lint: {failed} of {len(commands)} checks found something")
+    return failed == 0
+
+
+if __name__ == "__main__":
+    sys.exit(0 if main() else 1)
