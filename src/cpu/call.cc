@@ -61,6 +61,11 @@ void Call::copy(const TensorView& from, const MutableTensorView& to) const {
 }
 
 TensorView Call::input(const TensorView& view, int dense_axes) {
+  if (element_count(view) == 0) {  // it may be null, and its rows must still have addresses
+    TensorView empty(&machine_, view.dtype, view.shape);
+    for (int axis = 0; axis < view.rank(); ++axis) empty.strides[axis] = 0;
+    return empty;
+  }
   if (has_dense_tail(view, dense_axes)) return view;
 
   // Leading axes that are broadcast stay so: the gradient of a sum costs one row, not a tensor.

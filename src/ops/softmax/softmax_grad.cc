@@ -25,7 +25,8 @@ int inner_axes(const TensorView& dy, const TensorView& y, const TensorView& out,
     return product(slice(y.shape, y.rank() - axes, y.rank()));
   };
   const int trailing = y.rank() - axis - 1;
-  if (elements(trailing) == 1 || (y.strides[axis] == 1 && y.shape[axis] > 1)) return 0;
+  const bool dense_along_sum = y.shape[axis] == 0 || (y.shape[axis] > 1 && y.strides[axis] == 1);
+  if (elements(trailing) == 1 || dense_along_sum) return 0;
   const auto is_dense_in_all = [&](int axes) {
     return has_dense_tail(dy, axes) && has_dense_tail(y, axes) && has_dense_tail(out, axes);
   };

@@ -17,9 +17,16 @@ void quantize_on_cpu(const TensorView& x, const MutableMXTensor& out, ScaleRound
   const int64_t k = x.shape[last];
   const cpu::Output data = call.output(out.data, 1);
   const cpu::Output scale = call.output(narrowed(out.scale, block_count(k)), 1);
+  const TensorView values = call.input(x, 1);
   const QuantizeOperands operands{
-      x.dtype,  Rows(call.input(x, 1), last), out.format,
-      rounding, MutableRows(data.view, last), MutableRows(scale.view, last)};
+      .dtype = x.dtype,
+      .x = Rows(values, last),
+      .format = out.format,
+      .rounding = rounding,
+      .data = MutableRows(data.view, last),
+      .scale = MutableRows(scale.view, last),
+      .rows_join = k % block_size == 0 && is_dense(values) && is_dense(data.view) && is_dense(scale.view),
+  };
   const RowPlan plan = make_conversion_plan(quantize_name, element_count(x) / k, k, x.dtype,
                                             call.hardware(2 * byte_count(x)));
   const QuantizeKernels& kernels = call.kernels<QuantizeKernels>();

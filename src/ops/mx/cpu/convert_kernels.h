@@ -13,6 +13,7 @@ struct QuantizeOperands {
   ScaleRounding rounding;
   MutableRows data;
   MutableRows scale;
+  bool rows_join;  ///< Each row is whole blocks, and starts where the one before ends.
 };
 
 struct QuantizeKernels {

@@ -190,6 +190,9 @@ void quantize(const QuantizeOperands& operands, Tile tile) {
   with_format(operands.format, [&]<MXFormat format>() {
     const int carry = scale_carry(element_format(format), operands.rounding);
     const int64_t col = tile.cols.begin;
+    if (operands.rows_join) {  // short rows would each end in a padded run
+      tile = {{tile.rows.begin, tile.rows.begin + 1}, {col, col + (tile.rows.size() * tile.cols.size())}};
+    }
     for (int64_t row = tile.rows.begin; row < tile.rows.end; ++row) {
       quantize_row<format>(operands.x.at<T>(row) + col, tile.cols.size(), carry,
                            operands.data.at<std::uint8_t>(row) + data_bytes(format, col),
