@@ -39,7 +39,8 @@ def empty(op: str, like: Any, shape: list[int], dtype: str) -> Any:
     try:
         if like is None:
             return np.empty(shape, NUMPY_DTYPES[dtype])
-        return like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
+        sizes = shape or [()]  # PyTorch parses separate sizes faster than a list
+        return like.new_empty(*sizes, dtype=getattr(sys.modules["torch"], dtype))
     except (MemoryError, RuntimeError) as error:
         raise MemoryError(f"{op}: no memory for a {dtype} result of shape {shape}") from error
 

@@ -19,6 +19,14 @@ struct Output {
       destination;  ///< The caller's tensor, if `view` stands in for it.
 };
 
+template <class T>
+struct WorkerBuffers {
+  T* first;
+  int64_t stride;
+
+  T* operator[](int64_t worker) const { return first + (worker * stride); }
+};
+
 class Call {
  public:
   explicit Call(const Context& context);
@@ -35,6 +43,14 @@ class Call {
   bool should_stream(const Output& out) const;
 
   Scratch& scratch() { return scratch_; }
+
+  /// Room for `count` values for each worker. They lie pages apart, or one core's prefetcher would
+  /// keep taking the lines that the next core writes.
+  template <class T>
+  WorkerBuffers<T> worker_buffers(int64_t count, int64_t workers) {
+    const int64_t stride = workers > 1 ? round_up(count, 64) + (8192 / bytes_of<T>) : count;
+    return {scratch_.take<T>(stride, workers), stride};
+  }
 
   /// `view`, or a copy of it if its last `dense_axes` axes are not row-major without gaps.
   TensorView input(const TensorView& view, int dense_axes);

@@ -255,16 +255,24 @@ template <class T>
 TILEWRIGHT_INLINE void copy_row(T* to, const T* from, int64_t length, bool streaming) {
   constexpr int64_t step = vector_bytes / bytes_of<T>;
   const Range streamed = streaming ? streamable_part(to, length) : Range{};
-  const auto copy_plainly = [&](int64_t at, int64_t end) {
-    for (; at < end; at += step) {
+  const auto copy_plainly = [&](int64_t begin, int64_t end) {
+    for (int64_t at = begin; at < end; at += step) {
       const int64_t bytes = (end - at) * bytes_of<T>;
       store_bytes(to + at, load_bytes(from + at, bytes), bytes);
     }
   };
   copy_plainly(0, streamed.begin);
-  for (int64_t at = streamed.begin; at < streamed.end; at += step) {
-    stream(to + at, load_vector<U8>(from + at));
+  int64_t at = streamed.begin;
+  if (reinterpret_cast<std::intptr_t>(to + at) % vector_bytes ==
+      0) {  // `stream` then tests nothing
+    for (; at + (8 * step) <= streamed.end; at += 8 * step) {
+      auto* aligned = static_cast<T*>(__builtin_assume_aligned(to + at, vector_bytes));
+      TILEWRIGHT_UNROLL
+      for (int i = 0; i < 8; ++i)
+        stream(aligned + (i * step), load_vector<U8>(from + at + (i * step)));
+    }
   }
+  for (; at < streamed.end; at += step) stream(to + at, load_vector<U8>(from + at));
   copy_plainly(streamed.end, length);
 }
 

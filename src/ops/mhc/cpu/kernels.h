@@ -21,7 +21,7 @@ struct Operands {
 };
 
 struct Kernels {
-  /// `buffer` has room for `streams` times `strip` elements.
+  /// `buffer` has room for two strips of every stream.
   void (*post)(const Operands& operands, Tile tile, void* buffer);
 };
 

@@ -25,18 +25,19 @@ TILEWRIGHT_INLINE Pack coefficient(const float* at) { return splat_pack(load_vec
 /// Output streams first .. first + outputs - 1, so that each input is unpacked once for all of
 /// them.
 template <int outputs, int fixed_streams = 0, class T>
-[[gnu::flatten, gnu::noinline]] void mix(Token<T> token, int64_t first, int64_t width, T* out,
+[[gnu::flatten, gnu::noinline]] void mix(const Token<T>& inputs, int64_t first, Range cols, T* out,
                                          int64_t out_stride) {
+  const Token<T> token = inputs;  // a copy that the stores cannot alias
   const int64_t streams = fixed_streams > 0 ? fixed_streams : token.streams;
-  for_each_pack({0, width}, [&](int64_t at, auto count) {
+  const auto mix_pack = [&](int64_t at, auto count, bool starts_line) {
     Pack sums[outputs];
     const Pack h_out = load<Order::any>(token.h_out + at, count);
-    prefetch_pack(token.h_out + at, token.h_out_ahead);
+    if (starts_line) prefetch_pack(token.h_out + at, token.h_out_ahead);
     TILEWRIGHT_UNROLL
     for (int i = 0; i < outputs; ++i) sums[i] = coefficient(token.h_post + first + i) * h_out;
     for (int64_t j = 0; j < streams; ++j) {
       const Pack x = load<Order::any>(token.x + (j * token.x_stride) + at, count);
-      prefetch_pack(token.x + (j * token.x_stride) + at, token.x_ahead);
+      if (starts_line) prefetch_pack(token.x + (j * token.x_stride) + at, token.x_ahead);
       TILEWRIGHT_UNROLL
       for (int i = 0; i < outputs; ++i) {
         sums[i] = fma(coefficient(token.h_res + (j * streams) + first + i), x, sums[i]);
@@ -46,18 +47,26 @@ template <int outputs, int fixed_streams = 0, class T>
     for (int i = 0; i < outputs; ++i) {
       store<Order::any>(out + ((first + i) * out_stride) + at, sums[i], count);
     }
-  });
+  };
+  if constexpr (fixed_streams > 0) {
+    constexpr int64_t line = std::max(cache_line / bytes_of<T>, pack_size);
+    for (; cols.size() >= line; cols.begin += line) {
+      TILEWRIGHT_UNROLL
+      for (int64_t at = 0; at < line; at += pack_size) mix_pack(cols.begin + at, Whole{}, at == 0);
+    }
+  }
+  for_each_pack(cols, [&](int64_t at, auto count) { mix_pack(at, count, true); });
 }
 
 template <class T>
-void mix_all(const Token<T>& token, int64_t width, T* out, int64_t out_stride) {
-  if (token.streams == 4) return mix<4, 4>(token, 0, width, out, out_stride);
+void mix_all(const Token<T>& token, Range cols, T* out, int64_t out_stride) {
+  if (token.streams == 4) return mix<4, 4>(token, 0, cols, out, out_stride);
   for (int64_t first = 0; first < token.streams; first += 4) {
     switch (token.streams - first) {
-      case 1: mix<1>(token, first, width, out, out_stride); break;
-      case 2: mix<2>(token, first, width, out, out_stride); break;
-      case 3: mix<3>(token, first, width, out, out_stride); break;
-      default: mix<4>(token, first, width, out, out_stride);
+      case 1: mix<1>(token, first, cols, out, out_stride); break;
+      case 2: mix<2>(token, first, cols, out, out_stride); break;
+      case 3: mix<3>(token, first, cols, out, out_stride); break;
+      default: mix<4>(token, first, cols, out, out_stride);
     }
   }
 }
@@ -76,40 +85,69 @@ template <class T>
 }
 
 template <class T>
-void post(const Operands& operands, Tile tile, void* buffer) {
-  for (int64_t t = tile.rows.begin; t < tile.rows.end; ++t) {
-    const auto token_from = [&](int64_t col) {
-      const auto ahead = [&](const Rows& rows) {
-        const bool last = col + operands.strip >= tile.cols.end;
-        return last ? rows.offsets().stride() - (col * bytes_of<T>) : operands.strip * bytes_of<T>;
-      };
-      return Token<T>{operands.streams,
-                      operands.x.at<T>(t) + col,
-                      operands.x_stride,
-                      operands.identity ? nullptr : operands.h_res.at<float>(t),
-                      operands.h_out.at<T>(t) + col,
-                      operands.h_post.at<float>(t),
-                      ahead(operands.x),
-                      ahead(operands.h_out)};
-    };
-    T* out = operands.out.at<T>(t);
-    if (operands.identity) {
-      add_to_streams(token_from(tile.cols.begin), tile.cols.size(), out + tile.cols.begin,
-                     operands.out_stride, operands.streaming);
-      continue;
-    }
+Token<T> token_at(const Operands& operands, int64_t t, int64_t col, bool last_strip) {
+  const auto ahead = [&](const Rows& rows) {
+    return last_strip ? rows.offsets().stride() - (col * bytes_of<T>)
+                      : operands.strip * bytes_of<T>;
+  };
+  return {operands.streams,
+          operands.x.at<T>(t) + col,
+          operands.x_stride,
+          operands.identity ? nullptr : operands.h_res.at<float>(t),
+          operands.h_out.at<T>(t) + col,
+          operands.h_post.at<float>(t),
+          ahead(operands.x),
+          ahead(operands.h_out)};
+}
 
-    // Results wait in a small buffer and leave one stream at a time. That makes `out = x` safe for
-    // any n, and interleaved streaming stores run up to five times slower at power-of-two strides.
-    T* staged = static_cast<T*>(buffer);
-    for (int64_t col = tile.cols.begin; col < tile.cols.end; col += operands.strip) {
-      const int64_t width = min(operands.strip, tile.cols.end - col);
-      mix_all(token_from(col), width, staged, operands.strip);
-      for (int64_t i = 0; i < operands.streams; ++i) {
-        copy_row(out + (i * operands.out_stride) + col, staged + (i * operands.strip), width,
-                 operands.streaming);
-      }
+/// Results that wait in the buffer. They leave one stream at a time, since interleaved streaming
+/// stores are slow, and only after all their inputs were read, which makes `out = x` safe for any
+/// n.
+template <class T>
+struct Strip {
+  T* staged;
+  T* out = nullptr;
+  int64_t width = 0;
+
+  /// Writes every `step`-th stream from `first` on.
+  void write(const Operands& operands, int64_t first, int64_t step) const {
+    for (int64_t i = first; width > 0 && i < operands.streams; i += step) {
+      copy_row(out + (i * operands.out_stride), staged + (i * operands.strip), width,
+               operands.streaming);
     }
+  }
+};
+
+// One strip leaves while the next is computed, half at a time, so that memory never idles.
+template <class T>
+void mix_tile(const Operands& operands, Tile tile, T* buffer) {
+  constexpr int64_t parts = 2;
+  const int64_t part_width = round_up(ceil_div(operands.strip, parts), pack_size);
+  Strip<T> current{buffer};
+  Strip<T> previous{buffer + (operands.streams * operands.strip)};
+  for (int64_t t = tile.rows.begin; t < tile.rows.end; ++t) {
+    for (int64_t col = tile.cols.begin; col < tile.cols.end; col += operands.strip) {
+      current.out = operands.out.at<T>(t) + col;
+      current.width = min(operands.strip, tile.cols.end - col);
+      const Token<T> token = token_at<T>(operands, t, col, col + current.width == tile.cols.end);
+      for (int64_t part = 0; part < parts; ++part) {
+        const Range cols = nth_part(part, part_width, current.width);
+        if (cols.size() > 0) mix_all(token, cols, current.staged, operands.strip);
+        previous.write(operands, part, parts);
+      }
+      std::swap(current, previous);
+    }
+  }
+  previous.write(operands, 0, 1);
+}
+
+template <class T>
+void post(const Operands& operands, Tile tile, void* buffer) {
+  if (!operands.identity) return mix_tile(operands, tile, static_cast<T*>(buffer));
+  for (int64_t t = tile.rows.begin; t < tile.rows.end; ++t) {
+    add_to_streams(token_at<T>(operands, t, tile.cols.begin, true), tile.cols.size(),
+                   operands.out.at<T>(t) + tile.cols.begin, operands.out_stride,
+                   operands.streaming);
   }
 }
 

@@ -31,15 +31,12 @@ void run_on_cpu(const Inputs& inputs, const MutableTensorView& out_view, const C
       .streaming = call.should_stream(out) && out.view.data != x.data,
       .strip = std::min(plan.piece, strip_bytes / size_of(x.dtype)),
   };
-  const int64_t buffer_bytes =
-      round_up(shape.streams * operands.strip * size_of(x.dtype), Scratch::alignment);
-  auto* buffers = call.scratch().take<std::byte>(buffer_bytes, plan.split.workers);
+  const auto buffers = call.worker_buffers<std::byte>(
+      2 * shape.streams * operands.strip * size_of(x.dtype), plan.split.workers);
 
   const Kernels& kernels = call.kernels<Kernels>();
   cpu::parallel_for(plan.split.workers, [&](int64_t worker) {
-    plan.for_each_tile(worker, [&](Tile tile) {
-      kernels.post(operands, tile, buffers + (worker * buffer_bytes));
-    });
+    plan.for_each_tile(worker, [&](Tile tile) { kernels.post(operands, tile, buffers[worker]); });
   });
   call.finish(out);
 }

@@ -25,7 +25,8 @@ void quantize_on_cpu(const TensorView& x, const MutableMXTensor& out, ScaleRound
       .rounding = rounding,
       .data = MutableRows(data.view, last),
       .scale = MutableRows(scale.view, last),
-      .rows_join = k % block_size == 0 && is_dense(values) && is_dense(data.view) && is_dense(scale.view),
+      .rows_join =
+          k % block_size == 0 && is_dense(values) && is_dense(data.view) && is_dense(scale.view),
   };
   const RowPlan plan = make_conversion_plan(quantize_name, element_count(x) / k, k, x.dtype,
                                             call.hardware(2 * byte_count(x)));

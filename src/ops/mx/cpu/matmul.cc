@@ -42,11 +42,11 @@ void matmul_on_cpu(const MatmulInputs& inputs, const Shape& shape,
 
   // Results are read across this stride, so keep it off the powers of two that share cache sets.
   const int64_t sums_stride = plan.tile_rows + (blocked ? 16 : 0);
-  const int64_t tile_sums = round_up(sums_stride * plan.tile_cols, 16);
-  auto* all_sums = call.scratch().take<float>(tile_sums, plan.split.workers);
+  const int64_t tile_sums = sums_stride * plan.tile_cols;
+  const auto all_sums = call.worker_buffers<float>(tile_sums, plan.split.workers);
 
   cpu::parallel_for(plan.split.workers, [&](int64_t worker) {
-    float* sums = all_sums + (worker * tile_sums);
+    float* sums = all_sums[worker];
     const Range share = plan.split.share(worker);
     for (int64_t unit = share.begin; unit < share.end; ++unit) {
       const auto [tokens, cols] = plan.tile(unit);

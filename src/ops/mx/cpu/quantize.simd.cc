@@ -191,7 +191,8 @@ void quantize(const QuantizeOperands& operands, Tile tile) {
     const int carry = scale_carry(element_format(format), operands.rounding);
     const int64_t col = tile.cols.begin;
     if (operands.rows_join) {  // short rows would each end in a padded run
-      tile = {{tile.rows.begin, tile.rows.begin + 1}, {col, col + (tile.rows.size() * tile.cols.size())}};
+      tile = {{tile.rows.begin, tile.rows.begin + 1},
+              {col, col + (tile.rows.size() * tile.cols.size())}};
     }
     for (int64_t row = tile.rows.begin; row < tile.rows.end; ++row) {
       quantize_row<format>(operands.x.at<T>(row) + col, tile.cols.size(), carry,

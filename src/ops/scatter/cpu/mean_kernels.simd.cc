@@ -20,57 +20,39 @@ TILEWRIGHT_INLINE void prefetch_start(const T* row, int64_t width) {
 
 // ---- Segments
 
-/// Adds `group` rows to the sums, and fetches as many others.
-template <int group, class T, class Row, class Ahead>
-TILEWRIGHT_INLINE void add_rows(int64_t width, double* sums, Row row, Ahead bytes_ahead) {
+/// Gathered rows need prefetching. On rows in order the hardware does better by itself.
+template <int group, bool gathered, class T>
+TILEWRIGHT_INLINE void add_rows(const SortedRows& src, int64_t position, double* sums) {
+  const T* first = static_cast<const T*>(src.first);
   const T* rows[group];
-  int64_t ahead[group];
   TILEWRIGHT_UNROLL
   for (int i = 0; i < group; ++i) {
-    rows[i] = row(i);
-    ahead[i] = bytes_ahead(i);
-  }
-  for_each_pack({0, width}, [&](int64_t at, auto count) {
-    Pack sum{};
-    TILEWRIGHT_UNROLL
-    for (int i = 0; i < group; ++i) {
-      prefetch_pack<Cache::l2>(rows[0] + at, ahead[i]);
-      const Pack values = load<Order::natural>(rows[i] + at, count);
-      sum = i == 0 ? values : sum + values;
+    rows[i] = first + ((gathered ? src.rows[position + i] : position + i) * src.stride);
+    if constexpr (gathered) {
+      prefetch_start(first + (src.rows[min(position + i + 8, src.length - 1)] * src.stride),
+                     src.width);
     }
+  }
+  for_each_pack({0, src.width}, [&](int64_t at, auto count) {
+    Pack sum = load<Order::natural>(rows[0] + at, count);
+    TILEWRIGHT_UNROLL
+    for (int i = 1; i < group; ++i) sum = sum + load<Order::natural>(rows[i] + at, count);
     store_wide(sums + at, load_wide(sums + at) + widen(sum));
   });
 }
 
-template <int group, class T>
-TILEWRIGHT_INLINE void add_rows(const SortedRows& src, int64_t position, double* sums) {
-  const T* first = static_cast<const T*>(src.first);
-  const int64_t row_bytes = src.stride * bytes_of<T>;
-  if (src.rows != nullptr) {
-    const int64_t* rows = src.rows + position;
-    const int64_t* later = rows + min<int64_t>(8, src.length - position - group);
-    return add_rows<group, T>(
-        src.width, sums, [&](int i) { return first + (rows[i] * src.stride); },
-        [&](int i) { return (later[i] - rows[0]) * row_bytes; });
-  }
-  // Rows in order are one stream, which cannot keep memory busy. Fetch the next window as four.
-  constexpr int64_t quarter = 64;
-  const int64_t offset = position & ((4 * quarter) - 1);
-  add_rows<group, T>(
-      src.width, sums, [&](int i) { return first + ((position + i) * src.stride); },
-      [&](int i) {
-        const int64_t next = offset + i;
-        return ((4 * quarter) - offset + ((next & 3) * quarter) + (next >> 2)) * row_bytes;
-      });
+template <bool gathered, class T>
+TILEWRIGHT_INLINE void add_range(SortedRows src, Range positions, double* sums) {
+  int64_t at = positions.begin;
+  for (; at + 4 <= positions.end; at += 4) add_rows<4, gathered, T>(src, at, sums);
+  for (; at < positions.end; ++at) add_rows<1, gathered, T>(src, at, sums);
 }
 
 template <class T>
-[[gnu::flatten]] void sum_rows(const SortedRows& rows, Range positions, double* sums) {
-  const SortedRows src = rows;  // a copy that the stores cannot alias
+[[gnu::flatten]] void sum_rows(const SortedRows& src, Range positions, double* sums) {
   for (int64_t at = 0; at < src.width; at += pack_size) store_wide(sums + at, {});
-  int64_t position = positions.begin;
-  for (; position + 4 <= positions.end; position += 4) add_rows<4, T>(src, position, sums);
-  for (; position < positions.end; ++position) add_rows<1, T>(src, position, sums);
+  src.rows != nullptr ? add_range<true, T>(src, positions, sums)
+                      : add_range<false, T>(src, positions, sums);
 }
 
 TILEWRIGHT_INLINE double reciprocal(int64_t count) {
