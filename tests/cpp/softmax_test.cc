@@ -35,6 +35,12 @@ TEST_P(Softmax, MatchesReferenceAlongRows) {
   });
 }
 
+TEST_P(Softmax, MatchesReferenceOnAttentionHeads) {
+  for_each_seed(6, [](Random& random) {
+    for (const int64_t width : {64, 128}) check_both(random, {2, 9, 5, width}, 3);
+  });
+}
+
 TEST_P(Softmax, MatchesReferenceAlongAnyAxis) {
   for_each_seed(60, [](Random& random) {
     const Dims outer = random.shape(2, 5);

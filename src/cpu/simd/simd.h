@@ -245,9 +245,18 @@ TILEWRIGHT_INLINE void write_row(T* row, int64_t length, bool streaming, Compute
     store<order>(row + at, compute(at, count), count);
   };
   for_each_pack({0, streamed.begin}, write_plainly);
-  for (int64_t at = streamed.begin; at < streamed.end; at += pack_size) {
-    stream<order>(row + at, compute(at, Whole{}));
+  int64_t next = streamed.begin;
+  if (reinterpret_cast<std::intptr_t>(row + next) % vector_bytes ==
+      0) {  // `stream` then tests nothing
+    for (; next + (2 * pack_size) <= streamed.end; next += 2 * pack_size) {
+      auto* aligned = static_cast<T*>(__builtin_assume_aligned(row + next, vector_bytes));
+      const Pack first = compute(next, Whole{});
+      const Pack second = compute(next + pack_size, Whole{});
+      stream<order>(aligned, first);
+      stream<order>(aligned + pack_size, second);
+    }
   }
+  for (; next < streamed.end; next += pack_size) stream<order>(row + next, compute(next, Whole{}));
   for_each_pack({streamed.end, length}, write_plainly);
 }
 

@@ -34,6 +34,16 @@ template <class T>
 [[gnu::flatten]] void add_sums(const Operands& operands, Tile tile, double* sums) {
   auto dy_rows = operands.dy.from<T>(tile.rows.begin);
   auto y_rows = operands.y.from<T>(tile.rows.begin);
+
+  // Attention heads are so short that loop overhead decides how many rows the core has in flight.
+  const auto add_heads = [&](auto length) {
+    for (int64_t row = 0; row < tile.rows.size(); ++row) {
+      sums[row] += chunk_dot(dy_rows.next(), y_rows.next(), length);
+    }
+  };
+  if (tile.cols.end == 64) return add_heads(std::integral_constant<int64_t, 64>{});
+  if (tile.cols.end == 128) return add_heads(std::integral_constant<int64_t, 128>{});
+
   for (int64_t row = 0; row < tile.rows.size(); ++row) {
     const T* dy = dy_rows.next();
     const T* y = y_rows.next();
