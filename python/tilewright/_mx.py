@@ -81,7 +81,7 @@ def mx_quantize(
         An MXTensor whose `data` and `scale` are uint8.
     """
     result: MXTensor[SameKind] = MXTensor.__new__(MXTensor)  # the parts need no second check
-    result._parts = _core.mx_quantize(x, format, scale_rounding)
+    result._parts = _core.mx_quantize(x, format, scale_rounding, None, None)
     return result
 
 

@@ -31,14 +31,16 @@ ScaleRounding rounding_of(const Call& call, nb::handle rounding) {
   return call.choice<ScaleRounding>("scale_rounding", rounding, {"floor", "ceil", "rceil", "even"});
 }
 
-nb::tuple quantize(nb::handle x_object, nb::handle format_object, nb::handle rounding_object) {
+/// Only the benchmark passes outputs.
+nb::tuple quantize(nb::handle x_object, nb::handle format_object, nb::handle rounding_object,
+                   nb::handle data_out, nb::handle scale_out) {
   Call call(quantize_name);
   const TensorView x = call.input("x", x_object);
   const MXFormat format = format_of(call, format_object);
   const ScaleRounding rounding = rounding_of(call, rounding_object);
   const QuantizedSpec spec = quantized_spec(x, format);
-  const Call::Output data = call.allocate(spec.data);
-  const Call::Output scale = call.allocate(spec.scale);
+  const Call::Output data = call.output(data_out, [&] { return spec.data; });
+  const Call::Output scale = call.output(scale_out, [&] { return spec.scale; });
   const int64_t k = x.shape[x.rank() - 1];
   call.run([&](const Context& context) {
     mx_quantize(x, {data.view, scale.view, format, k}, rounding, context);

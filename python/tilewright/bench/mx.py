@@ -13,14 +13,15 @@ from tilewright.bench.timing import Contest, Workload, matches, over
 def _quantize(env: Environment) -> Contest:
     shape, size = (4096, 4096), 4096 * 4096 * 2
     sets = [(env.normal(shape, "bfloat16"), "e2m1") for _ in range(copies(size))]
-    ours = over(tw.mx_quantize, sets)
+    outs = [(env.empty((4096, 2048), "uint8"), env.empty((4096, 128), "uint8")) for _ in sets]
+    arguments = [(*inputs, "floor", *out) for inputs, out in zip(sets, outs, strict=True)]
 
     def is_correct() -> bool:
-        result = ours[0]()
-        got = tuple(to_numpy(part)[::31].tobytes() for part in (result.data, result.scale))
+        got = tuple(to_numpy(part)[::31].tobytes() for part in outs[0])
         return got == _core.mx_quantize_reference(to_numpy(sets[0][0])[::31], "e2m1", "floor")
 
-    return Contest(ours, is_correct, ceiling=("copy", size + size // 64 * 17))
+    ours, allocating = over(_core.mx_quantize, arguments), over(tw.mx_quantize, sets)
+    return Contest(ours, is_correct, allocating, ceiling=("copy", size + size // 64 * 17))
 
 
 def _some_rows(t: tw.MXTensor[Any], step: int) -> tuple[Any, Any, str, int]:
