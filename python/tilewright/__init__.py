@@ -2,13 +2,16 @@
 
 Every function reads its arguments in place, whatever their strides, and returns a PyTorch tensor
 if it was given one and a NumPy array otherwise. Floats are float32, float16 or bfloat16.
+
+A call's tensors must all be on one device. On a GPU the work goes to PyTorch's current stream, the
+call returns without waiting for it, and a CUDA graph can capture it.
 """
 
 from tilewright import _core
 from tilewright._finite import non_finite_check
 from tilewright._mhc import mhc_post
 from tilewright._mx import MXTensor, mx_dequantize, mx_matmul, mx_quantize
-from tilewright._runtime import set_num_threads
+from tilewright._runtime import set_num_threads, synchronize
 from tilewright._scatter import scatter_mean, scatter_mean_div
 from tilewright._softmax import softmax_grad, softmax_grad_front
 
@@ -26,4 +29,5 @@ __all__ = [
     "set_num_threads",
     "softmax_grad",
     "softmax_grad_front",
+    "synchronize",
 ]

@@ -39,10 +39,36 @@ def empty(op: str, like: Any, shape: list[int], dtype: str) -> Any:
     try:
         if like is None:
             return np.empty(shape, NUMPY_DTYPES[dtype])
-        sizes = shape or [()]  # PyTorch parses separate sizes faster than a list
+        sizes: Any = shape or [()]  # PyTorch parses separate sizes faster than a list
         return like.new_empty(*sizes, dtype=getattr(sys.modules["torch"], dtype))
     except (MemoryError, RuntimeError) as error:
+        on_gpu = like is not None and like.is_cuda
+        if on_gpu and not isinstance(error, sys.modules["torch"].OutOfMemoryError):
+            raise  # the GPU has failed in some other way
         raise MemoryError(f"{op}: no memory for a {dtype} result of shape {shape}") from error
+
+
+def _bits(tensor: Any) -> Any:
+    """An integer view. NumPy, and some of PyTorch's copies, lack the narrow floats."""
+    return tensor.view(getattr(sys.modules["torch"], f"int{8 * tensor.itemsize}"))
+
+
+def to_torch(value: Any, device: Any) -> Any:
+    import torch
+
+    if isinstance(value, torch.Tensor):
+        return _bits(value).to(device).view(value.dtype)
+    array = np.array(value, order="C")  # PyTorch has no read-only tensors or negative strides
+    bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
+    return bits.to(device).view(getattr(torch, array.dtype.name))
+
+
+def to_numpy(value: Any) -> Array:
+    """A view of host memory, or a copy of a GPU's."""
+    if isinstance(value, np.ndarray):
+        return value
+    array: Array = _bits(value).cpu().numpy()
+    return array.view(NUMPY_DTYPES[dtype_name(value.dtype)])
 
 
 def adapt(argument: str, value: Any, writable: bool, differentiable: bool, max_rank: int) -> Any:

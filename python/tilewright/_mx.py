@@ -1,7 +1,11 @@
-from typing import Any, Generic, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias
 
 from tilewright import _core
+from tilewright._adapter import to_torch
 from tilewright._types import SameKind, Tensor
+
+if TYPE_CHECKING:
+    import torch
 
 Format: TypeAlias = Literal["e4m3", "e5m2", "e2m1"]
 
@@ -47,6 +51,14 @@ class MXTensor(Generic[SameKind]):
     def shape(self) -> tuple[int, ...]:
         """The shape that the bytes stand for, [..., K]."""
         return (*self.data.shape[:-1], self.k)
+
+    def to(self, device: "str | int | torch.device") -> "MXTensor[torch.Tensor]":
+        """The same bytes as PyTorch tensors on `device`, such as "cuda".
+
+        Tensors that are there already are shared. NumPy arrays are always copied.
+        """
+        data, scale = to_torch(self.data, device), to_torch(self.scale, device)
+        return MXTensor(data, scale, self.format, k=self.k)
 
     def __repr__(self) -> str:
         return f"MXTensor(format={self.format!r}, shape={self.shape})"
@@ -118,7 +130,9 @@ def mx_matmul(
         bias: [N].
         out_dtype: float32, float16 or bfloat16. It defaults to that of `out`, or else float32.
         precision: "exact" computes as if both sides were dequantised to float32. "fast" allows
-            narrower arithmetic, within 1e-2 in relative norm; the CPU has none and stays exact.
+            narrower arithmetic, within 1e-2 in relative norm on Gaussian data; it can lose blocks
+            far smaller than their row's largest. Only the "hopper" kernels use that, for "e4m3"
+            times "e2m1" with more than 64 rows of `a`. All else stays exact.
         out: Where to write the result.
 
     Returns:

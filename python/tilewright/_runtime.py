@@ -7,3 +7,13 @@ def set_num_threads(n: int) -> None:
     With 0, the default, OpenMP decides: it follows `OMP_NUM_THREADS` and `torch.set_num_threads`.
     """
     _core.set_num_threads(n)
+
+
+def synchronize() -> None:
+    """Waits for the GPUs that tilewright has used. If it has used none, this does nothing.
+
+    Raises:
+        IndexError: A scatter on a GPU met an index out of range. It is raised once.
+        RuntimeError: A GPU failed.
+    """
+    _core.synchronize()

@@ -14,6 +14,9 @@ def scatter_mean_div(src: SameKind, count: SameKind, *, out: SameKind | None = N
 
     Returns:
         The means, with the shape and dtype of `src`.
+
+    Raises:
+        IndexError: On a GPU, an earlier `scatter_mean` met an index out of range.
     """
     return _core.scatter_mean_div(src, count, out)
 
@@ -38,13 +41,16 @@ def scatter_mean(
         dim: The axis to reduce along.
         out: Where to write the result. What it holds joins the sum, but not the count.
         dim_size: The size of the result along `dim`, if there is no `out`. It defaults to the
-            largest index plus one.
-        deterministic: False allows a GPU to use atomics. The CPU always repeats its bits.
+            largest index plus one. Reading that waits for a GPU, which a CUDA graph cannot capture.
+        deterministic: False allows a GPU to use atomics, whose last bits vary from call to call.
+            The CPU always repeats its bits.
 
     Returns:
         The means, with the dtype of `src` and its shape except along `dim`. Empty segments are 0.
 
     Raises:
-        IndexError: An index is out of range. `out` is unchanged.
+        IndexError: An index is out of range. On the CPU, `out` is then unchanged. A GPU skips that
+            slice, and the error is raised once, later: by `synchronize()`, or by a scatter call
+            on a GPU after this one has run.
     """
     return _core.scatter_mean(src, index, dim, out, dim_size, deterministic)

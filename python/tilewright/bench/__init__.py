@@ -1,8 +1,14 @@
 """The workloads of `tilewright bench`. docs/benchmarks.md gives the method. This is not an API."""
 
+from types import ModuleType
+
 from tilewright.bench import calls, finite, mhc, mx, scatter, softmax
 
-FAMILIES = {
-    module.__name__.rpartition(".")[2]: module.WORKLOADS
-    for module in (softmax, finite, mhc, scatter, mx, calls)
-}
+
+def _family(module: ModuleType) -> str:
+    return module.__name__.rpartition(".")[2]
+
+
+_OPERATORS = (softmax, finite, mhc, scatter, mx)
+FAMILIES = {_family(module): module.WORKLOADS for module in (*_OPERATORS, calls)}
+GPU_FAMILIES = {_family(module): module.GPU_WORKLOADS for module in _OPERATORS}

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 import tilewright as tw
+from tilewright._adapter import to_numpy
 from tilewright._compare import Tolerance, compare
-from tilewright.bench.environment import Environment, to_numpy
+from tilewright.bench.environment import Environment
 from tilewright.bench.timing import Contest, Workload
 
 
@@ -31,7 +32,7 @@ def _prepare(name: str, env: Environment) -> Contest:
     }
     call, want = cases[name]
     return Contest(
-        [call], lambda: compare(to_numpy(call()), want, Tolerance(), lambda: abs(want)).wrong == 0
+        [call], lambda got: compare(to_numpy(got), want, Tolerance(), lambda: abs(want)).wrong == 0
     )
 
 

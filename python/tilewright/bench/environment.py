@@ -1,40 +1,36 @@
-"""Where a benchmark's tensors and peers come from."""
+"""Where a benchmark's tensors, peers, ceilings and timers come from."""
 
 import importlib
 import importlib.util
 import os
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from tilewright._adapter import NUMPY_DTYPES, dtype_name
+from tilewright import _core
+from tilewright._adapter import NUMPY_DTYPES, to_numpy
 from tilewright._types import Array
+from tilewright.bench.timers import Call, Timer, WallTimer, over
 
 # Inputs are rotated until they add up to this, several times a usual last-level cache.
 COLD_BYTES = 200_000_000
 
-
-def copies(nbytes: int) -> int:
-    return COLD_BYTES // nbytes + 1
+# The plain job to compare with, and the fewest bytes, read and written together.
+Ceiling = tuple[Literal["read", "copy"], int]
 
 
 def installed(module: str) -> Any:
     return importlib.import_module(module) if importlib.util.find_spec(module) else None
 
 
-def to_numpy(tensor: Any) -> Array:
-    if isinstance(tensor, np.ndarray):
-        return tensor
-    integers = getattr(installed("torch"), f"int{8 * tensor.itemsize}")
-    array: Array = tensor.view(integers).numpy()
-    return array.view(NUMPY_DTYPES[dtype_name(tensor.dtype)])
-
-
 class Environment:
-    """Hands out PyTorch tensors if PyTorch is installed, so that all contenders read the same
-    memory, and NumPy arrays otherwise."""
+    """The CPU. Hands out PyTorch tensors if PyTorch is installed, so that all contenders read the
+    same memory, and NumPy arrays otherwise."""
+
+    sample_step = 31
+    times_allocation = True
 
     def __init__(self, compile_peers: bool) -> None:
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for PyTorch's results
@@ -42,6 +38,10 @@ class Environment:
         self.torch_version = self.torch.__version__ if self.torch else None
         self.random = np.random.default_rng(0)
         self._compile_peers = compile_peers
+
+    def copies(self, nbytes: int) -> int:
+        """How many sets of inputs of this size keep each other out of the caches."""
+        return COLD_BYTES // nbytes + 1
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> Any:
         if self.torch:
@@ -56,8 +56,17 @@ class Environment:
     def normal(self, shape: tuple[int, ...], dtype: str) -> Any:
         return self.tensor(self.random.standard_normal(shape, np.float32), dtype)
 
+    def probabilities(self, shape: tuple[int, ...], dtype: str) -> Any:
+        """A softmax along the last axis."""
+        y = np.exp(self.random.standard_normal(shape, np.float32))
+        return self.tensor(y / y.sum(-1, keepdims=True), dtype)
+
     def poisoned(self, shape: tuple[int, ...], dtype: str) -> Any:
         return self.tensor(np.broadcast_to(np.float32("nan"), shape), dtype)
+
+    def some_rows(self, *tensors: Any) -> list[Array]:
+        """Few enough for the float64 reference, on the host."""
+        return [to_numpy(tensor[:: self.sample_step]) for tensor in tensors]
 
     def compiled(self, function: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
         if not self._compile_peers:
@@ -65,7 +74,22 @@ class Environment:
         self.torch.compiler.reset()
         return {"torch.compile": self.torch.compile(function, dynamic=False)}
 
+    def timer(self, calls: list[Call]) -> Timer:
+        return WallTimer(calls)
+
+    def ceilings(self, ceiling: Ceiling) -> list[list[Call]]:
+        """The contenders for the plain job."""
+        (job, nbytes), (source, target) = ceiling, self._memory
+        length = nbytes // (4 if job == "read" else 8) // 16 * 16
+        available = len(source if job == "read" else target)
+        parts = [slice(at, at + length) for at in range(0, available - length + 1, length)]
+        if job == "read":
+            reads = [_core.plain_read, *([self.torch.sum] if self.torch else [])]
+            return [over(read, [(source[part],) for part in parts]) for read in reads]
+        copies = [_core.plain_copy, *([lambda a, b: b.copy_(a)] if self.torch else [])]
+        return [over(copy, [(source[part], target[part]) for part in parts]) for copy in copies]
+
     @cached_property
-    def memory(self) -> tuple[Any, Any]:
+    def _memory(self) -> tuple[Any, Any]:
         """Two float32 buffers for the ceilings, larger than any workload."""
         return self.normal((2**27,), "float32"), self.poisoned((2**26,), "float32")

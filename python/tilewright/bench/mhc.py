@@ -4,8 +4,9 @@ from typing import Any
 import tilewright as tw
 from tilewright import _core
 from tilewright._compare import Tolerance
-from tilewright.bench.environment import Environment, copies, to_numpy
-from tilewright.bench.timing import Contest, Workload, matches, over
+from tilewright.bench.environment import Environment
+from tilewright.bench.timers import over
+from tilewright.bench.timing import Contest, Workload, matches
 
 
 def _by_matmul(x: Any, h_res: Any, h_out: Any, h_post: Any) -> Any:
@@ -25,12 +26,12 @@ def _prepare(tokens: int, n: int, width: int, env: Environment) -> Contest:
             env.normal((tokens, width), "bfloat16"),
             env.normal((tokens, n), "float32"),
         )
-        for _ in range(copies(tokens * (n + 1) * width * 2))
+        for _ in range(env.copies(tokens * (n + 1) * width * 2))
     ]
     outs = [env.poisoned((tokens, n, width), "bfloat16") for _ in sets]
 
-    def is_correct() -> bool:
-        out, *inputs = (to_numpy(tensor)[::31] for tensor in (outs[0], *sets[0]))
+    def is_correct(result: Any) -> bool:
+        out, *inputs = env.some_rows(result, *sets[0])
         return matches(out, _core.mhc_post_reference(*inputs), Tolerance())
 
     nbytes = tokens * (2 * n + 1) * width * 2
@@ -41,7 +42,10 @@ def _prepare(tokens: int, n: int, width: int, env: Environment) -> Contest:
     return contest
 
 
-WORKLOADS = [
-    Workload(f"mhc_post T={tokens} n=4 D={width} bfloat16", partial(_prepare, tokens, 4, width))
-    for tokens, width in [(1024, 4096), (512, 7168)]
-]
+def _workload(tokens: int, width: int) -> Workload:
+    name = f"mhc_post T={tokens} n=4 D={width} bfloat16"
+    return Workload(name, partial(_prepare, tokens, 4, width))
+
+
+WORKLOADS = [_workload(1024, 4096), _workload(512, 7168)]
+GPU_WORKLOADS = [_workload(8192, 4096), _workload(4096, 7168)]

@@ -1,80 +1,125 @@
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 import tilewright as tw
 from tilewright import _core
-from tilewright._compare import Tolerance
-from tilewright.bench.environment import Environment, copies, to_numpy
-from tilewright.bench.timing import Contest, Workload, matches, over
+from tilewright._adapter import to_numpy
+from tilewright._compare import Reference, Tolerance
+from tilewright.bench.environment import Environment
+from tilewright.bench.timers import Call, over
+from tilewright.bench.timing import Contest, Workload, matches
+
+Precision = Literal["exact", "fast"]
 
 
-def _quantize(env: Environment) -> Contest:
-    shape, size = (4096, 4096), 4096 * 4096 * 2
-    sets = [(env.normal(shape, "bfloat16"), "e2m1") for _ in range(copies(size))]
-    outs = [(env.empty((4096, 2048), "uint8"), env.empty((4096, 128), "uint8")) for _ in sets]
-    arguments = [(*inputs, "floor", *out) for inputs, out in zip(sets, outs, strict=True)]
+def _quantize(side: int, env: Environment) -> Contest:
+    size = side * side * 2
+    sets = [(env.normal((side, side), "bfloat16"), "e2m1") for _ in range(env.copies(size))]
+    arguments = [
+        (*inputs, "floor", *(env.empty((side, side // part), "uint8") for part in (2, 32)))
+        for inputs in sets
+    ]
 
-    def is_correct() -> bool:
-        got = tuple(to_numpy(part)[::31].tobytes() for part in outs[0])
-        return got == _core.mx_quantize_reference(to_numpy(sets[0][0])[::31], "e2m1", "floor")
+    def is_correct(parts: Any) -> bool:
+        x, data, scale = env.some_rows(sets[0][0], *parts[:2])
+        return (data.tobytes(), scale.tobytes()) == _core.mx_quantize_reference(x, "e2m1", "floor")
 
     ours, allocating = over(_core.mx_quantize, arguments), over(tw.mx_quantize, sets)
     return Contest(ours, is_correct, allocating, ceiling=("copy", size + size // 64 * 17))
 
 
-def _some_rows(t: tw.MXTensor[Any], step: int) -> tuple[Any, Any, str, int]:
-    return to_numpy(t.data)[::step], to_numpy(t.scale)[::step], t.format, t.k
+def _is_product(
+    result: Any, a: tw.MXTensor[Any], b: tw.MXTensor[Any], precision: Precision, env: Environment
+) -> bool:
+    def some_rows(t: tw.MXTensor[Any], step: int) -> tuple[Any, Any, str, int]:
+        return to_numpy(t.data[::step]), to_numpy(t.scale[::step]), t.format, t.k
+
+    a_step, b_step = 7 if a.shape[0] <= 512 else 61, env.sample_step
+    got = to_numpy(result[::a_step, ::b_step])
+    pairs = _core.mx_matmul_reference(None, some_rows(a, a_step), some_rows(b, b_step), None)
+    if precision == "exact":
+        return matches(got, pairs, Tolerance())
+    want = Reference.from_pairs(pairs, got.shape).value
+    return bool(np.linalg.norm(got.astype(np.float64) - want) <= 1e-2 * np.linalg.norm(want))
 
 
-def _add_dense_peers(contest: Contest, a: Any, b: Any, env: Environment) -> None:
-    """What a user falls back on: products with weights that were expanded ahead of time."""
+def _operands(m: int, n: int, k: int, env: Environment) -> list[tuple[Any, Any]]:
+    a = tw.mx_quantize(env.normal((m, k), "float32"), "e4m3")
+    b = tw.mx_quantize(env.normal((n, k), "float32"), "e2m1")
+
+    def shuffled_weights() -> tw.MXTensor[Any]:
+        rows = env.tensor(env.random.permutation(n))
+        return tw.MXTensor(b.data[rows], b.scale[rows], "e2m1")
+
+    return [(a, shuffled_weights()) for _ in range(env.copies(n * k * 17 // 32))]
+
+
+def _contest(
+    sets: list[tuple[Any, Any]], out_dtype: str, precision: Precision, env: Environment
+) -> Contest:
+    a, b = sets[0]
     (m, k), (n, _) = a.shape, b.shape
+    checked, shared = (env.poisoned((m, n), out_dtype) for _ in range(2))
+    return Contest.of(
+        partial(tw.mx_matmul, precision=precision),
+        sets,
+        [checked] + [shared] * (len(sets) - 1),
+        lambda result: _is_product(result, a, b, precision, env),
+        ("read", n * k * 17 // 32 + m * k * 33 // 32 + checked.nbytes),
+    )
+
+
+def _dense(operands: tuple[Any, Any], dtype: str, env: Environment) -> list[Call]:
+    """What a user falls back on: products with weights that were expanded ahead of time."""
+    x, w = (tw.mx_dequantize(operand, dtype=dtype) for operand in operands)
+    return over(env.torch.mm, [(x, w.clone().T) for _ in range(env.copies(w.nbytes))])
+
+
+def _cpu_matmul(m: int, n: int, k: int, env: Environment) -> Contest:
+    sets = _operands(m, n, k, env)
+    contest = _contest(sets, "float32", "exact", env)
+    if not env.torch:
+        return contest
     has_bfloat16_units = "avx512_bf16" in _core.machine_info()["supported_isas"]
-    dtypes = ["bfloat16", "float32"] if has_bfloat16_units or m <= 16 else ["float32"]
-    for dtype in dtypes:
-        x, w = (tw.mx_dequantize(operand, dtype=dtype) for operand in (a, b))
-        sets = [(x, w.clone().T) for _ in range(copies(w.nbytes))]
-        contest.peers[f"dense {dtype}"] = over(env.torch.mm, sets)
+    for dtype in ["bfloat16", "float32"] if has_bfloat16_units or m <= 16 else ["float32"]:
+        contest.peers[f"dense {dtype}"] = _dense(sets[0], dtype, env)
 
     # Without those units PyTorch's short products are slow, and its best rate is the fairer mark.
     if not has_bfloat16_units and m == 16:
         name, square = "at the rate of float32 2048^3", env.normal((2048, 2048), "float32")
         contest.peers[name] = over(env.torch.mm, [(square, square.clone().T)])
         contest.peer_work[name] = 2048**3 / (m * n * k)
-
-
-def _matmul(m: int, n: int, k: int, env: Environment) -> Contest:
-    a = tw.mx_quantize(env.normal((m, k), "float32"), "e4m3")
-    b = tw.mx_quantize(env.normal((n, k), "float32"), "e2m1")
-
-    def shuffled_weights() -> tw.MXTensor[Any]:
-        rows = env.random.permutation(n)
-        data, scale = (env.tensor(np.take(to_numpy(part), rows, 0)) for part in (b.data, b.scale))
-        return tw.MXTensor(data, scale, "e2m1")
-
-    weight_bytes = n * k * 17 // 32
-    sets = [(a, shuffled_weights()) for _ in range(copies(weight_bytes))]
-    outs = [env.poisoned((m, n), "float32")] * len(sets)
-
-    def is_correct() -> bool:
-        contest.ours[0]()
-        want = _core.mx_matmul_reference(None, _some_rows(a, 7), _some_rows(sets[0][1], 31), None)
-        return matches(to_numpy(outs[0])[::7, ::31], want, Tolerance())
-
-    nbytes = weight_bytes + m * k * 33 // 32 + m * n * 4
-    contest = Contest.of(tw.mx_matmul, sets, outs, is_correct, ("read", nbytes))
-    if env.torch:
-        _add_dense_peers(contest, a, b, env)
     return contest
 
 
+def _gpu_matmul(m: int, precision: Precision, env: Environment) -> Contest:
+    sets = _operands(m, 8192, 8192, env)
+    contest = _contest(sets, "bfloat16", precision, env)
+    contest.peers["dense bfloat16"] = _dense(sets[0], "bfloat16", env)
+    return contest
+
+
+def _quantize_workload(side: int) -> Workload:
+    return Workload(f"mx_quantize {side}x{side} bfloat16 to e2m1", partial(_quantize, side))
+
+
+def _gpu_matmul_workload(m: int, precision: Precision) -> Workload:
+    name = f"mx_matmul M={m} N=8192 K=8192 {precision}"
+    return Workload(name, partial(_gpu_matmul, m, precision))
+
+
 WORKLOADS = [
-    Workload("mx_quantize 4096x4096 bfloat16 to e2m1", _quantize),
+    _quantize_workload(4096),
     *(
-        Workload(f"mx_matmul M={m} N={n} K={k}", partial(_matmul, m, n, k))
+        Workload(f"mx_matmul M={m} N={n} K={k}", partial(_cpu_matmul, m, n, k))
         for n, k in [(4096, 4096), (5760, 2880)]
         for m in (1, 16, 512)
     ),
+]
+GPU_WORKLOADS = [
+    _quantize_workload(8192),
+    *(_gpu_matmul_workload(m, "exact") for m in (1, 16, 64, 128, 1024, 4096)),
+    *(_gpu_matmul_workload(m, "fast") for m in (64, 128, 1024, 4096)),
 ]

@@ -1,37 +1,30 @@
+from collections.abc import Callable
 from functools import partial
 from typing import Any
-
-import numpy as np
 
 import tilewright as tw
 from tilewright import _core
 from tilewright._adapter import NUMPY_DTYPES
 from tilewright._compare import Tolerance
-from tilewright.bench.environment import Environment, copies, to_numpy
-from tilewright.bench.timing import Contest, Workload, matches, over
+from tilewright.bench.environment import Environment
+from tilewright.bench.timers import over
+from tilewright.bench.timing import Contest, Workload, matches
 
 _TOLERANCE = Tolerance(relative=1e-5)
 
 
 def _inputs(env: Environment, shape: tuple[int, int], dtype: str) -> tuple[list[Any], int]:
-    def softmax() -> Any:
-        y = np.exp(env.random.standard_normal(shape, np.float32))
-        return env.tensor(y / y.sum(-1, keepdims=True), dtype)
-
     size = shape[0] * shape[1] * NUMPY_DTYPES[dtype].itemsize
-    return [(env.normal(shape, dtype), softmax()) for _ in range(copies(2 * size))], size
-
-
-def _some_rows(*tensors: Any) -> list[Any]:
-    return [to_numpy(tensor)[::31] for tensor in tensors]
+    count = env.copies(2 * size)
+    return [(env.normal(shape, dtype), env.probabilities(shape, dtype)) for _ in range(count)], size
 
 
 def _front(shape: tuple[int, int], dtype: str, env: Environment) -> Contest:
     sets, size = _inputs(env, shape, dtype)
     outs = [env.poisoned(shape[:1], "float32") for _ in sets]
 
-    def is_correct() -> bool:
-        out, dy, y = _some_rows(outs[0], *sets[0])
+    def is_correct(result: Any) -> bool:
+        out, dy, y = env.some_rows(result, *sets[0])
         return matches(out, _core.softmax_grad_front_reference(dy, y), _TOLERANCE)
 
     def in_torch(dy: Any, y: Any) -> Any:
@@ -48,8 +41,8 @@ def _gradient(shape: tuple[int, int], dtype: str, env: Environment) -> Contest:
     sets, size = _inputs(env, shape, dtype)
     outs = [env.poisoned(shape, dtype) for _ in sets]
 
-    def is_correct() -> bool:
-        out, dy, y = _some_rows(outs[0], *sets[0])
+    def is_correct(result: Any) -> bool:
+        out, dy, y = env.some_rows(result, *sets[0])
         return matches(out, _core.softmax_grad_reference(dy, y), Tolerance())
 
     contest = Contest.of(tw.softmax_grad, sets, outs, is_correct, ("copy", 3 * size))
@@ -59,12 +52,23 @@ def _gradient(shape: tuple[int, int], dtype: str, env: Environment) -> Contest:
     return contest
 
 
+def _workloads(
+    name: str, prepare: Callable[..., Contest], cases: list[tuple[tuple[int, int], str]]
+) -> list[Workload]:
+    return [
+        Workload(f"{name} {shape[0]}x{shape[1]} {dtype}", partial(prepare, shape, dtype))
+        for shape, dtype in cases
+    ]
+
+
 _LARGE = [((4096, 4096), "bfloat16"), ((262144, 64), "float32"), ((128, 131072), "bfloat16")]
 WORKLOADS = [
-    Workload(f"{name} {shape[0]}x{shape[1]} {dtype}", partial(prepare, shape, dtype))
-    for name, prepare, cases in [
-        ("softmax_grad_front", _front, [((960, 960), "float32"), *_LARGE]),
-        ("softmax_grad", _gradient, _LARGE),
-    ]
-    for shape, dtype in cases
+    *_workloads("softmax_grad_front", _front, [((960, 960), "float32"), *_LARGE]),
+    *_workloads("softmax_grad", _gradient, _LARGE),
+]
+
+_GPU = [((32768, 4096), "bfloat16"), ((2097152, 64), "float32"), ((1024, 131072), "bfloat16")]
+GPU_WORKLOADS = [
+    *_workloads("softmax_grad_front", _front, _GPU),
+    *_workloads("softmax_grad", _gradient, _GPU),
 ]

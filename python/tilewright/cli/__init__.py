@@ -15,7 +15,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="tilewright",
         description="Run, check and time tilewright's operators.",
-        epilog="Exit status: 0 fine, 1 a mismatch or a finding, 2 bad usage or an unreadable file.",
+        epilog="Exit status: 0 fine, 1 a mismatch or a finding, "
+        "2 bad usage, an unreadable file, or a GPU that is missing or fails.",
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"tilewright {__version__}")
@@ -49,6 +50,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         message = "not enough memory for this shape"
     except (UsageError, TypeError, ValueError, IndexError) as error:
         message = str(error)
+    except RuntimeError as error:
+        message = str(error).partition("\n")[0]  # PyTorch adds lines of advice to a GPU's errors
     else:
         return status
     print(f"tilewright {args.command}: {message}", file=sys.stderr)

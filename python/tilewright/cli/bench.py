@@ -4,11 +4,12 @@ from dataclasses import asdict
 from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
-from tilewright import _core
-from tilewright.bench import FAMILIES
+from tilewright.bench import FAMILIES, GPU_FAMILIES
 from tilewright.bench.environment import Environment
+from tilewright.bench.gpu import GpuEnvironment
 from tilewright.bench.timing import Measurement, measure
-from tilewright.cli.command import console, print_json
+from tilewright.cli.command import UsageError, console, print_json
+from tilewright.cli.device import add_device_argument, open_device
 
 SUMMARY = "time the operators beside the installed peers and the memory ceiling"
 
@@ -20,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--no-compile", action="store_true", help="leave out torch.compile, which is slow to start"
     )
+    add_device_argument(parser)
 
 
 def _time(seconds: float | None) -> str:
@@ -28,10 +30,10 @@ def _time(seconds: float | None) -> str:
     return f"{seconds * 1e6:.2f} us" if seconds < 1e-4 else f"{seconds * 1e3:.3f} ms"
 
 
-def _table(rows: list[Measurement]) -> Table:
+def _table(rows: list[Measurement], with_allocation: bool) -> Table:
     table = Table(box=None, pad_edge=False)
     table.add_column("workload")
-    for heading in ("ours", "with new out", "ceiling", "of it"):
+    for heading in ("ours", *(["with new out"] if with_allocation else []), "ceiling", "of it"):
         table.add_column(heading, justify="right", no_wrap=True)
     table.add_column("peers (our speed-up)")
     for row in rows:
@@ -43,7 +45,7 @@ def _table(rows: list[Measurement]) -> Table:
         table.add_row(
             row.workload + ("" if row.correct else " WRONG RESULT"),
             _time(row.seconds),
-            _time(row.allocating_seconds),
+            *([_time(row.allocating_seconds)] if with_allocation else []),
             _time(row.ceiling_seconds),
             "" if row.share_of_ceiling is None else f"{row.share_of_ceiling:.0%}",
             "\n".join(peers),
@@ -52,8 +54,12 @@ def _table(rows: list[Measurement]) -> Table:
 
 
 def run(args: argparse.Namespace) -> int:
-    families = [args.family] if args.family else list(FAMILIES)
-    workloads = [workload for family in families for workload in FAMILIES[family]]
+    families = FAMILIES if args.device == "cpu" else GPU_FAMILIES
+    if args.family and args.family not in families:
+        raise UsageError(f"FAMILY must be one of {', '.join(families)} on a GPU, got {args.family}")
+    chosen = [args.family] if args.family else families
+    workloads = [workload for family in chosen for workload in families[family]]
+    device = open_device(args.device)
     errors = console(stderr=True)
     columns = SpinnerColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     label = TextColumn("{task.description}", markup=False)
@@ -61,19 +67,22 @@ def run(args: argparse.Namespace) -> int:
     # It redraws only between workloads: a thread that did so would disturb the timings.
     with Progress(*columns, label, console=errors, transient=True, auto_refresh=False) as progress:
         task = progress.add_task("starting", total=len(workloads))
-        environment = Environment(compile_peers=not args.no_compile)
+        environment = (GpuEnvironment if device.gpu else Environment)(
+            compile_peers=not args.no_compile
+        )
         for done, workload in enumerate(workloads):
             progress.update(task, completed=done, description=workload.name, refresh=True)
             if not errors.is_terminal:
                 errors.print(f"{done + 1}/{len(workloads)} {workload.name}")
             rows.append(measure(workload, environment))
 
-    machine = _core.machine_info() | {"torch": environment.torch_version}
+    machine = device.machine() | {"torch": environment.torch_version}
     if args.json:
         print_json({"machine": machine, "rows": [asdict(row) for row in rows]})
     else:
-        console().print(_table(rows))
+        console().print(_table(rows, environment.times_allocation))
         peers = f"PyTorch {machine['torch']}" if machine["torch"] else "no peers: install PyTorch"
-        print(f"{machine['isa']}, {machine['threads']} threads, {peers}.")
-        print("The ceiling is a plain read or copy of the fewest bytes that the job needs.")
+        print(f"{device}, {peers}.")
+        job = "read" if device.gpu else "read or copy"
+        print(f"The ceiling is a plain {job} of the fewest bytes that the job needs.")
     return 0 if all(row.correct for row in rows) else 1

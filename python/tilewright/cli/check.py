@@ -8,6 +8,7 @@ import numpy as np
 from tilewright._compare import compare
 from tilewright._types import Array
 from tilewright.cli.command import UsageError, add_operator_arguments, print_json
+from tilewright.cli.device import Device, add_device_argument, open_device
 from tilewright.cli.operators import SAMPLED, Arrays, Graded, NonFiniteCheck, Sampled
 from tilewright.cli.raw_files import RawFile
 from tilewright.cli.samples import numbered_tensors, read_inputs, sample_paths, tensor_lengths
@@ -24,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--save", metavar="FILE", type=Path, help="keep our result, laid out like the golden file"
     )
+    add_device_argument(parser)
 
 
 @dataclass
@@ -66,7 +68,11 @@ def judge_flag(inputs: Arrays, flag: float, actual: float | None) -> Verdict:
 
 
 def check_sample(
-    op: Sampled, folder: Path, actual_path: Path | None = None, save_path: Path | None = None
+    op: Sampled,
+    folder: Path,
+    device: Device,
+    actual_path: Path | None = None,
+    save_path: Path | None = None,
 ) -> Verdict:
     inputs = read_inputs(op, folder)
     layout = op.golden() if isinstance(op, Graded) else RawFile("flag", "float32", (1,))
@@ -80,7 +86,7 @@ def check_sample(
                 )
 
     try:
-        ours = op.run(inputs)
+        ours = op.run(inputs, device)
     except IndexError as error:
         raise UsageError(f"{folder / op.files()['index'].name}: {error}") from None
     if save_path:
@@ -91,6 +97,7 @@ def check_sample(
 
 
 def run(args: argparse.Namespace) -> int:
+    device = open_device(args.device)
     kind, shape = SAMPLED[args.op], args.shape
     if kind is NonFiniteCheck and shape is None:
         shape = tensor_lengths(args.folder, args.dtype or kind.default_dtype)
@@ -100,7 +107,7 @@ def run(args: argparse.Namespace) -> int:
                 raise UsageError(f"{path}: --shape has no length for it, only {len(shape)} in all")
 
     op = kind.configure(shape, args.dtype)
-    verdict = check_sample(op, args.folder, args.actual, args.save)
+    verdict = check_sample(op, args.folder, device, args.actual, args.save)
     if args.json:
         head = {"op": op.name, "shape": op.shape, "dtype": op.dtype, "passed": verdict.passed}
         print_json(head | verdict.details)

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from rich.table import Table
 
-from tilewright import _core
+import tilewright as tw
 from tilewright.cli import operators
 from tilewright.cli.check import check_sample
 from tilewright.cli.command import console, print_json
+from tilewright.cli.device import Device, add_device_argument, open_device
 from tilewright.cli.samples import read_inputs, write_sample
 
 SUMMARY = "run the five operators on generated sample folders, checked and timed"
@@ -28,18 +29,26 @@ _SAMPLES: list[operators.Sampled] = [
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """There are none."""
+    add_device_argument(parser)
 
 
-def _demonstrate(op: operators.Sampled, folder: Path) -> dict[str, Any]:
+def _seconds(op: operators.Sampled, inputs: operators.Tensors) -> float:
+    def call_and_wait() -> None:
+        op.call(inputs)
+        tw.synchronize()
+
+    return statistics.median(timeit.repeat(call_and_wait, number=1, repeat=15))
+
+
+def _demonstrate(op: operators.Sampled, folder: Path, device: Device) -> dict[str, Any]:
     write_sample(op, folder, seed=0)
-    verdict = check_sample(op, folder)
+    verdict = check_sample(op, folder, device)
     inputs = read_inputs(op, folder)
-    seconds = statistics.median(timeit.repeat(lambda: op.run(inputs), number=1, repeat=15))
+    seconds = _seconds(op, device.put(inputs))
     passed, text = verdict.passed, verdict.text
     if isinstance(op, operators.NonFiniteCheck):  # a flag that is never set would pass so far
         list(inputs.values())[-1][-1] = np.nan
-        found = op.run(inputs)[0] == 1
+        found = op.run(inputs, device)[0] == 1
         passed, text = (
             passed and found,
             f"{text}; a planted NaN is {'found' if found else 'missed'}",
@@ -49,11 +58,11 @@ def _demonstrate(op: operators.Sampled, folder: Path) -> dict[str, Any]:
 
 
 def run(args: argparse.Namespace) -> int:
+    device = open_device(args.device)
     with tempfile.TemporaryDirectory(prefix="tilewright-") as root:
-        rows = [_demonstrate(op, Path(root, op.name)) for op in _SAMPLES]
-    machine = _core.machine_info()
+        rows = [_demonstrate(op, Path(root, op.name), device) for op in _SAMPLES]
     if args.json:
-        print_json({"machine": machine, "operators": rows})
+        print_json({"machine": device.machine(), "operators": rows})
     else:
         table = Table("operator", "shape", "dtype", "ms", "", "result", box=None, pad_edge=False)
         table.columns[3].justify = "right"
@@ -64,6 +73,8 @@ def run(args: argparse.Namespace) -> int:
             time = f"{row['milliseconds']:.3f}"
             table.add_row(row["op"], shape, row["dtype"], time, status, row["result"])
         console().print(table)
-        print(f"{machine['isa']}, {machine['threads']} threads, warm caches.", end=" ")
+        if device.gpu:
+            print("A time is one call and the wait for it, with the inputs on the GPU already.")
+        print(f"{device}, warm caches.", end=" ")
         print("`tilewright bench` times large inputs against peers.")
     return 0 if all(row["passed"] for row in rows) else 1

@@ -1,5 +1,6 @@
 import argparse
 import platform
+from typing import Any
 
 from tilewright import __version__, _core
 from tilewright.cli.command import print_json
@@ -11,15 +12,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """There are none."""
 
 
+def _print_gpu(gpu: dict[str, Any]) -> None:
+    print(f"{'cuda:' + str(gpu['index']):17}{gpu['name']}, compute capability {gpu['capability']}")
+    print(f"  memory         {gpu['memory'] / 2**30:.1f} GiB")
+    print(f"  workers        {gpu['multiprocessors']} multiprocessors")
+    print(f"  fast memory    {gpu['shared_memory']} bytes a block")
+    print(f"  kernels        {gpu['tier']} (this GPU runs {', '.join(gpu['tiers'])})")
+
+
 def run(args: argparse.Namespace) -> int:
     info = {"version": __version__, **_core.machine_info(), "python": platform.python_version()}
+    cuda = _core.gpu_info()
+    reason = cuda["reason"]
     if args.json:
-        print_json(info | {"gpus": []})
+        print_json(info | {"cuda": cuda["toolkit"], "gpus": cuda["gpus"], "no_gpu_reason": reason})
         return 0
     print(f"tilewright {__version__}")
     print(f"instruction set  {info['isa']} (this CPU has {', '.join(info['supported_isas'])})")
     print(f"threads          {info['threads']}")
     print(f"fast memory      {info['fast_memory']} bytes a thread")
-    print("GPUs             none: this build has no GPU back end")
-    print(f"build            {info['compiler']}, Python {info['python']}")
+    for gpu in cuda["gpus"]:
+        _print_gpu(gpu)
+    if reason:
+        print(f"GPUs             none: {reason}")
+    toolkit = f"CUDA {cuda['toolkit']}" if cuda["toolkit"] else "no CUDA"
+    print(f"build            {info['compiler']}, {toolkit}, Python {info['python']}")
     return 0

@@ -9,13 +9,15 @@ import numpy as np
 
 import tilewright as tw
 from tilewright import _core
-from tilewright._adapter import NUMPY_DTYPES
+from tilewright._adapter import NUMPY_DTYPES, to_numpy
 from tilewright._compare import Reference, Tolerance
 from tilewright._types import Array
 from tilewright.cli.command import UsageError
+from tilewright.cli.device import Device
 from tilewright.cli.raw_files import RawFile
 
 Arrays = dict[str, Array]
+Tensors = dict[str, Any]  # arrays, or tensors on a GPU
 
 
 @dataclass(frozen=True)
@@ -38,10 +40,9 @@ class Operator:
             raise UsageError(f"{cls.name}: the sizes in --shape must multiply to less than 2^56")
         return cls(shape, dtype or cls.default_dtype)
 
-    def plan(self, workers: int, fast_memory: int) -> dict[str, Any]:
-        make_plan = getattr(_core, f"{self.name}_plan")
-        plan: dict[str, Any] = make_plan(*self.shape, self.dtype, workers, fast_memory)
-        return plan
+    def plan_arguments(self) -> tuple[Any, ...]:
+        """What the extension's plans take before the hardware."""
+        return (*self.shape, self.dtype)
 
 
 class Sampled(Operator, ABC):
@@ -50,9 +51,15 @@ class Sampled(Operator, ABC):
     @abstractmethod
     def files(self) -> dict[str, RawFile]: ...
 
-    @abstractmethod
-    def run(self, inputs: Arrays) -> Array:
+    def call(self, inputs: Tensors) -> Any:
+        """The operator alone. A GPU may still be at work when it returns."""
+        return getattr(tw, self.name)(**inputs)
+
+    def run(self, inputs: Arrays, device: Device) -> Array:
         """The result, laid out like the golden file."""
+        result = self.call(device.put(inputs))
+        tw.synchronize()  # which is where a GPU reports a bad index
+        return to_numpy(result)
 
     def random_inputs(self, random: np.random.Generator) -> Arrays:
         return {
@@ -73,10 +80,6 @@ class Graded(Sampled):
 
     @abstractmethod
     def tolerance(self) -> Tolerance: ...
-
-    def run(self, inputs: Arrays) -> Array:
-        result: Array = getattr(tw, self.name)(**inputs)
-        return result
 
     def reference(self, inputs: Arrays) -> Reference:
         pairs = getattr(_core, f"{self.name}_reference")(*map(inputs.get, self.files()))
@@ -117,8 +120,8 @@ class SoftmaxGradFront(SoftmaxGrad):
     def _copied(self, sums: Array) -> Array:
         return np.broadcast_to(sums[:, None], self.golden().shape)
 
-    def run(self, inputs: Arrays) -> Array:
-        return self._copied(super().run(inputs))
+    def run(self, inputs: Arrays, device: Device) -> Array:
+        return self._copied(super().run(inputs, device))
 
     def reference(self, inputs: Arrays) -> Reference:
         pairs = _core.softmax_grad_front_reference(inputs["dy"], inputs["y"])
@@ -134,15 +137,14 @@ class NonFiniteCheck(Sampled):
             raise UsageError(f"{cls.name}: --shape must be {cls.axes}, less than 2^56 in all")
         return cls(shape, dtype or cls.default_dtype)
 
-    def plan(self, workers: int, fast_memory: int) -> dict[str, Any]:
-        sizes = [file.size for file in self.files().values()]
-        return _core.non_finite_check_plan(sizes, workers, fast_memory)
+    def plan_arguments(self) -> tuple[Any, ...]:
+        return ([file.size for file in self.files().values()],)
 
     def files(self) -> dict[str, RawFile]:
         files = (RawFile(f"input_t{i}.bin", self.dtype, (n,)) for i, n in enumerate(self.shape))
         return {file.name: file for file in files}
 
-    def run(self, inputs: Arrays) -> Array:
+    def call(self, inputs: Tensors) -> Any:
         return tw.non_finite_check(inputs.values())
 
 
@@ -208,7 +210,7 @@ class ScatterMean(Graded):
             "index": random.integers(0, segments, rows, np.int32)
         }
 
-    def run(self, inputs: Arrays) -> Array:
+    def call(self, inputs: Tensors) -> Any:
         return tw.scatter_mean(inputs["src"], inputs["index"], 0, dim_size=self.shape[2])
 
     def reference(self, inputs: Arrays) -> Reference:
@@ -225,9 +227,8 @@ class MxMatmul(Graded):
             raise UsageError(f"{cls.name}: samples are e4m3 x e2m1 -> float32, got --dtype {dtype}")
         return super().configure(shape, dtype)
 
-    def plan(self, workers: int, fast_memory: int) -> dict[str, Any]:
-        m, n, k = self.shape
-        return _core.mx_matmul_plan(m, n, k, workers, fast_memory)
+    def plan_arguments(self) -> tuple[Any, ...]:
+        return self.shape
 
     def files(self) -> dict[str, RawFile]:
         m, n, k = self.shape
@@ -258,13 +259,13 @@ class MxMatmul(Graded):
             "b_scale": np.pad(b.scale, spare, constant_values=127),
         }
 
-    def _operands(self, inputs: Arrays) -> tuple[tw.MXTensor[Array], tw.MXTensor[Array]]:
+    def _operands(self, inputs: Tensors) -> tuple[tw.MXTensor[Any], tw.MXTensor[Any]]:
         return (
             tw.MXTensor(inputs["a"], inputs["a_scale"], "e4m3"),
             tw.MXTensor(inputs["b"], inputs["b_scale"], "e2m1", k=self.shape[2]),
         )
 
-    def run(self, inputs: Arrays) -> Array:
+    def call(self, inputs: Tensors) -> Any:
         return tw.mx_matmul(*self._operands(inputs), bias=inputs.get("bias"))
 
     def reference(self, inputs: Arrays) -> Reference:
