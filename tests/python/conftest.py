@@ -5,8 +5,9 @@ import hypothesis
 import pytest
 
 import tilewright as tw
-from backends import Backend
+from backends import GPUS, TIERS, Backend
 from tilewright import _core
+from tilewright.cli import main
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -19,22 +20,60 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 _MACHINE = _core.machine_info()
+_CUDA = [f"cuda-{tier}" for tier in TIERS]
+_NO_GPU = pytest.mark.skip(reason="needs a GPU")
 
 
-@pytest.fixture(params=["numpy", "cpu"])
+def _using(kernels):
+    """`kernels` is "numpy", "numpy-ISA", "cpu" or "cuda-TIER"."""
+    name, _, variant = kernels.partition("-")
+    if name == "cuda":
+        _core.use_tier(variant)
+        yield Backend("cuda:0")
+        _core.use_tier(GPUS[0]["tier"])
+    else:
+        _core.use_isa(variant or _MACHINE["isa"])
+        yield Backend(name)
+        _core.use_isa(_MACHINE["isa"])
+    tw.set_num_threads(0)
+    tw.synchronize()  # so that a late error is blamed on the test that caused it
+
+
+@pytest.fixture(params=["numpy", "cpu", *_CUDA])
 def kind(request):
-    """Each kind of tensor, on the default instruction set."""
-    return Backend(request.param)
+    """Each kind of tensor, the CPU's on its default instruction set."""
+    yield from _using(request.param)
 
 
-@pytest.fixture(params=[f"numpy-{isa}" for isa in _MACHINE["supported_isas"]] + ["cpu"])
+@pytest.fixture(params=[*(f"numpy-{isa}" for isa in _MACHINE["supported_isas"]), "cpu", *_CUDA])
 def backend(request):
     """Each set of kernels."""
-    name, _, isa = request.param.partition("-")
-    _core.use_isa(isa or _MACHINE["isa"])
-    yield Backend(name)
-    _core.use_isa(_MACHINE["isa"])
-    tw.set_num_threads(0)
+    yield from _using(request.param)
+
+
+@pytest.fixture(params=["numpy", *_CUDA])
+def device(request):
+    """The CPU once, and each tier of the GPU."""
+    yield from _using(request.param)
+
+
+@pytest.fixture(params=_CUDA or [pytest.param("cuda", marks=_NO_GPU)])
+def gpu(request):
+    yield from _using(request.param)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command, and returns its status, output and errors."""
+
+    def run(*arguments):
+        try:
+            status = main(list(map(str, arguments)))
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run
 
 
 @pytest.fixture

@@ -8,9 +8,6 @@ import pytest
 import formulas
 from backends import BF16
 from tilewright._compare import Tolerance, compare
-from tilewright.bench import FAMILIES
-from tilewright.bench.timing import Contest, Workload
-from tilewright.cli import main
 
 SHAPES = {
     "softmax_grad_front": "41,72",
@@ -20,18 +17,7 @@ SHAPES = {
     "scatter_mean": "50,20,7",
     "mx_matmul": "7,10,77",
 }
-
-
-@pytest.fixture
-def cli(capsys):
-    def run(*arguments):
-        try:
-            status = main(list(map(str, arguments)))
-        except SystemExit as stop:
-            status = stop.code
-        return status, *capsys.readouterr()
-
-    return run
+PLANNED = SHAPES | {"non_finite_check": "90,0,1025", "mx_quantize": "2,999", "mx_dequantize": "2,9"}
 
 
 @pytest.fixture(params=SHAPES)
@@ -55,9 +41,9 @@ def change(path, position, value):
     values.tofile(path)
 
 
-def test_check_passes_and_writes_nothing(cli, sample, tmp_path):
+def test_check_passes_and_writes_nothing(cli, device, sample, tmp_path):
     before = contents(tmp_path)
-    status, out, err = cli("check", *sample[0])
+    status, out, err = cli("check", *sample[0], *device.options)
     assert (status, err) == (0, "")
     assert re.match(r"PASS \w+: 0 of \d+ elements wrong", out)
     assert contents(tmp_path) == before
@@ -74,10 +60,10 @@ def test_one_changed_golden_value_fails_and_is_located(cli, sample, value):
     assert (report["passed"], report["wrong"], report["worst"]["position"][-1]) == (False, 1, 5)
 
 
-def test_saved_result_can_be_judged_as_another_devices(cli, sample, tmp_path):
+def test_saved_result_can_be_judged_as_another_devices(cli, device, sample, tmp_path):
     arguments, golden = sample
     saved = tmp_path / "new" / "output_z.bin"
-    assert cli("check", *arguments, "--save", saved)[0] == 0
+    assert cli("check", *arguments, *device.options, "--save", saved)[0] == 0
     assert cli("check", *arguments, "--actual", saved)[0] == 0
     change(saved, -1, lambda v: np.nan)
     assert cli("check", *arguments, "--actual", saved)[0] == 1
@@ -175,9 +161,17 @@ def test_mx_matmul_pads_a_single_row_and_reads_a_bias(cli, tmp_path):
     assert cli("check", *arguments)[0] == 0
 
 
-def test_non_finite_check_reports_the_flag(cli, tmp_path):
-    arguments = ["non_finite_check", tmp_path]
-    cli("generate", *arguments, "--shape", ",".join(["5"] * 11 + ["0"]))
+def test_a_bad_index_is_named_with_its_file(cli, device, tmp_path):
+    arguments, path = ["scatter_mean", tmp_path, "--shape", "50,20,7"], tmp_path / "input/index.bin"
+    cli("generate", *arguments)
+    np.where(np.arange(50) == 31, 7, 0).astype(np.int32).tofile(path)
+    message = f"tilewright check: {path}: scatter_mean: index[31] must be in [0, 7), got 7\n"
+    assert cli("check", *arguments, *device.options) == (2, "", message)
+
+
+def test_non_finite_check_reports_the_flag(cli, device, tmp_path):
+    cli("generate", "non_finite_check", tmp_path, "--shape", ",".join(["5"] * 11 + ["0"]))
+    arguments = ["non_finite_check", tmp_path, *device.options]
     assert cli("check", *arguments)[0] == 0
     change(tmp_path / "input_t10.bin", 3, lambda v: np.nan)
     status, out, _ = cli("check", *arguments)
@@ -203,7 +197,7 @@ def test_non_finite_check_reports_the_flag(cli, tmp_path):
 
 
 @pytest.mark.parametrize("op", SHAPES)
-def test_empty_and_16_bit_samples(cli, tmp_path, op):
+def test_empty_and_16_bit_samples(cli, device, tmp_path, op):
     dtype = [] if op == "mx_matmul" else ["--dtype", "float16"]
     for shape in (
         SHAPES[op],
@@ -211,24 +205,25 @@ def test_empty_and_16_bit_samples(cli, tmp_path, op):
         re.sub(r",\d+", ",0", SHAPES[op], count=1),
     ):
         assert cli("generate", op, tmp_path, "--shape", shape, *dtype, "--force")[0] == 0
-        assert cli("check", op, tmp_path, "--shape", shape, *dtype)[0] == 0
+        assert cli("check", op, tmp_path, "--shape", shape, *dtype, *device.options)[0] == 0
 
 
-def test_upstream_samples(cli, samples, tmp_path):
+def test_upstream_samples(cli, device, samples, tmp_path):
     folders = [path for path in samples.glob("*/*") if path.is_dir()]
     assert folders
     for folder in folders:
         op = folder.parent.name
         if op == "non_finite_check":
             dtype = folder.name.partition("_")[0].replace("f", "float")
-            assert cli("check", op, folder, "--dtype", dtype)[0] == (dtype != "bfloat16")
+            status, _, _ = cli("check", op, folder, "--dtype", dtype, *device.options)
+            assert status == (dtype != "bfloat16")
             continue
-        shape = ["--shape", ",".join(re.findall(r"\d+", folder.name))]
-        assert cli("check", op, folder, *shape)[0] == 0
+        options = ["--shape", ",".join(re.findall(r"\d+", folder.name)), *device.options]
+        assert cli("check", op, folder, *options)[0] == 0
         copy = shutil.copytree(folder, tmp_path / folder.name, copy_function=shutil.copyfile)
         (golden,) = [path for path in copy.glob("*/*.bin") if path.parent.name != "input"]
         change(golden, -1, lambda v: v + 0.02 * max(1, abs(v)))
-        assert cli("check", op, copy, *shape)[0] == 1
+        assert cli("check", op, copy, *options)[0] == 1
 
 
 @pytest.mark.parametrize(
@@ -255,21 +250,31 @@ def test_plan_of_the_upstream_sample(cli):
     assert lines[-1] == "worker 39: 24 rows, 936 to 959, in steps of 16 and 8"
 
 
-@pytest.mark.parametrize(
-    ("op", "shape"),
-    [
-        *SHAPES.items(),
-        ("non_finite_check", "90,0,1025"),
-        ("mx_quantize", "2,999"),
-        ("mx_dequantize", "2,9"),
-    ],
-)
+@pytest.mark.parametrize(("op", "shape"), PLANNED.items())
 def test_every_plan_prints(cli, op, shape):
     arguments = ["plan", op, "--shape", shape, "--workers", 5, "--fast-memory", 20000]
     plan = json.loads(cli(*arguments, "--json")[1])
     assert sum(share["count"] for share in plan["shares"]) == plan["units"] > 0
     assert 0 < plan["tile_bytes"] <= 20000
     assert cli(*arguments)[1].count("\nworker ") == plan["workers"]
+
+
+@pytest.mark.parametrize(("op", "shape"), PLANNED.items())
+def test_every_cuda_plan_prints_with_or_without_a_gpu(cli, op, shape):
+    arguments = ["plan", op, "--shape", shape, "--device", "cuda"]
+    plan = json.loads(cli(*arguments, "--json")[1])
+    status, out, _ = cli(*arguments)
+    assert (status, plan["op"], plan["gpu"] in out) == (0, op, True)
+    assert plan["launches"]
+    for launch in plan["launches"]:
+        assert launch["kernel"] in out
+
+
+def test_a_cuda_plan_is_for_the_gpu_that_the_options_describe(cli):
+    options = ["--device", "cuda", "--workers", 57, "--fast-memory", 101376, "--json"]
+    plan = json.loads(cli("plan", "mx_matmul", "--shape", "512,4096,4096", *options)[1])
+    assert re.search(r"\b57\b.*\b101376\b", plan["gpu"])
+    assert max(launch["shared_bytes"] for launch in plan["launches"]) <= 101376
 
 
 @pytest.mark.parametrize(
@@ -282,6 +287,9 @@ def test_every_plan_prints(cli, op, shape):
         ("plan mx_matmul --shape 99999999,99999999,99999999", "less than 2^56"),
         ("plan mx_matmul --shape 1,1,1 --dtype float16", "got --dtype float16"),
         ("plan softmax --shape 9,9", "invalid choice: 'softmax'"),
+        ("demo --device gpu", "--device: must be cpu, cuda or cuda:N, got 'gpu'"),
+        ("demo --device cuda:-1", "--device: must be cpu, cuda or cuda:N"),
+        ("bench calls --device cuda", "FAMILY must be one of softmax, finite, mhc, scatter, mx"),
         ("check mhc_post nowhere", "--shape must be T,n,D, got none"),
         ("check non_finite_check nowhere", "nowhere"),
         ("generate softmax_grad nowhere --shape 99999999,99999999", "not enough memory"),
@@ -294,29 +302,8 @@ def test_bad_usage_exits_2(cli, arguments, message):
     assert message in err
 
 
-def test_demo_and_info_as_json(cli):
-    status, out, _ = cli("demo", "--json")
-    assert status == 0
-    assert [row["passed"] for row in json.loads(out)["operators"]] == [True] * 7
-    info = json.loads(cli("info", "--json")[1])
-    assert info["isa"] in info["supported_isas"]
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_bench_checks_what_it_times(cli, monkeypatch, family):
-    monkeypatch.setattr("tilewright.bench.timing.ROUNDS", 1)
-    monkeypatch.setitem(FAMILIES, family, FAMILIES[family][-1:])
-    status, out, err = cli("bench", family, "--no-compile", "--json")
-    (row,) = json.loads(out)["rows"]
-    assert (status, row["correct"], row["failed_peers"]) == (0, True, {})
-    assert err.strip() == f"1/1 {row['workload']}"
-    assert family == "calls" or (row["speedups"] and row["share_of_ceiling"])
-
-
-def test_bench_shows_a_wrong_result_and_a_failing_peer(cli, monkeypatch):
-    contest = Contest([dict], lambda: False, peers={"broken": [lambda: 1 / 0]})
-    monkeypatch.setitem(FAMILIES, "calls", [Workload("[red]", lambda env: contest)])
-    status, out, _ = cli("bench", "calls")
-    assert status == 1
-    assert "[red] WRONG RESULT" in out
-    assert "broken failed: ZeroDivisionError" in out
+def test_demo_as_json(cli, device):
+    status, out, _ = cli("demo", "--json", *device.options)
+    report = json.loads(out)
+    assert (status, report["machine"]["gpu"] is not None) == (0, device.is_gpu)
+    assert [row["passed"] for row in report["operators"]] == [True] * 7

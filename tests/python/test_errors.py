@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import tilewright as tw
+from backends import finish
 
 
 def mx(t, rows, k, format="e2m1"):
@@ -120,7 +121,7 @@ def test_message_and_nothing_written(kind, call, error, message):
         return made[-1]
 
     with pytest.raises(error, match=f"^{re.escape(message)}$"):
-        call(ones)
+        finish(lambda: call(ones))
     assert all((kind.get(tensor) == 1).all() for tensor in made)
 
 

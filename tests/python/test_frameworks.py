@@ -1,8 +1,5 @@
 """Tensors as users really pass them."""
 
-import os
-import subprocess
-import sys
 import tracemalloc
 
 import numpy as np
@@ -12,6 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import tilewright as tw
 from backends import BF16, normal
+from processes import run_python
 
 # Each takes a way to present an array, and passes every one of its tensors through it.
 OPERATORS = {
@@ -155,11 +153,6 @@ def test_arrays_are_not_copied():
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < dy.nbytes / 100
-
-
-def run_python(code, **environment):
-    command = [sys.executable, "-c", code]
-    return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
 
 
 def test_it_works_without_pytorch():

@@ -8,7 +8,17 @@ from hypothesis import given
 
 import formulas
 import tilewright as tw
-from backends import BF16, FLOATS, assert_close, normal, random_shape, seeds
+from backends import (
+    BF16,
+    FLOATS,
+    SUM_ERROR,
+    Backend,
+    assert_close,
+    normal,
+    product_error,
+    random_shape,
+    seeds,
+)
 
 FORMATS = list(formulas.ELEMENTS)
 ROUNDINGS = ["floor", "ceil", "rceil", "even"]
@@ -64,10 +74,11 @@ def test_matmul_on_random_shapes_strides_and_dtypes(backend, random):
     bias, dtype = normal(random, n, FLOATS[random.integers(3)]), FLOATS[random.integers(3)]
 
     got = backend.on_any_threads(lambda: tw.mx_matmul(a, b))
-    assert_close(got, *formulas.matmul(a_values, b_values), np.float32)
+    error = product_error(k) if backend.is_gpu else SUM_ERROR
+    assert_close(got, *formulas.matmul(a_values, b_values), np.float32, error)
     out = backend.poisoned((*rows, n), dtype, random)
     assert tw.mx_matmul(a, b, bias=backend.strided(bias, random), out=out) is out
-    assert_close(backend.get(out), *formulas.matmul(a_values, b_values, bias), dtype)
+    assert_close(backend.get(out), *formulas.matmul(a_values, b_values, bias), dtype, error)
 
 
 def test_fast_stays_within_a_hundredth(backend):
@@ -181,3 +192,49 @@ def test_mx_tensor_wraps_without_copying_and_pickles():
     assert t.scale is scale
     assert repr(t) == "MXTensor(format='e2m1', shape=(2, 5))"
     assert tw.mx_dequantize(pickle.loads(pickle.dumps(t))).tolist() == [[1] * 5] * 2
+
+
+def reversed_in_memory(array):
+    return np.flip(np.flip(array).copy())
+
+
+def read_only(array):
+    return np.frombuffer(array.tobytes(), array.dtype).reshape(array.shape)
+
+
+@pytest.mark.parametrize("present", [np.asarray, reversed_in_memory, read_only, np.asfortranarray])
+@pytest.mark.parametrize(
+    ("format", "k", "data_dtype", "scale_dtype"),
+    [
+        ("e2m1", 77, np.uint8, np.uint8),
+        ("e2m1", 1, np.int8, np.int8),
+        ("e2m1", 0, np.uint8, np.uint8),
+        ("e4m3", 40, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e8m0fnu),
+        ("e5m2", 32, ml_dtypes.float8_e5m2, np.uint8),
+    ],
+)
+def test_to_makes_tensors_of_any_arrays(device, present, format, k, data_dtype, scale_dtype):
+    target = device if device.is_gpu else Backend("cpu")
+    parts = formulas.mx_quantize(normal(np.random.default_rng(0), (3, k), "f"), format, "floor")
+    data, scale = present(parts[0].view(data_dtype)), present(parts[1].view(scale_dtype))
+    moved = tw.MXTensor(data, scale, format, k=k).to(target.name)
+    assert (moved.format, moved.shape) == (format, (3, k))
+    assert (target.get(moved.data).dtype, target.get(moved.scale).dtype) == (
+        data_dtype,
+        scale_dtype,
+    )
+    want = formulas.mx_dequantize(*parts, format, k).tolist()
+    assert target.list(tw.mx_dequantize(moved)) == want
+    assert Backend("cpu").list(tw.mx_dequantize(moved.to("cpu"))) == want
+
+
+def test_to_keeps_pytorchs_dtypes_and_copies_only_between_devices(device):
+    target = device if device.is_gpu else Backend("cpu")
+    codes = np.random.default_rng(0).integers(0, 256, (3, 32), np.uint8)
+    data = torch.from_numpy(codes).view(torch.float4_e2m1fn_x2)[:, ::2]
+    scale = torch.ones(1, 1, dtype=torch.float8_e8m0fnu).expand(3, 1)
+    moved = tw.MXTensor(data, scale, "e2m1").to(torch.device(target.name))
+    assert (moved.data.dtype, moved.scale.dtype) == (data.dtype, scale.dtype)
+    want = formulas.mx_dequantize(codes[:, ::2], np.full((3, 1), 127, np.uint8), "e2m1", 32)
+    assert target.list(tw.mx_dequantize(moved)) == want.tolist()
+    assert moved.to(target.name).data.data_ptr() == moved.data.data_ptr()

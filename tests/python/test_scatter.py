@@ -5,7 +5,7 @@ from hypothesis import given
 
 import formulas
 import tilewright as tw
-from backends import BF16, FLOATS, assert_close, normal, random_shape, seeds
+from backends import BF16, FLOATS, assert_close, finish, normal, random_shape, seeds
 
 
 @given(random=seeds)
@@ -90,5 +90,5 @@ def test_out_joins_the_sum_but_not_the_count_and_sets_the_size(backend):
 def test_a_bad_index_can_be_caught_and_the_next_call_works(backend, index, dim_size, message):
     src = backend.put([1, 2], "f")
     with pytest.raises(IndexError, match=f"^scatter_mean: {message}$"):
-        tw.scatter_mean(src, backend.put(index), dim_size=dim_size)
+        finish(lambda: tw.scatter_mean(src, backend.put(index), dim_size=dim_size))
     assert backend.list(tw.scatter_mean(src, backend.put([1, 1]))) == [0, 1.5]
