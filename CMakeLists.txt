@@ -18,6 +18,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 include(GNUInstallDirs)
 include(cmake/instruction_sets.cmake)
+include(cmake/cuda.cmake)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 # What everything that sees src/ is compiled with. Contraction is off so that an element gets the
@@ -30,16 +31,42 @@ target_compile_options(tilewright_internal INTERFACE
 target_link_libraries(tilewright_internal INTERFACE tilewright_isa_list)
 
 # An operator's folder is found, not listed. `.simd.cc` files are compiled once per instruction set.
-file(GLOB sources CONFIGURE_DEPENDS src/core/*.cc src/cpu/*.cc src/ops/*/*.cc src/ops/*/cpu/*.cc)
-set(simd_sources ${sources})
-list(FILTER simd_sources INCLUDE REGEX "\\.simd\\.cc$")
-list(FILTER sources EXCLUDE REGEX "\\.simd\\.cc$|/cpu/detect\\.cc$")
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} src/*.cc src/*.cu)
+list(FILTER sources EXCLUDE REGEX "^src/python/|^src/cpu/detect\\.cc$")
+function(take_sources name pattern)
+  set(taken ${sources})
+  list(FILTER taken INCLUDE REGEX ${pattern})
+  list(FILTER sources EXCLUDE REGEX ${pattern})
+  list(TRANSFORM taken PREPEND ${PROJECT_SOURCE_DIR}/)
+  set(${name} ${taken} PARENT_SCOPE)
+  set(sources ${sources} PARENT_SCOPE)
+endfunction()
+take_sources(simd_sources "\\.simd\\.cc$")
+take_sources(cuda_kernel_sources "\\.cu$")
+take_sources(pure_sources "/(plan|reference|format)\\.cc$")
+take_sources(dispatch_sources "^src/ops/[^/]+/[^/]+$|/checks\\.cc$|/cuda/devices\\.cc$")
+take_sources(cuda_host_sources "/cuda/")
 
-add_library(tilewright_common OBJECT ${sources})
+add_library(tilewright_common OBJECT ${sources} ${pure_sources})
 target_link_libraries(tilewright_common PRIVATE tilewright_internal OpenMP::OpenMP_CXX)
 
-add_library(tilewright src/cpu/detect.cc $<TARGET_OBJECTS:tilewright_common>)
+# The code that chooses a back end, and the GPU's if there is one.
+function(tilewright_add_dispatch target with_cuda)
+  add_library(${target} OBJECT ${dispatch_sources})
+  target_link_libraries(${target} PRIVATE tilewright_internal)
+  if(with_cuda)
+    target_sources(${target} PRIVATE ${cuda_host_sources})
+    target_compile_definitions(${target} PUBLIC TILEWRIGHT_CUDA)
+  endif()
+endfunction()
+tilewright_add_dispatch(tilewright_dispatch ${TILEWRIGHT_CUDA})
+
+add_library(tilewright src/cpu/detect.cc
+  $<TARGET_OBJECTS:tilewright_common> $<TARGET_OBJECTS:tilewright_dispatch>)
 add_library(tilewright::tilewright ALIAS tilewright)
+if(TILEWRIGHT_CUDA)
+  tilewright_add_cuda_kernels(tilewright ${cuda_kernel_sources})
+endif()
 foreach(isa IN LISTS TILEWRIGHT_ISAS)
   tilewright_add_kernels(tilewright_${isa} ${isa} ${simd_sources})
   target_compile_options(tilewright_${isa} PRIVATE ${TILEWRIGHT_FLAGS_${isa}})

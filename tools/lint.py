@@ -13,7 +13,7 @@ CXX_FILES = sorted(
     str(path)
     for folder in ("include", "src", "tests", "examples")
     for path in (ROOT / folder).rglob("*")
-    if path.suffix in (".h", ".cc")
+    if path.suffix in (".h", ".cc", ".cuh", ".cu")
 )
 PYTHON_FOLDERS = ["python", "tests", "tools"]
 
@@ -33,6 +33,8 @@ def tidy_commands() -> list[list[str]]:
     builds: dict[str, list[list[str]]] = {}
     for folder in ("test", "python"):
         for entry in json.loads((ROOT / "build" / folder / "compile_commands.json").read_text()):
+            if "nvcc" in entry["command"]:
+                continue  # kernels are seen through the host stand-in; nvcc's warnings cover the rest
             if entry["file"] in CXX_FILES and (folder == "test" or "src/python" in entry["file"]):
                 builds.setdefault(entry["file"], []).append(shlex.split(entry["command"])[1:])
     return [

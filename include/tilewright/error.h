@@ -28,4 +28,10 @@ class IndexError : public Error {
   using Error::Error;
 };
 
+/// There is no usable GPU, or CUDA refused a call.
+class DeviceError : public Error {
+ public:
+  using Error::Error;
+};
+
 }  // namespace tilewright

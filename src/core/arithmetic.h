@@ -12,6 +12,10 @@ constexpr int64_t ceil_div(int64_t value, int64_t unit) { return (value + unit -
 constexpr int64_t round_up(int64_t value, int64_t unit) { return ceil_div(value, unit) * unit; }
 constexpr int64_t round_down(int64_t value, int64_t unit) { return value / unit * unit; }
 
+inline bool is_aligned(const void* address, int64_t bytes) {
+  return reinterpret_cast<std::intptr_t>(address) % bytes == 0;
+}
+
 /// sizeof, signed like every other size here.
 template <class T>
 inline constexpr int64_t bytes_of = sizeof(T);

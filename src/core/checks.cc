@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/build.h"
 #include "core/overlap.h"
 
 namespace tilewright {
@@ -36,8 +37,9 @@ void Checks::on_common_device(const Argument& argument) {
   if (!first_) {
     first_ = argument.name;
     device_ = argument->device;
-    if (device_.kind != DeviceKind::cpu) {
-      fail(argument.name, " must be on cpu, since this build has no GPU back end, got ", device_);
+    if (is_gpu(device_) && !has_cuda) {
+      fail<DeviceError>(argument.name,
+                        " must be on cpu, since tilewright was built without CUDA, got ", device_);
     }
   } else if (argument->device != device_) {
     fail(argument.name, " must be on ", device_, " like ", *first_, ", got ", argument->device);
@@ -87,6 +89,10 @@ int Checks::axis(int64_t dim, const Argument& argument) const {
                      argument->shape, ", got ", dim);
   }
   return static_cast<int>(dim < 0 ? dim + rank : dim);
+}
+
+void Checks::bad_index(const Dims& position, int64_t value, int64_t limit) const {
+  fail<IndexError>("index", position, " must be in [0, ", limit, "), got ", value);
 }
 
 void Checks::separate(const Argument& out, const Argument& input) const {

@@ -91,6 +91,13 @@ void coalesce(Dims& shape, Dims& strides) {
   strides = merged_strides;
 }
 
+TensorView unbroadcast(TensorView view) {
+  for (int axis = 0; axis < view.rank(); ++axis) {
+    if (view.strides[axis] == 0 && view.shape[axis] > 1) view.shape[axis] = 1;
+  }
+  return view;
+}
+
 TensorView in_memory_order(const TensorView& view) {
   if (is_dense(view)) return {view.data, view.dtype, {element_count(view)}, view.device};
   TensorView result = permuted(view, axes_by_stride(view.strides));

@@ -45,6 +45,9 @@ void coalesce(Dims& shape, Dims& strides);
 /// broadcast axes are gone.
 TensorView in_memory_order(const TensorView& view);
 
+/// Keeps only the first position along each broadcast axis.
+TensorView unbroadcast(TensorView view);
+
 template <class Void>
 Void* advanced(Void* address, int64_t bytes) {
   using Byte = std::conditional_t<std::is_const_v<Void>, const std::byte, std::byte>;

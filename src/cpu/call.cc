@@ -41,7 +41,7 @@ void advise_huge_pages([[maybe_unused]] void* address, [[maybe_unused]] int64_t 
 }
 
 Call::Call(const Context& context)
-    : machine_(machine()), threads_(thread_count(context)), scratch_(resource_of(context)) {}
+    : Staging(resource_of(context)), machine_(machine()), threads_(thread_count(context)) {}
 
 Hardware Call::hardware(int64_t bytes) const {
   return {std::clamp<int64_t>(bytes / machine_.bytes_per_worker, 1, threads_),
@@ -52,48 +52,8 @@ bool Call::should_stream(const Output& out) const {
   return byte_count(out.view) >= machine_.streaming_bytes;
 }
 
-MutableTensorView Call::take_tensor(DType dtype, const Dims& shape) {
-  return {scratch_.take<std::byte>(product(shape), size_of(dtype)), dtype, shape};
-}
-
 void Call::copy(const TensorView& from, const MutableTensorView& to) const {
   copy_strided(from, to, hardware(2 * byte_count(from)).workers);
-}
-
-TensorView Call::input(const TensorView& view, int dense_axes) {
-  if (element_count(view) == 0) {  // it may be null, and its rows must still have addresses
-    TensorView empty(&machine_, view.dtype, view.shape);
-    for (int axis = 0; axis < view.rank(); ++axis) empty.strides[axis] = 0;
-    return empty;
-  }
-  if (has_dense_tail(view, dense_axes)) return view;
-
-  // Leading axes that are broadcast stay so: the gradient of a sum costs one row, not a tensor.
-  const auto is_broadcast = [&](int axis) {
-    return axis < view.rank() - dense_axes && view.strides[axis] == 0;
-  };
-  TensorView distinct = view;
-  for (int axis = 0; axis < view.rank(); ++axis) {
-    if (is_broadcast(axis)) distinct.shape[axis] = 1;
-  }
-  MutableTensorView dense = take_tensor(view.dtype, distinct.shape);
-  copy(distinct, dense);
-  dense.shape = view.shape;
-  for (int axis = 0; axis < view.rank(); ++axis) {
-    if (is_broadcast(axis)) dense.strides[axis] = 0;
-  }
-  return dense;
-}
-
-Output Call::output(const MutableTensorView& view, int dense_axes, bool keep) {
-  if (has_dense_tail(view, dense_axes)) return {view, std::nullopt};
-  const MutableTensorView stand_in = take_tensor(view.dtype, view.shape);
-  if (keep) copy(view, stand_in);
-  return {stand_in, view};
-}
-
-void Call::finish(const Output& output) const {
-  if (output.destination) copy(output.view, *output.destination);
 }
 
 }  // namespace tilewright::cpu

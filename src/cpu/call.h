@@ -1,23 +1,14 @@
 // The CPU's side of one operator call: its kernels, workers and temporary memory.
 #pragma once
 
-#include <optional>
-
 #include "core/plan.h"
-#include "core/scratch.h"
+#include "core/staging.h"
 #include "cpu/machine.h"
 #include "cpu/parallel.h"
 #include "tilewright/context.h"
 #include "tilewright/tensor.h"
 
 namespace tilewright::cpu {
-
-/// An output in the layout that a kernel needs.
-struct Output {
-  MutableTensorView view;  ///< Where the kernel writes.
-  std::optional<MutableTensorView>
-      destination;  ///< The caller's tensor, if `view` stands in for it.
-};
 
 template <class T>
 struct WorkerBuffers {
@@ -27,7 +18,7 @@ struct WorkerBuffers {
   T* operator[](int64_t worker) const { return first + (worker * stride); }
 };
 
-class Call {
+class Call final : public Staging {
  public:
   explicit Call(const Context& context);
 
@@ -42,32 +33,19 @@ class Call {
   /// Whether a kernel should write `out`, which it does not also read, with streaming stores.
   bool should_stream(const Output& out) const;
 
-  Scratch& scratch() { return scratch_; }
-
   /// Room for `count` values for each worker. They lie pages apart, or one core's prefetcher would
   /// keep taking the lines that the next core writes.
   template <class T>
   WorkerBuffers<T> worker_buffers(int64_t count, int64_t workers) {
     const int64_t stride = workers > 1 ? round_up(count, 64) + (8192 / bytes_of<T>) : count;
-    return {scratch_.take<T>(stride, workers), stride};
+    return {scratch().take<T>(stride, workers), stride};
   }
 
-  /// `view`, or a copy of it if its last `dense_axes` axes are not row-major without gaps.
-  TensorView input(const TensorView& view, int dense_axes);
-
-  /// The same for an output, which `finish` must then see. `keep` copies its values to the
-  /// stand-in.
-  Output output(const MutableTensorView& view, int dense_axes, bool keep = false);
-
-  void finish(const Output& output) const;
-
  private:
-  MutableTensorView take_tensor(DType dtype, const Dims& shape);
-  void copy(const TensorView& from, const MutableTensorView& to) const;
+  void copy(const TensorView& from, const MutableTensorView& to) const override;
 
   const Machine& machine_;
   int threads_;
-  Scratch scratch_;
 };
 
 /// Asks for huge pages under fresh memory, which makes its first write several times faster.

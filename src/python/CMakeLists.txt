@@ -7,5 +7,6 @@ target_link_libraries(_core PRIVATE tilewright tilewright_internal)
 target_compile_definitions(_core PRIVATE
   TILEWRIGHT_VERSION="${PROJECT_VERSION}"
   TILEWRIGHT_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
+target_compile_definitions(_core PRIVATE $<$<BOOL:${TILEWRIGHT_CUDA}>:TILEWRIGHT_CUDA>)
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
 install(TARGETS _core LIBRARY DESTINATION tilewright)

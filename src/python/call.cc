@@ -18,6 +18,17 @@ MutableTensorView as_mutable(const TensorView& view) {
 
 }  // namespace
 
+void* TorchMemory::do_allocate(std::size_t bytes, std::size_t /*alignment*/) {
+  const nb::gil_scoped_acquire gil;
+  TensorView view;
+  const Dims shape{static_cast<int64_t>(bytes)};
+  if (!view_torch_tensor(tensors_.emplace_back(empty_like(op_, like_, shape, DType::uint8)),
+                         view)) {
+    throw std::bad_alloc();
+  }
+  return as_mutable(view).data;
+}
+
 bool Call::needs_adapter(nb::handle tensor) {
   if (!recording_) recording_ = torch_is_recording();
   if (*recording_) return true;
@@ -28,7 +39,13 @@ bool Call::needs_adapter(nb::handle tensor) {
 bool Call::try_view(nb::handle object, bool writable, TensorView& view) {
   if (is_numpy_array(object)) return view_numpy_array(object, writable, view);
   if (!is_torch_tensor(object) || !view_torch_tensor(object, view)) return false;
-  if (!first_tensor_.is_valid()) first_tensor_ = object;
+  if (!first_tensor_.is_valid()) {
+    first_tensor_ = object;
+    if (view.device.kind == DeviceKind::cuda) {
+      context_.stream = current_torch_stream(view.device.index);
+      context_.scratch = &gpu_memory_.emplace(op_, object);
+    }
+  }
   if (writable) written_tensor_ = object;
   return true;
 }

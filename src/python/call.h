@@ -2,6 +2,7 @@
 #pragma once
 
 #include <initializer_list>
+#include <memory_resource>
 #include <optional>
 #include <string_view>
 #include <utility>
@@ -12,6 +13,21 @@
 #include "tilewright/context.h"
 
 namespace tilewright::python {
+
+/// Scratch memory on a GPU from PyTorch's allocator, which knows the stream and any graph capture.
+class TorchMemory final : public std::pmr::memory_resource {
+ public:
+  TorchMemory(const char* op, nb::handle like) : op_(op), like_(like) {}
+
+ private:
+  void* do_allocate(std::size_t bytes, std::size_t alignment) override;
+  void do_deallocate(void*, std::size_t, std::size_t) override {}  // with `tensors_`, under the GIL
+  bool do_is_equal(const memory_resource& other) const noexcept override { return this == &other; }
+
+  const char* op_;
+  nb::handle like_;
+  std::vector<nb::object> tensors_;
+};
 
 class Call {
  public:
@@ -41,15 +57,18 @@ class Call {
 
   /// Calls `body(context)` without the GIL.
   template <class Body>
+  auto unlocked(Body body) const {
+    const nb::gil_scoped_release release;
+    return body(context_);
+  }
+
+  /// The same for the step that writes the result.
+  template <class Body>
   void run(Body body) {
-    {
-      const nb::gil_scoped_release release;
-      body(context_);
-    }
+    unlocked(body);
     if (written_tensor_.is_valid()) bump_version(written_tensor_);
   }
 
-  const Context& context() const { return context_; }
   const Checks& check() const { return check_; }
 
   int64_t integer(const char* name, nb::handle object, int bits = 64) const;
@@ -79,6 +98,7 @@ class Call {
   Checks check_;
   Gradients gradients_;
   Context context_;
+  std::optional<TorchMemory> gpu_memory_;
   std::optional<bool> recording_;
   nb::handle first_tensor_;
   nb::handle written_tensor_;

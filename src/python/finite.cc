@@ -2,6 +2,7 @@
 
 #include <nanobind/stl/vector.h>
 
+#include "ops/finite/cuda/plan.h"
 #include "ops/finite/finite.h"
 #include "ops/finite/plan.h"
 #include "python/exports.h"
@@ -29,8 +30,15 @@ nb::object run(const nb::tuple& tensors) {
   return out.object;
 }
 
+nb::dict cuda_plan(std::vector<int64_t> bytes, Override multiprocessors, Override shared_memory) {
+  std::erase(bytes, 0);
+  return to_python(finite::make_cuda_plan(bytes).summary(),
+                   gpu_to_plan_for(multiprocessors, shared_memory));
+}
+
 const Exports exports([](nb::module_& module) {
   module.def("non_finite_check", run);
+  define_operator(module, "non_finite_check_cuda_plan", cuda_plan);
   module.def("non_finite_check_reference", [](const nb::tuple& tensors) {
     Call call(finite::op_name);
     return finite::reference(views_of(call, tensors));

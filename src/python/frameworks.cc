@@ -148,6 +148,12 @@ bool view_torch_tensor(nb::handle tensor, TensorView& view) {
   return true;
 }
 
+void* current_torch_stream(int device) {
+  void* stream = nullptr;
+  if (torch.table->current_stream(dlpack::cuda, device, &stream) != 0) throw nb::python_error();
+  return stream;
+}
+
 void prefetch_metadata(nb::handle object) {
   if (!is_torch_tensor(object)) return;
   // The first field points at the tensor's metadata. If that ever changes, this merely stops

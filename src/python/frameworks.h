@@ -34,6 +34,9 @@ void load_torch();
 bool is_torch_tensor(nb::handle object);
 bool view_torch_tensor(nb::handle tensor, TensorView& view);
 
+/// The `cudaStream_t` on which PyTorch would now launch for that GPU.
+void* current_torch_stream(int device);
+
 /// Starts fetching what a view of `object` will read. In a long list, those misses are most of the
 /// cost.
 void prefetch_metadata(nb::handle object);

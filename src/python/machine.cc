@@ -1,7 +1,9 @@
 #include "cpu/machine.h"
 
+#include "core/build.h"
 #include "cpu/ceiling.h"
 #include "cpu/parallel.h"
+#include "cuda/call.h"
 #include "python/exports.h"
 
 namespace tilewright::python {
@@ -22,7 +24,14 @@ nb::dict machine_info() {
 }
 
 int read_bytes(nb::handle data) {
-  const TensorView view = Call("plain_read").input("data", data);
+  Call call("plain_read");
+  const TensorView view = call.input("data", data);
+  if (is_gpu(view.device)) {
+    if constexpr (has_cuda) {
+      call.run([&](const Context& context) { cuda::plain_read(view, nullptr, context); });
+    }
+    return 0;
+  }
   return cpu::plain_read(view.data, byte_count(view));
 }
 

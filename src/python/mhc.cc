@@ -1,5 +1,6 @@
 #include "tilewright/mhc.h"
 
+#include "ops/mhc/cuda/plan.h"
 #include "ops/mhc/plan.h"
 #include "python/exports.h"
 
@@ -37,10 +38,17 @@ nb::dict plan(int64_t tokens, int64_t streams, int64_t width, const std::string&
           .summary(mhc::op_name, "token"));
 }
 
+nb::dict cuda_plan(int64_t tokens, int64_t streams, int64_t width, const std::string& dtype,
+                   Override multiprocessors, Override shared_memory) {
+  return to_python(mhc::make_cuda_plan({tokens, streams, width}, dtype_from(dtype)).summary(),
+                   gpu_to_plan_for(multiprocessors, shared_memory));
+}
+
 const Exports exports([](nb::module_& module) {
   define_operator(module, "mhc_post", run);
   define_operator(module, "mhc_post_reference", run_reference);
   module.def("mhc_post_plan", plan);
+  define_operator(module, "mhc_post_cuda_plan", cuda_plan);
 });
 
 }  // namespace

@@ -20,6 +20,8 @@ void translate_errors(const std::exception_ptr& thrown, void* /*payload*/) {
     raise(PyExc_IndexError, error);
   } catch (const ValueError& error) {
     raise(PyExc_ValueError, error);
+  } catch (const DeviceError& error) {
+    raise(PyExc_RuntimeError, error);
   }
 }
 

@@ -1,3 +1,4 @@
+#include "ops/mx/cuda/plan.h"
 #include "ops/mx/plan.h"
 #include "python/exports.h"
 
@@ -113,6 +114,19 @@ nb::dict conversion_plan(int64_t rows, int64_t k, const std::string& dtype, int6
       make_conversion_plan(op, rows, k, dtype_from(dtype), {workers, fast_memory}).summary(op));
 }
 
+template <const char* const& op>
+nb::dict conversion_cuda_plan(int64_t rows, int64_t k, const std::string& /*dtype*/,
+                              Override multiprocessors, Override shared_memory) {
+  return to_python(make_cuda_conversion_plan(op, rows, k).summary(),
+                   gpu_to_plan_for(multiprocessors, shared_memory));
+}
+
+nb::dict matmul_cuda_plan(int64_t m, int64_t n, int64_t k, Override multiprocessors,
+                          Override shared_memory) {
+  const cuda::Gpu gpu = gpu_to_plan_for(multiprocessors, shared_memory);
+  return to_python(make_cuda_matmul_plan({.shape = {m, n, k}}, gpu).summary(), gpu);
+}
+
 const Exports exports([](nb::module_& module) {
   module.def("mx_check", check_parts);
   define_operator(module, "mx_quantize", quantize);
@@ -122,6 +136,9 @@ const Exports exports([](nb::module_& module) {
   module.def("mx_quantize_reference", run_quantize_reference);
   module.def("mx_quantize_plan", conversion_plan<quantize_name>);
   module.def("mx_dequantize_plan", conversion_plan<dequantize_name>);
+  define_operator(module, "mx_quantize_cuda_plan", conversion_cuda_plan<quantize_name>);
+  define_operator(module, "mx_dequantize_cuda_plan", conversion_cuda_plan<dequantize_name>);
+  define_operator(module, "mx_matmul_cuda_plan", matmul_cuda_plan);
   module.def("mx_matmul_plan",
              [](int64_t m, int64_t n, int64_t k, int64_t workers, int64_t fast_memory) {
                return to_python(make_matmul_plan({m, n, k}, {workers, fast_memory}).summary());

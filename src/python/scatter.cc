@@ -1,3 +1,4 @@
+#include "ops/scatter/cuda/plan.h"
 #include "ops/scatter/plan.h"
 #include "python/exports.h"
 
@@ -24,7 +25,10 @@ nb::object run_mean(nb::handle src_object, nb::handle index_object, nb::handle d
   const Call::Output out = call.output(out_object, [&] {
     const auto size =
         dim_size.is_none() ? std::nullopt : std::optional(call.integer("dim_size", dim_size));
-    return mean_result_spec(src, index, dim, size, call.context());
+    const auto spec = [&](const Context& context) {
+      return mean_result_spec(src, index, dim, size, context);
+    };
+    return size ? spec({}) : call.unlocked(spec);  // which reads the index, and may wait for a GPU
   });
   const ScatterOptions options{.include_out = !out_object.is_none(),
                                .deterministic = static_cast<bool>(nb::bool_(deterministic))};
@@ -63,6 +67,20 @@ nb::dict mean_plan(int64_t rows, int64_t cols, int64_t segments, const std::stri
                        .summary());
 }
 
+nb::dict div_cuda_plan(int64_t rows, int64_t cols, const std::string& dtype,
+                       Override multiprocessors, Override shared_memory) {
+  return to_python(make_cuda_div_plan(rows, cols, dtype_from(dtype)).summary(),
+                   gpu_to_plan_for(multiprocessors, shared_memory));
+}
+
+nb::dict mean_cuda_plan(int64_t rows, int64_t cols, int64_t segments, const std::string& dtype,
+                        Override multiprocessors, Override shared_memory) {
+  return to_python(
+      make_cuda_mean_plan({1, rows, cols, segments}, 1, dtype_from(dtype), /*deterministic=*/true)
+          .summary(),
+      gpu_to_plan_for(multiprocessors, shared_memory));
+}
+
 const Exports exports([](nb::module_& module) {
   define_operator(module, "scatter_mean_div", run_div);
   define_operator(module, "scatter_mean", run_mean);
@@ -70,6 +88,8 @@ const Exports exports([](nb::module_& module) {
   module.def("scatter_mean_reference", run_mean_reference);
   module.def("scatter_mean_div_plan", div_plan);
   module.def("scatter_mean_plan", mean_plan);
+  define_operator(module, "scatter_mean_div_cuda_plan", div_cuda_plan);
+  define_operator(module, "scatter_mean_cuda_plan", mean_cuda_plan);
 });
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include "tilewright/softmax.h"
 
+#include "ops/softmax/cuda/plan.h"
 #include "ops/softmax/plan.h"
 #include "python/exports.h"
 
@@ -38,6 +39,14 @@ nb::dict plan(int64_t rows, int64_t cols, const std::string& dtype, int64_t work
                        .summary(op_name(result)));
 }
 
+template <Result result>
+nb::dict cuda_plan(int64_t rows, int64_t cols, const std::string& dtype, Override multiprocessors,
+                   Override shared_memory) {
+  const cuda::Gpu gpu = gpu_to_plan_for(multiprocessors, shared_memory);
+  return to_python(make_cuda_plan(result, {rows, cols, 1}, dtype_from(dtype), gpu).summary(result),
+                   gpu);
+}
+
 const Exports exports([](nb::module_& module) {
   define_operator(module, "softmax_grad_front", run<Result::front>);
   define_operator(module, "softmax_grad", run<Result::gradient>);
@@ -45,6 +54,8 @@ const Exports exports([](nb::module_& module) {
   module.def("softmax_grad_reference", run_reference<Result::gradient>);
   module.def("softmax_grad_front_plan", plan<Result::front>);
   module.def("softmax_grad_plan", plan<Result::gradient>);
+  define_operator(module, "softmax_grad_front_cuda_plan", cuda_plan<Result::front>);
+  define_operator(module, "softmax_grad_cuda_plan", cuda_plan<Result::gradient>);
 });
 
 }  // namespace

@@ -16,11 +16,47 @@ add_executable(tilewright_tests)
 target_link_libraries(tilewright_tests PRIVATE test_objects tilewright)
 add_test(NAME native COMMAND tilewright_tests)
 
+if(TILEWRIGHT_CUDA)
+  target_sources(tilewright_tests PRIVATE gpu_memory.cc)
+  target_link_libraries(tilewright_tests PRIVATE CUDA::cudart_static)
+
+  # nvcc's account of each kernel is kept beside its object, and judged by a test.
+  target_compile_options(tilewright_cuda PRIVATE --resource-usage)
+  set_target_properties(tilewright_cuda PROPERTIES CUDA_COMPILER_LAUNCHER
+    "${CMAKE_COMMAND};-P;${CMAKE_CURRENT_SOURCE_DIR}/keep_resources.cmake;--")
+  add_test(NAME spills COMMAND ${CMAKE_COMMAND} "-DOBJECTS=$<TARGET_OBJECTS:tilewright_cuda>"
+    -P ${CMAKE_CURRENT_SOURCE_DIR}/spills.cmake)
+endif()
+
+# The same tests on the same CUDA source, which the host compiler builds against a stand-in.
+if(baseline IN_LIST TILEWRIGHT_ISAS)
+  set(dispatch tilewright_dispatch)
+  if(NOT TILEWRIGHT_CUDA)
+    set(dispatch stand_in_dispatch)
+    tilewright_add_dispatch(${dispatch} ON)
+  endif()
+  file(GLOB stand_in_sources CONFIGURE_DEPENDS stand_in/*.cc)
+  add_executable(tilewright_stand_in_tests
+    ${stand_in_sources} ${cuda_kernel_sources} gpu_memory.cc ${PROJECT_SOURCE_DIR}/src/cpu/detect.cc)
+  set_source_files_properties(${cuda_kernel_sources} PROPERTIES LANGUAGE CXX)
+  target_include_directories(tilewright_stand_in_tests BEFORE PRIVATE stand_in)
+  target_compile_options(tilewright_stand_in_tests PRIVATE
+    -O1 -fno-strict-aliasing -fcf-protection=none -Wno-unknown-pragmas)
+  list(TRANSFORM TILEWRIGHT_ISAS PREPEND tilewright_ OUTPUT_VARIABLE cpu_kernels)
+  target_link_libraries(tilewright_stand_in_tests PRIVATE
+    test_objects tilewright_common ${dispatch} ${cpu_kernels} OpenMP::OpenMP_CXX)
+  add_test(NAME stand_in COMMAND tilewright_stand_in_tests)
+endif()
+
 # The same tests on the same AVX-512 kernel source, for CPUs and emulators that lack it: only the
 # intrinsics and the detection are replaced.
 if(avx512 IN_LIST TILEWRIGHT_ISAS)
   add_executable(tilewright_emulated_tests emulation/detect.cc)
-  target_link_libraries(tilewright_emulated_tests PRIVATE test_objects tilewright_common OpenMP::OpenMP_CXX)
+  target_link_libraries(tilewright_emulated_tests PRIVATE test_objects tilewright_common tilewright_dispatch OpenMP::OpenMP_CXX)
+  if(TILEWRIGHT_CUDA)
+    target_link_libraries(tilewright_emulated_tests PRIVATE tilewright_cuda CUDA::cudart_static)
+    set_target_properties(tilewright_emulated_tests PROPERTIES LINKER_LANGUAGE CXX)
+  endif()
   foreach(isa IN LISTS TILEWRIGHT_ISAS)
     set(kernels tilewright_${isa})
     if(isa MATCHES avx512)

@@ -48,6 +48,20 @@ TEST_P(Finite, MatchesReferenceOnRandomLists) {
   });
 }
 
+TEST_P(Finite, SeesEveryPartOfALongList) {
+  Tensor values(DType::float16, {2300, 3}, std::vector(6900, 1.0));
+  std::vector<TensorView> rows;
+  for (int64_t row = 0; row < 2300; ++row) {
+    rows.emplace_back(advanced(values.view().data, 6 * row), DType::float16, Dims{3}, device);
+  }
+  EXPECT_EQ(flag_of(rows), 0);
+  for (const int64_t row : {0, 250, 2039, 2040, 2299}) {
+    values.set((3 * row) + 2, NAN);
+    EXPECT_EQ(flag_of(rows), 1) << row;
+    values.set((3 * row) + 2, 1);
+  }
+}
+
 TEST_P(Finite, SeesEveryPositionAndPassesTheLargestFiniteValues) {
   for (const DType dtype : dtypes) {
     for (const int64_t length : {1, 31, 200, 9001}) {

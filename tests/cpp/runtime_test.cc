@@ -15,7 +15,7 @@
 namespace tilewright::test {
 namespace {
 
-TILEWRIGHT_KERNEL_SUITE(Runtime);
+TILEWRIGHT_CPU_SUITE(Runtime);
 
 TEST(Checks, NameTheOperatorTheArgumentAndBothShapes) {
   const Tensor x(DType::bfloat16, {8, 4, 512});

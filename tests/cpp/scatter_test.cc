@@ -8,6 +8,8 @@ namespace tilewright::test {
 namespace {
 
 TILEWRIGHT_KERNEL_SUITE(Scatter);
+TILEWRIGHT_CPU_SUITE(CpuScatter);
+TILEWRIGHT_GPU_SUITE(GpuScatter, cuda::Tier::portable);
 
 TEST_P(Scatter, DivMatchesReference) {
   for_each_seed(120, [](Random& random) {
@@ -43,8 +45,10 @@ TEST_P(Scatter, DivRoundsEveryCodeToNearestEven) {
       });
       for (const Dims& shape : {Dims{1, 1 << 16}, Dims{1 << 16, 1}}) {  // both orders of lanes
         const Tensor out(dtype, shape);
-        scatter_mean_div({codes.data(), dtype, shape}, {&count, DType::float32, {shape[0]}, {0}},
-                         out);
+        const Tensor src(dtype, shape);
+        const Tensor divisor(DType::float32, {}, {count});
+        std::ranges::copy(codes, static_cast<std::uint16_t*>(src.view().data));
+        scatter_mean_div(src, broadcast(divisor, {shape[0]}), out);
         EXPECT_TRUE(identical(out.values(), want)) << text(dtype, " / ", count);
       }
     }
@@ -74,12 +78,22 @@ void check_mean(Random& random, const Dims& shape, int dim, const Dims& index_sh
   out_shape[dim] = segments;
   const bool include_out = random.one_in(3);
   const Tensor before = normal_tensor(dtype, out_shape, random);
-  expect_result(random, dtype, out_shape,
-                scatter::mean_reference(src, index, before, dim, include_out),
-                [&](Tensor& out, const Context& context) {
-                  if (include_out) out.assign(before.values());
-                  scatter_mean(src, index, out, dim, {.include_out = include_out}, context);
-                });
+  const Array<Sum> want = scatter::mean_reference(src, index, before, dim, include_out);
+  expect_result(random, dtype, out_shape, want, [&](Tensor& out, const Context& context) {
+    if (include_out) out.assign(before.values());
+    scatter_mean(src, index, out, dim, {.include_out = include_out}, context);
+  });
+  if (!on_gpu()) return;
+
+  // Atomics make one running float32 sum, whose error grows with the root of its length.
+  Array<Sum> loose = want;
+  const double slack = std::max(1.0, std::sqrt(static_cast<double>(shape[dim])) / 16);
+  for (int64_t i = 0; i < loose.size(); ++i) loose[i].magnitude *= slack;
+  Tensor out(dtype, out_shape, random, Tensor::Use::output);
+  if (include_out) out.assign(before.values());
+  scatter_mean(src, index, out, dim, {.include_out = include_out, .deterministic = false});
+  EXPECT_TRUE(close(out.values(), loose, dtype));
+  EXPECT_TRUE(out.gaps_are_intact());
 }
 
 Spread any_spread(Random& random) {
@@ -120,17 +134,16 @@ TEST_P(Scatter, MeanMatchesReferenceOverASortedIndex) {
 }
 
 TEST_P(Scatter, MeanOfManyEqualValuesDoesNotDrift) {
-  const float tenth = 0.1F;
-  const std::int32_t zero = 0;
+  const Tensor tenth(DType::float32, {}, {0.1});
+  const Tensor zero(DType::int32, {}, {0});
   for (const int64_t width : {1, 16}) {
     const Tensor out(DType::float32, {1, width});
-    scatter_mean({&tenth, DType::float32, {200'000, width}, {0, 0}},
-                 {&zero, DType::int32, {200'000}, {0}}, out, 0);
-    for (const double mean : out.values()) EXPECT_NEAR(mean, tenth, 2e-8);
+    scatter_mean(broadcast(tenth, {200'000, width}), broadcast(zero, {200'000}), out, 0);
+    for (const double mean : out.values()) EXPECT_NEAR(mean, 0.1F, 2e-8);
   }
 }
 
-TEST_P(Scatter, BadIndexIsFoundAnywhereBeforeOutChanges) {
+TEST_P(CpuScatter, BadIndexIsFoundAnywhereBeforeOutChanges) {
   for_each_seed(60, [](Random& random) {
     const int64_t rows = random.between(1, 300);
     const Tensor src = normal_tensor(DType::float32, {rows, 3}, random);
@@ -145,6 +158,76 @@ TEST_P(Scatter, BadIndexIsFoundAnywhereBeforeOutChanges) {
     });
     EXPECT_TRUE(identical(out.values(), std::vector(15, 7.0)));
   });
+}
+
+// Each has a segment that holds leaves; the long ones a branch, in a second list or copy too.
+TEST_P(GpuScatter, EveryKernelMatchesReference) {
+  for_each_dtype_and_alignment([](Random& random) {
+    for (const int64_t width : {3, 8})
+      check_mean(random, {600, width}, 0, {600}, 9, Spread::skewed);
+    const Tensor src = normal_tensor(random.float_dtype(), {70, 24}, random);
+    const Tensor count(DType::uint16, {70}, std::vector(70, 3.0));
+    expect_result(random, src.view().dtype, {70, 24}, scatter::div_reference(src, count),
+                  [&](Tensor& out, const Context&) { scatter_mean_div(src, count, out); });
+  });
+  Random random(0);
+  check_mean(random, {2, 50'000, 1}, 1, {2, 50'000}, 5, Spread::skewed);
+  random.dtype = DType::float32;
+  check_mean(random, {2, 50'000, 4}, 1, {50'000}, 5, Spread::skewed);
+  random.dtype = DType::bfloat16;
+  check_mean(random, {50'000, 8}, 0, {50'000}, 5, Spread::sorted);
+}
+
+TEST_P(GpuScatter, ABadIndexSkipsItsRowAndIsThrownOnceLater) {
+  for_each_seed(40, [](Random& random) {
+    const Dims shape{random.between(2, 50), random.between(2, 9)};
+    const int dim = static_cast<int>(random.between(0, 1));
+    const Tensor src(DType::float32, shape, std::vector(450, 6.0));
+    Tensor index(random.pick({DType::int32, DType::int64}), shape, random, Tensor::Use::output);
+    index.fill([](int64_t) { return 2; });
+    const int64_t position = random.between(0, product(shape) - 2);
+    const auto bad = random.pick<int64_t>({-1, 5, INT32_MIN, INT32_MAX});
+    index.set(position, static_cast<double>(bad));
+    index.set(random.between(position + 1, product(shape) - 1), 77);
+
+    Dims out_shape = shape;
+    out_shape[dim] = 5;
+    const Tensor out(DType::float32, out_shape);
+    scatter_mean(src, index, out, dim, {.deterministic = random.one_in(2)});
+    EXPECT_EQ(
+        message_of<IndexError>(synchronize),
+        text("scatter_mean: index", unravel(position, shape), " must be in [0, 5), got ", bad));
+    for (const double mean : out.values()) EXPECT_TRUE(mean == 0 || mean == 6) << mean;
+  });
+}
+
+TEST_P(GpuScatter, TheLargestIndexGivesTheSize) {
+  for_each_seed(30, [](Random& random) {
+    const int64_t rows = random.between(1, 9000);
+    const Tensor src(DType::float32, {rows});
+    Tensor index(DType::int64, {rows}, random, Tensor::Use::output);
+    index.fill(
+        [&](int64_t) { return static_cast<double>(random.between(-50, random.pick({-1, 900}))); });
+    const auto size = [&] { return scatter::mean_result_spec(src, index, 0, {}, {}).shape[0]; };
+    EXPECT_EQ(size(), std::max(std::ranges::max(index.values()) + 1, 0.0));
+
+    const int64_t position = random.between(0, rows - 1);
+    index.set(position, 0x1p60);
+    EXPECT_EQ(message_of<IndexError>(size),
+              text("scatter_mean: index[", position, "] must be in [0, ", max_elements, "), got ",
+                   int64_t{1} << 60));
+  });
+}
+
+TEST_P(GpuScatter, AnIndexPastTheLimitIsRefused) {
+  const Tensor value(DType::float32, {}, {1});
+  const Tensor zero(DType::int32, {}, {0});
+  const Tensor out(DType::float32, {1});
+  EXPECT_EQ(message_of<ValueError>([&] {
+              scatter_mean(broadcast(value, {INT32_MAX}), broadcast(zero, {INT32_MAX}), out);
+            }),
+            "scatter_mean: index must have fewer than 2^31 - 1 elements on a GPU, not counting "
+            "those that a row shares, got 2147483647");
 }
 
 }  // namespace

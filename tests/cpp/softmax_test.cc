@@ -7,7 +7,8 @@ namespace tilewright::test {
 namespace {
 
 using softmax::Result;
-TILEWRIGHT_KERNEL_SUITE(Softmax);
+TILEWRIGHT_KERNEL_SUITE(Softmax, cuda::Tier::hopper);
+TILEWRIGHT_GPU_SUITE(GpuSoftmax, cuda::Tier::portable, cuda::Tier::hopper);
 
 void check_both(Random& random, const Dims& shape, int dim) {
   SCOPED_TRACE(text(shape, " along ", dim));
@@ -56,6 +57,22 @@ TEST_P(Softmax, MatchesReferenceOnLongRowsAndWideStrips) {
   });
 }
 
+// Widths for few items a thread, more, and a full block; then for a cluster, and past the largest.
+TEST_P(GpuSoftmax, EveryKernelMatchesReference) {
+  for_each_dtype_and_alignment([](Random& random) {
+    for (const int64_t packs : {3, 300, 2100, 4200}) {
+      check_both(random, {2, packs * 16 / size_of(random.float_dtype())}, 1);
+    }
+    for (const int64_t odd : {7, 601, 8201}) check_both(random, {2, odd}, 1);
+    check_both(random, {40, 5}, 0);
+    check_both(random, {2, 700, 19}, 1);
+  });
+  Random random(0);
+  random.dtype = DType::float32;
+  for (const int64_t length : {65537, 131076}) check_both(random, {2, length}, 1);
+  check_both(random, {66000, 33}, 0);
+}
+
 // One float32 running sum misses this bound on most such inputs.
 TEST_P(Softmax, FrontMeetsUpstreamToleranceWithoutSlack) {
   Random random(0);
@@ -68,10 +85,11 @@ TEST_P(Softmax, FrontMeetsUpstreamToleranceWithoutSlack) {
   }
   const Tensor z(DType::float32, {960});
   softmax_grad_front(dy, y, z);
-  const Array<double> got = to_doubles(z);
+  const std::vector<double> got = z.values();
   const Array<Sum> want = reference(Result::front, dy, y, -1);
-  for (int64_t row = 0; row < got.size(); ++row) {
-    ASSERT_NEAR(got[row], want[row].value, 1e-5 * std::max(1.0, std::abs(want[row].value)));
+  for (int64_t row = 0; row < want.size(); ++row) {
+    ASSERT_NEAR(got[static_cast<std::size_t>(row)], want[row].value,
+                1e-5 * std::max(1.0, std::abs(want[row].value)));
   }
 }
 

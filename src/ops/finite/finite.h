@@ -14,6 +14,9 @@ inline constexpr DTypeSet scanned_dtypes = floats | DTypeSet{DType::float64};
 void run_on_cpu(std::span<const TensorView> tensors, const MutableTensorView& out,
                 const Context& context);
 
+void run_on_cuda(std::span<const TensorView> tensors, const MutableTensorView& out,
+                 const Context& context);
+
 bool reference(std::span<const TensorView> tensors);
 
 }  // namespace tilewright::finite

@@ -1,5 +1,6 @@
 #include "tilewright/finite.h"
 
+#include "core/build.h"
 #include "ops/finite/finite.h"
 
 namespace tilewright {
@@ -8,13 +9,18 @@ void non_finite_check(std::span<const TensorView> tensors, const MutableTensorVi
                       const Context& context) {
   Checks check(finite::op_name);
   const TensorView written = out;
-  check.tensor({"out", written}, {DType::float32});
-  check.shape({"out", written}, {1});
   int64_t position = 0;
   for (const TensorView& tensor : tensors) {
-    const Argument argument{{"tensors", position++}, tensor};
-    check.tensor(argument, finite::scanned_dtypes);
-    check.separate({"out", written}, argument);
+    check.tensor({{"tensors", position++}, tensor}, finite::scanned_dtypes);
+  }
+  check.tensor({"out", written}, {DType::float32});
+  check.shape({"out", written}, {1});
+  position = 0;
+  for (const TensorView& tensor : tensors) {
+    check.separate({"out", written}, {{"tensors", position++}, tensor});
+  }
+  if constexpr (has_cuda) {
+    if (is_gpu(out.device)) return finite::run_on_cuda(tensors, out, context);
   }
   finite::run_on_cpu(tensors, out, context);
 }

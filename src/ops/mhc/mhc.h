@@ -34,6 +34,7 @@ struct Inputs {
 ResultSpec result_spec(const Inputs& inputs);
 
 void run_on_cpu(const Inputs& inputs, const MutableTensorView& out, const Context& context);
+void run_on_cuda(const Inputs& inputs, const MutableTensorView& out, const Context& context);
 
 Array<Sum> reference(const Inputs& inputs);
 

@@ -1,5 +1,6 @@
 #include "tilewright/mhc.h"
 
+#include "core/build.h"
 #include "ops/mhc/mhc.h"
 
 namespace tilewright {
@@ -45,7 +46,11 @@ void mhc_post(const TensorView& x, const std::optional<TensorView>& h_res, const
   check.shape({"out", written}, x.shape, {"x", x});
   check.writable({"out", written}, {{"h_out", h_out}, {"h_post", h_post}}, Argument{"x", x});
   if (h_res) check.separate({"out", written}, {"h_res", *h_res});
-  if (element_count(out) > 0) mhc::run_on_cpu(inputs, out, context);
+  if (element_count(out) == 0) return;
+  if constexpr (has_cuda) {
+    if (is_gpu(out.device)) return mhc::run_on_cuda(inputs, out, context);
+  }
+  mhc::run_on_cpu(inputs, out, context);
 }
 
 }  // namespace tilewright

@@ -31,6 +31,10 @@ Dims logical_shape(const MXTensor& tensor) {
   return narrowed(tensor.data, tensor.k.value_or(capacity(tensor))).shape;
 }
 
+TensorView used_scales(const MXTensor& tensor) {
+  return narrowed(tensor.scale, block_count(tensor.k.value_or(capacity(tensor))));
+}
+
 Dims check_tensor(Checks& check, const PartNames& names, const MXTensor& tensor) {
   const Argument data{names.data, tensor.data};
   const Argument scale{names.scale, tensor.scale};

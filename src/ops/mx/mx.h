@@ -24,6 +24,10 @@ void quantize_on_cpu(const TensorView& x, const MutableMXTensor& out, ScaleRound
                      const Context& context);
 void dequantize_on_cpu(const MXTensor& t, const MutableTensorView& out, const Context& context);
 
+void quantize_on_cuda(const TensorView& x, const MutableMXTensor& out, ScaleRounding rounding,
+                      const Context& context);
+void dequantize_on_cuda(const MXTensor& t, const MutableTensorView& out, const Context& context);
+
 struct Shape {
   int64_t m;
   int64_t n;
@@ -49,6 +53,9 @@ void matmul(const MatmulInputs& inputs, const MutableTensorView& out, const Cont
 
 void matmul_on_cpu(const MatmulInputs& inputs, const Shape& shape, const MutableTensorView& out,
                    const Context& context);
+
+void matmul_on_cuda(const MatmulInputs& inputs, const Shape& shape, const MutableTensorView& out,
+                    const Context& context);
 
 /// Dense, as mx_quantize writes them.
 struct QuantizedBytes {

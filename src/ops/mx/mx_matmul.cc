@@ -1,3 +1,4 @@
+#include "core/build.h"
 #include "ops/mx/mx.h"
 
 namespace tilewright {
@@ -61,7 +62,11 @@ void matmul(const MatmulInputs& inputs, const MutableTensorView& out, const Cont
   if (element_count(out) == 0) return;
 
   const Dims b = logical_shape(inputs.b);
-  matmul_on_cpu(inputs, {element_count(out) / b[0], b[0], b[1]}, out, context);
+  const Shape sizes{element_count(out) / b[0], b[0], b[1]};
+  if constexpr (has_cuda) {
+    if (is_gpu(out.device)) return matmul_on_cuda(inputs, sizes, out, context);
+  }
+  matmul_on_cpu(inputs, sizes, out, context);
 }
 
 }  // namespace mx

@@ -1,3 +1,4 @@
+#include "core/build.h"
 #include "ops/mx/mx.h"
 
 namespace tilewright {
@@ -30,7 +31,11 @@ void mx_quantize(const TensorView& x, const MutableMXTensor& out, ScaleRounding 
   if (shape != x.shape) check.fail("out must stand for the shape of x ", x.shape, ", got ", shape);
   check.writable({"out.data", written.data}, {{"x", x}});
   check.writable({"out.scale", written.scale}, {{"x", x}, {"out.data", written.data}});
-  if (element_count(x) > 0) mx::quantize_on_cpu(x, out, scale_rounding, context);
+  if (element_count(x) == 0) return;
+  if constexpr (has_cuda) {
+    if (is_gpu(x.device)) return mx::quantize_on_cuda(x, out, scale_rounding, context);
+  }
+  mx::quantize_on_cpu(x, out, scale_rounding, context);
 }
 
 void mx_dequantize(const MXTensor& t, const MutableTensorView& out, const Context& context) {
@@ -40,7 +45,11 @@ void mx_dequantize(const MXTensor& t, const MutableTensorView& out, const Contex
   check.tensor({"out", written}, floats);
   check.shape({"out", written}, shape);
   check.writable({"out", written}, {{"t.data", t.data}, {"t.scale", t.scale}});
-  if (element_count(out) > 0) mx::dequantize_on_cpu(t, out, context);
+  if (element_count(out) == 0) return;
+  if constexpr (has_cuda) {
+    if (is_gpu(out.device)) return mx::dequantize_on_cuda(t, out, context);
+  }
+  mx::dequantize_on_cpu(t, out, context);
 }
 
 }  // namespace tilewright

@@ -18,6 +18,9 @@ ResultSpec div_result_spec(const TensorView& src, const TensorView& count);
 void div_on_cpu(const TensorView& src, const TensorView& count, const MutableTensorView& out,
                 const Context& context);
 
+void div_on_cuda(const TensorView& src, const TensorView& count, const MutableTensorView& out,
+                 const Context& context);
+
 Array<Sum> div_reference(const TensorView& src, const TensorView& count);
 
 /// src as [batches, length, width] and out as [batches, segments, width].
@@ -34,6 +37,12 @@ struct Problem {
   int batch_axes;
   TensorView src;
   TensorView index;  ///< [batch axes..., length], or [length] if all batches share it.
+
+  // For naming a bad index: the caller's tensor, and the strides that turn a position in `index`
+  // into a row-major one in that.
+  TensorView given_index;
+  Dims given_strides;
+
   MutableTensorView out;
   ScatterOptions options;
 };
@@ -47,6 +56,12 @@ TensorView broadcast_index(const TensorView& index, const Dims& src_shape, int a
 
 /// -1 if there is none that is not negative.
 int64_t largest_index_on_cpu(const TensorView& index, const Context& context);
+
+/// The same, after waiting for the stream. Throws if it is `limit` or more.
+int64_t largest_index_on_cuda(const TensorView& index, int64_t limit, const Context& context);
+
+/// Skips the rows whose index is out of range, and leaves the error for a later call to throw.
+void mean_on_cuda(const Problem& problem, const Context& context);
 
 /// Returns false, and writes nothing, if an index is out of range.
 [[nodiscard]] bool mean_on_cpu(const Problem& problem, const Context& context);

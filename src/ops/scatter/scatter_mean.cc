@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "core/build.h"
 #include "core/rows.h"
 #include "ops/scatter/scatter.h"
 
@@ -46,6 +47,8 @@ Problem arrange(const TensorView& src, const TensorView& index, const MutableTen
   const Dims index_axes = appended(batch_axes, axis);
   const Dims order = joined(index_axes, slice(all_axes(src.rank()), row_begin, src.rank()));
   const bool one_index = std::ranges::all_of(batch_axes, shares_index);
+  const Dims listed = one_index ? Dims{axis} : index_axes;
+  const TensorView numbered(nullptr, index.dtype, index.shape);
   return {
       .shape = {.batches = product(permuted(src, batch_axes).shape),
                 .length = src.shape[axis],
@@ -53,7 +56,9 @@ Problem arrange(const TensorView& src, const TensorView& index, const MutableTen
                 .segments = out.shape[axis]},
       .batch_axes = batch_axes.size(),
       .src = permuted(src, order),
-      .index = permuted(full, one_index ? Dims{axis} : index_axes),
+      .index = permuted(full, listed),
+      .given_index = index,
+      .given_strides = permuted(broadcast_index(numbered, src.shape, axis), listed).strides,
       .out = permuted(out, order),
       .options = options,
   };
@@ -61,20 +66,26 @@ Problem arrange(const TensorView& src, const TensorView& index, const MutableTen
 
 [[noreturn]] void fail_on_bad_index(const Checks& check, const TensorView& index,
                                     int64_t segments) {
-  TensorView distinct = index;  // the first bad position is at 0 along any broadcast axis
-  for (int axis = 0; axis < index.rank(); ++axis) {
-    if (index.strides[axis] == 0) distinct.shape[axis] = 1;
-  }
+  const TensorView distinct = unbroadcast(index);  // the first bad position is at 0 along those
   const Rows elements(distinct, distinct.rank());
   auto cursor = elements.from<std::byte>(0);
   for (int64_t i = 0, count = element_count(distinct); i < count; ++i) {
     const int64_t value =
         with_index_type(index.dtype, [&]<class T>() -> int64_t { return read<T>(cursor.next()); });
     if (value >= 0 && value < segments) continue;
-    check.fail<IndexError>("index", unravel(i, distinct.shape), " must be in [0, ", segments,
-                           "), got ", value);
+    check.bad_index(unravel(i, distinct.shape), value, segments);
   }
   check.fail<IndexError>("index must not change during the call");
+}
+
+int64_t largest_index(const Checks& check, const TensorView& index, int64_t limit,
+                      const Context& context) {
+  if constexpr (has_cuda) {
+    if (is_gpu(index.device)) return largest_index_on_cuda(index, limit, context);
+  }
+  const int64_t largest = largest_index_on_cpu(index, context);
+  if (largest >= limit) fail_on_bad_index(check, index, limit);
+  return largest;
 }
 
 }  // namespace
@@ -101,9 +112,7 @@ ResultSpec mean_result_spec(const TensorView& src, const TensorView& index, int6
     }
     spec.shape[axis] = *dim_size;
   } else {
-    const int64_t largest = largest_index_on_cpu(index, context);
-    if (largest >= limit) fail_on_bad_index(check, index, limit);
-    spec.shape[axis] = largest + 1;
+    spec.shape[axis] = largest_index(check, index, limit, context) + 1;
   }
   return spec;
 }
@@ -126,6 +135,9 @@ void scatter_mean(const TensorView& src, const TensorView& index, const MutableT
 
   if (element_count(out) == 0 && element_count(index) == 0) return;
   const scatter::Problem problem = scatter::arrange(src, index, out, axis, options);
+  if constexpr (has_cuda) {
+    if (is_gpu(out.device)) return scatter::mean_on_cuda(problem, context);
+  }
   if (!scatter::mean_on_cpu(problem, context)) {
     scatter::fail_on_bad_index(check, index, problem.shape.segments);
   }

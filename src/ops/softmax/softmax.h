@@ -37,6 +37,7 @@ struct Problem {
 ResultSpec result_spec(Result result, const TensorView& dy, const TensorView& y, int64_t dim);
 
 void run_on_cpu(const Problem& problem, const Context& context);
+void run_on_cuda(const Problem& problem, const Context& context);
 
 Array<Sum> reference(Result result, const TensorView& dy, const TensorView& y, int dim);
 

@@ -1,5 +1,6 @@
 #include "tilewright/softmax.h"
 
+#include "core/build.h"
 #include "ops/softmax/softmax.h"
 
 namespace tilewright {
@@ -71,7 +72,12 @@ void run(Result result, const TensorView& dy, const TensorView& y, const Mutable
   } else {
     check.writable({"out", written}, {{"dy", dy}, {"y", y}});
   }
-  if (element_count(out) > 0) run_on_cpu(arrange(result, dy, y, out, axis), context);
+  if (element_count(out) == 0) return;
+  const Problem problem = arrange(result, dy, y, out, axis);
+  if constexpr (has_cuda) {
+    if (is_gpu(out.device)) return run_on_cuda(problem, context);
+  }
+  run_on_cpu(problem, context);
 }
 
 }  // namespace

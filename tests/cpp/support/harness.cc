@@ -2,7 +2,53 @@
 
 #include <optional>
 
+#include "cuda/devices.h"
+
 namespace tilewright::test {
+
+std::vector<Target> targets(bool on_cpu, std::initializer_list<cuda::Tier> tiers) {
+  std::vector<Target> found;
+  for (const cpu::Isa isa : cpu::supported_isas()) {
+    if (on_cpu) found.emplace_back(isa);
+  }
+  const std::vector<cuda::Gpu>& gpus = cuda::installation().gpus;
+  for (const cuda::Tier tier : tiers) {
+    if (!gpus.empty() && gpus[0].can_run(tier)) found.emplace_back(tier);
+  }
+  return found;
+}
+
+std::string name_of(const ::testing::TestParamInfo<Target>& target) {
+  if (const auto* isa = std::get_if<cpu::Isa>(&target.param)) return text(name_of(*isa));
+  return text("cuda_", name_of(std::get<cuda::Tier>(target.param)));
+}
+
+void KernelTest::SetUp() {
+  if (const auto* isa = std::get_if<cpu::Isa>(&GetParam())) {
+    cpu::machine().isa = *isa;
+  } else {
+    cuda::chosen_tier() = std::get<cuda::Tier>(GetParam());
+    device = {DeviceKind::cuda, 0};
+  }
+}
+
+void KernelTest::TearDown() {
+  cpu::machine() = saved_;
+  cuda::chosen_tier() = cuda::Tier::portable;
+  device = {};
+}
+
+void for_each_dtype_and_alignment(const std::function<void(Random&)>& body) {
+  Random random(0);
+  for (const DType dtype : {DType::float32, DType::float16, DType::bfloat16}) {
+    for (const Layout layout : {Layout::aligned, Layout::shifted}) {
+      SCOPED_TRACE(text(dtype, layout == Layout::shifted ? ", shifted" : ""));
+      random.dtype = dtype;
+      random.layout = layout;
+      if (!::testing::Test::HasFailure()) body(random);
+    }
+  }
+}
 
 void for_each_seed(int count, const std::function<void(Random&)>& body) {
   for (int seed = 0; seed < count && !::testing::Test::HasFailure(); ++seed) {
@@ -16,6 +62,7 @@ void for_each_schedule(Random& random, const std::function<void(const Context&)>
   cpu::Machine& machine = cpu::machine();
   machine.bytes_per_worker = 1;
   for (const int threads : {1, 2, 7}) {
+    if (on_gpu() && threads > 2) break;
     machine.fast_memory = random.pick({160 << 10, 256 << 10, 2 << 20});
     machine.streaming_bytes = random.pick({0, 1 << 30});
     SCOPED_TRACE(text(threads, " threads"));

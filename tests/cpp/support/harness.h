@@ -2,34 +2,54 @@
 
 #include <gtest/gtest.h>
 
+#include <variant>
+
 #include "core/reference.h"
 #include "core/text.h"
 #include "cpu/machine.h"
+#include "cuda/plan.h"
 #include "support/tensor.h"
 #include "tilewright/context.h"
 
 namespace tilewright::test {
 
-/// Runs once for each instruction set that this binary can run.
-class KernelTest : public ::testing::TestWithParam<cpu::Isa> {
+/// A CPU's instruction set, or a tier of the first GPU.
+using Target = std::variant<cpu::Isa, cuda::Tier>;
+
+/// Those that this binary can run, of the kinds wanted.
+std::vector<Target> targets(bool on_cpu, std::initializer_list<cuda::Tier> tiers);
+std::string name_of(const ::testing::TestParamInfo<Target>& target);
+
+inline bool on_gpu() { return device.kind == DeviceKind::cuda; }
+
+/// Runs once for each target.
+class KernelTest : public ::testing::TestWithParam<Target> {
  protected:
-  void SetUp() override { cpu::machine().isa = GetParam(); }
-  void TearDown() override { cpu::machine() = saved_; }
+  void SetUp() override;
+  void TearDown() override;
 
  private:
   cpu::Machine saved_ = cpu::machine();
 };
 
-#define TILEWRIGHT_KERNEL_SUITE(Suite)                                          \
-  using Suite = KernelTest;                                                     \
-  INSTANTIATE_TEST_SUITE_P(, Suite, ::testing::ValuesIn(cpu::supported_isas()), \
-                           [](const auto& set) { return std::string(name_of(set.param)); })
+#define TILEWRIGHT_SUITE(Suite, on_cpu, ...)            \
+  using Suite = KernelTest;                             \
+  GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(Suite); \
+  INSTANTIATE_TEST_SUITE_P(, Suite, ::testing::ValuesIn(targets(on_cpu, {__VA_ARGS__})), name_of)
+
+#define TILEWRIGHT_CPU_SUITE(Suite) TILEWRIGHT_SUITE(Suite, true)
+#define TILEWRIGHT_KERNEL_SUITE(Suite, ...) \
+  TILEWRIGHT_SUITE(Suite, true, cuda::Tier::portable __VA_OPT__(, ) __VA_ARGS__)
+#define TILEWRIGHT_GPU_SUITE(Suite, ...) TILEWRIGHT_SUITE(Suite, false, __VA_ARGS__)
+
+/// Calls `body` for each float dtype, on aligned tensors and on shifted ones.
+void for_each_dtype_and_alignment(const std::function<void(Random&)>& body);
 
 /// Calls `body` with seeds 0 to `count` - 1, and stops at the first that fails.
 void for_each_seed(int count, const std::function<void(Random&)>& body);
 
 /// Calls `body` on 1, 2 and 7 threads, which even tiny jobs then use. Tile sizes and streaming vary
-/// too.
+/// too. On a GPU it calls it twice.
 void for_each_schedule(Random& random, const std::function<void(const Context&)>& body);
 
 /// Equal with the same signs of zero, and NaN in the same places.

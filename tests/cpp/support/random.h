@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <initializer_list>
+#include <optional>
 #include <random>
 
 #include "core/arithmetic.h"
@@ -9,8 +10,18 @@
 
 namespace tilewright::test {
 
+enum class Layout : std::uint8_t {
+  any,
+  aligned,  ///< Row-major, from a multiple of 16 bytes.
+  shifted,  ///< Row-major, from one element after that.
+};
+
 class Random {
  public:
+  // Set these to aim at one kernel.
+  Layout layout = Layout::any;
+  std::optional<DType> dtype;
+
   explicit Random(int seed) : engine_(static_cast<std::uint64_t>(seed)) {}
 
   /// Both ends included.
@@ -26,7 +37,9 @@ class Random {
     return choices.begin()[between(0, std::ssize(choices) - 1)];
   }
 
-  DType float_dtype() { return pick({DType::float32, DType::float16, DType::bfloat16}); }
+  DType float_dtype() {
+    return dtype ? *dtype : pick({DType::float32, DType::float16, DType::bfloat16});
+  }
 
   /// Mostly at or beside a power of two, where loops change their ways; now and then zero.
   int64_t size(int64_t max) {

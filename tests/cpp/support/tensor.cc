@@ -4,6 +4,7 @@
 
 #include "core/dtypes.h"
 #include "core/reference.h"
+#include "tilewright/context.h"
 
 namespace tilewright::test {
 namespace {
@@ -12,7 +13,9 @@ constexpr std::uint8_t poison = 0xff;
 
 }  // namespace
 
-Tensor::Tensor(DType dtype, const Dims& shape) : view_(nullptr, dtype, shape) { allocate(0); }
+Tensor::Tensor(DType dtype, const Dims& shape) : view_(nullptr, dtype, shape, device) {
+  allocate(0);
+}
 
 Tensor::Tensor(DType dtype, const Dims& shape, const std::vector<double>& values)
     : Tensor(dtype, shape) {
@@ -20,7 +23,11 @@ Tensor::Tensor(DType dtype, const Dims& shape, const std::vector<double>& values
 }
 
 Tensor::Tensor(DType dtype, const Dims& shape, Random& random, Use use)
-    : view_(nullptr, dtype, shape) {
+    : view_(nullptr, dtype, shape, device) {
+  if (random.layout != Layout::any) {
+    allocate(random.layout == Layout::shifted ? size_of(dtype) : 0);
+    return;
+  }
   if (random.one_in(2)) {
     Dims order = all_axes(shape.size());
     if (random.one_in(3)) {
@@ -36,6 +43,20 @@ Tensor::Tensor(DType dtype, const Dims& shape, Random& random, Use use)
     }
   }
   allocate(random.pick<int64_t>({0, 0, 0, 1, size_of(dtype), 16, 32, 48}));
+}
+
+std::pmr::memory_resource* Tensor::memory() {
+  // The default resource would align bytes to one.
+  static struct : std::pmr::memory_resource {
+    void* do_allocate(std::size_t bytes, std::size_t) override { return ::operator new(bytes); }
+    void do_deallocate(void* address, std::size_t, std::size_t) override {
+      ::operator delete(address);
+    }
+    bool do_is_equal(const memory_resource& other) const noexcept override {
+      return this == &other;
+    }
+  } heap;
+  return device.kind == DeviceKind::cuda ? gpu_memory : &heap;
 }
 
 void Tensor::allocate(int64_t misalignment) {
@@ -85,6 +106,7 @@ void Tensor::assign(const std::vector<double>& values) {
 }
 
 std::vector<double> Tensor::values() const {
+  synchronize();
   const Array<double> all = to_doubles(view_);
   return {all.begin(), all.end()};
 }
@@ -94,6 +116,12 @@ bool Tensor::gaps_are_intact() {
     std::fill_n(static_cast<std::uint8_t*>(address_of(i)), size_of(view_.dtype), poison);
   }
   return std::ranges::all_of(storage_, [](std::uint8_t byte) { return byte == poison; });
+}
+
+TensorView broadcast(const Tensor& value, const Dims& shape) {
+  TensorView view(value.view().data, value.view().dtype, shape, value.view().device);
+  for (int axis = 0; axis < view.rank(); ++axis) view.strides[axis] = 0;
+  return view;
 }
 
 Tensor normal_tensor(DType dtype, const Dims& shape, Random& random) {

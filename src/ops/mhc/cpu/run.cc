@@ -9,7 +9,7 @@ void run_on_cpu(const Inputs& inputs, const MutableTensorView& out_view, const C
   const Shape shape = inputs.shape();
   const int axes = inputs.token_axes();
   const TensorView x = call.input(inputs.x, 1);
-  const cpu::Output out = call.output(out_view, 1);
+  const Output out = call.output(out_view, 1);
 
   Hardware hardware = call.hardware(2 * byte_count(x));
   hardware.fast_memory =

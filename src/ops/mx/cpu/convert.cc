@@ -6,7 +6,7 @@ namespace tilewright::mx {
 
 PackedRows packed_rows(cpu::Call& call, const MXTensor& tensor) {
   const int last = tensor.data.rank() - 1;
-  const TensorView scale = narrowed(tensor.scale, block_count(logical_shape(tensor)[last]));
+  const TensorView scale = used_scales(tensor);
   return {tensor.format, Rows(call.input(tensor.data, 1), last), Rows(call.input(scale, 1), last)};
 }
 
@@ -15,8 +15,8 @@ void quantize_on_cpu(const TensorView& x, const MutableMXTensor& out, ScaleRound
   cpu::Call call(context);
   const int last = x.rank() - 1;
   const int64_t k = x.shape[last];
-  const cpu::Output data = call.output(out.data, 1);
-  const cpu::Output scale = call.output(narrowed(out.scale, block_count(k)), 1);
+  const Output data = call.output(out.data, 1);
+  const Output scale = call.output(narrowed(out.scale, block_count(k)), 1);
   const TensorView values = call.input(x, 1);
   const QuantizeOperands operands{
       .dtype = x.dtype,
@@ -45,7 +45,7 @@ void dequantize_on_cpu(const MXTensor& t, const MutableTensorView& out_view,
   const int64_t k = out_view.shape[last];
   const DType dtype = out_view.dtype;
   const PackedRows in = packed_rows(call, t);
-  const cpu::Output out = call.output(out_view, 1);
+  const Output out = call.output(out_view, 1);
   const MutableRows out_rows(out.view, last);
   const bool streaming = call.should_stream(out);
   const RowPlan plan = make_conversion_plan(dequantize_name, element_count(out_view) / k, k, dtype,

@@ -37,7 +37,7 @@ void matmul_on_cpu(const MatmulInputs& inputs, const Shape& shape,
       pack_activations(call, inputs.a, shape, multiplier, blocked ? kernels.panel_tokens : 1);
   const PackedRows b = packed_rows(call, inputs.b);
   const float* bias = bias_as_floats(call, inputs.options.bias);
-  const cpu::Output out = call.output(out_view, 1);
+  const Output out = call.output(out_view, 1);
   const MutableRows out_rows(out.view, out.view.rank() - 1);
 
   // Results are read across this stride, so keep it off the powers of two that share cache sets.

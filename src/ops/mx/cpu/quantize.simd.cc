@@ -10,22 +10,6 @@ using namespace simd;
 constexpr int64_t run_size = lanes * block_size;
 constexpr int packs_per_block = block_size / pack_size;
 
-constexpr int float_mantissa_bits = 23;
-constexpr int float_one = 1 << float_mantissa_bits;
-
-/// Added to the bits of a block's largest magnitude, it carries into the exponent exactly when the
-/// scale rounds up.
-constexpr int scale_carry(FloatFormat element, ScaleRounding rounding) {
-  const int last_place = float_one >> element.mantissa_bits;
-  const int largest_mantissa = static_cast<int>(element.max_code()) * last_place % float_one;
-  switch (rounding) {
-    case ScaleRounding::ceil: return float_one - 1;
-    case ScaleRounding::rceil: return float_one - 1 - largest_mantissa;
-    case ScaleRounding::even: return last_place / 2;
-    default: return 0;
-  }
-}
-
 /// The bits of a block's magnitudes, reduced to one vector. As integers, NaN and Inf are the
 /// largest.
 template <class T>

@@ -9,7 +9,7 @@ void div_on_cpu(const TensorView& src_view, const TensorView& count,
   cpu::Call call(context);
   const int row_axes = src_view.rank() - count.rank();
   const TensorView src = call.input(src_view, row_axes);
-  const cpu::Output out = call.output(out_view, row_axes);
+  const Output out = call.output(out_view, row_axes);
   const int64_t rows = element_count(count);
   const DivOperands operands{
       .dtype = src.dtype,

@@ -18,7 +18,7 @@ bool mean_on_cpu(const Problem& problem, const Context& context) {
   const int dense_axes =
       problem.src.rank() - axis - (shape.width <= MeanPlan::max_narrow_width ? 0 : 1);
   const TensorView src = call.input(problem.src, dense_axes);
-  const cpu::Output out = call.output(problem.out, dense_axes, problem.options.include_out);
+  const Output out = call.output(problem.out, dense_axes, problem.options.include_out);
   const MeanJob job{
       .plan = plan,
       .dtype = src.dtype,

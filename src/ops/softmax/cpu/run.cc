@@ -67,7 +67,7 @@ void run_on_cpu(const Problem& problem, const Context& context) {
   const int dense_axes = along_rows ? 1 : problem.dy.rank() - outer - 1;
   const TensorView dy = call.input(problem.dy, dense_axes);
   const TensorView y = call.input(problem.y, dense_axes);
-  const cpu::Output out =
+  const Output out =
       call.output(problem.out, along_rows && result == Result::front ? 0 : dense_axes);
 
   const Kernels& kernels = call.kernels<Kernels>();

@@ -1,0 +1,61 @@
+#include "core/staging.h"
+
+#include "core/layout.h"
+
+namespace tilewright {
+namespace {
+
+bool is_usable(const TensorView& view, int dense_axes) {
+  return has_dense_tail(view, dense_axes) && is_addressable(view);
+}
+
+}  // namespace
+
+bool is_addressable(const TensorView& view) {
+  return view.device.kind == DeviceKind::cpu || is_aligned(view.data, size_of(view.dtype));
+}
+
+MutableTensorView Staging::take_like(const TensorView& view) {
+  return {scratch_.take<std::byte>(element_count(view), size_of(view.dtype)), view.dtype,
+          view.shape, view.device};
+}
+
+TensorView Staging::input(const TensorView& view, int dense_axes) {
+  if (element_count(view) == 0) {  // it may be null, and its rows must still have addresses
+    TensorView empty(this, view.dtype, view.shape, view.device);
+    for (int axis = 0; axis < view.rank(); ++axis) empty.strides[axis] = 0;
+    return empty;
+  }
+  if (is_usable(view, dense_axes)) return view;
+
+  // Leading axes that are broadcast stay so: the gradient of a sum costs one row, not a tensor.
+  const auto is_broadcast = [&](int axis) {
+    return axis < view.rank() - dense_axes && view.strides[axis] == 0;
+  };
+  TensorView distinct = view;
+  for (int axis = 0; axis < view.rank(); ++axis) {
+    if (is_broadcast(axis)) distinct.shape[axis] = 1;
+  }
+  MutableTensorView dense = take_like(distinct);
+  copy(distinct, dense);
+  dense.shape = view.shape;
+  for (int axis = 0; axis < view.rank(); ++axis) {
+    if (is_broadcast(axis)) dense.strides[axis] = 0;
+  }
+  return dense;
+}
+
+Output Staging::output(const MutableTensorView& view, int dense_axes, bool keep) {
+  if (is_usable(view, dense_axes)) return {view, std::nullopt};
+  const Output staged = separate_output(view);
+  if (keep) copy(view, staged.view);
+  return staged;
+}
+
+Output Staging::separate_output(const MutableTensorView& view) { return {take_like(view), view}; }
+
+void Staging::finish(const Output& output) const {
+  if (output.destination) copy(output.view, *output.destination);
+}
+
+}  // namespace tilewright

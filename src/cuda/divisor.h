@@ -1,0 +1,25 @@
+#pragma once
+
+#include <bit>
+
+#include "cuda/constants.h"
+
+namespace tilewright::cuda {
+
+/// A divisor as a multiplier and a shift, for dividends below 2^63. A GPU's own 64-bit division is
+/// a long call, before which it waits for every load in flight.
+struct Divisor {
+  Divisor() = default;
+
+  /// Zero stands for one, since an empty job never divides.
+  Divisor(int64_t divisor)
+      : value(divisor > 0 ? divisor : 1),
+        shift(static_cast<int>(std::bit_width(static_cast<uint64_t>(value - 1)))),
+        multiplier(static_cast<uint64_t>((__uint128_t{1} << (63 + shift)) / value) + 1) {}
+
+  int64_t value;
+  int shift;
+  uint64_t multiplier;
+};
+
+}  // namespace tilewright::cuda

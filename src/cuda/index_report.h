@@ -1,0 +1,25 @@
+#pragma once
+
+#include "cuda/constants.h"
+#include "tilewright/tensor.h"
+
+namespace tilewright::cuda {
+
+/// How a kernel tells the host of an index out of range, without either waiting for the other. It
+/// lies in host memory, and holds the first error until the host has thrown it.
+struct IndexReport {
+  static constexpr int empty = 0, being_written = 1, ready = 2;
+
+  struct Finding {
+    const char* op;
+    Dims shape;
+    int64_t limit;
+    int64_t position;  ///< Row-major.
+    int64_t value;
+  };
+
+  int state = empty;
+  Finding finding{};
+};
+
+}  // namespace tilewright::cuda

@@ -1,0 +1,16 @@
+#pragma once
+
+#include "core/scratch.h"
+#include "cuda/runtime.h"
+
+namespace tilewright::cuda {
+
+struct Pairs {
+  uint32_t* keys;
+  std::int32_t* values;
+};
+
+/// A stable sort by the lowest `bits` bits.
+void sort_pairs(const Stream& stream, Scratch& scratch, Pairs from, Pairs to, int count, int bits);
+
+}  // namespace tilewright::cuda

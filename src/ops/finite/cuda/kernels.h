@@ -1,0 +1,47 @@
+#pragma once
+
+#include "cuda/rows.h"
+
+namespace tilewright::finite {
+
+inline constexpr int scan_threads = 256;
+
+/// A warp scans one chunk, with eight vectors a lane.
+inline constexpr int chunk_bytes = cuda::warp_size * 8 * cuda::vector_bytes;
+
+/// The list travels as the kernel's argument, so nothing is copied to the device and a graph
+/// captures it by value.
+template <int capacity>
+struct Table {
+  struct Entry {
+    const char* data;
+    std::uint32_t first_chunk;
+    std::uint16_t last_chunk_bytes;
+    DType dtype;
+  };
+
+  Entry entries[capacity + 1];  ///< The one after the last only closes it.
+  int count;
+  float* flag;
+};
+
+// They fill 4 KB and 32 KB, the most that a kernel may take.
+inline constexpr int small_table = 250;
+inline constexpr int large_table = 2040;
+
+template <int capacity>
+cuda::Kernel<Table<capacity>> list_kernel();
+
+/// For a tensor with gaps, or one that is not aligned to its elements.
+struct StridedArgs {
+  static constexpr int items = 8;
+
+  cuda::Rows elements;
+  int64_t count;
+  DType dtype;
+  float* flag;
+};
+
+cuda::Kernel<StridedArgs> strided_kernel();
+
+}  // namespace tilewright::finite

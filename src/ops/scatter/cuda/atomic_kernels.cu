@@ -1,0 +1,145 @@
+// scatter_mean with atomics. It needs no sort, but its rounding depends on timing.
+#include "ops/scatter/cuda/index.cuh"
+#include "ops/scatter/cuda/mean.cuh"
+
+namespace tilewright::scatter {
+namespace {
+
+using namespace cuda;
+
+/// Returns the lane whose row comes at this lane's position, once equal keys are neighbours.
+__device__ int group_equal_keys(unsigned peers, int leader) {
+  const int lane = lane_number();
+  int end = lane == leader ? __popc(peers) : 0;  // becomes the end of the leader's run
+#pragma unroll
+  for (int distance = 1; distance < warp_size; distance *= 2) {
+    const int before = __shfl_up_sync(all_lanes, end, distance);
+    if (lane >= distance) end += before;
+  }
+  auto& order = block_shared<int[mean_threads]>();
+  const int position = __shfl_sync(all_lanes, end, leader) - __popc(peers >> lane);
+  order[threadIdx.x - lane + position] = lane;
+  __syncwarp();
+  return order[threadIdx.x];
+}
+
+/// Groups of lanes that end in the same run hand their sums to the first of them. That is all the
+/// merging that narrow rows get, since their groups are short. Returns whether this one has any
+/// left.
+template <int pack>
+__device__ bool merge_groups(float (&sums)[pack], int run, int lanes) {
+  const int lane = lane_number();
+  for (int distance = lanes; distance < warp_size; distance *= 2) {
+    const bool same =
+        __shfl_down_sync(all_lanes, run, distance) == run && lane + distance < warp_size;
+#pragma unroll
+    for (float& sum : sums) {
+      const float next = __shfl_down_sync(all_lanes, sum, distance);
+      if (same) sum += next;
+    }
+  }
+  return lanes == warp_size || __shfl_up_sync(all_lanes, run, lanes) != run || lane < lanes;
+}
+
+/// A warp takes one tile of a window of 32 rows. Each group of `lanes` lanes walks as many rows,
+/// with one atomic for each run of equal keys.
+template <class P>
+__global__ void __launch_bounds__(mean_threads) add_rows(const __grid_constant__ AtomicArgs args) {
+  using T = typename P::Element;
+  const MeanOperands& operands = args.operands;
+  const Sizes& sizes = operands.sizes;
+  const RowLayout& layout = operands.layout;
+  const int lane = lane_number();
+  const int lanes = layout.lanes;
+  const auto [job, tile] = divide(thread_number() / warp_size, layout.tiles);
+  const int64_t copy = job / ceil_div(sizes.entries(), warp_size);
+  if (copy >= sizes.copies) return;
+
+  // Each lane looks up one row. A key of -1 means none, or one that is skipped.
+  const auto entry = static_cast<uint32_t>(
+      ((job - (copy * ceil_div(sizes.entries(), warp_size))) * warp_size) + lane);
+  int key = -1;
+  long long offset = 0;
+  if (entry < sizes.entries()) {
+    const uint32_t list = entry / static_cast<uint32_t>(sizes.length);
+    key = key_of(args.index, sizes, entry, list);
+    offset = offset_of(operands.src, copy + list) +
+             ((entry - (list * sizes.length)) * operands.src_stride * bytes_of<T>);
+  }
+  const unsigned peers = __match_any_sync(all_lanes, key);
+  const int leader = __ffs(static_cast<int>(peers)) - 1;
+  if (lane == leader && key >= 0 && tile == 0 && copy == 0) {
+    atomicAdd(args.counts + key, __popc(peers));
+  }
+  const bool repeats = __any_sync(all_lanes, lane != leader);
+  if (repeats) {
+    const int source = group_equal_keys(peers, leader);
+    key = __shfl_sync(all_lanes, key, source);
+    offset = __shfl_sync(all_lanes, offset, source);
+  }
+
+  const int64_t col = ((tile * lanes) + (lane & (lanes - 1))) * P::size;
+  const bool in_row = col < layout.width;
+  int run = -1;
+  float sums[P::size] = {};
+  const auto flush = [&] {
+    if (run < 0 || !in_row) return;
+    add_atomically(args.sums + (((copy * sizes.keys()) + run) * layout.width) + col, sums);
+  };
+  for (int done = 0; done < lanes; done += rows_in_flight) {
+    P packs[rows_in_flight] = {};
+    int keys[rows_in_flight];
+#pragma unroll
+    for (int k = 0; k < rows_in_flight; ++k) {
+      if (done + k >= lanes) break;
+      const int source = (lane & -lanes) + done + k;
+      keys[k] = __shfl_sync(all_lanes, key, source);
+      const char* row = operands.src.base + __shfl_sync(all_lanes, offset, source);
+      // Evicted first, so that the sums stay in the L2 cache.
+      if (keys[k] >= 0 && in_row) packs[k] = P::load_once(reinterpret_cast<const T*>(row) + col);
+    }
+#pragma unroll
+    for (int k = 0; k < rows_in_flight; ++k) {
+      if (done + k >= lanes) break;
+      const bool continues = keys[k] == run;
+      if (!continues) flush();
+      run = keys[k];
+      float values[P::size];
+      packs[k].unpack(values);
+#pragma unroll
+      for (int e = 0; e < P::size; ++e) sums[e] = continues ? sums[e] + values[e] : values[e];
+    }
+  }
+  if (!repeats || merge_groups(sums, run, lanes)) flush();
+}
+
+template <class P>
+__global__ void divide_sums(const __grid_constant__ AtomicArgs args) {
+  const Sizes& sizes = args.operands.sizes;
+  const int64_t width = args.operands.layout.width;
+  const int64_t first = thread_number() * P::size;
+  if (first == 0) report_bad_entry(args.index);
+  const int64_t row = first / width;
+  const int64_t copy = row / sizes.keys();
+  if (copy >= sizes.copies) return;
+  const auto key = static_cast<uint32_t>(row - (copy * sizes.keys()));
+  float sums[P::size];
+  Pack<float, P::size>::load(args.sums + first).unpack(sums);
+  write_mean<P>(args.operands, copy, key, first - (row * width), sums, args.counts[key]);
+}
+
+template <class P>
+AtomicKernels atomic_kernels_for() {
+  return {entry<add_rows<P>>(), entry<divide_sums<P>>()};
+}
+
+}  // namespace
+
+AtomicKernels atomic_kernels(DType dtype, int pack) {
+  return with_float_type(dtype, [&]<class T>() {
+    return pack == 1 ? atomic_kernels_for<Pack<T, 1>>()
+                     : atomic_kernels_for<Pack<T, atomic_pack>>();
+  });
+}
+
+}  // namespace tilewright::scatter

@@ -1,0 +1,50 @@
+// Reading an index on the device. One kernel notes bad entries and a later one reports the first,
+// so the error does not depend on timing.
+#pragma once
+
+#include "cuda/kernel.cuh"
+#include "ops/scatter/cuda/index_kernels.h"
+
+namespace tilewright::scatter {
+
+__device__ inline int64_t load_index(const cuda::Rows& rows, bool is_int64, int64_t entry) {
+  const void* address = cuda::row_at<const void>(rows, entry);
+  if (is_int64) return __ldcs(static_cast<const long long*>(address));
+  return __ldcs(static_cast<const int*>(address));
+}
+
+__device__ inline void note_bad_entry(const CheckedIndex& index, int64_t entry) {
+  const auto position = static_cast<unsigned long long>(cuda::offset_of(index.positions, entry));
+  atomicMax(index.first_bad, ~position);
+}
+
+/// The entry's key, or -1 if it is out of range.
+__device__ inline int key_of(const CheckedIndex& index, const Sizes& sizes, uint32_t entry,
+                             uint32_t list) {
+  const int64_t value = load_index(index.entries, index.is_int64, entry);
+  if (value >= 0 && value < sizes.segments) {
+    return static_cast<int>((list * sizes.segments) + value);
+  }
+  note_bad_entry(index, entry);
+  return -1;
+}
+
+/// For one thread.
+__device__ inline void report_bad_entry(const CheckedIndex& index) {
+  using cuda::IndexReport;
+  if (*index.first_bad == 0) return;
+  // The atomic is one among this GPU's threads only, and must not race with the host's reset.
+  volatile int& state = index.report->state;
+  if (state != IndexReport::empty || atomicCAS(&index.report->state, IndexReport::empty,
+                                               IndexReport::being_written) != IndexReport::empty) {
+    return;
+  }
+  const auto position = static_cast<int64_t>(~*index.first_bad);
+  index.report->finding = index.finding;
+  index.report->finding.position = position;
+  index.report->finding.value = load_index(index.given, index.is_int64, position);
+  __threadfence_system();
+  state = IndexReport::ready;
+}
+
+}  // namespace tilewright::scatter

@@ -1,0 +1,64 @@
+#pragma once
+
+#include "ops/scatter/cuda/index_kernels.h"
+
+namespace tilewright::scatter {
+
+inline constexpr int mean_threads = 256;
+inline constexpr int rows_in_flight = 4;  ///< For each lane.
+
+/// Elements of any dtype, so that neighbouring lanes add to neighbouring 16 bytes.
+inline constexpr int atomic_pack = 4;
+
+/// A row is spread over `lanes` lanes, a pack each. One wider than a warp takes several tiles.
+struct RowLayout {
+  int64_t width;
+  int lanes;
+  cuda::Divisor tiles;
+};
+
+/// A row of `src` or `out` is a batch.
+struct MeanOperands {
+  Sizes sizes;
+  RowLayout layout;
+  cuda::Rows src;
+  cuda::Rows out;
+  int64_t src_stride;  ///< Along the scattered axis, in elements.
+  int64_t out_stride;
+  bool include_out;
+};
+
+/// Leaves and branches that lie inside one segment are summed first, in parallel. A segment then
+/// adds fewer than 2 `tree_fan` rows, as few leaves, and its branches.
+struct GatherArgs {
+  MeanOperands operands;
+  SortedEntries sorted;
+  float* leaves;    ///< [copies, leaves, width]
+  float* branches;  ///< [copies, branches, width]
+  int team;
+};
+
+struct GatherKernels {
+  cuda::Kernel<GatherArgs> leaves;
+  cuda::Kernel<GatherArgs> branches;
+  cuda::Kernel<GatherArgs> segments;
+};
+
+GatherKernels gather_kernels(DType dtype, cuda::Packing packing);
+
+/// Sums and counts start as zero.
+struct AtomicArgs {
+  MeanOperands operands;
+  CheckedIndex index;
+  float* sums;           ///< [copies, keys, width]
+  std::int32_t* counts;  ///< [keys]
+};
+
+struct AtomicKernels {
+  cuda::Kernel<AtomicArgs> add;
+  cuda::Kernel<AtomicArgs> divide;  ///< It also reports what `add` found.
+};
+
+AtomicKernels atomic_kernels(DType dtype, int pack);
+
+}  // namespace tilewright::scatter

@@ -1,0 +1,60 @@
+#pragma once
+
+#include "cuda/rows.h"
+
+namespace tilewright::softmax {
+
+inline constexpr int max_tile_threads = 512;
+inline constexpr int column_threads = 256;
+
+/// The packs a thread for which the row kernel is compiled. `most` is for the fused pass alone.
+struct ItemCounts {
+  int few;
+  int usual;
+  int most;
+};
+
+constexpr ItemCounts item_counts(int pack) {
+  return pack == 1 ? ItemCounts{4, 14, 14} : ItemCounts{2, 4, 8};
+}
+
+enum class Pass : std::uint8_t {
+  dot,    ///< Writes each tile's sum to row `sum * splits + split` of `sums`.
+  fused,  ///< Writes the gradient. The tiles of a sum form a cluster.
+  apply,  ///< Writes the gradient, given the rows of `sums`.
+};
+
+/// Row r of each operand is where sum r starts.
+struct TileArgs {
+  cuda::Rows dy;
+  cuda::Rows y;
+  cuda::Rows dx;
+  cuda::Rows sums;
+  int64_t count;
+  int64_t length;
+  unsigned splits;
+};
+
+cuda::Kernel<TileArgs> row_kernel(DType dtype, cuda::Packing packing, int items, Pass pass);
+
+struct ColumnArgs {
+  TileArgs tiles;
+  int64_t dy_stride;  ///< Along the sum, in elements.
+  int64_t y_stride;
+  int64_t dx_stride;
+  int items;
+  Pass pass;
+};
+
+cuda::Kernel<ColumnArgs> column_kernel(DType dtype);
+
+struct MergeArgs {
+  const float* tile_sums;
+  cuda::Rows sums;
+  int64_t count;
+  unsigned splits;
+};
+
+cuda::Kernel<MergeArgs> merge_kernel();
+
+}  // namespace tilewright::softmax

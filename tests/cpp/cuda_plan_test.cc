@@ -1,0 +1,116 @@
+// The GPU plans, at sizes far beyond those that the kernels' tests can run.
+#include "cuda/divisor.h"
+#include "ops/finite/cuda/kernels.h"
+#include "ops/finite/cuda/plan.h"
+#include "ops/mx/cuda/plan.h"
+#include "ops/scatter/cuda/plan.h"
+#include "ops/softmax/cuda/kernels.h"
+#include "ops/softmax/cuda/plan.h"
+#include "support/harness.h"
+
+namespace tilewright::test {
+namespace {
+
+cuda::Gpu any_gpu(Random& random) {
+  cuda::Gpu gpu = cuda::Gpu::h100();
+  gpu.set_multiprocessors(random.between(1, 160));
+  gpu.tier = random.pick({cuda::Tier::portable, cuda::Tier::hopper});
+  if (gpu.tier == cuda::Tier::portable) gpu.shared_memory = random.pick({99 << 10, 163 << 10});
+  return gpu;
+}
+
+int64_t any_size(Random& random, int max_bits) {
+  return std::max<int64_t>((int64_t{1} << random.between(0, max_bits)) * random.between(2, 4) / 4 +
+                               random.between(-1, 1),
+                           1);
+}
+
+void expect_launchable(const cuda::PlanSummary& summary, const cuda::Gpu& gpu) {
+  for (const cuda::Launch& launch : summary.launches) {
+    SCOPED_TRACE(text(launch));
+    const int threads = launch.threads * launch.groups;
+    EXPECT_TRUE(threads % cuda::warp_size == 0 && threads <= 1024);
+    EXPECT_TRUE(launch.blocks >= 0 && launch.blocks <= INT32_MAX);
+    EXPECT_LE(launch.shared_bytes, gpu.shared_memory);
+    EXPECT_TRUE(launch.cluster <= cuda::max_cluster && launch.blocks % launch.cluster == 0);
+    EXPECT_TRUE(gpu.tier == cuda::Tier::hopper || (launch.cluster == 1 && !launch.overlaps));
+  }
+}
+
+TEST(CudaPlan, SoftmaxCoversEverySumAndLeavesNoTileEmpty) {
+  for_each_seed(2000, [](Random& random) {
+    const cuda::Gpu gpu = any_gpu(random);
+    const int64_t length = any_size(random, 26);
+    const int64_t sums = any_size(random, 34 - std::bit_width(static_cast<std::uint64_t>(length)));
+    const auto shape =
+        random.one_in(2) ? softmax::Shape{sums, length, 1} : softmax::Shape{1, length, sums};
+    const auto result = random.pick({softmax::Result::front, softmax::Result::gradient});
+    const softmax::CudaPlan plan = make_cuda_plan(result, shape, random.float_dtype(), gpu);
+    expect_launchable(plan.summary(result), gpu);
+
+    const auto [along, across] = plan.along_rows ? std::pair{plan.tiles.threads, plan.tiles.groups}
+                                                 : std::pair{plan.tiles.groups, plan.tiles.threads};
+    EXPECT_EQ(plan.splits, ceil_div(length, int64_t{along} * plan.items * plan.pack));
+    EXPECT_EQ(plan.tiles.blocks, ceil_div(sums, across) * plan.splits);
+    EXPECT_LE(along * across, softmax::max_tile_threads);
+    EXPECT_EQ(plan.is_one_pass(), plan.splits == plan.tiles.cluster);
+  });
+}
+
+TEST(CudaPlan, FiniteTakesEveryTensorOnce) {
+  for_each_seed(30, [](Random& random) {
+    std::vector<int64_t> bytes(static_cast<std::size_t>(random.size(7000)));
+    for (int64_t& size : bytes) size = any_size(random, 30);
+    int64_t next = 0;
+    for (const auto& [tensors, launch] : finite::make_cuda_plan(bytes).batches) {
+      EXPECT_EQ(std::exchange(next, tensors.end), tensors.begin);
+      EXPECT_LE(tensors.size(), finite::large_table);
+    }
+    EXPECT_EQ(next, std::ssize(bytes));
+  });
+}
+
+TEST(CudaPlan, ScatterUsesAtomicsOnlyWhereAllowed) {
+  for_each_seed(1000, [](Random& random) {
+    const scatter::Shape shape{any_size(random, 3), any_size(random, 24), any_size(random, 8),
+                               any_size(random, 22)};
+    const bool deterministic = random.one_in(2);
+    const scatter::CudaMeanPlan plan = make_cuda_mean_plan(
+        shape, random.pick<int64_t>({1, shape.batches}), random.float_dtype(), deterministic);
+    expect_launchable(plan.summary(), cuda::Gpu::h100());
+    EXPECT_FALSE(plan.atomic && deterministic);
+    EXPECT_EQ(plan.layout.tiles.value,
+              ceil_div(shape.width, int64_t{plan.layout.lanes} * plan.pack));
+  });
+}
+
+TEST(CudaPlan, MatmulFitsTheGpuAndGivesEveryPartOfKAStage) {
+  for_each_seed(2000, [](Random& random) {
+    const cuda::Gpu gpu = any_gpu(random);
+    const mx::Shape shape{any_size(random, 20), any_size(random, 18), 32 * any_size(random, 11)};
+    const auto terms = static_cast<int>(random.between(1, 3));
+    const bool fast = terms == 1 && random.one_in(2);
+    const mx::CudaMatmulPlan plan =
+        mx::make_cuda_matmul_plan({.shape = shape, .terms = terms, .may_fold = fast}, gpu);
+    expect_launchable(plan.summary(), gpu);
+    EXPECT_EQ(plan.hopper, gpu.tier == cuda::Tier::hopper);
+    EXPECT_TRUE(fast || !plan.folded());
+    EXPECT_TRUE(plan.split >= 1 && plan.split <= plan.stages());
+    EXPECT_TRUE(plan.round_rows >= 1 && plan.round_rows <= shape.m);
+  });
+}
+
+TEST(CudaPlan, DivisorsAreExactUpTo63Bits) {
+  for_each_seed(3000, [](Random& random) {
+    const cuda::Divisor divisor(any_size(random, 56));
+    const int64_t multiple =
+        round_down(random.between(1, INT64_MAX >> random.between(0, 62)), divisor.value);
+    for (const int64_t dividend : {multiple, std::max<int64_t>(multiple - 1, 0), INT64_MAX}) {
+      const auto quotient = __uint128_t{divisor.multiplier} * dividend >> (63 + divisor.shift);
+      EXPECT_EQ(static_cast<int64_t>(quotient), dividend / divisor.value);
+    }
+  });
+}
+
+}  // namespace
+}  // namespace tilewright::test

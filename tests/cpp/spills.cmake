@@ -1,0 +1,23 @@
+# Fails if nvcc warned, serialised a wgmma, left out an architecture, or put more of a kernel in local
+# memory than its allowance. That covers spills, and arrays that are indexed at run time.
+set(allowance 48)
+
+foreach(object IN LISTS OBJECTS)
+  file(READ ${object}.resources printed)
+  if(printed MATCHES "[^\n]*(warning|Potential Performance Loss)[^\n]*")
+    message(SEND_ERROR "${object}: ${CMAKE_MATCH_0}")
+  endif()
+  if(NOT printed MATCHES "for 'sm_90a'" OR NOT (printed MATCHES "for 'sm_80'" OR object MATCHES "/hopper/"))
+    message(SEND_ERROR "${object} lacks an architecture")
+  endif()
+  string(REGEX MATCHALL "'[^'\n]+' for '[^\n]+\n[^\n]+\n +[0-9]+ bytes stack frame" kernels "${printed}")
+  if(NOT kernels)
+    message(SEND_ERROR "${object} has no kernels")
+  endif()
+  foreach(kernel IN LISTS kernels)
+    string(REGEX MATCH "^([^\n]+)\n.* ([0-9]+) bytes" _ "${kernel}")
+    if(CMAKE_MATCH_2 GREATER allowance)
+      message(SEND_ERROR "${CMAKE_MATCH_1} has ${CMAKE_MATCH_2} bytes of local memory")
+    endif()
+  endforeach()
+endforeach()

@@ -1,0 +1,178 @@
+// How calls treat streams, devices, graphs and failures, which the stand-in lets a test watch.
+#include "cuda/call.h"
+#include "driver.h"
+#include "ops/scatter/scatter.h"
+#include "support/harness.h"
+#include "support/packed.h"
+#include "tilewright/finite.h"
+#include "tilewright/mhc.h"
+#include "tilewright/softmax.h"
+
+namespace tilewright::test {
+namespace {
+
+TILEWRIGHT_GPU_SUITE(Behaviour, cuda::Tier::portable, cuda::Tier::hopper);
+
+/// A run of all the stand-in's tests must launch every kernel that is compiled.
+class Coverage final : public ::testing::Environment {
+ public:
+  Coverage() { GTEST_FLAG_SET(filter, everything); }
+
+  void TearDown() override {
+    if (GTEST_FLAG_GET(filter) != everything) return;
+    for (const std::string& name : stand_in::kernels_never_launched()) {
+      ADD_FAILURE() << "never launched: " << name;
+    }
+  }
+
+ private:
+  static constexpr const char* everything = "*/cuda_*";
+};
+
+/// Every operator in a chain, on shapes that need scratch memory and copies.
+class Chain {
+ public:
+  void fill(int seed) {
+    Random random(seed);
+    for (Tensor* input : {&x_, &mixing_}) input->fill([&](int64_t) { return random.normal(); });
+    index_.fill([&](int64_t) { return static_cast<double>(random.between(0, 3)); });
+  }
+
+  void run(const Context& context) {
+    const TensorView row = permuted(x_.view(), {1});
+    const MutableMXTensor packed{data_, scale_, MXFormat::e2m1};
+    mhc_post(x_, mixing_, row, permuted(mixing_.view(), {0}), mixed_, context);
+    softmax_grad(mixed_, x_, mixed_, 0, context);
+    softmax_grad_front(mixed_, x_, sums_, 1, context);
+    scatter_mean(mixed_, index_, means_, 0, {}, context);
+    scatter_mean_div(mixed_, sums_, mixed_, context);
+    mx_quantize(mixed_, packed, ScaleRounding::floor, context);
+    mx_dequantize(packed, mixed_, context);
+    mx_matmul(means_, packed, permuted(product_.view(), {1, 0}), {}, context);
+    non_finite_check(std::vector<TensorView>{product_, mixed_}, flag_, context);
+  }
+
+  std::vector<double> results() const {
+    EXPECT_EQ(flag_.values()[0], 0);
+    return product_.values();
+  }
+
+ private:
+  Tensor x_{DType::float32, {6, 64}};
+  Tensor mixing_{DType::float32, {6, 6}};
+  Tensor index_{DType::int32, {6}};
+  Tensor mixed_{DType::float32, {6, 64}};
+  Tensor sums_{DType::float32, {6}};
+  Tensor means_{DType::float32, {4, 64}};
+  Tensor data_{DType::uint8, {6, 32}};
+  Tensor scale_{DType::uint8, {6, 2}};
+  Tensor product_{DType::float32, {6, 4}};
+  Tensor flag_{DType::float32, {1}};
+};
+
+std::vector<double> results_for(int seed, const Context& context = {}) {
+  Chain chain;
+  chain.fill(seed);
+  chain.run(context);
+  return chain.results();
+}
+
+// The inputs are NaN and -1 during the capture, so the host cannot have looked at them.
+TEST_P(Behaviour, AGraphReplaysOnNewInputs) {
+  Chain chain;
+  const stand_in::Work replay = stand_in::capture([&] { chain.run({}); });
+  for (const int seed : {1, 2}) {
+    chain.fill(seed);
+    replay();
+    EXPECT_TRUE(identical(chain.results(), results_for(seed)));
+  }
+}
+
+TEST_P(Behaviour, WorkGoesToTheCallersStreamOnTheTensorsDevice) {
+  const std::vector<double> want = results_for(0);
+  device.index = 1;
+  int handle = 0;
+  if (cuda::chosen_tier() == cuda::Tier::hopper) {
+    EXPECT_EQ(message_of<DeviceError>([] { results_for(0); }),
+              "mhc_post: cuda:1 cannot be used: the hopper tier needs compute capability 9.0, and "
+              "stand-in 8.6 has 8.6");
+    return;
+  }
+  stand_in::streams_used.clear();
+  EXPECT_TRUE(identical(results_for(0, {.stream = &handle}), want));
+  EXPECT_EQ(stand_in::streams_used,
+            (std::set{std::pair{1, reinterpret_cast<cudaStream_t>(&handle)}}));
+  int current = -1;
+  cudaGetDevice(&current);
+  EXPECT_EQ(current, 0);
+
+  device.index = 2;
+  EXPECT_EQ(message_of<DeviceError>([] { results_for(0); }),
+            "mhc_post: cuda:2 cannot be used: this machine has 2 GPUs");
+}
+
+TEST_P(Behaviour, ScratchComesFromTheCallersAllocator) {
+  const std::vector<double> want = results_for(0);
+  std::pmr::monotonic_buffer_resource arena;
+  Chain chain;
+  chain.fill(0);
+  stand_in::peak_scratch_allocations = 0;
+  chain.run({.scratch = &arena});
+  EXPECT_EQ(stand_in::peak_scratch_allocations, 0);
+  EXPECT_TRUE(identical(chain.results(), want));
+  EXPECT_THROW(chain.run({.scratch = std::pmr::null_memory_resource()}), std::bad_alloc);
+}
+
+TEST_P(Behaviour, AnyLaunchMayFailAndTheNextCallWorks) {
+  const std::vector<double> want = results_for(0);
+  int failures = 0;
+  for (; failures < 100; ++failures) {
+    stand_in::launches_until_failure = failures + 1;
+    const std::string message = message_of<DeviceError>([] { results_for(0); });
+    if (std::exchange(stand_in::launches_until_failure, 0) > 0) break;
+    EXPECT_TRUE(message.ends_with(" failed on cuda:0: unspecified launch failure")) << message;
+    EXPECT_EQ(stand_in::scratch_allocations, 0);
+    EXPECT_TRUE(identical(results_for(0), want));
+  }
+  EXPECT_GT(failures, 12);
+}
+
+TEST_P(Behaviour, TheNextScatterThrowsTheFirstPendingError) {
+  const Tensor src(DType::float32, {2}, {1, 2});
+  Tensor index(DType::int64, {2}, {0, -100});
+  const Tensor out(DType::float32, {1});
+  const stand_in::Work replay = stand_in::capture([&] { scatter_mean(src, index, out); });
+  replay();
+  index.set(1, 9);
+  replay();
+  index.set(1, 0);
+  EXPECT_EQ(message_of<IndexError>([&] { scatter_mean(src, index, out); }),
+            "scatter_mean: index[1] must be in [0, 1), got -100");
+  EXPECT_EQ(out.values()[0], 1);
+  scatter_mean(src, index, out);
+  EXPECT_EQ(out.values()[0], 1.5);
+}
+
+TEST_P(Behaviour, TheCeilingLoopReadsEveryVector) {
+  for_each_seed(10, [](Random& random) {
+    Tensor words(DType::uint32, {4 * random.size(9000)});
+    std::uint32_t want = 0;
+    words.fill([&](int64_t) {
+      const auto word = static_cast<std::uint32_t>(random.between(0, UINT32_MAX));
+      want ^= word;
+      return word;
+    });
+    std::uint32_t parity = 0;
+    cuda::plain_read(words, &parity, {});
+    EXPECT_EQ(parity, want);
+  });
+}
+
+}  // namespace
+}  // namespace tilewright::test
+
+int main(int argc, char** argv) {
+  ::testing::AddGlobalTestEnvironment(new tilewright::test::Coverage);
+  ::testing::InitGoogleTest(&argc, argv);
+  return RUN_ALL_TESTS();
+}

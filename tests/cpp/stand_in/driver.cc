@@ -1,0 +1,231 @@
+#include "driver.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <memory>
+#include <span>
+
+#include "cudaTypedefs.h"
+
+namespace stand_in {
+namespace {
+
+constexpr std::array<cudaDeviceProp, 2> devices{{
+    {"stand-in 9.0", 9, 0, 8, 1 << 30, 227 << 10},
+    {"stand-in 8.6", 8, 6, 3, 1 << 30, 99 << 10},
+}};
+
+struct KernelRecord {
+  const char* name;
+  Work (*bind)(const void*);
+  bool launched = false;
+};
+
+auto& kernels() {
+  static std::map<const void*, KernelRecord> all;
+  return all;
+}
+
+struct Graph {
+  std::vector<Work> nodes;
+  std::vector<std::shared_ptr<void>> memory;
+};
+
+int current_device = 0;
+cudaError_t last_error = cudaSuccess;
+cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
+Graph* capturing = nullptr;
+std::map<std::pair<int, const void*>, std::size_t> allowed_shared_memory;
+
+cudaError_t fail(cudaError_t error) { return last_error = error; }
+
+cudaError_t unless_capturing() {
+  return capturing != nullptr ? fail(cudaErrorStreamCaptureUnsupported) : cudaSuccess;
+}
+
+void* allocate_poisoned(std::size_t bytes) {
+  void* address = nullptr;
+  if (posix_memalign(&address, 256, bytes) != 0) fault("out of memory");
+  return std::memset(address, 0xff, bytes);
+}
+
+/// The limits are those in the documentation of cuTensorMapEncodeTiled.
+int encode_map(CUtensorMap* map, int, cuuint32_t rank, void* data, const cuuint64_t* shape,
+               const cuuint64_t* strides, const cuuint32_t* box, const cuuint32_t*, int,
+               int swizzle, int, int) {
+  *map = {static_cast<const std::uint8_t*>(data), {1, 1, 1}, {}, {1, 1, 1}, swizzle != 0};
+  bool valid = reinterpret_cast<std::uintptr_t>(data) % 16 == 0 && box[0] % 16 == 0 &&
+               (swizzle == 0 || box[0] <= 128);
+  for (cuuint32_t axis = 0; axis < rank; ++axis) {
+    map->shape[axis] = shape[axis];
+    map->box[axis] = box[axis];
+    valid =
+        valid && shape[axis] > 0 && shape[axis] <= 1ULL << 32 && box[axis] > 0 && box[axis] <= 256;
+    if (axis == 0) continue;
+    const cuuint64_t stride = map->strides[axis - 1] = strides[axis - 1];
+    valid = valid && stride % 16 == 0 && stride < 1ULL << 40 &&
+            stride >= shape[axis - 1] * (axis > 1 ? strides[0] : 1);
+  }
+  return valid ? CUDA_SUCCESS : 1;
+}
+
+}  // namespace
+
+cudaError_t enqueue(cudaStream_t stream, Work work) {
+  streams_used.emplace(current_device, stream);
+  if (capturing != nullptr) {
+    capturing->nodes.push_back(std::move(work));
+  } else {
+    work();
+  }
+  return cudaSuccess;
+}
+
+const void* register_kernel(const char* name, Work (*bind)(const void*)) {
+  return kernels().emplace(name, KernelRecord{name, bind}).first->first;
+}
+
+std::vector<std::string> kernels_never_launched() {
+  std::vector<std::string> names;
+  for (const auto& [address, kernel] : kernels()) {
+    if (!kernel.launched) names.emplace_back(kernel.name);
+  }
+  return names;
+}
+
+Work capture(const std::function<void()>& body) {
+  Graph graph;
+  {
+    const std::unique_ptr<Graph, void (*)(Graph*)> ends(capturing = &graph,
+                                                        [](Graph*) { capturing = nullptr; });
+    body();
+  }
+  return [graph] {
+    for (const Work& node : graph.nodes) node();
+  };
+}
+
+}  // namespace stand_in
+
+using namespace stand_in;
+
+const char* cudaGetErrorString(cudaError_t error) {
+  if (error == cudaErrorLaunchFailure) return "unspecified launch failure";
+  return error == cudaErrorStreamCaptureUnsupported ? "not permitted while capturing"
+                                                    : "invalid argument";
+}
+
+cudaError_t cudaGetLastError() { return std::exchange(last_error, cudaSuccess); }
+
+cudaError_t cudaDriverGetVersion(int* version) {
+  *version = CUDART_VERSION;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceCount(int* count) {
+  *count = static_cast<int>(devices.size());
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
+  *properties = devices.at(device);
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDevice(int* device) {
+  *device = current_device;
+  return cudaSuccess;
+}
+
+cudaError_t cudaSetDevice(int device) {
+  current_device = device;
+  return cudaSuccess;
+}
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  std::swap(*mode, capture_mode);
+  return cudaSuccess;
+}
+
+cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute attribute, int value) {
+  if (attribute != cudaFuncAttributeMaxDynamicSharedMemorySize) return cudaSuccess;
+  if (std::cmp_greater(value, devices.at(current_device).sharedMemPerBlockOptin)) {
+    return fail(cudaErrorInvalidValue);
+  }
+  allowed_shared_memory[{current_device, kernel}] = value;
+  return cudaSuccess;
+}
+
+cudaError_t cudaOccupancyMaxActiveClusters(int* clusters, const void* /*kernel*/,
+                                           const cudaLaunchConfig_t* config) {
+  *clusters = devices.at(current_device).multiProcessorCount / static_cast<int>(config->gridDim.x);
+  return cudaSuccess;
+}
+
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* kernel, void** args) {
+  if (launches_until_failure > 0 && --launches_until_failure == 0)
+    return fail(cudaErrorLaunchFailure);
+  Grid launched{config->gridDim, config->blockDim, 1, config->dynamicSmemBytes};
+  for (const cudaLaunchAttribute& attribute : std::span(config->attrs, config->numAttrs)) {
+    if (devices.at(current_device).major < 9) return fail(cudaErrorInvalidValue);
+    if (attribute.id == cudaLaunchAttributeClusterDimension) {
+      launched.cluster = attribute.val.clusterDim.x;
+    }
+  }
+  const unsigned threads = launched.threads.x * launched.threads.y;
+  const std::size_t allowed = allowed_shared_memory[{current_device, kernel}];
+  if (threads % 32 != 0 || threads > 1024 || launched.cluster > 8 || launched.blocks.x == 0 ||
+      launched.blocks.x % launched.cluster != 0 ||
+      launched.shared_bytes > std::max<std::size_t>(allowed, 48 << 10)) {
+    return fail(cudaErrorInvalidValue);
+  }
+  KernelRecord& record = kernels().at(kernel);
+  record.launched = true;
+  return enqueue(config->stream, [launched, body = record.bind(args[0])] { run(launched, body); });
+}
+
+cudaError_t cudaMemsetAsync(void* address, int value, std::size_t bytes, cudaStream_t stream) {
+  return enqueue(stream, [=] { std::memset(address, value, bytes); });
+}
+
+cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t bytes, int /*kind*/,
+                            cudaStream_t stream) {
+  if (capturing != nullptr) return unless_capturing();
+  return enqueue(stream, [=] { std::memcpy(to, from, bytes); });
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t /*stream*/) { return unless_capturing(); }
+cudaError_t cudaDeviceSynchronize() { return unless_capturing(); }
+
+cudaError_t cudaMallocAsync(void** address, std::size_t bytes, cudaStream_t stream) {
+  streams_used.emplace(current_device, stream);
+  peak_scratch_allocations = std::max(peak_scratch_allocations, ++scratch_allocations);
+  *address = allocate_poisoned(bytes);
+  return cudaSuccess;
+}
+
+cudaError_t cudaFreeAsync(void* address, cudaStream_t stream) {
+  streams_used.emplace(current_device, stream);
+  --scratch_allocations;
+  const std::shared_ptr<void> owner(address, std::free);
+  if (capturing != nullptr) capturing->memory.push_back(owner);
+  return cudaSuccess;
+}
+
+cudaError_t cudaHostAlloc(void** address, std::size_t bytes, unsigned /*flags*/) {
+  if (capturing != nullptr && capture_mode != cudaStreamCaptureModeRelaxed)
+    return unless_capturing();
+  *address = allocate_poisoned(bytes);
+  return cudaSuccess;
+}
+
+cudaError_t cudaFreeHost(void* address) {
+  std::free(address);
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDriverEntryPointByVersion(const char* /*name*/, void** function,
+                                             unsigned /*version*/, int /*flags*/) {
+  *function = reinterpret_cast<void*>(encode_map);
+  return cudaSuccess;
+}
