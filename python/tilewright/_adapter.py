@@ -22,6 +22,10 @@ NUMPY_DTYPES: dict[str, np.dtype[Any]] = {
 _NAMES = {*NUMPY_DTYPES, "float4_e2m1fn_x2"}
 
 
+class NeedsDispatcher(ValueError):
+    """The extension cannot serve this call by itself. Nothing has been written."""
+
+
 def is_tensor(value: object) -> bool:
     torch = sys.modules.get("torch")
     return isinstance(value, np.ndarray | np.generic) or (
@@ -118,23 +122,18 @@ def _adapt_tensor(argument: str, tensor: Any, writable: bool, differentiable: bo
     if tensor.is_nested or tensor.layout != torch.strided:
         layout = "nested" if tensor.is_nested else tensor.layout
         raise TypeError(f"{argument} must be a dense tensor, got a {layout} one")
+    if differentiable and torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+        raise ValueError(f"{argument} must have no tangent, since there is no forward mode")
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        raise TypeError(f"{argument} must be a plain tensor, got a {type(tensor).__name__}")
+        raise NeedsDispatcher(f"{argument} must be a plain tensor, got a {type(tensor).__name__}")
     if tensor.device.type not in ("cpu", "cuda"):
-        raise ValueError(f"{argument} must be on cpu or cuda, got {tensor.device}")
+        failure = NeedsDispatcher if tensor.is_meta else ValueError
+        raise failure(f"{argument} must be on cpu or cuda, got {tensor.device}")
     keys = torch._C._TorchDispatchModeKey
     if _is_jit_tracing(torch)() or any(map(torch._C._get_dispatch_mode, (keys.PROXY, keys.FAKE))):
-        raise ValueError(
-            f"{argument} must not be traced, since the graph would leave this call out"
-        )
-    if differentiable and (
-        (tensor.requires_grad and torch.is_grad_enabled())
-        or torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
-    ):
-        raise ValueError(
-            f"{argument} must not require a gradient, since this operator has none, got a tensor "
-            "that does; detach it, or call under torch.no_grad()"
-        )
+        raise NeedsDispatcher(f"{argument} must not be traced")
+    if differentiable and tensor.requires_grad and torch.is_grad_enabled():
+        raise NeedsDispatcher(f"{argument} must not require a gradient; detach it")
     if writable and tensor.is_neg():
         raise ValueError(f"{argument} must hold its own values, got a lazily negated view")
     return tensor.as_subclass(torch.Tensor).detach().resolve_neg()

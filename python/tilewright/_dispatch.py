@@ -1,0 +1,37 @@
+"""The choice between calling the extension directly and going through PyTorch's dispatcher.
+
+The dispatcher costs several times as much as a small call, so it serves only what needs it:
+gradients, tracing and tensor subclasses.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+from tilewright._adapter import NeedsDispatcher
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def with_torch_operator(direct: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Falls back on the function of the same name that `tilewright.torch` has `dispatched`."""
+    name = direct.__name__
+
+    @functools.wraps(direct)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        torch = sys.modules.get("torch")
+        if torch is None or not torch.compiler.is_dynamo_compiling():
+            try:
+                return direct(*args, **kwargs)
+            except NeedsDispatcher:
+                pass
+        from tilewright.torch._library import DISPATCHED
+
+        result: Result = DISPATCHED[name](*args, **kwargs)
+        return result
+
+    # torch.compile allows each code object only a few graphs.
+    call.__code__ = call.__code__.replace(co_name=name)
+    return call

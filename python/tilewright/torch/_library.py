@@ -1,0 +1,73 @@
+"""Registering the operators with PyTorch, as `torch.ops.tilewright`. Those names are private."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from tilewright._adapter import dtype_name, is_tensor, to_torch
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+DISPATCHED: dict[str, Callable[..., Any]] = {}
+
+_LIBRARY = torch.library.Library("tilewright", "FRAGMENT")
+
+
+def dispatched(function: Function) -> Function:
+    """Marks the twin of a public function, with its name and signature, for torch.ops to serve."""
+    DISPATCHED[function.__name__] = function
+    return function
+
+
+def define(
+    schema: str,
+    run: Callable[..., Any],
+    fake: Callable[..., Any],
+    backward: Callable[..., Any] | None = None,
+    save: Callable[..., None] | None = None,
+) -> Any:
+    """An operator that returns new, dense tensors. `run` checks its arguments and `fake` need not.
+
+    Without `backward`, differentiating it is an error: PyTorch would only warn, and give zero.
+    """
+    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"tilewright::{name}", fake, lib=_LIBRARY)
+
+    def refuse(*_: Any) -> None:
+        raise NotImplementedError(f"{name} has no derivative")
+
+    torch.library.register_autograd(
+        f"tilewright::{name}", backward or refuse, setup_context=save, lib=_LIBRARY
+    )
+    return getattr(torch.ops.tilewright, name).default
+
+
+def tensor(op: str, argument: str, value: Any) -> Any:
+    """An argument as the dispatcher needs it."""
+    if isinstance(value, torch.Tensor):
+        return value
+    if not is_tensor(value):
+        kind = "None" if value is None else type(value).__name__
+        raise TypeError(f"{op}: {argument} must be a NumPy array or a PyTorch tensor, got {kind}")
+    return to_torch(value, "cpu")
+
+
+def into(op: str, out: Any, result: Any) -> Any:
+    """Gives `out`, if there is one, the values of `result` and its place in the autograd graph."""
+    if out is None:
+        return result
+    if not isinstance(out, torch.Tensor):
+        kind = type(out).__name__
+        raise TypeError(
+            f"{op}: out must be a PyTorch tensor to be traced or differentiated, got {kind}"
+        )
+    if out.dtype != result.dtype:
+        wanted, given = dtype_name(result.dtype), dtype_name(out.dtype)
+        raise TypeError(f"{op}: out must have dtype {wanted}, got {given}")
+    if out.shape != result.shape:
+        raise ValueError(f"{op}: out must have shape {list(result.shape)}, got {list(out.shape)}")
+    if out.device != result.device:
+        raise ValueError(f"{op}: out must be on {result.device}, got {out.device}")
+    return out.copy_(result)
