@@ -15,7 +15,7 @@ CXX_FILES = sorted(
     for path in (ROOT / folder).rglob("*")
     if path.suffix in (".h", ".cc", ".cuh", ".cu")
 )
-PYTHON_FOLDERS = ["python", "tests", "tools"]
+PYTHON_FOLDERS = ["python", "tests", "tools", "examples"]
 
 
 def run(command: list[str]) -> bool:

@@ -12,20 +12,75 @@ from tilewright._finite import non_finite_check
 from tilewright._mhc import mhc_post
 from tilewright._mx import MXTensor, mx_dequantize, mx_matmul, mx_quantize
 from tilewright._runtime import set_num_threads, synchronize
-from tilewright._scatter import scatter_mean, scatter_mean_div
+from tilewright._scatter import (
+    scatter,
+    scatter_add,
+    scatter_log_softmax,
+    scatter_logsumexp,
+    scatter_max,
+    scatter_mean,
+    scatter_mean_div,
+    scatter_min,
+    scatter_mul,
+    scatter_softmax,
+    scatter_std,
+    scatter_sum,
+)
+from tilewright._scatter_calls import ScatterPlan
+from tilewright._segment import (
+    gather_coo,
+    gather_csr,
+    segment_add_coo,
+    segment_add_csr,
+    segment_coo,
+    segment_csr,
+    segment_max_coo,
+    segment_max_csr,
+    segment_mean_coo,
+    segment_mean_csr,
+    segment_min_coo,
+    segment_min_csr,
+    segment_sum_coo,
+    segment_sum_csr,
+)
 from tilewright._softmax import softmax_grad, softmax_grad_front
 
 __version__: str = _core.version
 
 __all__ = [
     "MXTensor",
+    "ScatterPlan",
+    "gather_coo",
+    "gather_csr",
     "mhc_post",
     "mx_dequantize",
     "mx_matmul",
     "mx_quantize",
     "non_finite_check",
+    "scatter",
+    "scatter_add",
+    "scatter_log_softmax",
+    "scatter_logsumexp",
+    "scatter_max",
     "scatter_mean",
     "scatter_mean_div",
+    "scatter_min",
+    "scatter_mul",
+    "scatter_softmax",
+    "scatter_std",
+    "scatter_sum",
+    "segment_add_coo",
+    "segment_add_csr",
+    "segment_coo",
+    "segment_csr",
+    "segment_max_coo",
+    "segment_max_csr",
+    "segment_mean_coo",
+    "segment_mean_csr",
+    "segment_min_coo",
+    "segment_min_csr",
+    "segment_sum_coo",
+    "segment_sum_csr",
     "set_num_threads",
     "softmax_grad",
     "softmax_grad_front",

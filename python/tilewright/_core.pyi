@@ -27,15 +27,36 @@ def mhc_post(
     x: SameKind, h_res: Tensor | None, h_out: Tensor, h_post: Tensor, out: Tensor | None, /
 ) -> SameKind: ...
 def scatter_mean_div(src: SameKind, count: Tensor, out: Tensor | None, /) -> SameKind: ...
-def scatter_mean(
+def scatter_reduce(
+    op: str,
+    reduce: str,
     src: SameKind,
-    index: Tensor,
-    dim: int,
+    groups: tuple[Any, ...],
     out: Tensor | None,
-    dim_size: int | None,
     deterministic: bool,
+    unbiased: bool,
+    eps: float,
+    /,
+) -> tuple[SameKind, SameKind]: ...
+def scatter_expand(
+    op: str,
+    reduce: str,
+    values: SameKind,
+    groups: tuple[Any, ...],
+    out: Tensor | None,
+    src: Tensor | None,
+    start: Tensor | None,
+    arg: Tensor | None,
+    unbiased: bool,
     /,
 ) -> SameKind: ...
+def scatter_softmax(
+    src: SameKind, groups: tuple[Any, ...], log: bool, eps: float, /
+) -> SameKind: ...
+def scatter_softmax_backward(
+    grad: SameKind, result: Tensor, groups: tuple[Any, ...], log: bool, /
+) -> SameKind: ...
+def scatter_plan(index: Tensor, dim_size: int | None, /) -> tuple[int, Any]: ...
 def mx_check(parts: _Parts[Any], /) -> int: ...
 def mx_quantize(
     x: SameKind, format: str, scale_rounding: str, data: Tensor | None, scale: Tensor | None, /

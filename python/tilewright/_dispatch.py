@@ -7,7 +7,7 @@ gradients, tracing and tensor subclasses.
 import functools
 import sys
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from tilewright._adapter import NeedsDispatcher
 
@@ -33,5 +33,6 @@ def with_torch_operator(direct: Callable[Arguments, Result]) -> Callable[Argumen
         return result
 
     # torch.compile allows each code object only a few graphs.
-    call.__code__ = call.__code__.replace(co_name=name)
+    function: Any = call
+    function.__code__ = function.__code__.replace(co_name=name)
     return call

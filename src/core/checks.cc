@@ -91,8 +91,9 @@ int Checks::axis(int64_t dim, const Argument& argument) const {
   return static_cast<int>(dim < 0 ? dim + rank : dim);
 }
 
-void Checks::bad_index(const Dims& position, int64_t value, int64_t limit) const {
-  fail<IndexError>("index", position, " must be in [0, ", limit, "), got ", value);
+void Checks::bad_index(const char* name, const Dims& position, int64_t value, Range allowed) const {
+  fail<IndexError>(name, position, " must be in [", allowed.begin, ", ", allowed.end, "), got ",
+                   value);
 }
 
 void Checks::separate(const Argument& out, const Argument& input) const {

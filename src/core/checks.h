@@ -72,7 +72,8 @@ class Checks {
   /// Returns `dim` counted from the front.
   int axis(int64_t dim, const Argument& argument) const;
 
-  [[noreturn]] void bad_index(const Dims& position, int64_t value, int64_t limit) const;
+  [[noreturn]] void bad_index(const char* name, const Dims& position, int64_t value,
+                              Range allowed) const;
 
   /// No element of `out` is shared with itself or an input. It may be exactly `in_place`.
   void writable(const Argument& out, std::initializer_list<Argument> inputs,

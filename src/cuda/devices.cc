@@ -93,7 +93,8 @@ void throw_deferred_error() {
     if (state.load() != IndexReport::ready) continue;
     const IndexReport::Finding found = device.report->finding;
     state.store(IndexReport::empty);
-    Checks(found.op).bad_index(unravel(found.position, found.shape), found.value, found.limit);
+    Checks(found.op).bad_index(found.name, unravel(found.position, found.shape), found.value,
+                               found.allowed);
   }
 }
 

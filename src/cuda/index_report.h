@@ -12,8 +12,9 @@ struct IndexReport {
 
   struct Finding {
     const char* op;
+    const char* name;
     Dims shape;
-    int64_t limit;
+    Range allowed;
     int64_t position;  ///< Row-major.
     int64_t value;
   };

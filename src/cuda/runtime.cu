@@ -15,10 +15,26 @@ namespace {
 
 cudaStream_t as_stream(void* handle) { return static_cast<cudaStream_t>(handle); }
 
-/// CUDA remembers a failure, and CUB would report it as its own.
+/// CUDA remembers a failure, and the caller would take it for one of theirs.
 bool succeeded(cudaError_t status) {
   if (status != cudaSuccess) cudaGetLastError();
   return status == cudaSuccess;
+}
+
+/// Looked up rather than linked, so that the library loads without a driver. Null if it is missing.
+template <class Function>
+Function driver_function(const char* name) {
+  void* function = nullptr;
+  succeeded(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault));
+  return reinterpret_cast<Function>(function);
+}
+
+bool has_context(int device) {
+  static const auto get_state =
+      driver_function<PFN_cuDevicePrimaryCtxGetState_v7000>("cuDevicePrimaryCtxGetState");
+  unsigned flags = 0;
+  int active = 0;
+  return get_state == nullptr || get_state(device, &flags, &active) != CUDA_SUCCESS || active != 0;
 }
 
 std::string version_text(int version) { return text(version / 1000, '.', version % 1000 / 10); }
@@ -108,12 +124,19 @@ Installation query_installation() {
 Stream::Stream(const char* op, int device, void* stream)
     : op_(op), device_(device), stream_(stream) {
   check(cudaGetDevice(&previous_device_), "finding the current device");
-  // Even if it is current: in a new thread, this binds the context that the driver's calls need.
-  check(cudaSetDevice(device), "selecting the device");
+  handle();
 }
 
 Stream::~Stream() {
-  if (previous_device_ != device_) succeeded(cudaSetDevice(previous_device_));
+  // Selecting a device that nobody uses would cost it hundreds of megabytes.
+  if (previous_device_ != device_ && has_context(previous_device_)) {
+    succeeded(cudaSetDevice(previous_device_));
+  }
+}
+
+void* Stream::handle() const {
+  check(cudaSetDevice(device_), "selecting the device");
+  return stream_;
 }
 
 void Stream::check(int status, const char* action) const {
@@ -129,6 +152,7 @@ void Stream::enqueue(const Launch& launch, const void* kernel, const void* args)
   if (launch.blocks > INT32_MAX) {
     throw ValueError(text(op_, ": the job must fit 2^31 - 1 blocks, got ", launch.blocks));
   }
+  void* stream = handle();
   check(allow_shared_memory(kernel, launch.shared_bytes), launch.kernel);
   if (launch.overlaps) {  // kernels share a multiprocessor only if they divide its memory alike
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
@@ -136,12 +160,11 @@ void Stream::enqueue(const Launch& launch, const void* kernel, const void* args)
           launch.kernel);
   }
   void* arguments[] = {const_cast<void*>(args)};
-  check(cudaLaunchKernelExC(Configuration(launch, stream_).get(), kernel, arguments),
-        launch.kernel);
+  check(cudaLaunchKernelExC(Configuration(launch, stream).get(), kernel, arguments), launch.kernel);
 }
 
 void Stream::zero(void* address, int64_t bytes) const {
-  if (bytes > 0) check(cudaMemsetAsync(address, 0, bytes, as_stream(stream_)), "clearing memory");
+  if (bytes > 0) check(cudaMemsetAsync(address, 0, bytes, as_stream(handle())), "clearing memory");
 }
 
 void Stream::download(void* host, const void* device, int64_t bytes) const {
@@ -172,15 +195,8 @@ int64_t Stream::resident_clusters(int size, int64_t shared_memory) const {
 }
 
 TensorMap Stream::tensor_map(const ByteTensor& tensor) const {
-  // Looked up rather than linked, so that the library loads without a driver.
-  static const auto encode = [&] {
-    void* function = nullptr;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                           cudaEnableDefault),
-          "finding cuTensorMapEncodeTiled");
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-  }();
-
+  static const auto encode =
+      driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
   cuuint64_t shape[3];
   cuuint32_t box[3];
   for (int axis = 0; axis < 3; ++axis) {

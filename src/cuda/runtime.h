@@ -53,7 +53,10 @@ class Stream : public std::pmr::memory_resource {
   /// Throws unless `status`, a `cudaError_t`, is success.
   void check(int status, const char* action) const;
 
-  void* handle() const { return stream_; }
+  /// The `cudaStream_t`. It selects the device again, since the caller's allocator may have left
+  /// another one current.
+  void* handle() const;
+
   const char* op() const { return op_; }
 
  private:

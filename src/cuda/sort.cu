@@ -8,6 +8,7 @@ void sort_pairs(const Stream& stream, Scratch& scratch, Pairs from, Pairs to, in
   if (count == 0) return;
   std::size_t bytes = 0;
   const auto sort = [&](void* temporary) {
+    cudaGetLastError();  // or CUB would report the caller's last failure as its own
     stream.check(cub::DeviceRadixSort::SortPairs(temporary, bytes, from.keys, to.keys, from.values,
                                                  to.values, count, 0, bits,
                                                  static_cast<cudaStream_t>(stream.handle())),

@@ -78,7 +78,9 @@ void check_mean(Random& random, const Dims& shape, int dim, const Dims& index_sh
   out_shape[dim] = segments;
   const bool include_out = random.one_in(3);
   const Tensor before = normal_tensor(dtype, out_shape, random);
-  const Array<Sum> want = scatter::mean_reference(src, index, before, dim, include_out);
+  const Array<Sum> want = scatter::reduce_reference(src, index, before, Reduction::mean, dim,
+                                                    {.include_out = include_out})
+                              .values;
   expect_result(random, dtype, out_shape, want, [&](Tensor& out, const Context& context) {
     if (include_out) out.assign(before.values());
     scatter_mean(src, index, out, dim, {.include_out = include_out}, context);
@@ -208,7 +210,9 @@ TEST_P(GpuScatter, TheLargestIndexGivesTheSize) {
     Tensor index(DType::int64, {rows}, random, Tensor::Use::output);
     index.fill(
         [&](int64_t) { return static_cast<double>(random.between(-50, random.pick({-1, 900}))); });
-    const auto size = [&] { return scatter::mean_result_spec(src, index, 0, {}, {}).shape[0]; };
+    const auto size = [&] {
+      return scatter::segments_spec("scatter_mean", src, floats, {index}, 0, {}, {}).shape[0];
+    };
     EXPECT_EQ(size(), std::max(std::ranges::max(index.values()) + 1, 0.0));
 
     const int64_t position = random.between(0, rows - 1);

@@ -14,7 +14,7 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text("utf-8"), re.M | re.S)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/operators.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/operators.md", "docs/scatter.md"])
 def test_python_examples(page):
     code = "\n".join(blocks(page, "python"))
     assert "assert" in code
@@ -34,7 +34,7 @@ def test_command_examples(page, tmp_path, monkeypatch, capsys):
 
 
 def test_every_public_name_has_a_docstring_and_is_in_the_manual():
-    manual = (ROOT / "docs/operators.md").read_text("utf-8")
+    manual = "".join(page.read_text("utf-8") for page in ROOT.glob("docs/*.md"))
     for name in tw.__all__:
         assert getattr(tw, name).__doc__
         assert name in manual

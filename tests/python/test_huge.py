@@ -54,6 +54,12 @@ def test_scatter_mean_reaches_the_last_row(device):
     assert (out[1000, -1], np.count_nonzero(out)) == (7, 1)
 
 
+def test_scatter_max_reaches_the_last_element(device):
+    src = ending_in(device, (12_143_200, 192), [7], BF16)
+    out, arg = map(device.get, tw.scatter_max(src, device.put(np.arange(len(src)) % 1000), 0))
+    assert (out[199, -1], arg[199, -1], np.count_nonzero(out)) == (7, len(src) - 1, 1)
+
+
 def test_mx_matmul_reaches_the_last_weight(device):
     n, k = 2**17 + 1, 2**15
     data = ending_in(device, (n, k // 2), [0x70], np.uint8)

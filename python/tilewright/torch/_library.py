@@ -11,7 +11,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 DISPATCHED: dict[str, Callable[..., Any]] = {}
 
-_LIBRARY = torch.library.Library("tilewright", "FRAGMENT")
+_LIBRARY: Any = torch.library.Library("tilewright", "FRAGMENT")  # type: ignore[no-untyped-call]
 
 
 def dispatched(function: Function) -> Function:

@@ -55,6 +55,16 @@ void plan_segments(MeanPlan& plan, DType dtype, const Hardware& hardware) {
   plan.tile_bytes = slicing.tile_bytes / slicing.step;
 }
 
+MeanPlan plan_by(void (*method)(MeanPlan&, DType, const Hardware&), const Shape& shape, DType dtype,
+                 const Hardware& hardware) {
+  hardware.require(mean_name, 0);
+  MeanPlan plan{.shape = shape, .split = {}};
+  if (shape.batches == 0 || shape.width == 0 || shape.segments == 0) return plan;
+  method(plan, dtype, hardware);
+  plan.split = Split(shape.batches * plan.parts * plan.slices(), hardware.workers);
+  return plan;
+}
+
 }  // namespace
 
 RowPlan make_div_plan(int64_t rows, int64_t cols, DType dtype, const Hardware& hardware) {
@@ -64,16 +74,12 @@ RowPlan make_div_plan(int64_t rows, int64_t cols, DType dtype, const Hardware& h
 
 MeanPlan make_mean_plan(const Shape& shape, DType dtype, bool index_is_sorted,
                         const Hardware& hardware) {
-  hardware.require(mean_name, 0);
-  MeanPlan plan{.shape = shape, .split = {}};
-  if (shape.batches == 0 || shape.width == 0 || shape.segments == 0) return plan;
-  if (prefers_tables(shape, index_is_sorted)) {
-    plan_tables(plan, dtype, hardware);
-  } else {
-    plan_segments(plan, dtype, hardware);
-  }
-  plan.split = Split(shape.batches * plan.parts * plan.slices(), hardware.workers);
-  return plan;
+  return plan_by(prefers_tables(shape, index_is_sorted) ? plan_tables : plan_segments, shape, dtype,
+                 hardware);
+}
+
+MeanPlan make_segment_plan(const Shape& shape, DType dtype, const Hardware& hardware) {
+  return plan_by(plan_segments, shape, dtype, hardware);
 }
 
 PlanSummary MeanPlan::summary() const {

@@ -57,4 +57,7 @@ struct MeanPlan {
 MeanPlan make_mean_plan(const Shape& shape, DType dtype, bool index_is_sorted,
                         const Hardware& hardware);
 
+/// Always by segments. The other reductions use it too.
+MeanPlan make_segment_plan(const Shape& shape, DType dtype, const Hardware& hardware);
+
 }  // namespace tilewright::scatter

@@ -1,4 +1,5 @@
-// scatter_mean_div and scatter_mean, between the public functions and the back ends.
+// The scatter family, between the public functions and the back ends. `op` is the name that the
+// caller knows the operator by, and must outlive any work on a GPU.
 #pragma once
 
 #include <optional>
@@ -12,18 +13,20 @@ namespace tilewright::scatter {
 inline constexpr const char* div_name = "scatter_mean_div";
 inline constexpr const char* mean_name = "scatter_mean";
 
-/// Checks the inputs.
-ResultSpec div_result_spec(const TensorView& src, const TensorView& count);
+inline constexpr DTypeSet reals = floats | DTypeSet{DType::float64};
+inline constexpr DTypeSet numbers =
+    reals | DTypeSet{DType::int8,  DType::int16,  DType::int32, DType::int64,
+                     DType::uint8, DType::uint16, DType::uint32};
 
-void div_on_cpu(const TensorView& src, const TensorView& count, const MutableTensorView& out,
-                const Context& context);
+constexpr bool has_arg(Reduction reduction) {
+  return reduction == Reduction::min || reduction == Reduction::max;
+}
 
-void div_on_cuda(const TensorView& src, const TensorView& count, const MutableTensorView& out,
-                 const Context& context);
+constexpr DTypeSet dtypes_for(Reduction reduction) {
+  return reduction == Reduction::std || reduction == Reduction::logsumexp ? reals : numbers;
+}
 
-Array<Sum> div_reference(const TensorView& src, const TensorView& count);
-
-/// src as [batches, length, width] and out as [batches, segments, width].
+/// Rows as [batches, length, width], and segments as [batches, segments, width].
 struct Shape {
   int64_t batches;
   int64_t length;
@@ -31,43 +34,61 @@ struct Shape {
   int64_t segments;
 };
 
-/// Checked arguments, with `batch_axes` axes, then the scattered one, then those of a row.
-struct Problem {
-  Shape shape;
-  int batch_axes;
-  TensorView src;
-  TensorView index;  ///< [batch axes..., length], or [length] if all batches share it.
+/// Checks the inputs.
+ResultSpec div_result_spec(const TensorView& src, const TensorView& count);
 
-  // For naming a bad index: the caller's tensor, and the strides that turn a position in `index`
-  // into a row-major one in that.
-  TensorView given_index;
-  Dims given_strides;
+void div_on_cpu(const TensorView& src, const TensorView& count, const MutableTensorView& out,
+                const Context& context);
+void div_on_cuda(const TensorView& src, const TensorView& count, const MutableTensorView& out,
+                 const Context& context);
 
-  MutableTensorView out;
-  ScatterOptions options;
+/// Checks the inputs, and describes a tensor with a slice for each segment. Without `dim_size` it
+/// reads the largest index.
+ResultSpec segments_spec(const char* op, const TensorView& src, DTypeSet dtypes,
+                         const ScatterIndex& index, int64_t dim, std::optional<int64_t> dim_size,
+                         const Context& context);
+
+/// The same for a gather from `src`. Without `length`, the index gives it.
+ResultSpec rows_spec(const char* op, const TensorView& src, const ScatterIndex& index, int64_t dim,
+                     std::optional<int64_t> length, const Context& context);
+
+/// Checks the input, and returns the number of segments.
+int64_t planned_segments(const TensorView& index, std::optional<int64_t> dim_size,
+                         const Context& context);
+
+void reduce(const char* op, const TensorView& src, const ScatterIndex& index,
+            const MutableTensorView& out, Reduction reduction, int dim,
+            const ScatterOptions& options, const Context& context);
+
+/// With `Reduction::sum` this is the gather.
+void reduce_backward(const char* op, const TensorView& src, const ScatterIndex& index,
+                     const MutableTensorView& out, Reduction reduction, int dim,
+                     const ScatterSaved& saved, const Context& context);
+
+constexpr const char* softmax_name(bool log) {
+  return log ? "scatter_log_softmax" : "scatter_softmax";
+}
+
+// The references take a plain index, and `out` for the result's shape and any starting values.
+
+Array<Sum> div_reference(const TensorView& src, const TensorView& count);
+
+struct Reduced {
+  Array<Sum> values;
+  Array<int64_t> arg;
 };
 
-/// Checks the inputs. Without `dim_size` it reads the largest index.
-ResultSpec mean_result_spec(const TensorView& src, const TensorView& index, int64_t dim,
-                            std::optional<int64_t> dim_size, const Context& context);
+Reduced reduce_reference(const TensorView& src, const TensorView& index, const TensorView& out,
+                         Reduction reduction, int dim, const ScatterOptions& options);
 
-/// `index` with the shape of `src`, by torch_scatter's rules. It must have passed the checks.
-TensorView broadcast_index(const TensorView& index, const Dims& src_shape, int axis);
+Array<Sum> reduce_backward_reference(const TensorView& grad, const TensorView& src,
+                                     const TensorView& index, const TensorView& out,
+                                     Reduction reduction, int dim, const ScatterOptions& options);
 
-/// -1 if there is none that is not negative.
-int64_t largest_index_on_cpu(const TensorView& index, const Context& context);
+Array<Sum> softmax_reference(const TensorView& src, const TensorView& index,
+                             const ScatterSoftmax& kind, int dim);
 
-/// The same, after waiting for the stream. Throws if it is `limit` or more.
-int64_t largest_index_on_cuda(const TensorView& index, int64_t limit, const Context& context);
-
-/// Skips the rows whose index is out of range, and leaves the error for a later call to throw.
-void mean_on_cuda(const Problem& problem, const Context& context);
-
-/// Returns false, and writes nothing, if an index is out of range.
-[[nodiscard]] bool mean_on_cpu(const Problem& problem, const Context& context);
-
-/// `out` gives the result's shape, and its starting values if `include_out`.
-Array<Sum> mean_reference(const TensorView& src, const TensorView& index, const TensorView& out,
-                          int dim, bool include_out);
+Array<Sum> softmax_backward_reference(const TensorView& grad, const TensorView& result,
+                                      const TensorView& index, const ScatterSoftmax& kind, int dim);
 
 }  // namespace tilewright::scatter

@@ -106,6 +106,13 @@ TEST_P(Behaviour, WorkGoesToTheCallersStreamOnTheTensorsDevice) {
   cudaGetDevice(&current);
   EXPECT_EQ(current, 0);
 
+  stand_in::contexts.clear();
+  Chain chain;
+  chain.fill(0);
+  chain.run({});
+  EXPECT_EQ(stand_in::contexts, std::set{1});
+  cudaSetDevice(0);
+
   device.index = 2;
   EXPECT_EQ(message_of<DeviceError>([] { results_for(0); }),
             "mhc_post: cuda:2 cannot be used: this machine has 2 GPUs");
@@ -121,6 +128,24 @@ TEST_P(Behaviour, ScratchComesFromTheCallersAllocator) {
   EXPECT_EQ(stand_in::peak_scratch_allocations, 0);
   EXPECT_TRUE(identical(chain.results(), want));
   EXPECT_THROW(chain.run({.scratch = std::pmr::null_memory_resource()}), std::bad_alloc);
+}
+
+/// Leaves another device current, and a failure behind.
+class UntidyMemory final : public std::pmr::monotonic_buffer_resource {
+  void* do_allocate(std::size_t bytes, std::size_t alignment) override {
+    cudaSetDevice(1);
+    cudaFuncSetAttribute(nullptr, cudaFuncAttributeMaxDynamicSharedMemorySize, INT32_MAX);
+    return monotonic_buffer_resource::do_allocate(bytes, alignment);
+  }
+};
+
+TEST_P(Behaviour, TheCallersAllocatorMayUseCuda) {
+  const std::vector<double> want = results_for(0);
+  UntidyMemory memory;
+  stand_in::streams_used.clear();
+  EXPECT_TRUE(identical(results_for(0, {.scratch = &memory}), want));
+  EXPECT_EQ(stand_in::streams_used, (std::set{std::pair{0, cudaStream_t{}}}));
+  cudaSetDevice(0);
 }
 
 TEST_P(Behaviour, AnyLaunchMayFailAndTheNextCallWorks) {

@@ -1,4 +1,4 @@
-// The one call of the CUDA driver that tilewright makes.
+// The calls of the CUDA driver that tilewright makes.
 #pragma once
 
 #include <cstdint>
@@ -28,5 +28,7 @@ using PFN_cuTensorMapEncodeTiled_v12000 = int (*)(CUtensorMap*, int, cuuint32_t,
                                                   const cuuint64_t*, const cuuint64_t*,
                                                   const cuuint32_t*, const cuuint32_t*, int, int,
                                                   int, int);
+
+using PFN_cuDevicePrimaryCtxGetState_v7000 = int (*)(int, unsigned*, int*);
 
 // NOLINTEND(readability-identifier-naming)

@@ -49,6 +49,11 @@ void* allocate_poisoned(std::size_t bytes) {
   return std::memset(address, 0xff, bytes);
 }
 
+int context_state(int device, unsigned* /*flags*/, int* active) {
+  *active = contexts.contains(device) ? 1 : 0;
+  return CUDA_SUCCESS;
+}
+
 /// The limits are those in the documentation of cuTensorMapEncodeTiled.
 int encode_map(CUtensorMap* map, int, cuuint32_t rank, void* data, const cuuint64_t* shape,
                const cuuint64_t* strides, const cuuint32_t* box, const cuuint32_t*, int,
@@ -139,6 +144,7 @@ cudaError_t cudaGetDevice(int* device) {
 
 cudaError_t cudaSetDevice(int device) {
   current_device = device;
+  contexts.insert(device);
   return cudaSuccess;
 }
 
@@ -224,8 +230,10 @@ cudaError_t cudaFreeHost(void* address) {
   return cudaSuccess;
 }
 
-cudaError_t cudaGetDriverEntryPointByVersion(const char* /*name*/, void** function,
+cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function,
                                              unsigned /*version*/, int /*flags*/) {
-  *function = reinterpret_cast<void*>(encode_map);
+  *function = std::string_view(name) == "cuTensorMapEncodeTiled"
+                  ? reinterpret_cast<void*>(encode_map)
+                  : reinterpret_cast<void*>(context_state);
   return cudaSuccess;
 }

@@ -22,6 +22,9 @@ std::vector<std::string> kernels_never_launched();
 /// Each device and stream that has been given work.
 inline std::set<std::pair<int, cudaStream_t>> streams_used;
 
+/// The devices that have ever been selected.
+inline std::set<int> contexts;
+
 /// If positive, the launch that brings it to zero fails.
 inline int launches_until_failure = 0;
 

@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "core/dtypes.h"
 #include "cuda/devices.h"
 
 namespace tilewright::test {
@@ -85,12 +86,13 @@ void for_each_schedule(Random& random, const std::function<void(const Context&)>
 ::testing::AssertionResult close(const std::vector<double>& got, const Array<Sum>& want,
                                  DType dtype) {
   if (std::ssize(got) != want.size()) return ::testing::AssertionFailure() << "the sizes differ";
+  const double sum_error = floats.contains(dtype) ? 0x1p-21 : 0x1p-44;
   for (int64_t i = 0; i < want.size(); ++i) {
     const double value = got[static_cast<std::size_t>(i)];
     const auto [exact, magnitude] = want[i];
     if (value == exact || (std::isnan(value) && std::isnan(exact))) continue;
     if (std::isfinite(exact) &&
-        std::abs(value - exact) <= (0x1p-21 * magnitude) + (last_place(dtype, exact) / 2)) {
+        std::abs(value - exact) <= (sum_error * magnitude) + (last_place(dtype, exact) / 2)) {
       continue;
     }
     return ::testing::AssertionFailure() << "element " << i << " is " << value << ", not " << exact;

@@ -131,6 +131,8 @@ Tensor normal_tensor(DType dtype, const Dims& shape, Random& random) {
 }
 
 double last_place(DType dtype, double value) {
+  if (integers.contains(dtype)) return 0;
+  if (dtype == DType::float64) return std::abs(value) * 0x1p-40;  // the references round too
   const int min_exponent = dtype == DType::float16 ? -14 : -126;
   int mantissa_bits = 23;
   if (dtype == DType::float16) mantissa_bits = 10;

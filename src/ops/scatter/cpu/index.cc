@@ -3,7 +3,8 @@
 #include <mutex>
 #include <utility>
 
-#include "ops/scatter/scatter.h"
+#include "core/dtypes.h"
+#include "core/layout.h"
 
 namespace tilewright::scatter {
 namespace {
@@ -77,7 +78,7 @@ SortedIndex sort(cpu::Call& call, const T* index, int64_t lists, int64_t length,
         find_offsets(index, length, split.share(worker), offsets + (list * (segments + 1)));
       });
     }
-    return {offsets, nullptr, length, segments};
+    return {offsets, nullptr, length, segments, lists};
   }
 
   auto* rows = call.scratch().take<int64_t>(length, lists);
@@ -88,7 +89,7 @@ SortedIndex sort(cpu::Call& call, const T* index, int64_t lists, int64_t length,
     cpu::parallel_for(parts, [&](int64_t part) { all.count(part); });
     all.accumulate(offsets);
     cpu::parallel_for(parts, [&](int64_t part) { all.place(part, rows); });
-    return {offsets, rows, length, segments};
+    return {offsets, rows, length, segments, lists};
   }
 
   const Split split(lists, workers);
@@ -103,7 +104,7 @@ SortedIndex sort(cpu::Call& call, const T* index, int64_t lists, int64_t length,
       one.place(0, rows + (list * length));
     }
   });
-  return {offsets, rows, length, segments};
+  return {offsets, rows, length, segments, lists};
 }
 
 }  // namespace
@@ -132,12 +133,6 @@ SortedIndex sort_index(cpu::Call& call, const TensorView& index, const IndexFact
     return sort(call, static_cast<const T*>(index.data), product(slice(index.shape, 0, last)),
                 index.shape[last], facts.sorted, segments);
   });
-}
-
-int64_t largest_index_on_cpu(const TensorView& index, const Context& context) {
-  cpu::Call call(context);
-  const TensorView distinct = in_memory_order(index);
-  return survey_index(call, call.input(distinct, distinct.rank())).largest;
 }
 
 }  // namespace tilewright::scatter

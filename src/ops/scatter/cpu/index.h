@@ -15,10 +15,12 @@ struct SortedIndex {
   const int64_t* rows;     ///< The row at each position; null if that is the position itself.
   int64_t length;
   int64_t segments;
+  int64_t lists;  ///< 1 if all batches share it.
 
-  SortedIndex of_list(int64_t list) const {
+  SortedIndex of_batch(int64_t batch) const {
+    const int64_t list = lists == 1 ? 0 : batch;
     return {offsets + (list * (segments + 1)), rows != nullptr ? rows + (list * length) : nullptr,
-            length, segments};
+            length, segments, 1};
   }
 };
 

@@ -15,10 +15,11 @@ struct MeanJob {
   DType dtype;
   Rows src;  ///< One for each batch.
   int64_t src_stride;
-  TensorView index;
+  TensorView index;  ///< For tables.
   MutableRows out;
   int64_t out_stride;
   bool include_out;
+  bool divide;  ///< Otherwise it is a sum.
 
   /// Which of the index's lists a batch uses.
   int64_t list_of(int64_t batch) const { return index.rank() == 1 ? 0 : batch; }
@@ -29,7 +30,7 @@ struct MeanJob {
 
   Means means_at(int64_t batch, int64_t segment, int64_t col, int64_t length) const {
     return {dtype, out.at<std::byte>(batch) + (((segment * out_stride) + col) * size_of(dtype)),
-            length, include_out};
+            length, include_out, divide};
   }
 };
 

@@ -47,6 +47,7 @@ struct Means {
   void* out;
   int64_t length;
   bool include_out;
+  bool divide;
 };
 
 struct MeanKernels {

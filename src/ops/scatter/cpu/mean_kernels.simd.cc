@@ -55,8 +55,8 @@ template <class T>
                       : add_range<false, T>(src, positions, sums);
 }
 
-TILEWRIGHT_INLINE double reciprocal(int64_t count) {
-  return 1.0 / static_cast<double>(max<int64_t>(count, 1));
+TILEWRIGHT_INLINE double factor_for(const Means& means, int64_t count) {
+  return means.divide ? 1.0 / static_cast<double>(max<int64_t>(count, 1)) : 1;
 }
 
 template <class T, class Factors>
@@ -71,7 +71,7 @@ TILEWRIGHT_INLINE void store_means(const Means& means, const double* sums, Facto
 
 template <class T>
 [[gnu::flatten]] void store_segment(const Means& means, const double* sums, int64_t count) {
-  const F64 factor = F64{} + reciprocal(count);
+  const F64 factor = F64{} + factor_for(means, count);
   store_means<T>(means, sums, [&](int64_t) { return WidePack{{factor, factor, factor, factor}}; });
 }
 
@@ -178,7 +178,7 @@ template <class T>
       if (*row.counts < MeanPlan::spill_rows) continue;
       for (int64_t col = 0; col < width; ++col) sums[at + col] += row.earlier[col];
     }
-    const F64 factor = F64{} + reciprocal(count);
+    const F64 factor = F64{} + factor_for(means, count);
     for (int64_t col = 0; col < width; col += lanes / 2) store_vector(factors + at + col, factor);
   }
   store_wide(factors + means.length, {});

@@ -1,5 +1,6 @@
-// scatter_mean over a sorted index. How rows are grouped depends on the shape and the index alone.
+// Sums and means over a sorted index.
 #include "ops/scatter/cuda/mean.cuh"
+#include "ops/scatter/cuda/team.cuh"
 
 namespace tilewright::scatter {
 namespace {
@@ -10,26 +11,15 @@ using namespace cuda;
 template <class P>
 constexpr int resident_blocks = P::size == 8 ? 4 : 5;
 
-/// `size` lanes sum one tile of columns for one task, several rows side by side. The rows in flight
-/// are added in float32 and those sums in float64, so a long segment does not drift.
+/// The rows in flight are added in float32 and those sums in float64, so a long segment does not
+/// drift.
 template <int pack>
-class Team {
+class Adders : public Team {
  public:
-  int64_t copy;
-  uint32_t task;
-  int64_t col;
   double sums[pack] = {};
 
-  __device__ Team(const MeanOperands& operands, int64_t tasks, int size)
-      : operands_(operands), size_(size) {
-    const RowLayout& layout = operands.layout;
-    const auto [job, tile] = divide(thread_number() >> (__ffs(size) - 1), layout.tiles);
-    copy = job < tasks ? 0 : job / tasks;
-    task = static_cast<uint32_t>(job - (copy * tasks));
-    col = ((tile * layout.lanes) + (threadIdx.x & (layout.lanes - 1))) * pack;
-    slot_ = (threadIdx.x & (size - 1)) >> (__ffs(layout.lanes) - 1);
-    slots_ = size >> (__ffs(layout.lanes) - 1);
-  }
+  __device__ Adders(const MeanOperands& operands, int64_t tasks, int size)
+      : Team(operands.layout, pack, tasks, size), operands_(operands), size_(size) {}
 
   __device__ bool exists() const { return copy < operands_.sizes.copies; }
 
@@ -40,16 +30,16 @@ class Team {
     if (!has_columns() || begin >= end) return;
     const T* src = row_at<const T>(operands_.src, batch_of(operands_.sizes, copy, key)) + col;
 #pragma unroll 1
-    for (uint32_t at = begin + slot_; at < end; at += rows_in_flight * slots_) {
+    for (uint32_t at = begin + slot; at < end; at += rows_in_flight * slots) {
       int rows[rows_in_flight];
       P packs[rows_in_flight] = {};
 #pragma unroll
       for (int k = 0; k < rows_in_flight; ++k) {
-        rows[k] = __ldg(order + min(at + (k * slots_), end - 1));
+        rows[k] = __ldg(order + min(at + (k * slots), end - 1));
       }
 #pragma unroll
       for (int k = 0; k < rows_in_flight; ++k) {
-        if (at + (k * slots_) < end) packs[k] = P::load(src + (rows[k] * operands_.src_stride));
+        if (at + (k * slots) < end) packs[k] = P::load(src + (rows[k] * operands_.src_stride));
       }
       add(packs);
     }
@@ -60,11 +50,11 @@ class Team {
     if (!has_columns()) return;
     constexpr int batch = pack == 8 ? rows_in_flight / 2 : rows_in_flight;
 #pragma unroll 1
-    for (uint32_t at = begin + slot_; at < end; at += batch * slots_) {
+    for (uint32_t at = begin + slot; at < end; at += batch * slots) {
       Node loaded[batch] = {};
 #pragma unroll
       for (int k = 0; k < batch; ++k) {
-        const uint32_t node = at + (k * slots_);
+        const uint32_t node = at + (k * slots);
         if (node < end) loaded[k] = *reinterpret_cast<const Node*>(nodes + offset(count, node));
       }
       add(loaded);
@@ -77,7 +67,7 @@ class Team {
 #pragma unroll
       for (double& sum : sums) sum += __shfl_xor_sync(all_lanes, sum, bit);
     }
-    return slot_ == 0 && has_columns();
+    return slot == 0 && has_columns();
   }
 
   __device__ void store_node(float* nodes, int64_t count) const {
@@ -112,20 +102,18 @@ class Team {
   __device__ bool has_columns() const { return col < operands_.layout.width; }
 
   __device__ int64_t offset(int64_t count, uint32_t node) const {
-    return (((copy * count) + node) * operands_.layout.width) + col;
+    return node_offset(operands_.layout, count, node);
   }
 
   const MeanOperands& operands_;
   int size_;
-  uint32_t slot_;
-  uint32_t slots_;
 };
 
 template <class P>
 __global__ void __launch_bounds__(mean_threads, resident_blocks<P>)
     sum_leaves(const __grid_constant__ GatherArgs args) {
   const int64_t leaves = args.operands.sizes.leaves();
-  Team<P::size> team(args.operands, leaves, warp_size);
+  Adders<P::size> team(args.operands, leaves, warp_size);
   const int owner = team.exists() ? args.sorted.owners[team.task] : -1;
   if (owner < 0) return;
   team.template add_rows<P>(owner, args.sorted.order, team.task * tree_fan,
@@ -137,47 +125,31 @@ template <int pack>
 __global__ void __launch_bounds__(mean_threads)
     sum_branches(const __grid_constant__ GatherArgs args) {
   const Sizes& sizes = args.operands.sizes;
-  Team<pack> team(args.operands, sizes.branches(), warp_size);
+  Adders<pack> team(args.operands, sizes.branches(), warp_size);
   const uint32_t first = team.task * tree_fan;
-  const int owner = team.exists() ? args.sorted.owners[first] : -1;
-  if (owner < 0 || owner != args.sorted.owners[first + tree_fan - 1]) return;
+  if (!team.exists() || branch_owner(args.sorted, team.task) < 0) return;
   team.add_nodes(args.leaves, sizes.leaves(), first, first + tree_fan);
   if (team.reduce()) team.store_node(args.branches, sizes.branches());
 }
-
-/// The parents that lie wholly inside some children.
-struct Parents {
-  uint32_t begin;
-  uint32_t end;
-
-  __device__ Parents(uint32_t first_child, uint32_t end_child)
-      : begin((first_child + tree_fan - 1) / tree_fan), end(end_child / tree_fan) {}
-
-  __device__ bool any() const { return begin < end; }
-};
 
 template <class P>
 __global__ void __launch_bounds__(mean_threads, resident_blocks<P>)
     sum_segments(const __grid_constant__ GatherArgs args) {
   const Sizes& sizes = args.operands.sizes;
-  Team<P::size> team(args.operands, sizes.keys(), args.team);
+  Adders<P::size> team(args.operands, sizes.keys(), args.team);
   const uint32_t key = team.task;
   const uint32_t begin = team.exists() ? args.sorted.offsets[key] : 0;
   const uint32_t end = team.exists() ? args.sorted.offsets[key + 1] : 0;
 
-  const Parents leaves(begin, end);
-  team.template add_rows<P>(key, args.sorted.order, begin,
-                            leaves.any() ? leaves.begin * tree_fan : end);
-  if (leaves.any()) {
-    team.template add_rows<P>(key, args.sorted.order, leaves.end * tree_fan, end);
-    const Parents branches(leaves.begin, leaves.end);
-    team.add_nodes(args.leaves, sizes.leaves(), leaves.begin,
-                   branches.any() ? branches.begin * tree_fan : leaves.end);
-    if (branches.any()) {
-      team.add_nodes(args.leaves, sizes.leaves(), branches.end * tree_fan, leaves.end);
-      team.add_nodes(args.branches, sizes.branches(), branches.begin, branches.end);
-    }
-  }
+  cover(
+      begin, end,
+      [&](uint32_t from, uint32_t to) {
+        team.template add_rows<P>(key, args.sorted.order, from, to);
+      },
+      [&](uint32_t from, uint32_t to) { team.add_nodes(args.leaves, sizes.leaves(), from, to); },
+      [&](uint32_t from, uint32_t to) {
+        team.add_nodes(args.branches, sizes.branches(), from, to);
+      });
   if (team.reduce() && team.exists()) {
     write_mean<P>(args.operands, team.copy, key, team.col, team.sums, end - begin);
   }

@@ -5,13 +5,48 @@ namespace {
 
 using namespace cuda;
 
+__device__ void check_pointer(const CheckedIndex& index, int64_t entry) {
+  const auto pointer = [&](int64_t at) { return load_index(index.entries, index.is_int64, at); };
+  const int64_t low = entry % index.pointers > 0 ? pointer(entry - 1) : 0;
+  if (pointer(entry) < low || pointer(entry) >= index.finding.allowed.end)
+    note_bad_entry(index, entry);
+}
+
+/// Whatever the pointers hold, a search gives keys that never fall as the rows rise.
+__device__ int key_by_pointers(const CheckedIndex& index, const Sizes& sizes, int64_t list,
+                               int64_t row) {
+  int64_t passed = 0;
+  for (int64_t end = index.pointers; passed < end;) {
+    const int64_t middle = (passed + end) / 2;
+    const int64_t entry = (list * index.pointers) + middle;
+    const void* address = row_at<const void>(index.entries, entry);
+    if ((index.is_int64 ? *static_cast<const int64_t*>(address)
+                        : *static_cast<const int*>(address)) <= row) {
+      passed = middle + 1;
+    } else {
+      end = middle;
+    }
+  }
+  if (passed == 0 && sizes.lists == 1) return -1;
+  const bool inside = passed > 0 && passed <= sizes.segments;
+  return static_cast<int>(inside ? (list * sizes.segments) + passed - 1 : sizes.keys());
+}
+
 __global__ void make_keys(const __grid_constant__ KeysArgs args) {
-  if (thread_number() >= args.sizes.entries()) return;
+  const Sizes& sizes = args.sizes;
+  if (thread_number() < sizes.lists * args.index.pointers)
+    check_pointer(args.index, thread_number());
+  if (thread_number() >= sizes.entries()) return;
   const auto entry = static_cast<uint32_t>(thread_number());
-  const auto length = static_cast<uint32_t>(args.sizes.length);
-  const int key = key_of(args.index, args.sizes, entry, entry / length);
-  args.keys[entry] = static_cast<uint32_t>(key >= 0 ? key : args.sizes.keys());
-  args.positions[entry] = static_cast<int>(entry % length);
+  const uint32_t list = entry / static_cast<uint32_t>(sizes.length);
+  const auto row = static_cast<int>(entry - (list * sizes.length));
+  args.positions[entry] = row;
+  if (args.index.pointers >= 0) {
+    args.keys[entry] = key_by_pointers(args.index, sizes, list, row);
+  } else {
+    const int key = key_of(args.index, sizes, entry, list);
+    args.keys[entry] = static_cast<uint32_t>(key >= 0 ? key : sizes.keys());
+  }
 }
 
 /// A search for each segment, unlike a pass over the keys, costs the same however many are empty.
@@ -28,7 +63,7 @@ __global__ void find_offsets(const __grid_constant__ OffsetsArgs args) {
   int begin = 0;
   for (auto end = static_cast<int>(args.sizes.entries()); begin < end;) {
     const int middle = begin + ((end - begin) / 2);
-    if (keys[middle] < own) {
+    if (static_cast<int>(keys[middle]) < own) {
       begin = middle + 1;
     } else {
       end = middle;
@@ -44,7 +79,7 @@ __global__ void find_largest(const __grid_constant__ LargestArgs args) {
     const int64_t entry = first + (k * blockDim.x);
     if (entry >= args.count) break;
     const long long value = load_index(args.index.entries, args.index.is_int64, entry);
-    if (value >= args.index.finding.limit) note_bad_entry(args.index, entry);
+    if (value >= args.index.finding.allowed.end) note_bad_entry(args.index, entry);
     largest = max(largest, value);
   }
   for (int bit = warp_size / 2; bit > 0; bit /= 2) {
@@ -53,10 +88,15 @@ __global__ void find_largest(const __grid_constant__ LargestArgs args) {
   if (lane_number() == 0) atomicMax(args.size, static_cast<unsigned long long>(largest) + 1);
 }
 
+__global__ void report(const __grid_constant__ CheckedIndex index) {
+  if (threadIdx.x == 0) report_bad_entry(index);
+}
+
 }  // namespace
 
 Kernel<KeysArgs> keys_kernel() { return entry<make_keys>(); }
 Kernel<OffsetsArgs> offsets_kernel() { return entry<find_offsets>(); }
+Kernel<CheckedIndex> report_kernel() { return entry<report>(); }
 Kernel<LargestArgs> largest_kernel() { return entry<find_largest>(); }
 
 }  // namespace tilewright::scatter

@@ -24,7 +24,7 @@ struct Sizes {
   constexpr int64_t leaves() const { return entries() / tree_fan; }
   constexpr int64_t branches() const { return leaves() / tree_fan; }
 
-  /// A skipped row has the key `keys()`.
+  /// A skipped row has the key `keys()` or, before the start of an indptr that needs no sort, -1.
   int key_bits() const { return static_cast<int>(std::bit_width(std::uint64_t(keys()) | 1)); }
 };
 
@@ -34,6 +34,7 @@ struct CheckedIndex {
   cuda::Rows positions;  ///< Entry i's offset is its row-major position in the caller's tensor.
   cuda::Rows given;      ///< The caller's tensor, by those positions.
   bool is_int64;
+  int64_t pointers;                    ///< In each list of an indptr; -1 for an index.
   cuda::IndexReport::Finding finding;  ///< Without position and value.
 
   /// Starts as zero. Of all the bad positions, the largest complement.
@@ -65,6 +66,8 @@ struct OffsetsArgs {
 };
 
 cuda::Kernel<OffsetsArgs> offsets_kernel();
+
+cuda::Kernel<CheckedIndex> report_kernel();
 
 /// Here only entries from the limit up are bad.
 struct LargestArgs {

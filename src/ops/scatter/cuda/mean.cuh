@@ -22,7 +22,7 @@ __device__ void write_mean(const MeanOperands& operands, int64_t copy, uint32_t 
               (segment * operands.out_stride) + col;
   float values[P::size] = {};
   if (operands.include_out) P::load(out).unpack(values);
-  const auto divisor = static_cast<float>(max(count, 1U));
+  const auto divisor = static_cast<float>(operands.divide ? max(count, 1U) : 1);
 #pragma unroll
   for (int e = 0; e < P::size; ++e) values[e] = static_cast<float>(sums[e] + values[e]) / divisor;
   P::store(out, values);

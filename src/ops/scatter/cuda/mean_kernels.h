@@ -26,6 +26,7 @@ struct MeanOperands {
   int64_t src_stride;  ///< Along the scattered axis, in elements.
   int64_t out_stride;
   bool include_out;
+  bool divide;  ///< Otherwise it is a sum.
 };
 
 /// Leaves and branches that lie inside one segment are summed first, in parallel. A segment then

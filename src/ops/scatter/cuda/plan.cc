@@ -12,8 +12,9 @@ using cuda::power_of_two_for;
 using cuda::warp_size;
 
 /// Positions and keys take 32 bits, which makes the sort twice as fast as 64 would.
-void require_32_bits(const Sizes& sizes) {
-  const Checks check(mean_name);
+Sizes sizes_within_32_bits(const char* op, const Shape& shape, int64_t lists) {
+  const Checks check(op);
+  const Sizes sizes{lists, lists == 1 ? shape.batches : 1, shape.length, shape.segments};
   if (sizes.entries() >= INT32_MAX) {
     check.fail("index must have fewer than 2^31 - 1 elements on a GPU, not counting those ",
                "that a row shares, got ", sizes.entries());
@@ -21,6 +22,7 @@ void require_32_bits(const Sizes& sizes) {
   if (sizes.keys() >= INT32_MAX) {
     check.fail("out must have fewer than 2^31 - 1 segments on a GPU, got ", sizes.keys());
   }
+  return sizes;
 }
 
 RowLayout layout_of(int64_t width, int pack) {
@@ -67,8 +69,7 @@ cuda::PlanSummary CudaDivPlan::summary() const {
 CudaMeanPlan make_cuda_mean_plan(const Shape& shape, int64_t lists, DType dtype, bool deterministic,
                                  bool aligned) {
   CudaMeanPlan plan;
-  plan.sizes = {lists, lists == 1 ? shape.batches : 1, shape.length, shape.segments};
-  require_32_bits(plan.sizes);
+  plan.sizes = sizes_within_32_bits(mean_name, shape, lists);
 
   // Sorting costs the same at any width, so wide rows pay for it: from 64 columns it beats atomics,
   // once there are enough rows to hide its ten launches.
@@ -82,6 +83,14 @@ CudaMeanPlan make_cuda_mean_plan(const Shape& shape, int64_t lists, DType dtype,
   }
   plan.layout = layout_of(shape.width, plan.pack);
   (plan.atomic ? plan_atomic : plan_sorted)(plan);
+  return plan;
+}
+
+CudaMeanPlan make_cuda_fold_plan(const char* op, const Shape& shape, int64_t lists) {
+  CudaMeanPlan plan;
+  plan.sizes = sizes_within_32_bits(op, shape, lists);
+  plan.layout = layout_of(shape.width, 1);
+  plan_sorted(plan);
   return plan;
 }
 

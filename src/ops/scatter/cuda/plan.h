@@ -43,4 +43,7 @@ struct CudaMeanPlan {
 CudaMeanPlan make_cuda_mean_plan(const Shape& shape, int64_t lists, DType dtype, bool deterministic,
                                  bool aligned = true);
 
+/// Sorted, with one element a lane, for the other reductions.
+CudaMeanPlan make_cuda_fold_plan(const char* op, const Shape& shape, int64_t lists);
+
 }  // namespace tilewright::scatter

@@ -1,0 +1,315 @@
+#include "ops/scatter/cpu/pass_kernels.h"
+
+#include "cpu/simd/simd.h"
+
+namespace tilewright::scatter {
+namespace {
+
+using namespace simd;
+
+template <class Real>
+struct alignas(cache_line) Tile {
+  Real values[pass_tile];
+};
+
+// ---- Tiles
+
+/// Calls `body(copy)`, where `copy(to, from)` moves so many bytes. Narrow rows are common.
+template <class Body>
+TILEWRIGHT_INLINE void with_row_copy(int64_t bytes, Body body) {
+  switch (bytes) {
+    case 4:
+      return body([](std::byte* to, const std::byte* from) { __builtin_memcpy(to, from, 4); });
+    case 8:
+      return body([](std::byte* to, const std::byte* from) { __builtin_memcpy(to, from, 8); });
+    case 16:
+      return body([](std::byte* to, const std::byte* from) { __builtin_memcpy(to, from, 16); });
+    default:
+      return body([bytes](std::byte* to, const std::byte* from) {
+        int64_t at = 0;
+        for (; at + vector_bytes <= bytes; at += vector_bytes)
+          store_vector(to + at, load_vector<U8>(from + at));
+        if (at < bytes) store_first(to + at, load_first(from + at, bytes - at), bytes - at);
+      });
+  }
+}
+
+/// Which slices make up a tile: those in `list`, or else `first`, `first + step` and so on.
+struct Slices {
+  int64_t count;
+  int64_t first = 0;
+  int64_t step = 1;
+  const int64_t* list = nullptr;
+  int64_t listed = 0;  ///< Entries of `list` that can be read, for looking ahead.
+};
+
+[[gnu::noinline]] void gather(const Columns& source, Slices slices, int64_t width, std::byte* to) {
+  const Columns from = source;
+  const int64_t bytes = width * from.size;
+  with_row_copy(bytes, [&](auto copy) {
+    for (int64_t i = 0; i < slices.count; ++i) {
+      int64_t slice = slices.first + (i * slices.step);
+      if (slices.list != nullptr) {
+        slice = slices.list[i];
+        const int64_t ahead = slices.list[min(i + 12, slices.listed - 1)] * from.stride;
+        for (int64_t at = 0; at < min<int64_t>(bytes, 512); at += cache_line)
+          prefetch(from.first, ahead + at);
+      }
+      copy(to + (i * bytes), from.first + (slice * from.stride));
+    }
+  });
+}
+
+/// Calls `body` with the stored type, unless that is `Real`.
+template <class Real, class Body>
+TILEWRIGHT_INLINE void with_narrow_type(DType dtype, Body body) {
+  if constexpr (std::is_same_v<Real, float>) {
+    dtype == DType::float16 ? body(Half{}) : body(BFloat16{});
+  } else if constexpr (std::is_integral_v<Real>) {
+    with_integer_type(dtype, [&]<class T>() { body(T{}); });
+  }
+}
+
+template <class Real>
+[[gnu::noinline]] void load_tile(const Columns& from, Slices slices, int64_t width, Real* values) {
+  const int64_t count = slices.count * width;
+  if (from.first == nullptr) {
+    for (int64_t i = 0; i < count; ++i) values[i] = 1;
+    return;
+  }
+  if (from.size == bytes_of<Real>)
+    return gather(from, slices, width, reinterpret_cast<std::byte*>(values));
+  Tile<Real> stored;
+  gather(from, slices, width, reinterpret_cast<std::byte*>(stored.values));
+  with_narrow_type<Real>(from.dtype, [&]<class T>(T) {
+    const auto* elements = reinterpret_cast<const T*>(stored.values);
+    if constexpr (std::is_integral_v<T>) {
+      // NOLINTNEXTLINE(bugprone-signed-char-misuse): these are numbers
+      for (int64_t i = 0; i < count; ++i)
+        values[i] = static_cast<Real>(load_vector<T>(elements + i));
+    } else {
+      for_each_pack({0, count}, [&](int64_t at, auto left) {
+        store<Order::natural>(values + at, load<Order::natural>(elements + at, left));
+      });
+    }
+  });
+}
+
+template <class Real>
+[[gnu::noinline]] void store_tile(const Columns& target, Range slices, int64_t width,
+                                  const Real* values) {
+  const Columns to = target;
+  const int64_t count = slices.size() * width;
+  Tile<Real> stored;
+  if (to.size != bytes_of<Real>) {
+    with_narrow_type<Real>(to.dtype, [&]<class T>(T) {
+      auto* elements = reinterpret_cast<T*>(stored.values);
+      if constexpr (std::is_integral_v<T>) {
+        for (int64_t i = 0; i < count; ++i) store_vector(elements + i, static_cast<T>(values[i]));
+      } else {
+        for_each_pack({0, count}, [&](int64_t at, auto left) {
+          store<Order::natural>(elements + at, load<Order::natural>(values + at, left));
+        });
+      }
+    });
+    values = stored.values;
+  }
+  const int64_t bytes = width * to.size;
+  with_row_copy(bytes, [&](auto copy) {
+    for (int64_t i = 0; i < slices.size(); ++i) {
+      copy(to.first + ((slices.begin + i) * to.stride),
+           reinterpret_cast<const std::byte*>(values) + (i * bytes));
+    }
+  });
+}
+
+// ---- Terms
+
+/// Within two last places, in a form that compilers turn into vectors.
+TILEWRIGHT_INLINE float exponential(float x) {
+  // Clamped as integers, which compilers do without branches. Past 104 the result is 0 or Inf.
+  const auto bits = as<std::int32_t>(x);
+  const std::int32_t magnitude = bits & INT32_MAX;
+  const auto clamped = as<float>(min(magnitude, as<std::int32_t>(104.0F)) | (bits & INT32_MIN));
+
+  constexpr float rounder = 0x1.8p23F;
+  const float shifted = (clamped * 0x1.715476p0F) + rounder;
+  const float whole = shifted - rounder;
+  const float rest =
+      (clamped - (whole * 0x1.62e4p-1F)) - (whole * 0x1.7f7d1cp-20F);  // ln 2, in two
+  float series = 1.0F / 5040;
+  TILEWRIGHT_UNROLL
+  for (const float term : {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) {
+    series = (series * rest) + term;
+  }
+
+  // Two factors, since 2^whole may be no normal float.
+  const std::int32_t power = as<std::int32_t>(shifted) - as<std::int32_t>(rounder);
+  const float result = series * as<float>(((power >> 1) + 127) << 23) *
+                       as<float>((power - (power >> 1) + 127) << 23);
+  return as<float>(as<std::int32_t>(result) | (magnitude > 0x7f800000 ? 0x7fc00000 : 0));
+}
+
+TILEWRIGHT_INLINE double exponential(double x) { return __builtin_exp(x); }
+
+template <class Real>
+struct TermTiles {
+  Tile<Real> x;
+  Tile<Real> w;
+  Tile<Real> p;
+  Tile<Real> q;
+
+  void load_segments(const TermColumns& terms, Slices segments) {
+    if (terms.formula == Formula::value) return;
+    load_tile(terms.p, segments, terms.width, p.values);
+    load_tile(terms.q, segments, terms.width, q.values);
+  }
+
+  /// Leaves the terms in `x`.
+  [[gnu::noinline]] void evaluate(const TermColumns& terms, Slices rows) {
+    load_tile(terms.x, rows, terms.width, x.values);
+    if (terms.w.first != nullptr) load_tile(terms.w, rows, terms.width, w.values);
+    if constexpr (std::is_floating_point_v<Real>) {
+      const int64_t count = rows.count * terms.width;
+      const auto exp = [](Real value) __attribute__((always_inline)) { return exponential(value); };
+      with_formula<Real>(terms.formula, exp, [&](auto formula) {
+        for (int64_t i = 0; i < count; ++i) {
+          x.values[i] = formula(x.values[i], w.values[i], p.values[i], q.values[i]);
+        }
+      });
+    }
+  }
+};
+
+// ---- Passes
+
+/// Calls `visit(position, terms)` for each row.
+template <class Real, class Visit>
+TILEWRIGHT_INLINE void for_each_row(const TermColumns& terms, int64_t segment, const int64_t* rows,
+                                    int64_t length, Range positions, Visit visit) {
+  TermTiles<Real> tiles;
+  const int64_t width = terms.width;
+  const int64_t step = min(pass_tile / width, positions.size());
+  tiles.load_segments(terms, {step, segment, 0});
+  for (int64_t first = positions.begin; first < positions.end; first += step) {
+    const int64_t count = min(step, positions.end - first);
+    tiles.evaluate(terms,
+                   {count, first, 1, rows != nullptr ? rows + first : nullptr, length - first});
+    for (int64_t i = 0; i < count; ++i) visit(first + i, tiles.x.values + (i * width));
+  }
+}
+
+template <class Real>
+void fold(const TermColumns& terms, Combine combine, int64_t segment, const int64_t* rows,
+          int64_t length, Range positions, Cell<Total<Real>>* cells) {
+  using T = Total<Real>;
+  const int64_t width = terms.width;
+  if (positions.size() == 0 || terms.x.first == nullptr) {
+    for (int64_t col = 0; col < width; ++col) cells[col] = Cell<T>::empty(combine);
+    return;
+  }
+
+  if (combine == Combine::add || combine == Combine::multiply) {
+    Tile<T> totals;
+    for (int64_t col = 0; col < width; ++col) totals.values[col] = Cell<T>::empty(combine).value;
+    for_each_row<Real>(terms, segment, rows, length, positions, [&](int64_t, const Real* values) {
+      T* own = totals.values;
+      if (combine == Combine::add) {
+        for (int64_t col = 0; col < width; ++col) own[col] = plus<T>(own[col], values[col]);
+      } else {
+        for (int64_t col = 0; col < width; ++col) own[col] = times<T>(own[col], values[col]);
+      }
+    });
+    for (int64_t col = 0; col < width; ++col) cells[col] = {totals.values[col], -1};
+    return;
+  }
+
+  // Offsets within a part are small, so they can be as narrow as the values and share their masks.
+  using Offset = std::conditional_t<sizeof(Real) == 4, std::int32_t, int64_t>;
+  using Values = Vector<Real, vector_bytes / sizeof(Real)>;
+  using Offsets = Vector<Offset, vector_bytes / sizeof(Real)>;
+  Tile<Real> best;
+  Tile<Offset> where;
+  for_each_row<Real>(
+      terms, segment, rows, length, positions, [&](int64_t position, const Real* values) {
+        const Offsets offset = Offsets{} + static_cast<Offset>(position - positions.begin);
+        // The last vector runs on into the next row or tile, in columns that are never stored.
+        for (int64_t col = 0; col < width; col += vector_bytes / bytes_of<Real>) {
+          const auto challenger = load_vector<Values>(values + col);
+          Values winner = challenger;
+          Offsets winner_at = offset;
+          if (position > positions.begin) {
+            const auto holder = load_vector<Values>(best.values + col);
+            const Offsets holds =
+                (combine == Combine::max ? challenger <= holder : challenger >= holder) |
+                (holder != holder);  // NOLINT(misc-redundant-expression)
+            winner = holds ? holder : challenger;
+            winner_at = holds ? load_vector<Offsets>(where.values + col) : offset;
+          }
+          store_vector(best.values + col, winner);
+          store_vector(where.values + col, winner_at);
+        }
+      });
+  for (int64_t col = 0; col < width; ++col) {
+    const int64_t position = positions.begin + where.values[col];
+    cells[col] = {best.values[col], rows != nullptr ? rows[position] : position};
+  }
+}
+
+template <class Real>
+void map(const TermColumns& terms, Range rows, const int64_t* segments, const Columns& out) {
+  TermTiles<Real> tiles;
+  int64_t existing[pass_tile];
+  for (int64_t i = 0; i < rows.size(); ++i) existing[i] = max<int64_t>(segments[i], 0);
+  tiles.load_segments(terms, {rows.size(), 0, 0, existing, rows.size()});
+  tiles.evaluate(terms, {rows.size(), rows.begin});
+  for (int64_t i = 0; i < rows.size(); ++i) {
+    for (int64_t col = 0; segments[i] < 0 && col < terms.width; ++col) {
+      tiles.x.values[(i * terms.width) + col] = 0;
+    }
+  }
+  store_tile(out, rows, terms.width, tiles.x.values);
+}
+
+[[gnu::flatten]] void spread(const Columns& source, int64_t bytes, Range rows,
+                             const int64_t* segments, const Columns& target, bool streaming) {
+  const Columns from = source;
+  const Columns out = target;
+  const auto for_each = [&](auto copy) {
+    for (int64_t i = 0; i < rows.size(); ++i) {
+      std::byte* to = out.first + ((rows.begin + i) * out.stride);
+      const int64_t ahead = segments[min(i + 8, rows.size() - 1)] * from.stride;
+      for (int64_t at = 0; at < min<int64_t>(bytes, 512); at += cache_line)
+        prefetch(from.first, ahead + at);
+      if (segments[i] >= 0) {
+        copy(to, from.first + (segments[i] * from.stride));
+      } else {
+        __builtin_memset(to, 0, static_cast<std::size_t>(bytes));
+      }
+    }
+  };
+  if (!streaming || bytes < cache_line) return with_row_copy(bytes, for_each);
+  for_each([&](std::byte* to, const std::byte* row) { copy_row(to, row, bytes, true); });
+}
+
+template <class Real>
+constexpr RealKernels<Real> real_kernels() {
+  RealKernels<Real> kernels{
+      .load = [](const Columns& from, int64_t slice, int64_t width,
+                 Real* values) { load_tile(from, {1, slice}, width, values); },
+      .store = [](const Columns& to, int64_t slice, int64_t width,
+                  const Real* values) { store_tile(to, {slice, slice + 1}, width, values); },
+      .fold = fold<Real>,
+      .map = nullptr,
+  };
+  if constexpr (std::is_floating_point_v<Real>) kernels.map = map<Real>;
+  return kernels;
+}
+
+constexpr PassKernels pass_kernels{real_kernels<float>(), real_kernels<double>(),
+                                   real_kernels<int64_t>(), spread};
+
+}  // namespace
+}  // namespace tilewright::scatter
+
+TILEWRIGHT_EXPORT_KERNELS(scatter::pass_kernels);

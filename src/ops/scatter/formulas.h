@@ -1,0 +1,167 @@
+// The arithmetic of the general scatter passes, for the kernels of every back end.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <type_traits>
+
+#ifdef __CUDACC__
+#define TILEWRIGHT_ANYWHERE __host__ __device__ __forceinline__
+#else
+#define TILEWRIGHT_ANYWHERE __attribute__((always_inline)) inline
+#endif
+
+namespace tilewright::scatter {
+
+/// What a pass makes of one element. x and w are its rows' values, and p and q its segment's.
+enum class Formula : std::uint8_t {
+  value,
+  square,
+  exponential,
+  product,
+  one_for_zero,
+  is_zero,
+  scaled_excess,
+  less_both,
+  softmax_gradient,
+  log_softmax_gradient,
+  product_gradient,  ///< p is the product of the segment's other values than 0, and q counts those.
+};
+
+/// Calls `body(f)`, where `f(x, w, p, q)` is the formula. An absent operand is 1.
+template <class Real, class Exp, class Body>
+TILEWRIGHT_ANYWHERE void with_formula(Formula formula, Exp exp, Body body) {
+  using R = Real;
+  switch (formula) {
+    case Formula::value: return;
+    case Formula::square: return body([](R x, R, R p, R) { return (x - p) * (x - p); });
+    case Formula::exponential: return body([=](R x, R, R p, R q) { return exp(x - p) * q; });
+    case Formula::product: return body([](R x, R w, R, R) { return x * w; });
+    case Formula::one_for_zero: return body([](R x, R, R, R) { return x == 0 ? R{1} : x; });
+    case Formula::is_zero: return body([](R x, R, R, R) { return x == 0 ? R{1} : R{0}; });
+    case Formula::scaled_excess: return body([](R x, R, R p, R q) { return (x - p) * q; });
+    case Formula::less_both: return body([](R x, R, R p, R q) { return x - p - q; });
+    case Formula::softmax_gradient: return body([](R x, R w, R p, R) { return x * (w - p); });
+    case Formula::log_softmax_gradient:
+      return body([=](R x, R w, R p, R) { return w - (exp(x) * p); });
+    case Formula::product_gradient:
+      return body([](R x, R, R p, R q) { return q == 0 ? p / x : q == 1 && x == 0 ? p : R{0}; });
+  }
+}
+
+enum class Combine : std::uint8_t { add, multiply, min, max };
+
+/// Terms are float, double or int64, and their totals double or int64.
+template <class Real>
+using Total = std::conditional_t<std::is_integral_v<Real>, std::int64_t, double>;
+
+/// Integers wrap around.
+template <class T>
+TILEWRIGHT_ANYWHERE T plus(T a, T b) {
+  if constexpr (std::is_integral_v<T>)
+    return static_cast<T>(std::uint64_t(a) + std::uint64_t(b));
+  else
+    return a + b;
+}
+
+template <class T>
+TILEWRIGHT_ANYWHERE T times(T a, T b) {
+  if constexpr (std::is_integral_v<T>)
+    return static_cast<T>(std::uint64_t(a) * std::uint64_t(b));
+  else
+    return a * b;
+}
+
+/// NaN beats any number. Without branches, so that loops over it become vectors.
+template <class T>
+TILEWRIGHT_ANYWHERE bool beats(bool largest, T challenger, T holder) {
+  // NOLINTNEXTLINE(misc-redundant-expression)
+  return !(largest ? challenger <= holder : challenger >= holder) & (holder == holder);
+}
+
+/// The total of some of a segment's terms in one column.
+template <class T>
+struct alignas(16) Cell {
+  T value;
+  std::int64_t arg;  ///< For `min` and `max`: the row that holds it, or -1.
+
+  static TILEWRIGHT_ANYWHERE Cell empty(Combine combine) {
+    return {static_cast<T>(combine == Combine::multiply ? 1 : 0), -1};
+  }
+
+  TILEWRIGHT_ANYWHERE void merge(Combine combine, const Cell& other) {
+    const bool largest = combine == Combine::max;
+    if (combine == Combine::add) {
+      value = plus(value, other.value);
+    } else if (combine == Combine::multiply) {
+      value = times(value, other.value);
+    } else if (other.arg >= 0 &&
+               (arg < 0 || (other.arg < arg ? !beats(largest, value, other.value)
+                                            : beats(largest, other.value, value)))) {
+      *this = other;
+    }
+  }
+};
+
+/// What becomes of a segment's total. `start` joins it as the name says.
+enum class Ending : std::uint8_t {
+  total,
+  mean,
+  product,  ///< Times `factor`.
+  extreme,
+  deviation,
+  deviation_slope,  ///< What x less the mean is multiplied by, in the gradient; times `factor`.
+  log,
+  log_sum,  ///< Of exponentials less p, with p added back.
+  share,    ///< `factor` over such a sum.
+};
+
+struct Finish {
+  Combine combine = Combine::add;
+  Ending ending = Ending::total;
+  bool unbiased = false;
+  double eps = 0;
+};
+
+template <class T>
+struct SegmentValues {
+  std::int64_t count;
+  bool has_start;
+  T start;
+  T p;
+  T factor;
+};
+
+/// `arg` ends as -1 unless a row won.
+template <class T>
+TILEWRIGHT_ANYWHERE Cell<T> finish(const Finish& how, Cell<T> cell, const SegmentValues<T>& own) {
+  const std::int64_t count = own.count > 0 ? own.count : 1;
+  const T sum = own.has_start ? plus(cell.value, own.start) : cell.value;
+  if (how.ending == Ending::total) return {sum, -1};
+  if (how.ending == Ending::product) {
+    return {times(own.has_start ? times(cell.value, own.start) : cell.value, own.factor), -1};
+  }
+  if (how.ending == Ending::extreme) {
+    const bool wins = cell.arg >= 0 && beats(how.combine == Combine::max, cell.value, own.start);
+    return !own.has_start || wins ? cell : Cell<T>{own.start, -1};
+  }
+  if constexpr (std::is_integral_v<T>) {
+    return {(sum / count) - (sum % count < 0 ? 1 : 0), -1};
+  } else {
+    const auto freedom = static_cast<double>(how.unbiased && count > 1 ? count - 1 : count);
+    switch (how.ending) {
+      case Ending::mean: return {sum / static_cast<double>(count), -1};
+      case Ending::deviation: return {std::sqrt(sum / freedom), -1};
+      case Ending::deviation_slope:
+        return {sum == 0 ? 0 : own.factor / std::sqrt(sum * freedom), -1};
+      case Ending::log: return {std::log(sum + how.eps), -1};
+      default: break;
+    }
+    const double exponentials = cell.value + (own.has_start ? std::exp(own.start - own.p) : 0);
+    if (how.ending == Ending::share) return {own.factor / exponentials, -1};
+    if (own.count == 0 || !std::isfinite(own.p)) return {own.p, -1};
+    return {std::log(exponentials + how.eps) + own.p, -1};
+  }
+}
+
+}  // namespace tilewright::scatter

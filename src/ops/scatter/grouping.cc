@@ -1,0 +1,209 @@
+#include "ops/scatter/grouping.h"
+
+#include <algorithm>
+
+#include "core/build.h"
+#include "ops/scatter/engine.h"
+
+namespace tilewright {
+namespace scatter {
+namespace {
+
+constexpr const char* plan_name = "ScatterPlan";
+
+const char* name_of(const ScatterIndex& index) { return index.is_indptr ? "indptr" : "index"; }
+
+/// The axis of src that the index's first axis lines up with.
+int first_index_axis(const TensorView& index, int axis) { return index.rank() == 1 ? axis : 0; }
+
+int64_t last_extent(const TensorView& view) { return view.shape[view.rank() - 1]; }
+int64_t segments_of_indptr(const TensorView& indptr) {
+  return std::max<int64_t>(last_extent(indptr) - 1, 0);
+}
+
+void check_index_tensor(Checks& check, const ScatterIndex& index) {
+  check.tensor({name_of(index), index.tensor}, indices);
+  if (index.is_indptr) check.min_rank({"indptr", index.tensor}, 1, "[..., segments + 1]");
+  if (index.plan) check.tensor({"plan", *index.plan}, {DType::int64});
+}
+
+/// The largest entry, or -1. Throws if it is `limit` or more.
+int64_t largest_entry(const char* op, const ScatterIndex& index, int64_t limit,
+                      const Context& context) {
+  if constexpr (has_cuda) {
+    if (is_gpu(index.tensor.device))
+      return largest_on_cuda(op, name_of(index), index.tensor, limit, context);
+  }
+  return largest_on_cpu(op, name_of(index), index.tensor, limit, context);
+}
+
+/// So many slices along `axis` would be too many elements.
+int64_t length_limit(const Dims& shape, int axis) {
+  return max_elements / std::max<int64_t>(product(without(shape, axis)), 1);
+}
+
+int64_t count_segments(const char* op, const ScatterIndex& index, std::optional<int64_t> dim_size,
+                       int64_t limit, const Context& context) {
+  if (index.is_indptr) return segments_of_indptr(index.tensor);
+  if (!dim_size) return largest_entry(op, index, limit, context) + 1;
+  if (*dim_size < 0 || *dim_size >= limit) {
+    Checks(op).fail("dim_size must be in [0, ", limit, "), got ", *dim_size);
+  }
+  return *dim_size;
+}
+
+}  // namespace
+
+int check_index(Checks& check, const ScatterIndex& given, const Argument& rows, int64_t dim) {
+  check_index_tensor(check, given);
+  const TensorView& index = given.tensor;
+  const int axis = check.axis(dim, rows);
+  const int first = first_index_axis(index, axis);
+  if (given.is_indptr && first + index.rank() - 1 != axis) {
+    check.fail("dim must be the last axis of indptr ", index.shape, ", got ", dim);
+  }
+  bool fits = first + index.rank() <= rows->rank();
+  for (int i = 0; fits && i < index.rank() - (given.is_indptr ? 1 : 0); ++i) {
+    fits = index.shape[i] == 1 || index.shape[i] == rows->shape[first + i];
+  }
+  if (!fits && index.rank() == 1) {
+    check.fail("index must have shape [", rows->shape[axis], "] to match dim ", dim, " of ",
+               rows.name, ' ', rows->shape, ", got ", index.shape);
+  }
+  if (!fits) {
+    check.fail(name_of(given), " must have a shape that broadcasts to the leading axes of ",
+               rows.name, ' ', rows->shape, ", got ", index.shape);
+  }
+  return axis;
+}
+
+void check_other_length(const Checks& check, const Argument& other, const Argument& source,
+                        int axis, int64_t dim) {
+  if (other->rank() == source->rank() &&
+      without(other->shape, axis) == without(source->shape, axis)) {
+    return;
+  }
+  check.fail(other.name, " must have the shape of ", source.name, ' ', source->shape,
+             " except along dim ", dim, ", got ", other->shape);
+}
+
+void check_apart(const Checks& check, const Argument& out, const ScatterIndex& index) {
+  check.separate(out, {name_of(index), index.tensor});
+  if (index.plan) check.separate(out, {"plan", *index.plan});
+}
+
+TensorView broadcast_index(const TensorView& index, const Dims& shape, int axis) {
+  TensorView full(index.data, index.dtype, shape, shape, index.device);
+  for (int i = 0; i < full.rank(); ++i) {
+    const int own = i - first_index_axis(index, axis);
+    full.strides[i] =
+        own >= 0 && own < index.rank() && index.shape[own] > 1 ? index.strides[own] : 0;
+  }
+  return full;
+}
+
+Grouping group(const char* op, const ScatterIndex& given, const Dims& rows_shape, int axis,
+               int64_t segments) {
+  const TensorView& index = given.tensor;
+  const int rank = rows_shape.size();
+  Dims full_shape = rows_shape;
+  if (given.is_indptr) {
+    full_shape[axis] = last_extent(index);
+    if (segments != segments_of_indptr(index)) {
+      Checks(op).fail("indptr must have ", segments + 1, " entries along its last axis, for ",
+                      counted(segments, "segment"), ", got ", index.shape);
+    }
+  }
+
+  // Strides decide what is shared, so an index that the caller has expanded is as fast as a 1-D
+  // one.
+  const TensorView full = broadcast_index(index, full_shape, axis);
+  const auto shares_index = [&](int64_t i) {
+    return full.strides[static_cast<int>(i)] == 0 || full.shape[static_cast<int>(i)] == 1;
+  };
+  int row_begin = rank;
+  while (row_begin > axis + 1 && shares_index(row_begin - 1)) --row_begin;
+
+  const Dims batch_axes = without(all_axes(row_begin), axis);
+  const Dims index_axes = appended(batch_axes, axis);
+  const Dims listed = std::ranges::all_of(batch_axes, shares_index) ? Dims{axis} : index_axes;
+  const TensorView numbered(nullptr, index.dtype, index.shape);
+  const int64_t length = rows_shape[axis];
+  const bool plan_fits = given.plan && !given.is_indptr && index.shape == Dims{length} &&
+                         given.plan->shape == Dims{length + segments + 1};
+  return {
+      .op = op,
+      .shape = {.batches = product(permuted(full, batch_axes).shape),
+                .length = length,
+                .width = product(slice(rows_shape, row_begin, rank)),
+                .segments = segments},
+      .order = joined(index_axes, slice(all_axes(rank), row_begin, rank)),
+      .batch_axes = batch_axes.size(),
+      .index = permuted(full, listed),
+      .is_indptr = given.is_indptr,
+      .plan = plan_fits ? given.plan : std::nullopt,
+      .given_index = index,
+      .given_strides = permuted(broadcast_index(numbered, full_shape, axis), listed).strides,
+  };
+}
+
+std::unique_ptr<Engine> make_engine(const Grouping& grouping, const Context& context) {
+  if constexpr (has_cuda) {
+    if (is_gpu(grouping.index.device)) return make_cuda_engine(grouping, context);
+  }
+  return make_cpu_engine(grouping, context);
+}
+
+ResultSpec segments_spec(const char* op, const TensorView& src, DTypeSet dtypes,
+                         const ScatterIndex& index, int64_t dim, std::optional<int64_t> dim_size,
+                         const Context& context) {
+  Checks check(op);
+  check.tensor({"src", src}, dtypes);
+  const int axis = check_index(check, index, {"src", src}, dim);
+  ResultSpec spec{src.dtype, src.shape};
+  spec.shape[axis] = count_segments(op, index, dim_size, length_limit(src.shape, axis), context);
+  return spec;
+}
+
+ResultSpec rows_spec(const char* op, const TensorView& src, const ScatterIndex& index, int64_t dim,
+                     std::optional<int64_t> length, const Context& context) {
+  Checks check(op);
+  check.tensor({"src", src}, numbers);
+  check_index_tensor(check, index);
+  check.min_rank({name_of(index), index.tensor}, length ? 0 : 1, "[..., rows]");
+  const int axis = check.axis(dim, {"src", src});
+  ResultSpec spec{src.dtype, src.shape};
+  if (length || !index.is_indptr) {
+    spec.shape[axis] = length ? *length : last_extent(index.tensor);
+  } else {
+    spec.shape[axis] =
+        std::max<int64_t>(largest_entry(op, index, length_limit(src.shape, axis), context), 0);
+  }
+  return spec;
+}
+
+int64_t planned_segments(const TensorView& index, std::optional<int64_t> dim_size,
+                         const Context& context) {
+  Checks check(plan_name);
+  check_index_tensor(check, {index});
+  return count_segments(plan_name, {index}, dim_size, max_elements, context);
+}
+
+}  // namespace scatter
+
+void scatter_plan(const TensorView& index, std::int64_t segments, const MutableTensorView& plan,
+                  const Context& context) {
+  Checks check(scatter::plan_name);
+  scatter::planned_segments(index, segments, context);
+  const TensorView written = plan;
+  check.tensor({"index", index}, indices);
+  if (index.rank() != 1) check.fail("index must have one axis, got ", index.shape);
+  check.tensor({"plan", written}, {DType::int64});
+  check.shape({"plan", written}, {index.shape[0] + segments + 1});
+  check.writable({"plan", written}, {{"index", index}});
+  const scatter::Grouping grouping =
+      scatter::group(scatter::plan_name, {index}, index.shape, 0, segments);
+  scatter::make_engine(grouping, context)->write_plan(plan);
+}
+
+}  // namespace tilewright
