@@ -8,7 +8,7 @@ call returns without waiting for it, and a CUDA graph can capture it.
 """
 
 from tilewright import _core
-from tilewright._finite import non_finite_check
+from tilewright._finite import gradient_report, non_finite_check
 from tilewright._mhc import mhc_post
 from tilewright._mx import MXTensor, mx_dequantize, mx_matmul, mx_quantize
 from tilewright._runtime import set_num_threads, synchronize
@@ -52,6 +52,7 @@ __all__ = [
     "ScatterPlan",
     "gather_coo",
     "gather_csr",
+    "gradient_report",
     "mhc_post",
     "mx_dequantize",
     "mx_matmul",

@@ -70,6 +70,10 @@ std::optional<TensorView> Call::optional_input(Name name, nb::handle object) {
   return object.is_none() ? std::nullopt : std::optional(input(name, object));
 }
 
+MutableTensorView Call::in_place(Name name, nb::handle object) {
+  return as_mutable(view_of(name, object, /*writable=*/true));
+}
+
 Call::Output Call::given(nb::handle out) {
   return {nb::borrow(out), as_mutable(view_of("out", out, /*writable=*/true))};
 }

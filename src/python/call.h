@@ -46,6 +46,9 @@ class Call {
   TensorView input(Name name, nb::handle object) { return view_of(name, object, false); }
   std::optional<TensorView> optional_input(Name name, nb::handle object);
 
+  /// One of several tensors that the call updates. Their version counters are the caller's to bump.
+  MutableTensorView in_place(Name name, nb::handle object);
+
   /// A PyTorch tensor if any input was one, else a NumPy array.
   Output allocate(const ResultSpec& spec);
 

@@ -4,6 +4,7 @@
 
 #include "ops/finite/cuda/plan.h"
 #include "ops/finite/finite.h"
+#include "ops/finite/gradients.h"
 #include "ops/finite/plan.h"
 #include "python/exports.h"
 
@@ -30,6 +31,46 @@ nb::object run(const nb::tuple& tensors) {
   return out.object;
 }
 
+std::vector<MutableTensorView> mutable_views_of(Call& call, const nb::tuple& tensors) {
+  std::vector<MutableTensorView> views;
+  views.reserve(tensors.size());
+  for (const nb::handle tensor : tensors) {
+    views.push_back(call.in_place({"tensors", std::ssize(views)}, tensor));
+  }
+  return views;
+}
+
+nb::tuple report(const nb::tuple& tensors, double norm_type) {
+  Call call(finite::report_name, Call::Gradients::ignore);
+  const std::vector<TensorView> views = views_of(call, tensors);
+  const Call::Output norm = call.allocate({DType::float64, {}});
+  const Call::Output nans = call.allocate({DType::int64, {std::ssize(views)}});
+  const Call::Output infs = call.allocate({DType::int64, {std::ssize(views)}});
+  call.unlocked([&](const Context& context) {
+    gradient_report(views, norm.view, {nans.view, infs.view}, norm_type, context);
+  });
+  return nb::make_tuple(norm.object, nans.object, infs.object);
+}
+
+nb::tuple unscale(const nb::tuple& tensors, nb::handle inv_scale) {
+  Call call(finite::unscale_name, Call::Gradients::ignore);
+  const std::vector<MutableTensorView> views = mutable_views_of(call, tensors);
+  const TensorView factor = call.input("inv_scale", inv_scale);
+  const Call::Output nans = call.allocate({DType::int64, {std::ssize(views)}});
+  const Call::Output infs = call.allocate({DType::int64, {std::ssize(views)}});
+  call.unlocked([&](const Context& context) {
+    check_and_unscale(views, factor, {nans.view, infs.view}, context);
+  });
+  return nb::make_tuple(nans.object, infs.object);
+}
+
+void clip(const nb::tuple& tensors, nb::handle norm, double max_norm) {
+  Call call(finite::clip_name, Call::Gradients::ignore);
+  const std::vector<MutableTensorView> views = mutable_views_of(call, tensors);
+  const TensorView total = call.input("norm", norm);
+  call.unlocked([&](const Context& context) { clip_to_norm(views, total, max_norm, context); });
+}
+
 nb::dict cuda_plan(std::vector<int64_t> bytes, Override multiprocessors, Override shared_memory) {
   std::erase(bytes, 0);
   return to_python(finite::make_cuda_plan(bytes).summary(),
@@ -38,6 +79,13 @@ nb::dict cuda_plan(std::vector<int64_t> bytes, Override multiprocessors, Overrid
 
 const Exports exports([](nb::module_& module) {
   module.def("non_finite_check", run);
+  module.def("gradient_report", report);
+  module.def("check_and_unscale", unscale);
+  module.def("clip_to_norm", clip);
+  module.def("gradient_norm_reference", [](const nb::tuple& tensors) {
+    Call call(finite::report_name);
+    return finite::reference_norm(views_of(call, tensors), 2);
+  });
   define_operator(module, "non_finite_check_cuda_plan", cuda_plan);
   module.def("non_finite_check_reference", [](const nb::tuple& tensors) {
     Call call(finite::op_name);

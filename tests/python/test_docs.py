@@ -14,7 +14,9 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text("utf-8"), re.M | re.S)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/operators.md", "docs/scatter.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/operators.md", "docs/scatter.md", "docs/loss-scaling.md"]
+)
 def test_python_examples(page):
     code = "\n".join(blocks(page, "python"))
     assert "assert" in code

@@ -28,6 +28,7 @@ def test_non_finite_check_reaches_the_last_half(device):
     assert device.list(tw.non_finite_check([halves])) == [0]
     halves[-1] = np.nan
     assert device.list(tw.non_finite_check([halves])) == [1]
+    assert device.list(tw.gradient_report([halves]).nan_count) == [1]
 
 
 def test_mhc_post_reaches_the_last_token(device):

@@ -92,4 +92,4 @@ class Environment:
     @cached_property
     def _memory(self) -> tuple[Any, Any]:
         """Two float32 buffers for the ceilings, larger than any workload."""
-        return self.normal((2**27,), "float32"), self.poisoned((2**26,), "float32")
+        return self.normal((2**27,), "float32"), self.poisoned((2**27,), "float32")

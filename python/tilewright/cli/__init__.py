@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from tilewright import __version__
-from tilewright.cli import bench, check, demo, generate, info, plan
+from tilewright.cli import bench, check, demo, generate, info, plan, scan
 from tilewright.cli.command import UsageError
 
 
@@ -21,7 +21,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"tilewright {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for module in (demo, info, check, generate, plan, bench):
+    for module in (demo, info, check, generate, plan, bench, scan):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(
             name, help=module.SUMMARY, description=module.SUMMARY, allow_abbrev=False

@@ -1,5 +1,7 @@
 """What tilewright adds to PyTorch itself. Importing it registers the operators."""
 
+from tilewright.torch import _finite as _finite
 from tilewright.torch import _scatter as _scatter
+from tilewright.torch._loss_scaling import GradScaler, clip_grad_norm_
 
-__all__: list[str] = []
+__all__ = ["GradScaler", "clip_grad_norm_"]

@@ -1,0 +1,182 @@
+"""Replacements for PyTorch's GradScaler and clip_grad_norm_."""
+
+import math
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch._compile import _disable_dynamo  # the public one imports the compiler, for seconds
+
+from tilewright import _core
+from tilewright._finite import GradientReport
+from tilewright.torch import _shards
+
+
+def _gradients(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """Those that exist, after carrying out any sums that they have put off."""
+    gradients = []
+    for parameter in parameters:
+        if (gradient := parameter.grad) is None:
+            continue
+        summed = gradient.coalesce() if gradient.is_sparse else _shards.without_partial(gradient)
+        if summed is not gradient:
+            parameter.grad = summed
+        gradients.append(summed)
+    return gradients
+
+
+def _mark_written(gradients: list[torch.Tensor], groups: list[_shards.Group]) -> None:
+    """A DTensor and its shard count their versions apart."""
+    shards = [shard for group in groups if group.mesh is not None for shard in group.tensors]
+    torch.autograd.graph.increment_version([*gradients, *shards])
+
+
+class Culprit(NamedTuple):
+    """A parameter whose gradient was not finite."""
+
+    name: str
+    nan_count: int
+    inf_count: int
+
+
+class _Check(NamedTuple):
+    """The parameters of one optimiser that had gradients, and what those held."""
+
+    parameters: list[torch.Tensor]
+    optimizer: torch.optim.Optimizer
+    report: GradientReport
+
+
+def _names_in(optimizer: torch.optim.Optimizer) -> Iterator[tuple[str, torch.Tensor]]:
+    for number, group in enumerate(optimizer.param_groups):
+        places = [f"param_groups[{number}]['params'][{i}]" for i in range(len(group["params"]))]
+        yield from zip(group.get("param_names", places), group["params"], strict=False)
+
+
+class GradScaler(torch.amp.GradScaler):
+    """`torch.amp.GradScaler`, with its arguments, schedule and `state_dict`, and with `culprits`.
+
+    It checks and unscales in one pass. With DTensor gradients, all ranks of their meshes skip the
+    same steps.
+    """
+
+    _checks: tuple[_Check, ...] = ()
+
+    def culprits(self, model: torch.nn.Module | None = None) -> list[Culprit]:
+        """The parameters whose gradients caused the latest step to be skipped; empty if it was not.
+
+        The answer holds from `unscale_` or `step` until they are called for the next step. On a
+        GPU, this waits for it. It involves no other rank.
+
+        Args:
+            model: Supplies the names. Without it they are the optimiser's, if it was given
+                `named_parameters()`, and otherwise places in its `param_groups`.
+
+        Returns:
+            Each one's `.name`, `.nan_count` and `.inf_count`, in the optimisers' order.
+        """
+        found = []
+        for parameters, optimizer, report in self._checks:
+            known = [*_names_in(optimizer), *(() if model is None else model.named_parameters())]
+            names = {id(parameter): name for name, parameter in known}
+            counts = zip(report.nan_count.tolist(), report.inf_count.tolist(), strict=True)
+            found += [
+                Culprit(names[id(parameter)], nans, infs)
+                for parameter, (nans, infs) in zip(parameters, counts, strict=True)
+                if nans or infs
+            ]
+        return found
+
+    # Every check of the base class comes through here: for a fused optimiser, with a factor of 1.
+    @_disable_dynamo
+    @torch.no_grad()
+    def _unscale_grads_(
+        self,
+        optimizer: torch.optim.Optimizer,
+        inv_scale: torch.Tensor,
+        found_inf: torch.Tensor,
+        allow_fp16: bool,
+    ) -> dict[torch.device, torch.Tensor]:
+        if not any(state["found_inf_per_device"] for state in self._per_optimizer_states.values()):
+            self._checks = ()  # the first check of a new step
+        everything = (value for group in optimizer.param_groups for value in group["params"])
+        parameters = [parameter for parameter in everything if parameter.grad is not None]
+        gradients = _gradients(parameters)
+        if not gradients:
+            return {}
+        if not allow_fp16 and any(gradient.dtype == torch.float16 for gradient in gradients):
+            raise ValueError(
+                "GradScaler: gradients must be wider than float16, or unscaling would flush them "
+                "to zero, got float16; keep the parameters in float32 and use autocast"
+            )
+
+        def unscale(local: _shards.Tensors) -> GradientReport:
+            factor = inv_scale.to(local[0].device, non_blocking=local[0].is_cuda)
+            no_norm = factor.new_zeros((), dtype=torch.float64)
+            return GradientReport(no_norm, *_core.check_and_unscale(local, factor))
+
+        groups = _shards.grouped(gradients)
+        report = _shards.combined(groups, unscale)
+        _mark_written(gradients, groups)
+        self._checks += (_Check(parameters, optimizer, report),)
+        return {found_inf.device: _shards.flag_of(report).to(found_inf.device)}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_checks": ()}  # or a pickle would hold the parameters
+
+
+@_disable_dynamo
+@torch.no_grad()
+def clip_grad_norm_(
+    parameters: torch.Tensor | Iterable[torch.Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> torch.Tensor:
+    """`torch.nn.utils.clip_grad_norm_`, with a norm that does not overflow on finite gradients.
+
+        gradient *= min(1, max_norm / (norm + 1e-6))
+
+    Args:
+        parameters: Their gradients may be sparse, DTensors, or on several devices. With DTensors,
+            every rank of their meshes must call.
+        max_norm: At least 0.
+        norm_type: The order of the norm: any positive number, or "inf".
+        error_if_nonfinite: Raises RuntimeError, before changing anything, if the norm is NaN or
+            infinite. On a GPU, that waits for it.
+        foreach: Has no effect.
+
+    Returns:
+        The norm before clipping, as float64 of shape []. It is a replicated DTensor if all the
+        gradients are DTensors on one mesh.
+    """
+    max_norm, norm_type = float(max_norm), float(norm_type)
+    if not max_norm >= 0:
+        raise ValueError(f"clip_grad_norm_: max_norm must be at least 0, got {max_norm}")
+    if not norm_type > 0:
+        raise ValueError(f"clip_grad_norm_: norm_type must be positive, got {norm_type}")
+    listed = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+    if not listed and isinstance(parameters, Iterator):
+        warnings.warn("clip_grad_norm_: parameters is a spent or empty iterator", stacklevel=5)
+
+    gradients = _gradients(listed)
+    # The Euclidean norm of complex numbers is that of their parts.
+    split = norm_type == 2
+    groups = _shards.grouped(
+        [torch.view_as_real(g) if split and g.is_complex() else g for g in gradients]
+    )
+    norm: torch.Tensor = _shards.measured(groups, norm_type).norm
+    if error_if_nonfinite and not math.isfinite(norm):
+        raise RuntimeError(f"clip_grad_norm_: gradients must have a finite norm, got {float(norm)}")
+    for group in groups:
+        _core.clip_to_norm(group.tensors, norm.to(group.tensors[0].device), max_norm)
+    _mark_written(gradients, groups)
+
+    meshes = {group.mesh for group in groups}
+    if len(meshes) != 1 or None in meshes:
+        return norm
+    from torch.distributed.tensor import DTensor
+
+    return DTensor.from_local(norm, meshes.pop(), run_check=False)

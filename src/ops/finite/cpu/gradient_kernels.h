@@ -1,0 +1,25 @@
+#pragma once
+
+#include "ops/finite/tally.h"
+#include "tilewright/dtype.h"
+
+namespace tilewright::finite {
+
+/// The most bytes of 16-bit or 32-bit elements that a kernel may get: it counts in lanes that wide.
+inline constexpr int64_t cpu_chunk_bytes = 128 << 10;
+
+struct Chunk {
+  DType dtype;
+  void* data;
+  int64_t bytes;
+};
+
+struct GradientKernels {
+  /// Returns the norm. `counts` comes as zeros.
+  double (*measure)(const Chunk& chunk, double norm_type, Counts& counts);
+
+  /// Counts the values, then multiplies them.
+  Counts (*scale)(const Chunk& chunk, const Factor& factor);
+};
+
+}  // namespace tilewright::finite

@@ -1,0 +1,223 @@
+#include "ops/finite/cpu/gradient_kernels.h"
+
+#include "cpu/simd/simd.h"
+
+namespace tilewright::finite {
+namespace {
+
+using namespace simd;
+
+constexpr double infinity = __builtin_inf();
+constexpr int streams = 4;  // one alone does not keep memory busy, even with prefetching
+
+template <class Body>
+auto with_element_type(DType dtype, Body body) {
+  return dtype == DType::float64 ? body.template operator()<double>()
+                                 : with_float_type(dtype, body);
+}
+
+// ---- Counting and scaling
+
+/// Without its sign, an infinity is one integer, and the NaNs are those above it.
+template <class T>
+class Counter {
+ public:
+  TILEWRIGHT_INLINE void add(U8 elements) {
+    const Lanes magnitudes = as<Lanes>(elements) & unsigned_bits;
+    nans_ -= magnitudes > infinity_bits;
+    infs_ -= magnitudes == infinity_bits;
+  }
+
+  TILEWRIGHT_INLINE Counts total() const {
+    Counts counts;
+    for (int lane = 0; lane < vector_bytes / bytes_of<T>; ++lane) {
+      counts.nans += nans_[lane];
+      counts.infs += infs_[lane];
+    }
+    return counts;
+  }
+
+ private:
+  using Bits = std::conditional_t<sizeof(T) == 2, std::int16_t,
+                                  std::conditional_t<sizeof(T) == 4, std::int32_t, int64_t>>;
+  using Lanes = Vector<Bits, vector_bytes / sizeof(T)>;
+  static constexpr auto unsigned_bits = static_cast<Bits>(~0ULL >> (65 - (8 * sizeof(T))));
+  static constexpr auto infinity_bits = static_cast<Bits>(std::is_same_v<T, Half> ? 0x7c00
+                                                          : sizeof(T) == 2        ? 0x7f80
+                                                          : sizeof(T) == 4        ? 0x7f80'0000
+                                                                                  : 0x7ffLL << 52);
+
+  Lanes nans_{};
+  Lanes infs_{};
+};
+
+template <class T>
+TILEWRIGHT_INLINE U8 multiply(U8 elements, Factor factor) {
+  if constexpr (std::is_same_v<T, double>) {
+    return as<U8>(as<F64>(elements) * factor.whole);
+  } else if constexpr (std::is_same_v<T, float>) {
+    return as<U8>(as<F32>(elements) * factor.first * factor.second);
+  } else {
+    const Pack values = std::is_same_v<T, Half> ? widen_halves(as<U16>(elements))
+                                                : widen_bfloats<Order::any>(as<U16>(elements));
+    return round_to<Order::any, T>(values * splat_pack(factor.first) * splat_pack(factor.second));
+  }
+}
+
+/// A factor of one writes nothing.
+template <class T>
+Counts scale_as(std::byte* data, int64_t bytes, Factor factor) {
+  const bool writes = factor.whole != 1;
+  Counter<T> counter;
+  const auto update = [&](int64_t at, U8 elements, int64_t length) __attribute__((always_inline)) {
+    counter.add(elements);
+    if (writes) store_bytes(data + at, multiply<T>(elements, factor), length);
+  };
+  const int64_t part = round_down(bytes / streams, cache_line);
+  for (int64_t at = 0; at < part; at += vector_bytes) {
+    // Loads first: one that follows a store a whole number of pages away would wait for it.
+    U8 loaded[streams];
+    TILEWRIGHT_UNROLL
+    for (int i = 0; i < streams; ++i) loaded[i] = load_vector<U8>(data + (i * part) + at);
+    TILEWRIGHT_UNROLL
+    for (int i = 0; i < streams; ++i) update((i * part) + at, loaded[i], vector_bytes);
+  }
+  for (int64_t at = streams * part; at < bytes; at += vector_bytes) {
+    update(at, load_bytes(data + at, bytes - at), bytes - at);
+  }
+  return counter.total();
+}
+
+Counts scale(const Chunk& chunk, const Factor& factor) {
+  return with_element_type(chunk.dtype, [&]<class T>() {
+    return scale_as<T>(static_cast<std::byte*>(chunk.data), chunk.bytes, factor);
+  });
+}
+
+// ---- The norm in float32
+
+/// Not finite if the sum cannot be trusted, which covers any NaN or Inf among the values.
+template <class T>
+double sum_of_squares(const T* values, int64_t count) {
+  constexpr int64_t span = 32 * pack_size;  // of a stream, between spills to float64
+  U32 bits{};
+  const auto add_squares = [&](Pack pack, Pack& sum) __attribute__((always_inline)) {
+    // The square of a zero cannot underflow, nor can that of any float16.
+    if constexpr (!std::is_same_v<T, Half>) bits |= as<U32>(pack.low) | as<U32>(pack.high);
+    sum = fma(pack, pack, sum);
+  };
+
+  const int64_t part = round_down(count / streams, pack_size);
+  Pack rest{};
+  for_each_pack({streams * part, count}, [&](int64_t at, auto length) {
+    add_squares(load<Order::any>(values + at, length), rest);
+  });
+  WidePack total = widen(rest);
+  for (int64_t begin = 0; begin < part; begin += span) {
+    const int64_t end = begin + span < part ? begin + span : part;
+    Pack sums[streams] = {};
+    for (int64_t at = begin; at < end; at += pack_size) {
+      TILEWRIGHT_UNROLL
+      for (int stream = 0; stream < streams; ++stream) {
+        const T* from = values + (stream * part) + at;
+        prefetch_pack(from, 512);
+        add_squares(load<Order::any>(from), sums[stream]);
+      }
+    }
+    total = total + widen((sums[0] + sums[1]) + (sums[2] + sums[3]));
+  }
+
+  const F64 parts = (total.parts[0] + total.parts[1]) + (total.parts[2] + total.parts[3]);
+  double sum = 0;
+  for (int lane = 0; lane < lanes / 2; ++lane) sum += parts[lane];
+  const bool may_underflow = across_lanes(bits << 1, [](U32 a, U32 b) { return a | b; })[0] != 0;
+  return !may_underflow || sum >= least_trusted_sum ? sum : infinity;
+}
+
+// ---- The norm in float64
+
+/// Some magnitudes, followed by zeros.
+struct Block {
+  static constexpr int64_t size = 512;
+  static constexpr int64_t vectors = size / (lanes / 2);
+
+  F64 parts[vectors];
+
+  /// Takes elements from `first` on, and returns the largest.
+  double fill(const Chunk& chunk, int64_t first, int64_t count) {
+    if (count < size) __builtin_memset(parts, 0, sizeof parts);
+    with_element_type(chunk.dtype, [&]<class T>() {
+      const T* from = static_cast<const T*>(chunk.data) + first;
+      if constexpr (std::is_same_v<T, double>) {
+        __builtin_memcpy(parts, static_cast<const void*>(from), count * sizeof(T));
+      } else {
+        for_each_pack({0, count}, [&](int64_t at, auto length) {
+          store_wide(reinterpret_cast<double*>(parts) + at,
+                     widen(load<Order::any>(from + at, length)));
+        });
+      }
+    });
+    F64 peaks{};
+    for (F64& part : parts) {
+      part = as<F64>(as<U64>(part) << 1 >> 1);
+      peaks = max(peaks, part);
+    }
+    double peak = 0;
+    for (int lane = 0; lane < lanes / 2; ++lane) peak = max(peak, double{peaks[lane]});
+    return peak;
+  }
+
+  /// It divides, since a subnormal `unit` has no reciprocal.
+  double sum_of_powers(double unit, double power) const {
+    F64 sums{};
+    for (const F64& part : parts) {
+      F64 terms = part / unit;
+      if (power == 2) {
+        terms *= terms;
+      } else if (power != 1) {
+        for (int lane = 0; lane < lanes / 2; ++lane)
+          terms[lane] = __builtin_pow(terms[lane], power);
+      }
+      sums += terms;
+    }
+    double sum = 0;
+    for (int lane = 0; lane < lanes / 2; ++lane) sum += sums[lane];
+    return sum;
+  }
+};
+
+/// Of finite values. The sum is kept in units of the largest so far, so it is always in range.
+double careful_norm(const Chunk& chunk, double power) {
+  const int64_t count = chunk.bytes / size_of(chunk.dtype);
+  double largest = 0;
+  double sum = 0;
+  Block block;
+  for (int64_t at = 0; at < count; at += Block::size) {
+    const double peak = block.fill(chunk, at, min(count - at, Block::size));
+    if (peak > largest) {
+      sum *= __builtin_pow(largest / peak, power);
+      largest = peak;
+    }
+    if (peak > 0 && power != infinity) sum += block.sum_of_powers(largest, power);
+  }
+  return power == infinity ? largest : largest * __builtin_pow(sum, 1 / power);
+}
+
+double measure(const Chunk& chunk, double norm_type, Counts& counts) {
+  if (norm_type == 2 && chunk.dtype != DType::float64) {
+    const double sum = with_float_type(chunk.dtype, [&]<class T>() {
+      return sum_of_squares(static_cast<const T*>(chunk.data), chunk.bytes / bytes_of<T>);
+    });
+    if (sum < infinity) return __builtin_sqrt(sum);
+  }
+  counts = scale(chunk, {1, 1, 1});
+  if (counts.nans > 0) return __builtin_nan("");
+  return counts.infs > 0 ? infinity : careful_norm(chunk, norm_type);
+}
+
+constexpr GradientKernels gradient_kernels{.measure = measure, .scale = scale};
+
+}  // namespace
+}  // namespace tilewright::finite
+
+TILEWRIGHT_EXPORT_KERNELS(finite::gradient_kernels);

@@ -1,0 +1,45 @@
+#include "ops/finite/dense_list.h"
+
+#include "core/layout.h"
+
+namespace tilewright::finite {
+namespace {
+
+/// The same elements, each as often, in the order of their addresses if none repeats.
+TensorView reordered(const TensorView& tensor) {
+  if (is_dense(tensor)) return tensor;
+  const TensorView sorted = in_memory_order(tensor);
+  return element_count(sorted) == element_count(tensor) ? sorted : tensor;
+}
+
+}  // namespace
+
+DenseList::DenseList(Staging& staging, std::span<const TensorView> tensors) {
+  runs_.reserve(tensors.size());
+  for (const TensorView& tensor : tensors) {
+    const TensorView view = reordered(tensor);
+    add(staging.input(view, view.rank()));
+  }
+}
+
+DenseList::DenseList(Staging& staging, std::span<const MutableTensorView> tensors) {
+  runs_.reserve(tensors.size());
+  for (const MutableTensorView& tensor : tensors) {
+    const TensorView view = reordered(tensor);
+    const Output output = staging.output(
+        {const_cast<void*>(view.data), view.dtype, view.shape, view.strides, view.device},
+        view.rank(), /*keep=*/true);
+    add(output.view);
+    if (output.destination) copies_.push_back(output);
+  }
+}
+
+void DenseList::add(const TensorView& dense) {
+  runs_.push_back({const_cast<void*>(dense.data), byte_count(dense), dense.dtype});
+}
+
+void DenseList::finish(const Staging& staging) const {
+  for (const Output& copy : copies_) staging.finish(copy);
+}
+
+}  // namespace tilewright::finite

@@ -1,0 +1,116 @@
+#include "ops/finite/gradients.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "core/build.h"
+#include "ops/finite/finite.h"
+
+namespace tilewright {
+namespace {
+
+void check_list(Checks& check, std::span<const TensorView> tensors) {
+  int64_t position = 0;
+  for (const TensorView& tensor : tensors) {
+    check.tensor({{"tensors", position++}, tensor}, finite::scanned_dtypes);
+  }
+}
+
+/// A tensor that goes with the list, and shares no memory with it.
+void check_companion(Checks& check, const Argument& argument, DType dtype, const Dims& shape,
+                     std::span<const TensorView> tensors) {
+  check.tensor(argument, {dtype});
+  check.shape(argument, shape);
+  int64_t position = 0;
+  for (const TensorView& tensor : tensors) {
+    check.separate(argument, {{"tensors", position++}, tensor});
+  }
+}
+
+void check_counts(Checks& check, const NonFiniteCounts& counts, const Argument& scalar,
+                  std::span<const TensorView> tensors) {
+  const TensorView nan_view = counts.nan_count;
+  const TensorView inf_view = counts.inf_count;
+  const Argument nans{"nan_count", nan_view};
+  const Argument infs{"inf_count", inf_view};
+  check_companion(check, nans, DType::int64, {std::ssize(tensors)}, tensors);
+  check_companion(check, infs, DType::int64, {std::ssize(tensors)}, tensors);
+  check.writable(nans, {scalar});
+  check.writable(infs, {scalar, nans});
+}
+
+/// No element is in the list twice. Sorting by address leaves few pairs to compare.
+void check_distinct(const Checks& check, std::span<const TensorView> tensors) {
+  struct Extent {
+    Range addresses;
+    int64_t position;
+    const TensorView* view;
+
+    Argument argument() const { return {{"tensors", position}, *view}; }
+  };
+  std::vector<Extent> extents;
+  for (const TensorView& tensor : tensors) {
+    if (element_count(tensor) == 0) continue;
+    const int64_t size = size_of(tensor.dtype);
+    const int64_t first = reinterpret_cast<std::intptr_t>(tensor.data);
+    Range addresses{first, first + size};
+    for (int axis = 0; axis < tensor.rank(); ++axis) {
+      const int64_t reach = (tensor.shape[axis] - 1) * tensor.strides[axis] * size;
+      (reach < 0 ? addresses.begin : addresses.end) += reach;
+    }
+    extents.push_back({addresses, &tensor - tensors.data(), &tensor});
+  }
+  std::ranges::sort(extents, {}, [](const Extent& extent) { return extent.addresses.begin; });
+  for (auto lower = extents.begin(); lower != extents.end(); ++lower) {
+    check.writable(lower->argument(), {});
+    for (auto upper = lower + 1;
+         upper != extents.end() && upper->addresses.begin < lower->addresses.end; ++upper) {
+      check.separate(upper->argument(), lower->argument());
+    }
+  }
+}
+
+template <class Job>
+void run(const Job& job, [[maybe_unused]] Device device, const Context& context) {
+  if constexpr (has_cuda) {
+    if (is_gpu(device)) return finite::run_on_cuda(job, context);
+  }
+  finite::run_on_cpu(job, context);
+}
+
+}  // namespace
+
+void gradient_report(std::span<const TensorView> tensors, const MutableTensorView& norm,
+                     const NonFiniteCounts& counts, double norm_type, const Context& context) {
+  Checks check(finite::report_name);
+  const TensorView norm_view = norm;
+  check_list(check, tensors);
+  check_companion(check, {"norm", norm_view}, DType::float64, {}, tensors);
+  check_counts(check, counts, {"norm", norm_view}, tensors);
+  if (!(norm_type > 0)) check.fail("norm_type must be positive, got ", norm_type);
+  run(finite::ReportJob{tensors, norm, counts, norm_type}, norm.device, context);
+}
+
+void check_and_unscale(std::span<const MutableTensorView> tensors, const TensorView& inv_scale,
+                       const NonFiniteCounts& counts, const Context& context) {
+  Checks check(finite::unscale_name);
+  const std::vector<TensorView> views(tensors.begin(), tensors.end());
+  check_list(check, views);
+  check_distinct(check, views);
+  check_companion(check, {"inv_scale", inv_scale}, DType::float32, {}, views);
+  check_counts(check, counts, {"inv_scale", inv_scale}, views);
+  run(finite::ScaleJob{tensors, inv_scale, &counts, 0}, inv_scale.device, context);
+}
+
+void clip_to_norm(std::span<const MutableTensorView> tensors, const TensorView& norm,
+                  double max_norm, const Context& context) {
+  Checks check(finite::clip_name);
+  const std::vector<TensorView> views(tensors.begin(), tensors.end());
+  check_list(check, views);
+  check_distinct(check, views);
+  check_companion(check, {"norm", norm}, DType::float64, {}, views);
+  if (!(max_norm >= 0)) check.fail("max_norm must be at least 0, got ", max_norm);
+  run(finite::ScaleJob{tensors, norm, nullptr, max_norm}, norm.device, context);
+}
+
+}  // namespace tilewright

@@ -1,0 +1,127 @@
+import json
+import math
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+
+
+@pytest.fixture
+def scan(cli, monkeypatch):
+    """In pieces so small that every tensor has several. Returns the status and the report."""
+    monkeypatch.setattr("tilewright.cli.scan.PIECE", 7)
+
+    def run(*paths):
+        status, out, _ = cli("scan", "--json", *paths)
+        return status, json.loads(out)
+
+    return run
+
+
+def essence(report):
+    keys = ("tensor", "nan_count", "inf_count", "first")
+    return sorted(tuple(finding[key] for key in keys) for finding in report["findings"])
+
+
+def test_every_float_dtype_of_safetensors(scan, tmp_path):
+    values = torch.ones(5, 6)
+    values[2, 3] = values[4, 5] = math.nan
+    with_inf = values.index_put((torch.tensor(3), torch.tensor(0)), torch.tensor(-math.inf))
+    has_inf = ["float64", "float32", "float16", "bfloat16", "float8_e5m2", "complex64"]
+    only_nan = ["float8_e4m3fn", "float8_e8m0fnu"]
+    tensors = {
+        name: (with_inf if name in has_inf else values).to(getattr(torch, name), copy=True)
+        for name in has_inf + only_nan
+    }
+    others = {"clean": torch.ones(9), "empty": torch.ones(0, 2), "steps": torch.full((9,), -1)}
+    save_file(tensors | others | {"scalar": torch.tensor(math.inf)}, tmp_path / "m", {"a": "b"})
+    status, report = scan(tmp_path / "m")
+    assert (status, report["tensors"], report["skipped"]) == (1, 11, 1)
+    want = [(name, 2, int(name in has_inf), [2, 3]) for name in tensors]
+    assert essence(report) == sorted([*want, ("scalar", 0, 1, [])])
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("dtype", ["<f2", ">f2", ">f4", "<f8", ">c16"])
+def test_npy_in_any_order(scan, tmp_path, dtype, order):
+    random = np.random.default_rng(0)
+    values = random.choice([1, np.nan, np.inf], (4, 5, 6), p=[0.9, 0.06, 0.04])
+    np.save(tmp_path / "x.npy", values.astype(dtype, order=order))
+    first = np.argwhere(~np.isfinite(values))[0].tolist()
+    status, report = scan(tmp_path / "x.npy")
+    assert status == 1
+    assert essence(report) == [("x", np.isnan(values).sum(), np.isinf(values).sum(), first)]
+
+
+def test_a_sharded_folder(scan, cli, tmp_path):
+    shards = {name: f"model-{name}.safetensors" for name in "ab"}
+    for name, shard in shards.items():
+        save_file({name: torch.ones(20)}, tmp_path / shard)
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": shards}), "utf-8-sig")
+    for clutter in ("config.json", "._model-a.safetensors"):
+        (tmp_path / clutter).write_text("{}")
+    for path in (tmp_path, index):
+        assert cli("scan", path, tmp_path / shards["a"]) == (
+            0,
+            "NaN or Inf in 0 of 2 tensors, from 2 files\n",
+            "1/2 model-a.safetensors\n2/2 model-b.safetensors\n",
+        )
+    (tmp_path / shards["b"]).unlink()
+    status, report = scan(tmp_path)
+    assert (status, report["errors"]) == (2, [f"{tmp_path / shards['b']}: no such file"])
+
+
+@pytest.mark.parametrize("name", ["bad.safetensors", "bad.npy", "bad.safetensors.index.json"])
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: data[:-1], lambda data: data[:20], lambda _: b"", lambda data: b"\xff" + data],
+)
+def test_a_damaged_file_is_named_and_the_rest_are_scanned(cli, tmp_path, name, damage):
+    np.save(tmp_path / "good.npy", [np.nan])
+    save_file({"x": torch.ones(9)}, tmp_path / "good.safetensors")
+    good = tmp_path / ("good.npy" if name.endswith("npy") else "good.safetensors")
+    (tmp_path / name).write_bytes(damage(good.read_bytes()))
+    status, out, err = cli("scan", tmp_path)
+    assert status == 2
+    assert f"tilewright scan: {tmp_path / name}: " in err
+    assert "good (float64 [1]): 1 NaN, 0 Inf, first at [0]" in out
+
+
+def test_what_it_cannot_judge_is_not_called_clean(cli, tmp_path):
+    assert cli("scan", tmp_path)[:2] == (2, "")
+    for dtype in ("V2", object):
+        np.save(tmp_path / "x.npy", np.zeros(3, dtype))
+        assert cli("scan", tmp_path)[:2] == (2, "")
+
+
+def test_names_are_plain_text(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")  # for the progress bar
+    save_file({"[red]é:x:\x1b[2J\n": torch.tensor([math.nan])}, tmp_path / "[b]\a.safetensors")
+    status, out, err = cli("scan", tmp_path)
+    assert status == 1
+    assert r"[b]\x07.safetensors: [red]é:x:\x1b[2J\n (float32 [1])" in out
+    assert r"1/1 [b]\x07.safetensors" in err
+
+
+def test_memory_does_not_grow_with_the_file(cli, tmp_path):
+    np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.float32, (2**25,))[-1] = np.inf
+    tracemalloc.start()
+    status, out, _ = cli("scan", tmp_path)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert (status, f"first at [{2**25 - 1}]" in out) == (1, True)
+    assert peak < 2**23
+
+
+def test_the_manual_shows_what_it_prints(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("checkpoint").mkdir()
+    head = torch.ones(512, 64, dtype=torch.bfloat16)
+    head[17, 5:9] = torch.tensor([math.nan] * 3 + [math.inf])
+    save_file({"lm_head.weight": head, "norm": torch.ones(64)}, "checkpoint/model.safetensors")
+    manual = (Path(__file__).parents[2] / "docs/loss-scaling.md").read_text("utf-8")
+    assert f"$ tilewright scan checkpoint/\n{cli('scan', 'checkpoint/')[1]}```" in manual
