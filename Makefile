@@ -6,8 +6,15 @@ export PATH := $(BIN):$(PATH)
 export CMAKE_GENERATOR := Ninja
 
 # pip builds here with the tools in .venv, so that a second build compiles only what changed.
-INSTALL := $(PIP) --no-build-isolation --config-settings=build-dir=build/python \
-           --config-settings=cmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON
+BUILD := build/python
+INSTALL = $(PIP) --no-build-isolation --config-settings=build-dir=$(BUILD) \
+          --config-settings=cmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON
+
+# CUDA doubles the wait for a first demo, so that leaves it out unless there is an NVIDIA driver.
+ifeq ($(wildcard $(BUILD))$(shell command -v nvidia-smi),)
+demo: BUILD := build/demo
+demo: INSTALL += --config-settings=cmake.define.TILEWRIGHT_CUDA=OFF
+endif
 
 .PHONY: demo test test-python test-cpp lint format clean
 

@@ -57,7 +57,7 @@ DeviceState set_up([[maybe_unused]] const char* op, int index) {
 const Installation& installation() {
   static const Installation found = [] {
     if constexpr (has_cuda) return query_installation();
-    return Installation{"", {}, "tilewright was built without CUDA, since no nvcc was found"};
+    return Installation{"", {}, "tilewright was built without CUDA"};
   }();
   return found;
 }
