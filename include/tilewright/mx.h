@@ -64,4 +64,17 @@ void mx_matmul(const MXTensor& a, const MXTensor& b, const MutableTensorView& ou
 void mx_matmul(const TensorView& a, const MXTensor& b, const MutableTensorView& out,
                const MatmulOptions& options = {}, const Context& context = {});
 
+/// Each is float32, float16 or bfloat16, and is computed only if it is given.
+struct MatmulGradients {
+  std::optional<MutableTensorView> a = std::nullopt;     ///< [..., K]
+  std::optional<MutableTensorView> bias = std::nullopt;  ///< [N]
+};
+
+/// The backward pass of mx_matmul, where `grad` [..., N] is the gradient of its result:
+///
+///     out.a[..., k] = sum over n of grad[..., n] * b[n, k]
+///     out.bias[n] = sum of grad[..., n]
+void mx_matmul_backward(const TensorView& grad, const MXTensor& b, const MatmulGradients& out,
+                        const Context& context = {});
+
 }  // namespace tilewright

@@ -19,4 +19,24 @@ void softmax_grad_front(const TensorView& dy, const TensorView& y, const Mutable
 void softmax_grad(const TensorView& dy, const TensorView& y, const MutableTensorView& out,
                   int dim = -1, const Context& context = {});
 
+/// Both have the shape and dtype of `dy`.
+struct SoftmaxGradients {
+  MutableTensorView dy;
+  MutableTensorView y;
+};
+
+/// The backward pass of softmax_grad_front, where `grad` is the gradient of its result and has that
+/// shape and dtype: out.dy = grad * y, and out.y = grad * dy.
+void softmax_grad_front_backward(const TensorView& grad, const TensorView& dy, const TensorView& y,
+                                 const SoftmaxGradients& out, int dim = -1,
+                                 const Context& context = {});
+
+/// The backward pass of softmax_grad, where `grad`, like `dy`, is the gradient of its result. With
+/// z and s the sums of dy * y and of grad * y along `dim`:
+///
+///     out.dy = y * (grad - s)
+///     out.y = grad * (dy - z) - s * dy
+void softmax_grad_backward(const TensorView& grad, const TensorView& dy, const TensorView& y,
+                           const SoftmaxGradients& out, int dim = -1, const Context& context = {});
+
 }  // namespace tilewright

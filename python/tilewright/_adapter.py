@@ -33,6 +33,14 @@ def is_tensor(value: object) -> bool:
     )
 
 
+def is_autocast(value: object) -> bool:
+    """Whether this is a PyTorch tensor on a device for which autocast is on."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(value, torch.Tensor):
+        return False
+    return value.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(value.device.type)
+
+
 def dtype_name(dtype: Any) -> str:
     if isinstance(dtype, type) and issubclass(dtype, np.generic):
         return dtype.__name__

@@ -1,7 +1,7 @@
 """The choice between calling the extension directly and going through PyTorch's dispatcher.
 
 The dispatcher costs several times as much as a small call, so it serves only what needs it:
-gradients, tracing and tensor subclasses.
+gradients, tracing, tensor subclasses, and dtypes that autocast has made differ.
 """
 
 import functools
@@ -9,10 +9,14 @@ import sys
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from tilewright._adapter import NeedsDispatcher
+from tilewright._adapter import NeedsDispatcher, is_autocast
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+
+
+def _may_be_lowered_by_autocast(value: Any) -> bool:
+    return is_autocast(value) and value.is_floating_point() and value.itemsize == 2
 
 
 def with_torch_operator(direct: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -27,6 +31,9 @@ def with_torch_operator(direct: Callable[Arguments, Result]) -> Callable[Argumen
                 return direct(*args, **kwargs)
             except NeedsDispatcher:
                 pass
+            except TypeError:
+                if not any(map(_may_be_lowered_by_autocast, (*args, *kwargs.values()))):
+                    raise
         from tilewright.torch._library import DISPATCHED
 
         result: Result = DISPATCHED[name](*args, **kwargs)

@@ -1,7 +1,9 @@
 from tilewright import _core
+from tilewright._dispatch import with_torch_operator
 from tilewright._types import SameKind
 
 
+@with_torch_operator
 def mhc_post(
     x: SameKind,
     h_res: SameKind | None,

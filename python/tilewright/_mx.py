@@ -2,12 +2,19 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias
 
 from tilewright import _core
 from tilewright._adapter import to_torch
+from tilewright._dispatch import with_torch_operator
 from tilewright._types import SameKind, Tensor
 
 if TYPE_CHECKING:
     import torch
 
 Format: TypeAlias = Literal["e4m3", "e5m2", "e2m1"]
+
+
+@with_torch_operator
+def mx_length(data: Tensor, scale: Tensor, format: Format, k: int | None) -> int:
+    """Checks the parts of an MXTensor, and returns K."""
+    return _core.mx_check((data, scale, format, k))
 
 
 class MXTensor(Generic[SameKind]):
@@ -29,7 +36,7 @@ class MXTensor(Generic[SameKind]):
     def __init__(
         self, data: SameKind, scale: SameKind, format: Format, *, k: int | None = None
     ) -> None:
-        self._parts = (data, scale, format, _core.mx_check((data, scale, format, k)))
+        self._parts = (data, scale, format, mx_length(data, scale, format, k))
 
     @property
     def data(self) -> SameKind:
@@ -64,10 +71,12 @@ class MXTensor(Generic[SameKind]):
         return f"MXTensor(format={self.format!r}, shape={self.shape})"
 
 
-def _not_mx(argument: str, value: object) -> TypeError:
-    return TypeError(f"{argument} must be an MXTensor, got {type(value).__name__}")
+def require_mx(argument: str, value: object) -> None:
+    if not isinstance(value, MXTensor):
+        raise TypeError(f"{argument} must be an MXTensor, got {type(value).__name__}")
 
 
+@with_torch_operator
 def mx_quantize(
     x: SameKind,
     format: Format,
@@ -83,7 +92,7 @@ def mx_quantize(
     with a NaN or an Inf gets 255.
 
     Args:
-        x: The values, [..., K].
+        x: The values, [..., K]. Rounding has no gradient, so they must not require one.
         format: "e4m3", "e5m2" or "e2m1".
         scale_rounding: When to take the next larger scale. "floor": never, as in the OCP standard.
             "ceil": unless the largest magnitude is a power of two. "rceil": if it would saturate.
@@ -97,6 +106,7 @@ def mx_quantize(
     return result
 
 
+@with_torch_operator
 def mx_dequantize(t: MXTensor[SameKind], *, dtype: Any = None) -> SameKind:
     """The values that an MXTensor stands for.
 
@@ -106,11 +116,11 @@ def mx_dequantize(t: MXTensor[SameKind], *, dtype: Any = None) -> SameKind:
         t: The tensor, [..., K].
         dtype: float32 (the default), float16 or bfloat16: a NumPy or PyTorch dtype, or its name.
     """
-    if not isinstance(t, MXTensor):
-        raise _not_mx("mx_dequantize: t", t)
+    require_mx("mx_dequantize: t", t)
     return _core.mx_dequantize(t._parts, dtype)
 
 
+@with_torch_operator
 def mx_matmul(
     a: MXTensor[SameKind] | SameKind,
     b: MXTensor[Any],
@@ -136,9 +146,8 @@ def mx_matmul(
         out: Where to write the result.
 
     Returns:
-        The product, [..., N].
+        The product, [..., N]. Its gradient reaches `bias`, and `a` if that is plain floats.
     """
-    if not isinstance(b, MXTensor):
-        raise _not_mx("mx_matmul: b", b)
+    require_mx("mx_matmul: b", b)
     a_parts = a._parts if isinstance(a, MXTensor) else None
     return _core.mx_matmul(a, a_parts, b._parts, bias, out_dtype, precision, out)

@@ -1,7 +1,9 @@
 from tilewright import _core
+from tilewright._dispatch import with_torch_operator
 from tilewright._types import SameKind
 
 
+@with_torch_operator
 def softmax_grad_front(
     dy: SameKind, y: SameKind, *, dim: int = -1, out: SameKind | None = None
 ) -> SameKind:
@@ -21,6 +23,7 @@ def softmax_grad_front(
     return _core.softmax_grad_front(dy, y, dim, out)
 
 
+@with_torch_operator
 def softmax_grad(
     dy: SameKind, y: SameKind, *, dim: int = -1, out: SameKind | None = None
 ) -> SameKind:

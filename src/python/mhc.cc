@@ -1,5 +1,6 @@
 #include "tilewright/mhc.h"
 
+#include "ops/mhc/backward.h"
 #include "ops/mhc/cuda/plan.h"
 #include "ops/mhc/plan.h"
 #include "python/exports.h"
@@ -31,6 +32,43 @@ nb::bytes run_reference(nb::handle x, nb::handle h_res, nb::handle h_out, nb::ha
   return to_python(reference(in));
 }
 
+/// The gradients of x, h_res (or None), h_out and h_post. Only the benchmark passes `outs`.
+nb::tuple run_backward(nb::handle grad_object, nb::handle x, nb::handle h_res, nb::handle h_out,
+                       nb::handle h_post, nb::handle outs) {
+  Call call(mhc::backward_name);
+  const TensorView grad = call.input("grad", grad_object);
+  const mhc::Inputs in = inputs_of(call, x, h_res, h_out, h_post);
+  Checks check = call.check();
+  check_backward_inputs(check, grad, in);
+  const auto gradient_of = [&](const TensorView& input, int position) {
+    const nb::object given = outs.is_none() ? nb::none() : nb::object(outs[position]);
+    return call.output(given, [&] { return ResultSpec{input.dtype, input.shape}; });
+  };
+  const Call::Output out_x = gradient_of(in.x, 0);
+  const Call::Output out_h_res =
+      in.h_res ? gradient_of(*in.h_res, 1) : Call::Output{nb::none(), {}};
+  const Call::Output out_h_out = gradient_of(in.h_out, 2);
+  const Call::Output out_h_post = gradient_of(in.h_post, 3);
+  const MhcPostGradients out{out_x.view, in.h_res ? std::optional(out_h_res.view) : std::nullopt,
+                             out_h_out.view, out_h_post.view};
+  call.run([&](const Context& context) {
+    mhc_post_backward(grad, in.x, in.h_res, in.h_out, in.h_post, out, context);
+  });
+  return nb::make_tuple(out_x.object, out_h_res.object, out_h_out.object, out_h_post.object);
+}
+
+nb::tuple run_backward_reference(nb::handle grad_object, nb::handle x, nb::handle h_res,
+                                 nb::handle h_out, nb::handle h_post) {
+  Call call(mhc::backward_name);
+  const TensorView grad = call.input("grad", grad_object);
+  const mhc::Inputs in = inputs_of(call, x, h_res, h_out, h_post);
+  Checks check = call.check();
+  check_backward_inputs(check, grad, in);
+  const mhc::ReferenceGradients out = backward_reference(grad, in);
+  return nb::make_tuple(to_python(out.x), to_python(out.h_res), to_python(out.h_out),
+                        to_python(out.h_post));
+}
+
 nb::dict plan(int64_t tokens, int64_t streams, int64_t width, const std::string& dtype,
               int64_t workers, int64_t fast_memory) {
   return to_python(
@@ -47,6 +85,8 @@ nb::dict cuda_plan(int64_t tokens, int64_t streams, int64_t width, const std::st
 const Exports exports([](nb::module_& module) {
   define_operator(module, "mhc_post", run);
   define_operator(module, "mhc_post_reference", run_reference);
+  define_operator(module, "mhc_post_backward", run_backward);
+  define_operator(module, "mhc_post_backward_reference", run_backward_reference);
   module.def("mhc_post_plan", plan);
   define_operator(module, "mhc_post_cuda_plan", cuda_plan);
 });

@@ -1,3 +1,4 @@
+#include "ops/mx/backward.h"
 #include "ops/mx/cuda/plan.h"
 #include "ops/mx/plan.h"
 #include "python/exports.h"
@@ -87,6 +88,27 @@ nb::object multiply(nb::handle a, nb::handle a_parts, nb::handle b, nb::handle b
   return out.object;
 }
 
+/// The gradients of a and bias. Each is None if its dtype is.
+nb::tuple multiply_backward(nb::handle grad_object, nb::handle b_parts, nb::handle a_dtype,
+                            nb::handle bias_dtype) {
+  Call call(backward_name);
+  const TensorView grad = call.input("grad", grad_object);
+  const MXTensor b = tensor_of(call, {"b.data", "b.scale", "b.k"}, b_parts);
+  const GradientShapes shapes = gradient_shapes(grad, b);
+  const auto allocate = [&](const char* name, nb::handle dtype, const Dims& shape,
+                            std::optional<MutableTensorView>& view) -> nb::object {
+    if (dtype.is_none()) return nb::none();
+    const Call::Output out = call.allocate({call.dtype(name, dtype, floats), shape});
+    view = out.view;
+    return out.object;
+  };
+  MatmulGradients out;
+  const nb::object a = allocate("a_dtype", a_dtype, shapes.a, out.a);
+  const nb::object bias = allocate("bias_dtype", bias_dtype, shapes.bias, out.bias);
+  call.run([&](const Context& context) { mx_matmul_backward(grad, b, out, context); });
+  return nb::make_tuple(a, bias);
+}
+
 nb::bytes multiply_reference(nb::handle a, nb::handle a_parts, nb::handle b, nb::handle bias) {
   Call call(matmul_name);
   const MatmulInputs inputs = inputs_of(call, a, a_parts, b, bias);
@@ -132,6 +154,7 @@ const Exports exports([](nb::module_& module) {
   define_operator(module, "mx_quantize", quantize);
   define_operator(module, "mx_dequantize", dequantize);
   define_operator(module, "mx_matmul", multiply);
+  define_operator(module, "mx_matmul_backward", multiply_backward);
   define_operator(module, "mx_matmul_reference", multiply_reference);
   module.def("mx_quantize_reference", run_quantize_reference);
   module.def("mx_quantize_plan", conversion_plan<quantize_name>);

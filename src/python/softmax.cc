@@ -1,5 +1,6 @@
 #include "tilewright/softmax.h"
 
+#include "ops/softmax/backward.h"
 #include "ops/softmax/cuda/plan.h"
 #include "ops/softmax/plan.h"
 #include "python/exports.h"
@@ -21,6 +22,18 @@ nb::object run(nb::handle dy_object, nb::handle y_object, nb::handle dim_object,
     (result == Result::front ? softmax_grad_front : softmax_grad)(dy, y, out.view, dim, context);
   });
   return out.object;
+}
+
+template <Result result>
+nb::tuple run_backward(nb::handle grad, nb::handle dy, nb::handle y, nb::handle dim) {
+  Call call(backward_name(result));
+  const softmax::BackwardInputs inputs{result, call.input("grad", grad), call.input("dy", dy),
+                                       call.input("y", y), call.small_integer("dim", dim)};
+  const ResultSpec spec = gradient_spec(inputs);
+  const Call::Output out_dy = call.allocate(spec);
+  const Call::Output out_y = call.allocate(spec);
+  call.run([&](const Context& context) { backward(inputs, {out_dy.view, out_y.view}, context); });
+  return nb::make_tuple(out_dy.object, out_y.object);
 }
 
 template <Result result>
@@ -50,6 +63,8 @@ nb::dict cuda_plan(int64_t rows, int64_t cols, const std::string& dtype, Overrid
 const Exports exports([](nb::module_& module) {
   define_operator(module, "softmax_grad_front", run<Result::front>);
   define_operator(module, "softmax_grad", run<Result::gradient>);
+  define_operator(module, "softmax_grad_front_backward", run_backward<Result::front>);
+  define_operator(module, "softmax_grad_backward", run_backward<Result::gradient>);
   module.def("softmax_grad_front_reference", run_reference<Result::front>);
   module.def("softmax_grad_reference", run_reference<Result::gradient>);
   module.def("softmax_grad_front_plan", plan<Result::front>);

@@ -15,7 +15,14 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/operators.md", "docs/scatter.md", "docs/loss-scaling.md"]
+    "page",
+    [
+        "README.md",
+        "docs/operators.md",
+        "docs/scatter.md",
+        "docs/loss-scaling.md",
+        "docs/pytorch.md",
+    ],
 )
 def test_python_examples(page):
     code = "\n".join(blocks(page, "python"))

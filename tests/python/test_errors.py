@@ -128,7 +128,6 @@ def test_message_and_nothing_written(kind, call, error, message):
 @pytest.mark.parametrize(
     ("value", "error", "message"),
     [
-        (torch.ones(2, device="meta"), ValueError, "be on cpu or cuda, got meta"),
         (torch.ones(2).to_sparse(), TypeError, "be a dense tensor, got a torch.sparse_coo one"),
         (np.ma.ones(2, "f"), TypeError, "have no mask, got a MaskedArray"),
         (np.array(["a", "b"]), TypeError, "have a standard float or integer dtype, got str32"),
@@ -147,12 +146,16 @@ def test_tensors_that_cannot_be_read(value, error, message):
         (np.ones(2, ">f"), "have native byte order"),
         (torch.ones(1).expand(2), "have an address of its own for each element"),
         (torch.ones(2, dtype=torch.complex64).conj().imag, "hold its own values"),
-        (torch.ones(2, requires_grad=True), "not require a gradient"),
     ],
 )
 def test_outputs_that_cannot_be_written(out, message):
     with pytest.raises(ValueError, match=f"^softmax_grad: out must {message}"):
         tw.softmax_grad(torch.ones(2), torch.ones(2), out=out)
+
+
+def test_out_must_be_a_tensor_to_carry_a_gradient():
+    with pytest.raises(TypeError, match=r"^softmax_grad: out must be a PyTorch tensor to be"):
+        tw.softmax_grad(torch.ones(2, requires_grad=True), torch.ones(2), out=np.ones(2, "f"))
 
 
 def test_views_that_interleave_without_sharing_are_fine(kind):

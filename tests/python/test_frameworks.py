@@ -25,7 +25,8 @@ OPERATORS = {
     "mx_dequantize": lambda x, show: tw.mx_dequantize(weights(x, show)),
     "mx_matmul": lambda x, show: tw.mx_matmul(show(x), weights(x, show), bias=show(x[:, 0])),
 }
-DIFFERENTIABLE = [name for name in OPERATORS if name not in ("non_finite_check", "mx_dequantize")]
+WITHOUT_GRADIENT = ("non_finite_check", "mx_quantize", "mx_dequantize")
+DIFFERENTIABLE = [name for name in OPERATORS if name not in WITHOUT_GRADIENT]
 
 
 def weights(x, show):
@@ -107,19 +108,31 @@ def test_any_tensor_gives_the_result_of_a_plain_one(op, mode, convert):
 
 @pytest.mark.parametrize("op", DIFFERENTIABLE)
 def test_a_gradient_is_never_dropped_silently(op):
-    with pytest.raises(ValueError, match=rf"^{op}: \w+ must not require a gradient"):
-        OPERATORS[op](data(), for_floats(torch.Tensor.requires_grad_))
+    got = OPERATORS[op](data(), for_floats(torch.Tensor.requires_grad_))
+    assert got.grad_fn is not None
+    assert got.detach().numpy().tobytes() == OPERATORS[op](data(), np.asarray).tobytes()
+
+
+# The size of scatter_mean's result depends on the values of its index.
+@pytest.mark.parametrize("op", [name for name in OPERATORS if name != "scatter_mean"])
+def test_meta_tensors_give_the_shape_and_dtype(op):
+    got = OPERATORS[op](data(), lambda array: torch.tensor(array).to("meta"))
+    want = OPERATORS[op](data(), torch.tensor)
+    assert (got.is_meta, got.shape, got.dtype) == (True, want.shape, want.dtype)
 
 
 @pytest.mark.filterwarnings("ignore")  # PyTorch's own, about forward mode
-def test_tangents_traces_and_vmap_are_refused():
+def test_tangents_and_vmap_are_refused():
     x, forward_ad = torch.ones(2, 3), torch.autograd.forward_ad
-    with forward_ad.dual_level(), pytest.raises(ValueError, match="must not require a gradient"):
+    with forward_ad.dual_level(), pytest.raises(ValueError, match="dy must have no tangent"):
         tw.softmax_grad(forward_ad.make_dual(x, x), x)
-    with pytest.raises(ValueError, match="must not be traced"):
-        make_fx(lambda t: tw.softmax_grad(t, t))(x)
     with pytest.raises(TypeError, match="dy must be a tensor with memory of its own"):
         torch.vmap(lambda t: tw.softmax_grad(t, t))(x)
+
+
+def test_a_trace_records_the_call_and_not_its_result():
+    traced = make_fx(lambda t: tw.softmax_grad(t, t))(torch.ones(2, 3))
+    assert traced(torch.full((2, 3), 2.0)).tolist() == [[-20] * 3] * 2
 
 
 def test_autograd_notices_a_write_to_out():

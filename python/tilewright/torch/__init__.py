@@ -1,7 +1,10 @@
 """What tilewright adds to PyTorch itself. Importing it registers the operators."""
 
 from tilewright.torch import _finite as _finite
+from tilewright.torch import _mhc as _mhc
+from tilewright.torch import _mx as _mx
 from tilewright.torch import _scatter as _scatter
+from tilewright.torch import _softmax as _softmax
 from tilewright.torch._loss_scaling import GradScaler, clip_grad_norm_
 
 __all__ = ["GradScaler", "clip_grad_norm_"]

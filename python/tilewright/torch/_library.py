@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from tilewright._adapter import dtype_name, is_tensor, to_torch
+from tilewright._adapter import dtype_name, is_autocast, is_tensor, to_torch
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -52,6 +52,21 @@ def tensor(op: str, argument: str, value: Any) -> Any:
         kind = "None" if value is None else type(value).__name__
         raise TypeError(f"{op}: {argument} must be a NumPy array or a PyTorch tensor, got {kind}")
     return to_torch(value, "cpu")
+
+
+def promoted(*operands: Any, at_least: torch.dtype | None = None) -> tuple[Any, ...]:
+    """Under autocast, which makes dtypes differ, floats that must share one take the widest."""
+    if not is_autocast(operands[0]) or not all(t.is_floating_point() for t in operands):
+        return operands
+    dtype = operands[0].dtype if at_least is None else at_least
+    for operand in operands:
+        dtype = torch.promote_types(dtype, operand.dtype)
+    return tuple(operand.to(dtype) for operand in operands)
+
+
+def spared(operand: Any, out: Any) -> Any:
+    """For an operand that `out` may overwrite, and that the backward pass reads."""
+    return operand.clone() if out is not None and torch.is_grad_enabled() else operand
 
 
 def into(op: str, out: Any, result: Any) -> Any:

@@ -30,6 +30,8 @@ struct Inputs {
   }
 };
 
+void check_inputs(Checks& check, const Inputs& inputs);
+
 /// Checks the inputs.
 ResultSpec result_spec(const Inputs& inputs);
 

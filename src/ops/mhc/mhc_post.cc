@@ -5,7 +5,6 @@
 
 namespace tilewright {
 namespace mhc {
-namespace {
 
 void check_inputs(Checks& check, const Inputs& inputs) {
   const Argument x{"x", inputs.x};
@@ -25,8 +24,6 @@ void check_inputs(Checks& check, const Inputs& inputs) {
   check.tensor(h_post, {DType::float32});
   check.shape(h_post, appended(tokens, shape.streams), x);
 }
-
-}  // namespace
 
 ResultSpec result_spec(const Inputs& inputs) {
   Checks check(op_name);

@@ -1,5 +1,7 @@
 #include "ops/mx/plan.h"
 
+#include "ops/mx/backward.h"
+
 namespace tilewright::mx {
 namespace {
 
@@ -100,6 +102,39 @@ PlanSummary MatmulPlan::summary() const {
                                  " column ", last.cols.end - 1));
   }
   return result;
+}
+
+int64_t equivalent_bytes(const Shape& shape) {
+  const double bytes = static_cast<double>(shape.n) * static_cast<double>(shape.k + 16) *
+                       (1 + (static_cast<double>(shape.m) / 4));
+  return static_cast<int64_t>(std::min(bytes, static_cast<double>(max_elements)));
+}
+
+Tile BackwardPlan::tile(int64_t unit) const {
+  const int64_t across = ceil_div(shape.k, tile_cols);
+  return {nth_part(unit / across, tile_rows, shape.m), nth_part(unit % across, tile_cols, shape.k)};
+}
+
+BackwardPlan make_backward_plan(const Shape& shape, const Hardware& hardware) {
+  constexpr int64_t row_granule = 12;  // a multiple of the register tile of every instruction set
+  BackwardPlan plan{.shape = shape, .tile_rows = 16 * row_granule, .tile_cols = 256, .split = {}};
+  const auto fits = [&] { return plan.tile_floats() * bytes_of<float> <= hardware.fast_memory; };
+  const auto units = [&] {
+    return ceil_div(shape.m, plan.tile_rows) * ceil_div(shape.k, plan.tile_cols);
+  };
+
+  // Narrow tiles only widen the gradient more often; short ones decode the weights more often.
+  plan.tile_rows = std::min(plan.tile_rows, round_up(std::max<int64_t>(shape.m, 1), row_granule));
+  while (plan.tile_cols > block_size && (!fits() || units() < 2 * hardware.workers)) {
+    plan.tile_cols /= 2;
+  }
+  while (plan.tile_rows > row_granule && !fits()) plan.tile_rows -= row_granule;
+  hardware.require(backward_name, plan.tile_floats() * bytes_of<float>);
+
+  const int64_t tiles_down = std::max<int64_t>(ceil_div(shape.m, plan.tile_rows), 1);
+  plan.tile_rows = round_up(std::max<int64_t>(ceil_div(shape.m, tiles_down), 1), row_granule);
+  plan.split = Split(units(), hardware.workers);
+  return plan;
 }
 
 }  // namespace tilewright::mx

@@ -41,4 +41,33 @@ struct MatmulPlan {
 
 MatmulPlan make_matmul_plan(const Shape& shape, const Hardware& hardware);
 
+/// The memory traffic that would take as long as a product of this shape.
+int64_t equivalent_bytes(const Shape& shape);
+
+/// A unit is a tile of the activations' gradient. It takes all of N, `depth` rows of the weights at
+/// a time, which it decodes into fast memory.
+struct BackwardPlan {
+  static constexpr int64_t depth = 128;
+
+  // A cache line between rows keeps them in different cache sets.
+  static constexpr int64_t padding = 16;
+  static constexpr int64_t grad_stride = depth + padding;
+
+  Shape shape{};
+  int64_t tile_rows = 1;
+  int64_t tile_cols = block_size;
+  Split split;
+
+  int64_t stride() const { return tile_cols + padding; }
+
+  /// The weights, the sums and the incoming gradient.
+  int64_t tile_floats() const {
+    return (depth * stride()) + (tile_rows * (stride() + grad_stride));
+  }
+
+  Tile tile(int64_t unit) const;
+};
+
+BackwardPlan make_backward_plan(const Shape& shape, const Hardware& hardware);
+
 }  // namespace tilewright::mx

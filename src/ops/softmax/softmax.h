@@ -33,6 +33,10 @@ struct Problem {
   MutableTensorView out;
 };
 
+/// Returns what the result must be.
+ResultSpec check_inputs(Checks& check, Result result, const Argument& dy, const Argument& y,
+                        int64_t dim);
+
 /// Checks the inputs.
 ResultSpec result_spec(Result result, const TensorView& dy, const TensorView& y, int64_t dim);
 

@@ -8,7 +8,7 @@ namespace softmax {
 namespace {
 
 /// Returns the summed axis.
-int check_inputs(Checks& check, const Argument& dy, const Argument& y, int64_t dim) {
+int check_factors(Checks& check, const Argument& dy, const Argument& y, int64_t dim) {
   check.tensor(dy, floats);
   check.tensor_like(y, dy);
   check.shape(y, dy->shape, dy);
@@ -63,7 +63,7 @@ void run(Result result, const TensorView& dy, const TensorView& y, const Mutable
          int dim, const Context& context) {
   Checks check(op_name(result));
   const TensorView written = out;
-  const int axis = check_inputs(check, {"dy", dy}, {"y", y}, dim);
+  const int axis = check_factors(check, {"dy", dy}, {"y", y}, dim);
   const ResultSpec spec = spec_for(result, dy, axis);
   check.tensor({"out", written}, {spec.dtype});
   check.shape({"out", written}, spec.shape, {"dy", dy});
@@ -82,9 +82,14 @@ void run(Result result, const TensorView& dy, const TensorView& y, const Mutable
 
 }  // namespace
 
+ResultSpec check_inputs(Checks& check, Result result, const Argument& dy, const Argument& y,
+                        int64_t dim) {
+  return spec_for(result, dy.view, check_factors(check, dy, y, dim));
+}
+
 ResultSpec result_spec(Result result, const TensorView& dy, const TensorView& y, int64_t dim) {
   Checks check(op_name(result));
-  return spec_for(result, dy, check_inputs(check, {"dy", dy}, {"y", y}, dim));
+  return check_inputs(check, result, {"dy", dy}, {"y", y}, dim);
 }
 
 }  // namespace softmax

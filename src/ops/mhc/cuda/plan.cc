@@ -1,5 +1,8 @@
 #include "ops/mhc/cuda/plan.h"
 
+#include <algorithm>
+
+#include "ops/mhc/cuda/backward_kernels.h"
 #include "ops/mhc/cuda/kernels.h"
 
 namespace tilewright::mhc {
@@ -15,6 +18,32 @@ cuda::PlanSummary CudaPlan::summary() const {
           {text("a thread takes ", counted(pack, "column"), " of all a token's streams, ",
                 holds_streams ? "in registers" : "through the cache")},
           {launch}};
+}
+
+CudaBackwardPlan make_cuda_backward_plan(const Shape& shape, DType dtype, bool identity,
+                                         bool aligned) {
+  constexpr int64_t plenty_of_blocks = 512;
+  constexpr int64_t max_rounds = 64;  // a thread sums in float32
+  const int pack = cuda::pack_size(dtype, shape.width);
+  const cuda::Packing packing = cuda::packing_of(pack, aligned);
+  const bool held =
+      !identity && packing == cuda::Packing::vector && shape.streams == held_backward_streams;
+  const int64_t weights = (identity ? 1 : shape.streams + 1) * shape.streams;
+
+  const int64_t packs = shape.width / pack;
+  const int64_t threads =
+      std::clamp<int64_t>(round_up(packs, cuda::warp_size), cuda::warp_size, backward_threads);
+  const int64_t rounds = ceil_div(packs, threads);
+  const int64_t splits = std::clamp(ceil_div(plenty_of_blocks, std::max<int64_t>(shape.tokens, 1)),
+                                    ceil_div(rounds, max_rounds), rounds);
+  const int64_t blocks = shape.tokens * splits * (held ? 1 : shape.streams + 1);
+  return {
+      packing,
+      held,
+      weights,
+      splits,
+      {"backward", blocks, static_cast<int>(threads)},
+      cuda::per_thread("merge_splits", splits == 1 ? 0 : shape.tokens * weights, backward_threads)};
 }
 
 }  // namespace tilewright::mhc

@@ -16,4 +16,18 @@ struct CudaPlan {
 
 CudaPlan make_cuda_plan(const Shape& shape, DType dtype, bool aligned = true);
 
+/// A token's columns are dealt out to `splits` blocks. The number of those, and of their threads,
+/// depends on the shape alone, since they group the sums.
+struct CudaBackwardPlan {
+  cuda::Packing packing;
+  bool holds_streams;  ///< Otherwise each source of a split has a block of its own.
+  int64_t weights;     ///< Of a token.
+  int64_t splits;
+  cuda::Launch columns;
+  cuda::Launch merge;
+};
+
+CudaBackwardPlan make_cuda_backward_plan(const Shape& shape, DType dtype, bool identity,
+                                         bool aligned);
+
 }  // namespace tilewright::mhc

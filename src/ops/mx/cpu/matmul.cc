@@ -13,13 +13,6 @@ const float* bias_as_floats(cpu::Call& call, const std::optional<TensorView>& bi
   return values;
 }
 
-/// The memory traffic that would take as long as this product.
-int64_t equivalent_bytes(const Shape& shape) {
-  const double bytes = static_cast<double>(shape.n) * static_cast<double>(shape.k + 16) *
-                       (1 + (static_cast<double>(shape.m) / 4));
-  return static_cast<int64_t>(std::min(bytes, static_cast<double>(max_elements)));
-}
-
 }  // namespace
 
 void matmul_on_cpu(const MatmulInputs& inputs, const Shape& shape,

@@ -1,0 +1,32 @@
+#pragma once
+
+#include "core/row_plan.h"
+#include "core/rows.h"
+
+namespace tilewright::mhc {
+
+/// A row is a token.
+struct BackwardOperands {
+  DType dtype;
+  int64_t streams;
+  bool identity;
+  bool streaming;
+  Rows grad;
+  Rows x;
+  Rows h_res;
+  Rows h_out;
+  Rows h_post;
+  MutableRows out_x;
+  MutableRows out_h_out;
+  int64_t grad_stride;  ///< Elements from one stream to the next.
+  int64_t x_stride;
+  int64_t out_x_stride;
+};
+
+struct BackwardKernels {
+  /// Writes these columns of out_x and out_h_out, and adds their part of the weights' gradients to
+  /// `dots`, which has n for each source that has weights.
+  void (*backward)(const BackwardOperands& operands, int64_t token, Range cols, double* dots);
+};
+
+}  // namespace tilewright::mhc
