@@ -41,7 +41,7 @@ TEST(CudaPlan, SoftmaxCoversEverySumAndLeavesNoTileEmpty) {
   for_each_seed(2000, [](Random& random) {
     const cuda::Gpu gpu = any_gpu(random);
     const int64_t length = any_size(random, 26);
-    const int64_t sums = any_size(random, 34 - std::bit_width(static_cast<std::uint64_t>(length)));
+    const int64_t sums = any_size(random, 33 - std::ilogb(length));
     const auto shape =
         random.one_in(2) ? softmax::Shape{sums, length, 1} : softmax::Shape{1, length, sums};
     const auto result = random.pick({softmax::Result::front, softmax::Result::gradient});

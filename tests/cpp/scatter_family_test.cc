@@ -96,7 +96,7 @@ Tensor values_for(Reduction reduction, DType dtype, const Dims& shape, Random& r
     }
     if (whole) return random.pick<double>({0, 1, 1, sign});
     if (!scatter::has_arg(reduction)) return 3 + random.normal();
-    return random.one_in(200) ? random.pick<double>({NAN, INFINITY, -INFINITY})
+    return random.one_in(200) ? random.pick<double>({NAN, HUGE_VAL, -HUGE_VAL})
                               : std::round(4 * random.normal());
   });
   return tensor;

@@ -28,7 +28,8 @@ enum class Formula : std::uint8_t {
   product_gradient,  ///< p is the product of the segment's other values than 0, and q counts those.
 };
 
-/// Calls `body(f)`, where `f(x, w, p, q)` is the formula. An absent operand is 1.
+/// Calls `body(f)`, where `f(x, w, p, q)` is the formula. An absent operand is 1. `Real`
+/// may be a vector.
 template <class Real, class Exp, class Body>
 TILEWRIGHT_ANYWHERE void with_formula(Formula formula, Exp exp, Body body) {
   using R = Real;
@@ -37,15 +38,15 @@ TILEWRIGHT_ANYWHERE void with_formula(Formula formula, Exp exp, Body body) {
     case Formula::square: return body([](R x, R, R p, R) { return (x - p) * (x - p); });
     case Formula::exponential: return body([=](R x, R, R p, R q) { return exp(x - p) * q; });
     case Formula::product: return body([](R x, R w, R, R) { return x * w; });
-    case Formula::one_for_zero: return body([](R x, R, R, R) { return x == 0 ? R{1} : x; });
-    case Formula::is_zero: return body([](R x, R, R, R) { return x == 0 ? R{1} : R{0}; });
+    case Formula::one_for_zero: return body([](R x, R, R, R) { return x == 0 ? R{} + 1 : x; });
+    case Formula::is_zero: return body([](R x, R, R, R) { return x == 0 ? R{} + 1 : R{}; });
     case Formula::scaled_excess: return body([](R x, R, R p, R q) { return (x - p) * q; });
     case Formula::less_both: return body([](R x, R, R p, R q) { return x - p - q; });
     case Formula::softmax_gradient: return body([](R x, R w, R p, R) { return x * (w - p); });
     case Formula::log_softmax_gradient:
       return body([=](R x, R w, R p, R) { return w - (exp(x) * p); });
     case Formula::product_gradient:
-      return body([](R x, R, R p, R q) { return q == 0 ? p / x : q == 1 && x == 0 ? p : R{0}; });
+      return body([](R x, R, R p, R q) { return q == 0 ? p / x : q == 1 && x == 0 ? p : R{}; });
   }
 }
 

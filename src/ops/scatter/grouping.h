@@ -41,8 +41,8 @@ struct Grouping {
   }
 };
 
-/// Checks `index` against a tensor with a slice for each row, and returns the scattered axis.
-int check_index(Checks& check, const ScatterIndex& index, const Argument& rows, int64_t dim);
+/// Checks an index against a tensor with a slice for each row, and returns the scattered axis.
+int check_index(Checks& check, const ScatterIndex& given, const Argument& rows, int64_t dim);
 
 /// Checks that `other` has the shape of `source` except along `axis`.
 void check_other_length(const Checks& check, const Argument& other, const Argument& source,
@@ -52,7 +52,7 @@ void check_other_length(const Checks& check, const Argument& other, const Argume
 void check_apart(const Checks& check, const Argument& out, const ScatterIndex& index);
 
 /// For arguments that have passed those checks.
-Grouping group(const char* op, const ScatterIndex& index, const Dims& rows_shape, int axis,
+Grouping group(const char* op, const ScatterIndex& given, const Dims& rows_shape, int axis,
                int64_t segments);
 
 /// `index` with the given shape, by torch_scatter's rules.

@@ -169,8 +169,9 @@ cudaError_t cudaOccupancyMaxActiveClusters(int* clusters, const void* /*kernel*/
 }
 
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* kernel, void** args) {
-  if (launches_until_failure > 0 && --launches_until_failure == 0)
-    return fail(cudaErrorLaunchFailure);
+  const bool fails = launches_until_failure == 1;
+  launches_until_failure = std::max(launches_until_failure - 1, 0);
+  if (fails) return fail(cudaErrorLaunchFailure);
   Grid launched{config->gridDim, config->blockDim, 1, config->dynamicSmemBytes};
   for (const cudaLaunchAttribute& attribute : std::span(config->attrs, config->numAttrs)) {
     if (devices.at(current_device).major < 9) return fail(cudaErrorInvalidValue);

@@ -79,7 +79,8 @@ __global__ void __launch_bounds__(prepare_threads, 16)
   wait_for_previous_kernel();
   if (chunk >= args.chunks) return;
 #pragma unroll 1
-  for (auto token = static_cast<int>(blockIdx.x % at_once); token < args.tokens; token += at_once) {
+  for (auto token = static_cast<int>(blockIdx.x % at_once); token < args.tokens;
+       token += static_cast<int>(at_once)) {
     const int term = (token >= args.rows ? 1 : 0) + (token >= 2 * args.rows ? 1 : 0);
     const Row row(args, args.first_row + token - (term * args.rows), term);
     const auto word = [&](int t) { return row.pair(k + (t * block_size), args.k); };

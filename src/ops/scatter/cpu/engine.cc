@@ -92,12 +92,21 @@ struct Folder {
     const auto p_at = load(terms.p, rows[1]);
     const auto factor_at = load(factor, rows[2]);
     std::array<int64_t, pass_tile> winners;
-    for (std::size_t col = 0; col < static_cast<std::size_t>(width); ++col) {
-      const Total result = finish<Value>(
-          how, cells[col],
-          {count, static_cast<bool>(start), start_at(col), p_at(col), factor_at(col)});
-      rows[3][col] = static_cast<Real>(result.value);
-      winners[col] = result.arg >= 0 ? result.arg : length;
+    const auto finish_all = [&](Finish known, bool has_start) __attribute__((always_inline)) {
+      for (std::size_t col = 0; col < static_cast<std::size_t>(width); ++col) {
+        const Total result = finish<Value>(
+            known, cells[col], {count, has_start, start_at(col), p_at(col), factor_at(col)});
+        rows[3][col] = static_cast<Real>(result.value);
+        winners[col] = result.arg >= 0 ? result.arg : length;
+      }
+    };
+    // The commonest endings get loops without tests.
+    if (how.ending == Ending::extreme && !start) {
+      finish_all({how.combine, Ending::extreme}, false);
+    } else if (how.ending == Ending::mean && start) {
+      finish_all({Combine::add, Ending::mean}, true);
+    } else {
+      finish_all(how, static_cast<bool>(start));
     }
     kernels().store(out.at(unit.batch, unit.cols.begin), segment, width, rows[3].data());
     if (!arg) return;

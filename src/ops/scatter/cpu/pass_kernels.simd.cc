@@ -7,9 +7,10 @@ namespace {
 
 using namespace simd;
 
+/// Whole vectors may run on past the last value, in lanes that are never stored.
 template <class Real>
 struct alignas(cache_line) Tile {
-  Real values[pass_tile];
+  Real values[pass_tile + lanes];
 };
 
 // ---- Tiles
@@ -34,6 +35,13 @@ TILEWRIGHT_INLINE void with_row_copy(int64_t bytes, Body body) {
   }
 }
 
+/// Fetches the start of a row; on a long one the hardware then takes over.
+TILEWRIGHT_INLINE void prefetch_row(const Columns& from, int64_t slice, int64_t bytes) {
+  for (int64_t at = 0; at < min<int64_t>(bytes, 512); at += cache_line) {
+    prefetch(from.first, (slice * from.stride) + at);
+  }
+}
+
 /// Which slices make up a tile: those in `list`, or else `first`, `first + step` and so on.
 struct Slices {
   int64_t count;
@@ -51,9 +59,7 @@ struct Slices {
       int64_t slice = slices.first + (i * slices.step);
       if (slices.list != nullptr) {
         slice = slices.list[i];
-        const int64_t ahead = slices.list[min(i + 12, slices.listed - 1)] * from.stride;
-        for (int64_t at = 0; at < min<int64_t>(bytes, 512); at += cache_line)
-          prefetch(from.first, ahead + at);
+        prefetch_row(from, slices.list[min(i + 12, slices.listed - 1)], bytes);
       }
       copy(to + (i * bytes), from.first + (slice * from.stride));
     }
@@ -84,9 +90,10 @@ template <class Real>
   with_narrow_type<Real>(from.dtype, [&]<class T>(T) {
     const auto* elements = reinterpret_cast<const T*>(stored.values);
     if constexpr (std::is_integral_v<T>) {
-      // NOLINTNEXTLINE(bugprone-signed-char-misuse): these are numbers
-      for (int64_t i = 0; i < count; ++i)
+      for (int64_t i = 0; i < count; ++i) {
+        // NOLINTNEXTLINE(bugprone-signed-char-misuse): these are numbers
         values[i] = static_cast<Real>(load_vector<T>(elements + i));
+      }
     } else {
       for_each_pack({0, count}, [&](int64_t at, auto left) {
         store<Order::natural>(values + at, load<Order::natural>(elements + at, left));
@@ -125,32 +132,29 @@ template <class Real>
 
 // ---- Terms
 
-/// Within two last places, in a form that compilers turn into vectors.
-TILEWRIGHT_INLINE float exponential(float x) {
-  // Clamped as integers, which compilers do without branches. Past 104 the result is 0 or Inf.
-  const auto bits = as<std::int32_t>(x);
-  const std::int32_t magnitude = bits & INT32_MAX;
-  const auto clamped = as<float>(min(magnitude, as<std::int32_t>(104.0F)) | (bits & INT32_MIN));
-
+/// Within two last places.
+TILEWRIGHT_INLINE F32 exponential(F32 x) {
+  const F32 clamped = max(splat(-104), min(splat(104), x));  // past that, 0 or Inf; NaN stays
   constexpr float rounder = 0x1.8p23F;
-  const float shifted = (clamped * 0x1.715476p0F) + rounder;
-  const float whole = shifted - rounder;
-  const float rest =
-      (clamped - (whole * 0x1.62e4p-1F)) - (whole * 0x1.7f7d1cp-20F);  // ln 2, in two
-  float series = 1.0F / 5040;
+  const F32 shifted = fma(clamped, splat(0x1.715476p0F), splat(rounder));
+  const F32 whole = shifted - rounder;
+  const F32 rest =
+      fma(whole, splat(-0x1.7f7d1cp-20F), fma(whole, splat(-0x1.62e4p-1F), clamped));  // ln 2
+  constexpr float terms[] = {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F};
+  F32 series = splat(1.0F / 5040);
   TILEWRIGHT_UNROLL
-  for (const float term : {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) {
-    series = (series * rest) + term;
-  }
+  for (const float term : terms) series = fma(series, rest, splat(term));
 
   // Two factors, since 2^whole may be no normal float.
-  const std::int32_t power = as<std::int32_t>(shifted) - as<std::int32_t>(rounder);
-  const float result = series * as<float>(((power >> 1) + 127) << 23) *
-                       as<float>((power - (power >> 1) + 127) << 23);
-  return as<float>(as<std::int32_t>(result) | (magnitude > 0x7f800000 ? 0x7fc00000 : 0));
+  const U32 exponents = as<U32>(shifted) - (as<std::uint32_t>(rounder) - (2 * 127));
+  const U32 half = exponents >> 1;
+  return series * as<F32>(half << 23) * as<F32>((exponents - half) << 23);
 }
 
-TILEWRIGHT_INLINE double exponential(double x) { return __builtin_exp(x); }
+TILEWRIGHT_INLINE F64 exponential(F64 x) {
+  for (int i = 0; i < lanes / 2; ++i) x[i] = __builtin_exp(x[i]);
+  return x;
+}
 
 template <class Real>
 struct TermTiles {
@@ -171,10 +175,12 @@ struct TermTiles {
     if (terms.w.first != nullptr) load_tile(terms.w, rows, terms.width, w.values);
     if constexpr (std::is_floating_point_v<Real>) {
       const int64_t count = rows.count * terms.width;
-      const auto exp = [](Real value) __attribute__((always_inline)) { return exponential(value); };
-      with_formula<Real>(terms.formula, exp, [&](auto formula) {
-        for (int64_t i = 0; i < count; ++i) {
-          x.values[i] = formula(x.values[i], w.values[i], p.values[i], q.values[i]);
+      using V = Vector<Real, vector_bytes / sizeof(Real)>;
+      const auto exp = [](V value) __attribute__((always_inline)) { return exponential(value); };
+      with_formula<V>(terms.formula, exp, [&](auto formula) {
+        for (int64_t i = 0; i < count; i += vector_bytes / bytes_of<Real>) {
+          const auto of = [i](const Tile<Real>& tile) { return load_vector<V>(tile.values + i); };
+          store_vector(x.values + i, formula(of(x), of(w), of(p), of(q)));
         }
       });
     }
@@ -187,8 +193,21 @@ struct TermTiles {
 template <class Real, class Visit>
 TILEWRIGHT_INLINE void for_each_row(const TermColumns& terms, int64_t segment, const int64_t* rows,
                                     int64_t length, Range positions, Visit visit) {
-  TermTiles<Real> tiles;
   const int64_t width = terms.width;
+  const Columns x = terms.x;
+  if (terms.formula == Formula::value && x.size == bytes_of<Real> &&
+      width * x.size % vector_bytes == 0 &&
+      (reinterpret_cast<std::intptr_t>(x.first) & (x.size - 1)) == 0) {
+    // Read where they lie, rows arrive while earlier ones are being used.
+    for (int64_t at = positions.begin; at < positions.end; ++at) {
+      const int64_t ahead = min(at + 8, length - 1);
+      prefetch_row(x, rows != nullptr ? rows[ahead] : ahead, width * x.size);
+      visit(at, reinterpret_cast<const Real*>(x.first +
+                                              ((rows != nullptr ? rows[at] : at) * x.stride)));
+    }
+    return;
+  }
+  TermTiles<Real> tiles;
   const int64_t step = min(pass_tile / width, positions.size());
   tiles.load_segments(terms, {step, segment, 0});
   for (int64_t first = positions.begin; first < positions.end; first += step) {
@@ -233,7 +252,6 @@ void fold(const TermColumns& terms, Combine combine, int64_t segment, const int6
   for_each_row<Real>(
       terms, segment, rows, length, positions, [&](int64_t position, const Real* values) {
         const Offsets offset = Offsets{} + static_cast<Offset>(position - positions.begin);
-        // The last vector runs on into the next row or tile, in columns that are never stored.
         for (int64_t col = 0; col < width; col += vector_bytes / bytes_of<Real>) {
           const auto challenger = load_vector<Values>(values + col);
           Values winner = challenger;
@@ -278,9 +296,7 @@ void map(const TermColumns& terms, Range rows, const int64_t* segments, const Co
   const auto for_each = [&](auto copy) {
     for (int64_t i = 0; i < rows.size(); ++i) {
       std::byte* to = out.first + ((rows.begin + i) * out.stride);
-      const int64_t ahead = segments[min(i + 8, rows.size() - 1)] * from.stride;
-      for (int64_t at = 0; at < min<int64_t>(bytes, 512); at += cache_line)
-        prefetch(from.first, ahead + at);
+      prefetch_row(from, segments[min(i + 8, rows.size() - 1)], bytes);
       if (segments[i] >= 0) {
         copy(to, from.first + (segments[i] * from.stride));
       } else {
