@@ -189,23 +189,42 @@ struct TermTiles {
 
 // ---- Passes
 
-/// Calls `visit(position, terms)` for each row.
+/// Consecutive rows of terms. Totals go through memory once for all of them.
+template <class Real>
+struct RowGroup {
+  static constexpr int capacity = 4;
+
+  int64_t first;  ///< Its position.
+  int64_t count;
+  const Real* rows[capacity];  ///< Past `count`, the last again.
+};
+
 template <class Real, class Visit>
-TILEWRIGHT_INLINE void for_each_row(const TermColumns& terms, int64_t segment, const int64_t* rows,
-                                    int64_t length, Range positions, Visit visit) {
+TILEWRIGHT_INLINE void for_each_group(const TermColumns& terms, int64_t segment,
+                                      const int64_t* rows, int64_t length, Range positions,
+                                      Visit visit) {
+  constexpr int capacity = RowGroup<Real>::capacity;
+  const auto visit_all = [&](Range range, auto row_at) {
+    for (int64_t at = range.begin; at < range.end; at += capacity) {
+      RowGroup<Real> group{at, min<int64_t>(capacity, range.end - at), {}};
+      TILEWRIGHT_UNROLL
+      for (int i = 0; i < capacity; ++i) group.rows[i] = row_at(min(at + i, range.end - 1));
+      visit(group);
+    }
+  };
+
   const int64_t width = terms.width;
   const Columns x = terms.x;
   if (terms.formula == Formula::value && x.size == bytes_of<Real> &&
       width * x.size % vector_bytes == 0 &&
       (reinterpret_cast<std::intptr_t>(x.first) & (x.size - 1)) == 0) {
     // Read where they lie, rows arrive while earlier ones are being used.
-    for (int64_t at = positions.begin; at < positions.end; ++at) {
+    return visit_all(positions, [&](int64_t at) {
       const int64_t ahead = min(at + 8, length - 1);
       prefetch_row(x, rows != nullptr ? rows[ahead] : ahead, width * x.size);
-      visit(at, reinterpret_cast<const Real*>(x.first +
-                                              ((rows != nullptr ? rows[at] : at) * x.stride)));
-    }
-    return;
+      return reinterpret_cast<const Real*>(x.first +
+                                           ((rows != nullptr ? rows[at] : at) * x.stride));
+    });
   }
   TermTiles<Real> tiles;
   const int64_t step = min(pass_tile / width, positions.size());
@@ -214,7 +233,30 @@ TILEWRIGHT_INLINE void for_each_row(const TermColumns& terms, int64_t segment, c
     const int64_t count = min(step, positions.end - first);
     tiles.evaluate(terms,
                    {count, first, 1, rows != nullptr ? rows + first : nullptr, length - first});
-    for (int64_t i = 0; i < count; ++i) visit(first + i, tiles.x.values + (i * width));
+    visit_all({first, first + count},
+              [&](int64_t at) { return tiles.x.values + ((at - first) * width); });
+  }
+}
+
+template <bool largest, class Real, class Offset>
+TILEWRIGHT_INLINE void keep_best(const RowGroup<Real>& group, int64_t offset, int64_t width,
+                                 Real* best, Offset* where) {
+  using Values = Vector<Real, vector_bytes / sizeof(Real)>;
+  using Offsets = Vector<Offset, vector_bytes / sizeof(Real)>;
+  const Offsets first = Offsets{} + static_cast<Offset>(offset);
+  for (int64_t col = 0; col < width; col += vector_bytes / bytes_of<Real>) {
+    auto holder = load_vector<Values>((offset == 0 ? group.rows[0] : best) + col);
+    Offsets holder_at = offset == 0 ? first : load_vector<Offsets>(where + col);
+    TILEWRIGHT_UNROLL
+    for (int i = 0; i < group.capacity; ++i) {
+      const auto challenger = load_vector<Values>(group.rows[i] + col);
+      const Offsets holds = (largest ? challenger <= holder : challenger >= holder) |
+                            (holder != holder);  // NOLINT(misc-redundant-expression)
+      holder = holds ? holder : challenger;
+      holder_at = holds ? holder_at : first + i;
+    }
+    store_vector(best + col, holder);
+    store_vector(where + col, holder_at);
   }
 }
 
@@ -231,12 +273,15 @@ void fold(const TermColumns& terms, Combine combine, int64_t segment, const int6
   if (combine == Combine::add || combine == Combine::multiply) {
     Tile<T> totals;
     for (int64_t col = 0; col < width; ++col) totals.values[col] = Cell<T>::empty(combine).value;
-    for_each_row<Real>(terms, segment, rows, length, positions, [&](int64_t, const Real* values) {
+    for_each_group<Real>(terms, segment, rows, length, positions, [&](const RowGroup<Real>& group) {
       T* own = totals.values;
-      if (combine == Combine::add) {
-        for (int64_t col = 0; col < width; ++col) own[col] = plus<T>(own[col], values[col]);
-      } else {
-        for (int64_t col = 0; col < width; ++col) own[col] = times<T>(own[col], values[col]);
+      for (int64_t i = 0; i < group.count; ++i) {
+        const Real* values = group.rows[i];
+        if (combine == Combine::add) {
+          for (int64_t col = 0; col < width; ++col) own[col] = plus<T>(own[col], values[col]);
+        } else {
+          for (int64_t col = 0; col < width; ++col) own[col] = times<T>(own[col], values[col]);
+        }
       }
     });
     for (int64_t col = 0; col < width; ++col) cells[col] = {totals.values[col], -1};
@@ -244,30 +289,13 @@ void fold(const TermColumns& terms, Combine combine, int64_t segment, const int6
   }
 
   // Offsets within a part are small, so they can be as narrow as the values and share their masks.
-  using Offset = std::conditional_t<sizeof(Real) == 4, std::int32_t, int64_t>;
-  using Values = Vector<Real, vector_bytes / sizeof(Real)>;
-  using Offsets = Vector<Offset, vector_bytes / sizeof(Real)>;
   Tile<Real> best;
-  Tile<Offset> where;
-  for_each_row<Real>(
-      terms, segment, rows, length, positions, [&](int64_t position, const Real* values) {
-        const Offsets offset = Offsets{} + static_cast<Offset>(position - positions.begin);
-        for (int64_t col = 0; col < width; col += vector_bytes / bytes_of<Real>) {
-          const auto challenger = load_vector<Values>(values + col);
-          Values winner = challenger;
-          Offsets winner_at = offset;
-          if (position > positions.begin) {
-            const auto holder = load_vector<Values>(best.values + col);
-            const Offsets holds =
-                (combine == Combine::max ? challenger <= holder : challenger >= holder) |
-                (holder != holder);  // NOLINT(misc-redundant-expression)
-            winner = holds ? holder : challenger;
-            winner_at = holds ? load_vector<Offsets>(where.values + col) : offset;
-          }
-          store_vector(best.values + col, winner);
-          store_vector(where.values + col, winner_at);
-        }
-      });
+  Tile<std::conditional_t<sizeof(Real) == 4, std::int32_t, int64_t>> where;
+  for_each_group<Real>(terms, segment, rows, length, positions, [&](const RowGroup<Real>& group) {
+    const int64_t offset = group.first - positions.begin;
+    combine == Combine::max ? keep_best<true>(group, offset, width, best.values, where.values)
+                            : keep_best<false>(group, offset, width, best.values, where.values);
+  });
   for (int64_t col = 0; col < width; ++col) {
     const int64_t position = positions.begin + where.values[col];
     cells[col] = {best.values[col], rows != nullptr ? rows[position] : position};
