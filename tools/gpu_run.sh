@@ -96,7 +96,7 @@ start_sanitizer() {
       PYTORCH_NO_CUDA_MEMORY_CACHING=1 step $tool "$tool $tier" \
         compute-sanitizer --tool $tool --error-exitcode 1 --print-limit 20 --launch-timeout 0 \
         --report-api-errors no --kernel-name kernel_substring=tilewright \
-        "${pytest[@]}" tests/python/test_cuda_kernels.py -k "cuda-$tier" &
+        "${pytest[@]}" tests/python/test_cuda_{kernels,training}.py -k "cuda-$tier and not replay" &
     done
   done
 }

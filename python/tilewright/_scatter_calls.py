@@ -3,6 +3,7 @@
 from typing import Any, Generic
 
 from tilewright import _core
+from tilewright._adapter import to_torch
 from tilewright._dispatch import with_torch_operator
 from tilewright._types import SameKind
 
@@ -36,6 +37,10 @@ class ScatterPlan(Generic[SameKind]):
     @property
     def dim_size(self) -> int:
         return self._dim_size
+
+    def to(self, device: Any) -> "ScatterPlan[Any]":
+        """A plan of the same index, as a PyTorch tensor on `device`. It is sorted anew."""
+        return ScatterPlan(to_torch(self._index, device), self._dim_size)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._index, self._dim_size)  # each kind of device sorts its own way

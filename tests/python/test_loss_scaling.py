@@ -180,3 +180,16 @@ def test_the_example_skips_as_pytorch_does_and_names_the_parameter(capsys):
     results = runpy.run_path(str(example), run_name="__main__")["results"]
     assert results["tilewright"] == ([25], pytest.approx(results["PyTorch"][1], rel=1e-2))
     assert "step 25 skipped: the gradient of head.weight has" in capsys.readouterr().out
+
+
+def test_shared_expanded_and_conjugated_gradients_are_scaled_once():
+    first, second, expanded = (torch.nn.Parameter(torch.ones(4)) for _ in range(3))
+    conjugated = torch.nn.Parameter(torch.ones(1, dtype=torch.cfloat))
+    first.grad = torch.full((4,), 1.0)
+    second.grad = first.grad.view(4)
+    expanded.grad = torch.ones(1).expand(4)
+    conjugated.grad = torch.tensor([2j]).conj()
+    parameters = [first, second, expanded, conjugated]
+    assert clip_grad_norm_(parameters, 2.0) == 4
+    got = torch.cat([parameter.grad for parameter in parameters])
+    torch.testing.assert_close(got, torch.tensor([0.5] * 12 + [-1j]))

@@ -125,3 +125,13 @@ def test_the_manual_shows_what_it_prints(cli, tmp_path, monkeypatch):
     save_file({"lm_head.weight": head, "norm": torch.ones(64)}, "checkpoint/model.safetensors")
     manual = (Path(__file__).parents[2] / "docs/loss-scaling.md").read_text("utf-8")
     assert f"$ tilewright scan checkpoint/\n{cli('scan', 'checkpoint/')[1]}```" in manual
+
+
+def test_linked_folders_are_searched_once(scan, tmp_path):
+    for folder in ("checkpoint", "elsewhere"):
+        (tmp_path / folder).mkdir()
+    np.save(tmp_path / "elsewhere/bad.npy", np.float32([1, np.nan]))
+    (tmp_path / "checkpoint/part").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "elsewhere/back").symlink_to(tmp_path / "checkpoint")
+    status, report = scan(tmp_path / "checkpoint")
+    assert (status, essence(report)) == (1, [("bad", 1, 0, [1])])

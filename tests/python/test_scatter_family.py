@@ -190,6 +190,7 @@ def test_gradients_at_ties_zeros_and_equal_values(where):
     assert gradient(tw.scatter_max, [1.0, 4, 4, 2, 2]) == [0, 1, 0, 1, 0]
     assert gradient(tw.scatter_mul, [2.0, 0, 3, 0, 0]) == [0, 6, 0, 0, 0]
     assert gradient(tw.scatter_std, [2.0] * 5) == [0] * 5
+    assert gradient(tw.scatter_logsumexp, [-np.inf] * 3 + [1, 1]) == [0, 0, 0, 0.5, 0.5]
 
 
 def test_csr_overwrites_out_and_coo_joins_it(kind):
@@ -231,6 +232,7 @@ def test_a_plan_keeps_its_own_index_and_serves_other_sizes(kind):
     assert (plan.dim_size, kind.list(tw.scatter_sum(src, plan))) == (3, [2, 0, 5])
     assert kind.list(tw.scatter_sum(src, plan, dim_size=4)) == [2, 0, 5, 0]
     assert kind.list(tw.gather_coo(src, plan)) == [4, 1, 4]
+    assert tw.scatter_sum(torch.ones(3), plan.to("cpu")).tolist() == [1, 0, 2]
 
 
 @pytest.mark.parametrize(

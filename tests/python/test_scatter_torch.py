@@ -98,6 +98,21 @@ def test_scatter_min_compiles(device, dim_size):
     torch.testing.assert_close(got, tw.scatter_min(x.detach(), index, 0, dim_size=dim_size))
 
 
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_compiled_size_may_be_a_tensor(device, fullgraph):
+    def sums(x, index):
+        size = index.max() + 1
+        return tw.scatter_add(x, index, 0, dim_size=size) + tw.scatter_add(
+            x, tw.ScatterPlan(index, size), 0
+        )
+
+    torch.compiler.reset()
+    x, index, *_ = arguments(device)
+    with torch._dynamo.config.patch(capture_scalar_outputs=fullgraph):
+        got = torch.compile(sums, fullgraph=fullgraph, backend="aot_eager")(x.detach(), index)
+    torch.testing.assert_close(got, sums(x.detach(), index))
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_a_call_without_gradients_skips_the_dispatcher(device, mode):
     inputs = arguments(device)

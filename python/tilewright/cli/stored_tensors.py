@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -44,15 +45,21 @@ class StoredTensor:
         return math.prod(self.shape)
 
 
+def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:
+    visited.add(folder.resolve())
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith("."):
+            continue
+        if not path.is_dir():
+            yield path
+        elif path.resolve() not in visited:
+            yield from _walk(path, visited)
+
+
 def files_in(folder: Path) -> list[Path]:
-    """At any depth, without hidden ones such as caches."""
-    found = [
-        file
-        for file in sorted(folder.rglob("*"))
-        if file.name.lower().endswith((".safetensors", ".npy", _INDEX))
-        and not file.is_dir()
-        and not any(part.startswith(".") for part in file.relative_to(folder).parts)
-    ]
+    """At any depth and through links, without hidden ones such as caches."""
+    endings = ".safetensors", ".npy", _INDEX
+    found = [file for file in _walk(folder, set()) if file.name.lower().endswith(endings)]
     if not found:
         raise UsageError(f"{folder}: expected .safetensors or .npy files in this folder, got none")
     return found

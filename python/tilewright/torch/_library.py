@@ -36,7 +36,9 @@ def define(
     torch.library.register_fake(f"tilewright::{name}", fake, lib=_LIBRARY)
 
     def refuse(*_: Any) -> None:
-        raise NotImplementedError(f"{name} has no derivative")
+        raise NotImplementedError(
+            f"tilewright's {name} has no derivative, so a second derivative cannot pass through it"
+        )
 
     torch.library.register_autograd(
         f"tilewright::{name}", backward or refuse, setup_context=save, lib=_LIBRARY

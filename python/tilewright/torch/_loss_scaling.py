@@ -14,12 +14,18 @@ from tilewright.torch import _shards
 
 
 def _gradients(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-    """Those that exist, after carrying out any sums that they have put off."""
+    """Those that exist, with any postponed sums done, and fit to be scaled in place."""
     gradients = []
+    owners: dict[int, torch.Tensor] = {}
     for parameter in parameters:
         if (gradient := parameter.grad) is None:
             continue
         summed = gradient.coalesce() if gradient.is_sparse else _shards.without_partial(gradient)
+        if type(summed) is torch.Tensor and not summed.is_sparse and summed.numel() > 0:
+            # Autograd hands one tensor to two parameters whose views are added.
+            borrowed = owners.setdefault(summed.data_ptr(), parameter) is not parameter
+            if borrowed or summed.is_conj() or 0 in summed.stride():
+                summed = summed.clone(memory_format=torch.contiguous_format)
         if summed is not gradient:
             parameter.grad = summed
         gradients.append(summed)

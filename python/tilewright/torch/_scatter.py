@@ -12,11 +12,18 @@ from tilewright.torch._library import define, dispatched, into, tensor
 _GROUPS = "Tensor index, Tensor? plan, bool is_indptr, int dim, SymInt? size"
 
 
+def _size(size: Any) -> Any:
+    """It is often a tensor, such as `index.max() + 1`."""
+    if size is None or isinstance(size, (int, float, torch.SymInt)):  # the operator refuses a float
+        return size
+    return int(size)
+
+
 def _groups(op: str, groups: Groups) -> Groups:
     given, plan, is_indptr, dim, size = groups
     index = tensor(op, "indptr" if is_indptr else "index", given)
     plan = None if plan is None else tensor(op, "plan", plan)
-    return index, plan, is_indptr, max(index.ndim - 1, 0) if dim is None else dim, size
+    return index, plan, is_indptr, max(index.ndim - 1, 0) if dim is None else dim, _size(size)
 
 
 def _resized(like: Any, dim: int, size: Any) -> Any:
@@ -233,6 +240,6 @@ def softmax_groups(src: Any, groups: Groups, log: bool, eps: float) -> Any:
 def sort_index(index: Any, dim_size: Any) -> tuple[Any, Any]:
     index = tensor("ScatterPlan", "index", index)
     if dim_size is None:
-        dim_size = index.max().item() + 1 if index.numel() > 0 else 0
-        torch._check(dim_size >= 0)
+        dim_size = index.max() + 1 if index.numel() > 0 else 0
+    dim_size = _size(dim_size)
     return dim_size, _PLAN(index, dim_size) if index.ndim == 1 else None

@@ -36,7 +36,8 @@ TILEWRIGHT_ANYWHERE void with_formula(Formula formula, Exp exp, Body body) {
   switch (formula) {
     case Formula::value: return;
     case Formula::square: return body([](R x, R, R p, R) { return (x - p) * (x - p); });
-    case Formula::exponential: return body([=](R x, R, R p, R q) { return exp(x - p) * q; });
+    case Formula::exponential:  // a weight of zero silences the NaN of a segment that is all -Inf
+      return body([=](R x, R, R p, R q) { return q == 0 ? R{} : exp(x - p) * q; });
     case Formula::product: return body([](R x, R w, R, R) { return x * w; });
     case Formula::one_for_zero: return body([](R x, R, R, R) { return x == 0 ? R{} + 1 : x; });
     case Formula::is_zero: return body([](R x, R, R, R) { return x == 0 ? R{} + 1 : R{}; });
@@ -113,8 +114,9 @@ enum class Ending : std::uint8_t {
   deviation,
   deviation_slope,  ///< What x less the mean is multiplied by, in the gradient; times `factor`.
   log,
-  log_sum,  ///< Of exponentials less p, with p added back.
-  share,    ///< `factor` over such a sum.
+  log_sum,        ///< Of exponentials less p, with p added back.
+  share,          ///< `factor` over such a sum.
+  log_sum_slope,  ///< The same, but 0 where all the terms are -Inf.
 };
 
 struct Finish {
@@ -159,7 +161,8 @@ TILEWRIGHT_ANYWHERE Cell<T> finish(const Finish& how, Cell<T> cell, const Segmen
       default: break;
     }
     const double exponentials = cell.value + (own.has_start ? std::exp(own.start - own.p) : 0);
-    if (how.ending == Ending::share) return {own.factor / exponentials, -1};
+    if (how.ending == Ending::log_sum_slope && own.p == -HUGE_VAL) return {0, -1};
+    if (how.ending != Ending::log_sum) return {own.factor / exponentials, -1};
     if (own.count == 0 || !std::isfinite(own.p)) return {own.p, -1};
     return {std::log(exponentials + how.eps) + own.p, -1};
   }

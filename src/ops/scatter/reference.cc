@@ -117,6 +117,7 @@ Sum slope(std::vector<double> values, std::size_t i, std::optional<double> start
       return Sum{x - mean, std::abs(x) + std::abs(mean)}.times(factor);
     }
     case Reduction::logsumexp:
+      if (result.value == -HUGE_VAL) return {};
       return Sum{1, 1 + result.magnitude + std::abs(x)}.times(std::exp(x - result.value));
     default:
       return {winner(with_start(values, start), reduction) == i + (start ? 1 : 0) ? 1.0 : 0.0, 0};

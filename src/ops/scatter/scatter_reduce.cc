@@ -55,7 +55,7 @@ Terms gradient_terms(Engine& engine, Reduction reduction, const TensorView& grad
         engine.table({squares, {Combine::add, Ending::deviation_slope, unbiased}, start, grad})};
   }
   Terms terms = exponentials_less_max(engine, x, start);
-  terms.q = engine.table({terms, {Combine::add, Ending::share}, start, grad});
+  terms.q = engine.table({terms, {Combine::add, Ending::log_sum_slope}, start, grad});
   return terms;
 }
 

@@ -1,0 +1,99 @@
+"""The training kernels on a GPU against the CPU's, which other files hold to formulas.
+
+The inputs are small, since tools/gpu_run.sh runs this file under compute-sanitizer.
+"""
+
+import pytest
+import torch
+
+import tilewright as tw
+from tilewright.torch import GradScaler, clip_grad_norm_
+
+ROWS, SEGMENTS = 600, 5
+
+
+def inputs(device, dtype, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    x = torch.randn(ROWS, 4, 8, generator=generator).to(device, dtype).requires_grad_()
+    skewed = torch.rand(ROWS, generator=generator) ** 4
+    return x, (skewed * SEGMENTS).long().to(device)
+
+
+def scatters(x, index):
+    plan = tw.ScatterPlan(index, SEGMENTS)
+    indptr = torch.arange(SEGMENTS + 1, device=x.device) ** 3
+    parts = [
+        tw.scatter_mean(x, plan, 0),
+        tw.scatter_max(x, index, 0, dim_size=SEGMENTS)[0],
+        tw.scatter_std(x, plan, 0),
+        tw.scatter_mul(x[:9], index[:9], 0, dim_size=SEGMENTS),
+        tw.segment_mean_csr(tw.scatter_log_softmax(x, plan, 0), indptr),
+        tw.scatter_max(index, plan)[0][:, None, None] * x[:SEGMENTS],
+    ]
+    return torch.stack(parts)
+
+
+def softmaxes(x, _):
+    y = x.flip(0)
+    return tw.softmax_grad(x, y) + tw.softmax_grad_front(x, y, dim=1)[:, None].to(x.dtype)
+
+
+def mixing(x, _):
+    four = tw.mhc_post(x, x[..., :4].float(), x[:, 0], x[..., 0].float())
+    return four[:, :3] + tw.mhc_post(x[:, :3], None, x[:, 0], x[:, :3, 0].float())
+
+
+def product(x, _):
+    weights = tw.mx_quantize(x.detach().reshape(200, 96), "e2m1")
+    return tw.mx_matmul(x.reshape(200, 96)[:37], weights, bias=x[:200, 0, 0])
+
+
+def with_gradient(function, x, index):
+    result = function(x, index)
+    return result.detach(), torch.autograd.grad(result, x, torch.ones_like(result))[0]
+
+
+def assert_like_the_cpu(got, function, dtype, seed=0):
+    tolerance = 2**-5 if dtype == torch.bfloat16 else 1e-5
+    for ours, want in zip(got, with_gradient(function, *inputs("cpu", dtype, seed)), strict=True):
+        allowed = tolerance * float(want.abs().max())
+        torch.testing.assert_close(ours.cpu(), want, atol=allowed, rtol=0)
+
+
+CASES = [
+    (function, dtype)
+    for function in (scatters, softmaxes, mixing, product)
+    for dtype in (torch.float32, torch.bfloat16)
+]
+
+
+@pytest.mark.parametrize(("function", "dtype"), [*CASES, (scatters, torch.float64)])
+def test_values_and_gradients(gpu, function, dtype):
+    assert_like_the_cpu(with_gradient(function, *inputs(gpu.name, dtype)), function, dtype)
+
+
+@pytest.mark.parametrize(("function", "dtype"), CASES)
+def test_a_replay_of_both_passes(gpu, function, dtype):
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream):
+        x, index = inputs(gpu.name, dtype)
+        with_gradient(function, x, index)
+        with torch.cuda.graph(graph, stream=stream):
+            got = with_gradient(function, x, index)
+        for captured, fresh in zip((x, index), inputs(gpu.name, dtype, 1), strict=True):
+            captured.detach().copy_(fresh.detach())
+        graph.replay()
+    stream.synchronize()
+    assert_like_the_cpu(got, function, dtype, 1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_unscaling_and_clipping(gpu, dtype):
+    x, _ = inputs(gpu.name, dtype)
+    scaler = GradScaler(x.device.type, init_scale=8.0)
+    scaler.scale((x**2).sum() / 2).backward()
+    scaler.unscale_(torch.optim.SGD([x]))
+    norm = clip_grad_norm_(x, 1.0)
+    torch.testing.assert_close(norm, x.detach().double().norm(), atol=0, rtol=1e-6)
+    torch.testing.assert_close(x.grad, x.detach() / norm)
+    assert scaler.culprits() == []
