@@ -31,9 +31,12 @@ function(tilewright_add_cuda_kernels target)
   set_target_properties(tilewright_cuda PROPERTIES
     CUDA_ARCHITECTURES OFF CUDA_STANDARD 20 CUDA_EXTENSIONS OFF)
   target_include_directories(tilewright_cuda PRIVATE include src)
+  # nvcc's account of each kernel is kept beside its object, for a test to judge.
+  set(keep ${CMAKE_COMMAND} -P ${PROJECT_SOURCE_DIR}/cmake/keep_resources.cmake --)
+  set_property(TARGET tilewright_cuda PROPERTY CUDA_COMPILER_LAUNCHER ${keep} ${CMAKE_CUDA_COMPILER_LAUNCHER})
   # Contraction is off as on the CPU.
   target_compile_options(tilewright_cuda PRIVATE
-    --expt-relaxed-constexpr --fmad=false -Xcompiler=-Wall,-Wextra
+    --expt-relaxed-constexpr --fmad=false --resource-usage -Xcompiler=-Wall,-Wextra
     -gencode=arch=compute_90a,code=sm_90a)
   set(portable ${ARGN})
   list(FILTER portable EXCLUDE REGEX "/hopper/[^/]+$")

@@ -34,7 +34,7 @@ def tidy_commands() -> list[list[str]]:
     for folder in ("test", "python"):
         for entry in json.loads((ROOT / "build" / folder / "compile_commands.json").read_text()):
             if "nvcc" in entry["command"]:
-                continue  # kernels are seen through the host stand-in; nvcc's warnings cover the rest
+                continue  # the stand-in's build has the same kernels
             if entry["file"] in CXX_FILES and (folder == "test" or "src/python" in entry["file"]):
                 builds.setdefault(entry["file"], []).append(shlex.split(entry["command"])[1:])
     return [

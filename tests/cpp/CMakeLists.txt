@@ -19,11 +19,6 @@ add_test(NAME native COMMAND tilewright_tests)
 if(TILEWRIGHT_CUDA)
   target_sources(tilewright_tests PRIVATE gpu_memory.cc)
   target_link_libraries(tilewright_tests PRIVATE CUDA::cudart_static)
-
-  # nvcc's account of each kernel is kept beside its object, and judged by a test.
-  target_compile_options(tilewright_cuda PRIVATE --resource-usage)
-  set_target_properties(tilewright_cuda PROPERTIES CUDA_COMPILER_LAUNCHER
-    "${CMAKE_COMMAND};-P;${CMAKE_CURRENT_SOURCE_DIR}/keep_resources.cmake;--")
   add_test(NAME spills COMMAND ${CMAKE_COMMAND} "-DOBJECTS=$<TARGET_OBJECTS:tilewright_cuda>"
     -P ${CMAKE_CURRENT_SOURCE_DIR}/spills.cmake)
 endif()

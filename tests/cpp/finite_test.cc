@@ -51,6 +51,7 @@ TEST_P(Finite, MatchesReferenceOnRandomLists) {
 TEST_P(Finite, SeesEveryPartOfALongList) {
   Tensor values(DType::float16, {2300, 3}, std::vector(6900, 1.0));
   std::vector<TensorView> rows;
+  rows.reserve(2300);
   for (int64_t row = 0; row < 2300; ++row) {
     rows.emplace_back(advanced(values.view().data, 6 * row), DType::float16, Dims{3}, device);
   }

@@ -65,7 +65,8 @@ struct Float32Engine {
 #ifdef TILEWRIGHT_HAS_LOOKUP
     return looked_up_nibble(slot);
 #else
-    return (slot / pack_size * pack_size) + (slot % lanes * 2) + (slot / lanes % 2);
+    return static_cast<int>((slot / pack_size * pack_size) + (slot % lanes * 2) +
+                            (slot / lanes % 2));
 #endif
   }
 };

@@ -11,4 +11,6 @@ execute_process(COMMAND ${command} RESULT_VARIABLE status OUTPUT_VARIABLE printe
 file(WRITE ${object}.resources "${printed}")
 if(NOT status EQUAL 0)
   message(FATAL_ERROR "${printed}")
+elseif(printed MATCHES "warning")
+  message("${printed}")
 endif()
