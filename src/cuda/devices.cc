@@ -18,7 +18,9 @@ constexpr Tier default_tier = Tier::portable;
 constexpr const char* tier_variable = "TILEWRIGHT_CUDA_TIER";
 
 std::mutex mutex;
-std::map<int, DeviceState> devices_in_use;
+
+/// Never destroyed, like the reports that it points to: a kernel may write one until the very end.
+auto& devices_in_use = *new std::map<int, DeviceState>;
 
 void require_device(const Checks& check, int index) {
   const Installation& found = installation();
