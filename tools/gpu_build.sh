@@ -17,7 +17,7 @@ export PATH="$PWD/$work/venv/bin:$PATH" CMAKE_GENERATOR=Ninja PIP_DISABLE_PIP_VE
 pip install --quiet 'pip>=23.1' 'cmake>=3.25' ninja 'scikit-build-core>=0.11' 'nanobind>=2.9'
 
 echo "== the wheel, and those that it and the tests need"
-pip wheel --quiet --no-build-isolation --config-settings=build-dir="$work/wheel" --no-deps \
+pip wheel --quiet --no-build-isolation --config-settings=build-dir="$work" --no-deps \
   --wheel-dir "$bundle/wheels" .
 pip download --quiet --only-binary=:all: --dest "$bundle/wheels" \
   "$bundle"/wheels/tilewright-*.whl pytest pytest-xdist hypothesis
