@@ -8,6 +8,7 @@ call returns without waiting for it, and a CUDA graph can capture it.
 """
 
 from tilewright import _core
+from tilewright._checkpoint import load_mx
 from tilewright._finite import gradient_report, non_finite_check
 from tilewright._mhc import mhc_post
 from tilewright._mx import MXTensor, mx_dequantize, mx_matmul, mx_quantize
@@ -53,6 +54,7 @@ __all__ = [
     "gather_coo",
     "gather_csr",
     "gradient_report",
+    "load_mx",
     "mhc_post",
     "mx_dequantize",
     "mx_matmul",

@@ -47,7 +47,7 @@ class Report:
             yield
         except OSError as error:
             self.errors.append(f"{path}: {error.strerror or error}")
-        except UsageError as error:
+        except (UsageError, ValueError) as error:
             self.errors.append(str(error))
 
 

@@ -1,34 +1,17 @@
 """Where the tensors of safetensors and .npy files lie, without reading them."""
 
-import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-import ml_dtypes
 import numpy as np
-import safetensors
 
+from tilewright._checkpoint.files import file_size
+from tilewright._checkpoint.safetensors_file import FLOATS, read_header
+from tilewright._checkpoint.shards import INDEX_ENDING, is_index, read_index
 from tilewright.cli.command import UsageError
-from tilewright.cli.raw_files import size_of
-
-_INDEX = ".safetensors.index.json"
-
-# The types of safetensors that can hold a NaN.
-_FLOATS = {
-    "F64": np.float64,
-    "F32": np.float32,
-    "F16": np.float16,
-    "BF16": ml_dtypes.bfloat16,
-    "C64": np.complex64,
-    "F8_E4M3": ml_dtypes.float8_e4m3fn,
-    "F8_E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
-    "F8_E5M2": ml_dtypes.float8_e5m2,
-    "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
-    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
-}
 
 
 @dataclass(frozen=True)
@@ -58,7 +41,7 @@ def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:
 
 def files_in(folder: Path) -> list[Path]:
     """At any depth and through links, without hidden ones such as caches."""
-    endings = ".safetensors", ".npy", _INDEX
+    endings = ".safetensors", ".npy", INDEX_ENDING
     found = [file for file in _walk(folder, set()) if file.name.lower().endswith(endings)]
     if not found:
         raise UsageError(f"{folder}: expected .safetensors or .npy files in this folder, got none")
@@ -67,16 +50,11 @@ def files_in(folder: Path) -> list[Path]:
 
 def shards_of(path: Path) -> list[Path]:
     """The files that an index lists, even if they are missing. Any other file stands for itself."""
-    if not path.name.lower().endswith(_INDEX):
-        return [path]
-    try:
-        shards = json.loads(path.read_bytes())["weight_map"].values()
-        return sorted({path.parent / shard for shard in shards})
-    except (ValueError, LookupError, TypeError, AttributeError):
-        raise UsageError(f"{path}: expected JSON with a weight_map of file names") from None
+    return sorted(set(read_index(path).values())) if is_index(path) else [path]
 
 
 def _npy_tensors(path: Path) -> list[StoredTensor]:
+    file_size(path)
     try:
         array = np.lib.format.open_memmap(path, mode="r")
     except Exception as error:  # NumPy evaluates the header, which can fail in many ways
@@ -93,29 +71,10 @@ def _npy_tensors(path: Path) -> list[StoredTensor]:
 
 
 def _safetensors_tensors(path: Path) -> list[StoredTensor]:
-    with path.open("rb") as file:
-        try:
-            with safetensors.safe_open(path, "numpy"):
-                pass  # it has checked the header against the file, but cannot read every dtype
-        except safetensors.SafetensorError as error:
-            raise UsageError(f"{path}: not a readable safetensors file: {error}") from None
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        start = file.tell()
-    header.pop("__metadata__", None)
-    tensors = [
-        StoredTensor(
-            name,
-            np.dtype(_FLOATS[entry["dtype"]]) if entry["dtype"] in _FLOATS else None,
-            tuple(entry["shape"]),
-            start + entry["data_offsets"][0],
-        )
-        for name, entry in header.items()
-    ]
-    return sorted(tensors, key=lambda tensor: tensor.offset)
+    dtypes = {name: np.dtype(dtype) for name, dtype in FLOATS.items()}
+    return [StoredTensor(e.name, dtypes.get(e.dtype), e.shape, e.offset) for e in read_header(path)]
 
 
 def tensors_of(path: Path) -> list[StoredTensor]:
     """In the order of the file."""
-    if size_of(path) is None:
-        raise UsageError(f"{path}: no such file")
     return (_npy_tensors if path.suffix.lower() == ".npy" else _safetensors_tensors)(path)

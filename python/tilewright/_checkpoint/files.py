@@ -1,0 +1,61 @@
+"""What the readers of every format ask of a file."""
+
+import errno
+import json
+import re
+import stat
+from pathlib import Path
+from typing import Any
+
+MAX_JSON_BYTES = 64 << 20
+"""Of a header, an index or a config. A tensor takes about 130 bytes in the first two."""
+
+_NUMBERED = re.compile(r"(.*-)([0-9]{5})(-of-([0-9]{5})\.\w+)", re.DOTALL)
+
+
+def missing(path: Path, reason: str = "") -> FileNotFoundError:
+    return FileNotFoundError(errno.ENOENT, f"no such file{reason}", str(path))
+
+
+def file_size(path: Path) -> int:
+    """Refuses a pipe, on which `open` would wait."""
+    if not path.exists():
+        raise missing(path)
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
+        raise ValueError(f"{path}: expected a regular file, got a folder or a device")
+    return status.st_size
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if (size := file_size(path)) > MAX_JSON_BYTES:
+        raise ValueError(f"{path}: expected at most {MAX_JSON_BYTES} bytes of JSON, got {size}")
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path}: not readable JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{path}: expected a JSON object, got {type(content).__name__}")
+    return content
+
+
+def visible_files(folder: Path, ending: str) -> list[Path]:
+    """Subfolders hold other copies, such as gpt-oss's original/. Broken links are listed."""
+    return sorted(
+        path
+        for path in folder.iterdir()
+        if path.name.lower().endswith(ending) and path.name[0] != "." and not path.is_dir()
+    )
+
+
+def all_parts(path: Path) -> list[Path]:
+    """The files 1 to N that a name such as model-00002-of-00003.gguf implies. All must exist."""
+    if not (numbered := _NUMBERED.fullmatch(path.name)):
+        return [path]
+    stem, _, ending, count = numbered.groups()
+    parts = []
+    for number in range(1, int(count) + 1):
+        parts.append(path.with_name(f"{stem}{number:05}{ending}"))
+        if not parts[-1].exists():
+            raise missing(parts[-1], f", which {path.name} needs")
+    return parts

@@ -1,0 +1,139 @@
+"""One safetensors file. The library's own NumPy reader copies, and lacks the narrow floats."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import ml_dtypes
+import numpy as np
+import safetensors
+
+from tilewright._checkpoint.files import MAX_JSON_BYTES, file_size
+from tilewright._types import Array
+
+MAX_AXES = 32
+MAX_ELEMENTS = 2**48
+
+FLOATS = {
+    "F64": np.float64,
+    "F32": np.float32,
+    "F16": np.float16,
+    "BF16": ml_dtypes.bfloat16,
+    "C64": np.complex64,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+    "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
+    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+}
+"""The types that can hold a NaN."""
+
+_DTYPES = {
+    **FLOATS,
+    "BOOL": np.bool_,
+    **{f"{sign}{8 * size}": f"{sign.lower()}{size}" for sign in "IU" for size in (1, 2, 4, 8)},
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A tensor as the header describes it."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+    """From the start of the file."""
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class MappedTensor:
+    file: Path
+    name: str
+    dtype: str
+    """As safetensors names it, such as "BF16" or "F8_E8M0"."""
+    array: Array
+    """A view of the file, which need not be aligned. F4 comes as bytes, two elements in each."""
+
+    def __str__(self) -> str:
+        return f"{self.name!r} ({self.dtype} {list(self.array.shape)})"
+
+
+def _entries(header: bytes) -> list[Entry]:
+    described = json.loads(header)
+    described.pop("__metadata__", None)
+    entries = []
+    for name, fields in described.items():
+        begin, end = fields["data_offsets"]
+        offset = 8 + len(header) + begin
+        entries.append(Entry(name, fields["dtype"], tuple(fields["shape"]), offset, end - begin))
+    return sorted(entries, key=lambda entry: entry.offset)
+
+
+def _explain(header: bytes, size: int) -> str | None:
+    """Names the tensor at fault, which the library's messages do not."""
+    try:
+        for entry in _entries(header):
+            if (end := entry.offset + entry.nbytes) > size:
+                return f"truncated: {entry.name!r} ends at byte {end}, but the file has {size}"
+            if entry.dtype in _DTYPES and len(entry.shape) <= MAX_AXES:
+                nbytes = math.prod(map(int, entry.shape)) * np.dtype(_DTYPES[entry.dtype]).itemsize
+                if nbytes != entry.nbytes:
+                    return (
+                        f"{entry.name!r} ({entry.dtype} {list(entry.shape)}) must have "
+                        f"{nbytes} bytes, got {entry.nbytes}"
+                    )
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
+        pass  # the header itself is damaged
+    return None
+
+
+def read_header(path: Path) -> list[Entry]:
+    """In the order of the file, and checked against its size."""
+    size, unreadable = file_size(path), f"{path}: not a readable safetensors file"
+    with path.open("rb") as file:
+        start = file.read(8)
+        length = int.from_bytes(start, "little")
+        if start == b"version ":
+            raise ValueError(f"{unreadable}: it is a Git LFS pointer; run `git lfs pull`")
+        if length > MAX_JSON_BYTES:
+            raise ValueError(f"{unreadable}: expected a header of at most {MAX_JSON_BYTES} bytes")
+        if 8 + length > size:
+            raise ValueError(f"{unreadable}: truncated in its header, at byte {size}")
+        header = file.read(length)
+    try:
+        with safetensors.safe_open(path, "numpy"):
+            pass
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{unreadable}: {_explain(header, size) or error}") from None
+    entries = _entries(header)
+    for entry in entries:
+        if len(entry.shape) > MAX_AXES or math.prod(filter(None, entry.shape)) > MAX_ELEMENTS:
+            raise ValueError(
+                f"{path}: {entry.name!r} must have at most {MAX_AXES} axes and 2^48 elements"
+            )
+    return entries
+
+
+def _view(path: Path, content: Array, entry: Entry) -> Array:
+    stored = content[entry.offset : entry.offset + entry.nbytes]
+    dtype: Any = _DTYPES.get(entry.dtype)
+    if dtype is not None:
+        return stored.view(dtype).reshape(entry.shape)
+    if entry.dtype == "F4" and entry.shape[-1] % 2 == 0:
+        return stored.reshape(*entry.shape[:-1], entry.shape[-1] // 2)
+    raise ValueError(
+        f"{path}: {entry.name!r} must have a standard dtype, or F4 with rows of whole bytes, "
+        f"got {entry.dtype} {list(entry.shape)}"
+    )
+
+
+def map_file(path: Path, mode: Literal["r", "c"] = "r") -> list[MappedTensor]:
+    """The tensors share one map, which lasts as long as any of them."""
+    entries = read_header(path)
+    with path.open("rb") as file:
+        content = np.memmap(file, np.uint8, mode)
+    return [MappedTensor(path, e.name, e.dtype, _view(path, content, e)) for e in entries]

@@ -1,0 +1,82 @@
+"""Which safetensors files make up a checkpoint."""
+
+from pathlib import Path, PurePath
+from typing import Literal
+
+from tilewright._checkpoint.files import all_parts, missing, read_json, visible_files
+from tilewright._checkpoint.safetensors_file import MappedTensor, map_file
+
+SINGLE = "model.safetensors"
+INDEX_ENDING = ".safetensors.index.json"
+INDEX = "model" + INDEX_ENDING
+
+
+def is_index(path: Path) -> bool:
+    return path.name.lower().endswith(INDEX_ENDING)
+
+
+def read_index(path: Path) -> dict[str, Path]:
+    """The file of each tensor, even if it is missing."""
+    listed = read_json(path).get("weight_map")
+    if not (listed and isinstance(listed, dict) and all(type(s) is str for s in listed.values())):
+        raise ValueError(f"{path}: expected JSON with a weight_map of file names")
+    shards = {name: path.parent / name for name in listed.values()}
+    for name in shards:
+        if PurePath(name).is_absolute() or ".." in PurePath(name).parts or "\0" in name:
+            raise ValueError(f"{path}: expected shards inside its folder, got {name!r}")
+    return {tensor: shards[name] for tensor, name in listed.items()}
+
+
+def _index_or_files(path: Path) -> list[Path]:
+    """In a folder, the standard names win in transformers' order."""
+    if not path.is_dir():
+        return [path]
+    files, indexes = visible_files(path, ".safetensors"), visible_files(path, INDEX_ENDING)
+    for standard in (path / SINGLE, path / INDEX):
+        if standard in files + indexes:
+            return [standard]
+    if len(indexes) > 1:
+        raise ValueError(f"{path}: holds both {indexes[0].name} and {indexes[1].name}; name one")
+    if indexes:
+        return indexes
+    if not files:
+        raise ValueError(f"{path}: expected .safetensors files in this folder itself, got none")
+    for file in files:
+        all_parts(file)
+    return files
+
+
+def _map_indexed(index: Path, mode: Literal["r", "c"]) -> dict[str, MappedTensor]:
+    listed = read_index(index)
+    for name, shard in {shard: (name, shard) for name, shard in listed.items()}.values():
+        if not shard.exists():
+            raise missing(shard, f", where {index.name} puts {name!r}")
+    tensors = {
+        tensor.name: tensor
+        for shard in sorted(set(listed.values()))
+        for tensor in map_file(shard, mode)
+        if listed.get(tensor.name, shard) == shard
+    }
+    for name, shard in listed.items():
+        if name not in tensors:
+            raise ValueError(f"{shard}: lacks {name!r}, which {index.name} puts there")
+    return tensors
+
+
+def map_tensors(path: Path, mode: Literal["r", "c"] = "r") -> dict[str, MappedTensor]:
+    """Every tensor of a safetensors file, an index or a folder, in stored order. None is read.
+
+    With mode "c" the arrays are writable, as PyTorch wants, and a write never reaches the file.
+    """
+    files = _index_or_files(path)
+    if is_index(files[0]):
+        return _map_indexed(files[0], mode)
+    tensors: dict[str, MappedTensor] = {}
+    for file in files:
+        for tensor in map_file(file, mode):
+            if (first := tensors.setdefault(tensor.name, tensor)) is not tensor:
+                raise ValueError(
+                    f"{file}: {tensor.name!r} is in {first.file.name} too, and no index says "
+                    "which counts; keep one checkpoint in a folder, or name one file"
+                )
+    return tensors
