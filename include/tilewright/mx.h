@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <optional>
 
 #include "tilewright/context.h"
@@ -50,7 +51,7 @@ void mx_quantize(const TensorView& x, const MutableMXTensor& out,
 void mx_dequantize(const MXTensor& t, const MutableTensorView& out, const Context& context = {});
 
 struct MatmulOptions {
-  /// [N]; float32, float16 or bfloat16.
+  /// [N], or [E, N] for a grouped product; float32, float16 or bfloat16.
   std::optional<TensorView> bias = std::nullopt;
   Precision precision = Precision::exact;
 };
@@ -67,7 +68,7 @@ void mx_matmul(const TensorView& a, const MXTensor& b, const MutableTensorView& 
 /// Each is float32, float16 or bfloat16, and is computed only if it is given.
 struct MatmulGradients {
   std::optional<MutableTensorView> a = std::nullopt;     ///< [..., K]
-  std::optional<MutableTensorView> bias = std::nullopt;  ///< [N]
+  std::optional<MutableTensorView> bias = std::nullopt;  ///< [N], or [E, N]
 };
 
 /// The backward pass of mx_matmul, where `grad` [..., N] is the gradient of its result:
@@ -76,5 +77,79 @@ struct MatmulGradients {
 ///     out.bias[n] = sum of grad[..., n]
 void mx_matmul_backward(const TensorView& grad, const MXTensor& b, const MatmulGradients& out,
                         const Context& context = {});
+
+/// mx_matmul with a matrix for each group of rows: rows offsets[e] to offsets[e + 1] - 1 of `a`
+/// [M, K] meet b[e] of `b` [E, N, K]. Rows of `out` [M, N] that are in no group become zero.
+///
+/// `offsets` [E + 1] is int32 or int64, never falls, and lies in [0, M]. Anything else is an
+/// IndexError, which on a GPU comes later, as a scatter's does.
+void mx_grouped_matmul(const MXTensor& a, const MXTensor& b, const TensorView& offsets,
+                       const MutableTensorView& out, const MatmulOptions& options = {},
+                       const Context& context = {});
+
+/// The same for plain activations.
+void mx_grouped_matmul(const TensorView& a, const MXTensor& b, const TensorView& offsets,
+                       const MutableTensorView& out, const MatmulOptions& options = {},
+                       const Context& context = {});
+
+/// mx_matmul_backward for each group of the rows of `grad` [M, N]. The gradient is zero for a row
+/// in no group, and for the bias of a group without rows.
+void mx_grouped_matmul_backward(const TensorView& grad, const MXTensor& b,
+                                const TensorView& offsets, const MatmulGradients& out,
+                                const Context& context = {});
+
+/// What an expert makes of its first two products:
+///
+///     g = min(gate, limit),  u = clamp(up, -limit, limit)
+///     hidden = g * sigmoid(alpha * g) * (u + up_offset)
+///
+/// The defaults give SwiGLU. gpt-oss has {1.702, 7, 1}, and DeepSeek-V4 {1, 10, 0}.
+struct GatedActivation {
+  float alpha = 1;
+  float limit = std::numeric_limits<float>::infinity();
+  float up_offset = 0;
+};
+
+/// The experts of one layer, or one device's share of them. Biases are float32, float16 or
+/// bfloat16.
+struct MXExperts {
+  MXTensor gate;  ///< [E, I, H]
+  MXTensor up;    ///< [E, I, H], in the format of `gate`. Their rows may interleave.
+  MXTensor down;  ///< [E, H, I]
+
+  std::optional<TensorView> gate_bias = std::nullopt;  ///< [E, I]
+  std::optional<TensorView> up_bias = std::nullopt;    ///< [E, I]
+  std::optional<TensorView> down_bias = std::nullopt;  ///< [E, H]
+
+  GatedActivation activation = {};
+
+  /// These are experts `first_expert` to `first_expert` + E - 1 of `total_experts`, by default E.
+  std::int64_t first_expert = 0;
+  std::optional<std::int64_t> total_experts = std::nullopt;
+};
+
+/// A mixture-of-experts block. Slot s sends token t of `x` [..., H] to expert e = index[t, s]:
+///
+///     hidden = activation(gate[e] x[t] + gate_bias[e], up[e] x[t] + up_bias[e])
+///     out[t] = sum over s, in order, of weight[t, s] * (down[e] hidden + down_bias[e])
+///
+/// `index` (int32 or int64) and `weight` are [..., slots], and `out` is [..., H]. `hidden` may be
+/// rounded to the dtype of `x`. An expert that is held elsewhere adds nothing. An index outside
+/// [0, total_experts) is an IndexError, which on a GPU comes later, as a scatter's does.
+void mx_experts(const TensorView& x, const TensorView& index, const TensorView& weight,
+                const MXExperts& experts, const MutableTensorView& out,
+                Precision precision = Precision::exact, const Context& context = {});
+
+/// Each is float32, float16 or bfloat16, and is computed only if it is given.
+struct ExpertGradients {
+  std::optional<MutableTensorView> x = std::nullopt;       ///< [..., H]
+  std::optional<MutableTensorView> weight = std::nullopt;  ///< [..., slots]
+};
+
+/// The backward pass of mx_experts, where `grad` [..., H] is the gradient of its result. It
+/// computes the first two products again. A value exactly at the limit passes its gradient on.
+void mx_experts_backward(const TensorView& grad, const TensorView& x, const TensorView& index,
+                         const TensorView& weight, const MXExperts& experts,
+                         const ExpertGradients& out, const Context& context = {});
 
 }  // namespace tilewright

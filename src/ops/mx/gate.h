@@ -1,0 +1,31 @@
+// The experts' gated activation, for the kernels of every back end and for the reference.
+#pragma once
+
+#include "core/anywhere.h"
+#include "tilewright/mx.h"
+
+namespace tilewright::mx {
+
+template <class Real>
+struct Gated {
+  Real hidden;
+  Real by_gate;  ///< The derivatives of `hidden`, which cost nothing unless they are used.
+  Real by_up;
+};
+
+/// `Real` may be a vector. A NaN passes through the limits, and `exp` may overflow to Inf.
+template <class Real, class Exp>
+TILEWRIGHT_ANYWHERE Gated<Real> apply_gate(const GatedActivation& activation, Real gate, Real up,
+                                           Exp exp) {
+  const Real limit = Real{} + activation.limit;
+  const Real g = gate > limit ? limit : gate;
+  const Real below = up > limit ? limit : up;
+  const Real u = (below < -limit ? -limit : below) + activation.up_offset;
+  const Real slope = g * activation.alpha;
+  const Real sigmoid = 1 / (1 + exp(-slope));
+  const Real swish = g * sigmoid;
+  return {swish * u, gate > limit ? Real{} : sigmoid * (1 + (slope * (1 - sigmoid))) * u,
+          (up < 0 ? -up : up) > limit ? Real{} : swish};
+}
+
+}  // namespace tilewright::mx
