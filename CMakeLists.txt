@@ -43,7 +43,7 @@ function(take_sources name pattern)
 endfunction()
 take_sources(simd_sources "\\.simd\\.cc$")
 take_sources(cuda_kernel_sources "\\.cu$")
-take_sources(pure_sources "/(plan|reference|format)\\.cc$")
+take_sources(pure_sources "(plan|reference|format)\\.cc$")
 take_sources(dispatch_sources "^src/ops/[^/]+/[^/]+$|/checks\\.cc$|/cuda/devices\\.cc$")
 take_sources(cuda_host_sources "/cuda/")
 
