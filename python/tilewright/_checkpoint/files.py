@@ -2,19 +2,37 @@
 
 import errno
 import json
+import math
 import re
 import stat
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-MAX_JSON_BYTES = 64 << 20
-"""Of a header, an index or a config. A tensor takes about 130 bytes in the first two."""
+MAX_HEADER_BYTES = 64 << 20
+"""Also of an index or a config. A tensor takes about 130 bytes in a header or an index."""
+MAX_AXES = 32
+MAX_NAME = 1024
 
 _NUMBERED = re.compile(r"(.*-)([0-9]{5})(-of-([0-9]{5})\.\w+)", re.DOTALL)
 
 
 def missing(path: Path, reason: str = "") -> FileNotFoundError:
     return FileNotFoundError(errno.ENOENT, f"no such file{reason}", str(path))
+
+
+def escaped(error: Exception) -> str:
+    """A library's message may quote any amount of the file."""
+    return repr(str(error)[:300])[1:-1]
+
+
+def past_limits(name: str, shape: Sequence[int]) -> str | None:
+    """An empty tensor's other sizes count too, since NumPy multiplies them."""
+    if len(name) > MAX_NAME:
+        return f"expected names of at most {MAX_NAME} characters, got {name[:60]!r}..."
+    if len(shape) > MAX_AXES or math.prod(int(size) for size in shape if size) > 2**48:
+        return f"{name!r} must have at most {MAX_AXES} axes and 2^48 elements"
+    return None
 
 
 def file_size(path: Path) -> int:
@@ -27,9 +45,16 @@ def file_size(path: Path) -> int:
     return status.st_size
 
 
+def is_gguf(path: Path) -> bool:
+    """Some tools store their models under names with no ending."""
+    file_size(path)
+    with path.open("rb") as file:
+        return file.read(4) == b"GGUF" or path.suffix.lower() == ".gguf"
+
+
 def read_json(path: Path) -> dict[str, Any]:
-    if (size := file_size(path)) > MAX_JSON_BYTES:
-        raise ValueError(f"{path}: expected at most {MAX_JSON_BYTES} bytes of JSON, got {size}")
+    if (size := file_size(path)) > MAX_HEADER_BYTES:
+        raise ValueError(f"{path}: expected at most {MAX_HEADER_BYTES} bytes of JSON, got {size}")
     try:
         content = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:

@@ -1,19 +1,32 @@
+import importlib.util
 import os
 from pathlib import Path
 
+from tilewright._checkpoint.files import all_parts, is_gguf, visible_files
 from tilewright._checkpoint.layouts import pair_mx
 from tilewright._checkpoint.shards import map_tensors
 from tilewright._mx import MXTensor
 from tilewright._types import Array
 
 
-def load_mx(path: str | os.PathLike[str]) -> dict[str, MXTensor[Array]]:
-    """Opens the MX tensors of a checkpoint: gpt-oss, DeepSeek-V4 or compressed-tensors.
+def _gguf_file(path: Path) -> Path | None:
+    """In a folder, safetensors win."""
+    if not path.is_dir():
+        return path if is_gguf(path) else None
+    files = [] if visible_files(path, ".safetensors") else visible_files(path, ".gguf")
+    if len(files) > 1 and (others := sorted({*files} - {*all_parts(files[0])})):
+        raise ValueError(f"{path}: holds both {files[0].name} and {others[0].name}; name one")
+    return files[0] if files else None
 
-    Safetensors data is memory-mapped, read-only. Tensors in other formats are left out.
+
+def load_mx(path: str | os.PathLike[str]) -> dict[str, MXTensor[Array]]:
+    """Opens the MX tensors of a checkpoint: gpt-oss, DeepSeek-V4, compressed-tensors or GGUF.
+
+    Safetensors data is memory-mapped, read-only. GGUF orders its nibbles differently, so its
+    tensors are converted into memory, still packed. Tensors in other formats are left out.
 
     Args:
-        path: A safetensors file, a sharded checkpoint's index, or a folder.
+        path: A safetensors or GGUF file, a sharded checkpoint's index, or a folder.
 
     Returns:
         MXTensors of shape [..., N, K] over NumPy arrays. Each is named by its data's key, less a
@@ -23,4 +36,13 @@ def load_mx(path: str | os.PathLike[str]) -> dict[str, MXTensor[Array]]:
         FileNotFoundError: The file or a shard is missing.
         ValueError: A file is damaged, a scale is missing, or shapes disagree.
     """
-    return {name: pair.tensor for name, pair in pair_mx(map_tensors(Path(path))).items()}
+    if (file := _gguf_file(Path(path))) is None:
+        return {name: pair.tensor for name, pair in pair_mx(map_tensors(Path(path))).items()}
+    if importlib.util.find_spec("gguf") is None:
+        raise ModuleNotFoundError(
+            f"{file}: reading GGUF needs the gguf package: pip install 'tilewright[gguf]'",
+            name="gguf",
+        )
+    from tilewright._checkpoint.gguf_file import load_gguf
+
+    return load_gguf(file)

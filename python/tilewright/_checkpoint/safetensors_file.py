@@ -2,6 +2,8 @@
 
 import json
 import math
+import operator
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -10,11 +12,8 @@ import ml_dtypes
 import numpy as np
 import safetensors
 
-from tilewright._checkpoint.files import MAX_JSON_BYTES, file_size
+from tilewright._checkpoint.files import MAX_HEADER_BYTES, escaped, file_size, past_limits
 from tilewright._types import Array
-
-MAX_AXES = 32
-MAX_ELEMENTS = 2**48
 
 FLOATS = {
     "F64": np.float64,
@@ -68,8 +67,10 @@ def _entries(header: bytes) -> list[Entry]:
     entries = []
     for name, fields in described.items():
         begin, end = fields["data_offsets"]
+        # What is not a string or an integer raises TypeError.
+        dtype, shape = sys.intern(fields["dtype"]), tuple(map(operator.index, fields["shape"]))
         offset = 8 + len(header) + begin
-        entries.append(Entry(name, fields["dtype"], tuple(fields["shape"]), offset, end - begin))
+        entries.append(Entry(name, dtype, shape, offset, end - begin))
     return sorted(entries, key=lambda entry: entry.offset)
 
 
@@ -77,10 +78,12 @@ def _explain(header: bytes, size: int) -> str | None:
     """Names the tensor at fault, which the library's messages do not."""
     try:
         for entry in _entries(header):
+            if fault := past_limits(entry.name, entry.shape):
+                return fault
             if (end := entry.offset + entry.nbytes) > size:
                 return f"truncated: {entry.name!r} ends at byte {end}, but the file has {size}"
-            if entry.dtype in _DTYPES and len(entry.shape) <= MAX_AXES:
-                nbytes = math.prod(map(int, entry.shape)) * np.dtype(_DTYPES[entry.dtype]).itemsize
+            if entry.dtype in _DTYPES:
+                nbytes = math.prod(entry.shape) * np.dtype(_DTYPES[entry.dtype]).itemsize
                 if nbytes != entry.nbytes:
                     return (
                         f"{entry.name!r} ({entry.dtype} {list(entry.shape)}) must have "
@@ -99,36 +102,32 @@ def read_header(path: Path) -> list[Entry]:
         length = int.from_bytes(start, "little")
         if start == b"version ":
             raise ValueError(f"{unreadable}: it is a Git LFS pointer; run `git lfs pull`")
-        if length > MAX_JSON_BYTES:
-            raise ValueError(f"{unreadable}: expected a header of at most {MAX_JSON_BYTES} bytes")
+        if length > MAX_HEADER_BYTES:
+            raise ValueError(f"{unreadable}: expected a header of at most {MAX_HEADER_BYTES} bytes")
         if 8 + length > size:
             raise ValueError(f"{unreadable}: truncated in its header, at byte {size}")
         header = file.read(length)
     try:
         with safetensors.safe_open(path, "numpy"):
             pass
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"{unreadable}: {_explain(header, size) or error}") from None
-    entries = _entries(header)
+        entries = _entries(header)
+    except (safetensors.SafetensorError, TypeError, ValueError) as error:
+        reason = _explain(header, size) or escaped(error)
+        raise ValueError(f"{unreadable}: {reason}") from None
     for entry in entries:
-        if len(entry.shape) > MAX_AXES or math.prod(filter(None, entry.shape)) > MAX_ELEMENTS:
-            raise ValueError(
-                f"{path}: {entry.name!r} must have at most {MAX_AXES} axes and 2^48 elements"
-            )
+        if fault := past_limits(entry.name, entry.shape):
+            raise ValueError(f"{path}: {fault}")
     return entries
 
 
-def _view(path: Path, content: Array, entry: Entry) -> Array:
+def _view(content: Array, entry: Entry) -> Array:
     stored = content[entry.offset : entry.offset + entry.nbytes]
     dtype: Any = _DTYPES.get(entry.dtype)
     if dtype is not None:
         return stored.view(dtype).reshape(entry.shape)
     if entry.dtype == "F4" and entry.shape[-1] % 2 == 0:
         return stored.reshape(*entry.shape[:-1], entry.shape[-1] // 2)
-    raise ValueError(
-        f"{path}: {entry.name!r} must have a standard dtype, or F4 with rows of whole bytes, "
-        f"got {entry.dtype} {list(entry.shape)}"
-    )
+    return stored  # its rows are not whole bytes
 
 
 def map_file(path: Path, mode: Literal["r", "c"] = "r") -> list[MappedTensor]:
@@ -136,4 +135,4 @@ def map_file(path: Path, mode: Literal["r", "c"] = "r") -> list[MappedTensor]:
     entries = read_header(path)
     with path.open("rb") as file:
         content = np.memmap(file, np.uint8, mode)
-    return [MappedTensor(path, e.name, e.dtype, _view(path, content, e)) for e in entries]
+    return [MappedTensor(path, e.name, e.dtype, _view(content, e)) for e in entries]

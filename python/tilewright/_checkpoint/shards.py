@@ -1,5 +1,6 @@
 """Which safetensors files make up a checkpoint."""
 
+from collections.abc import Iterable
 from pathlib import Path, PurePath
 from typing import Literal
 
@@ -46,17 +47,29 @@ def _index_or_files(path: Path) -> list[Path]:
     return files
 
 
+def _by_name(stored: Iterable[MappedTensor]) -> dict[str, MappedTensor]:
+    tensors: dict[str, MappedTensor] = {}
+    for tensor in stored:
+        if (first := tensors.setdefault(tensor.name, tensor)) is not tensor:
+            raise ValueError(
+                f"{tensor.file}: {tensor.name!r} is in {first.file.name} too, and no index says "
+                "which counts; keep one checkpoint in a folder, or name one file"
+            )
+    return tensors
+
+
 def _map_indexed(index: Path, mode: Literal["r", "c"]) -> dict[str, MappedTensor]:
     listed = read_index(index)
-    for name, shard in {shard: (name, shard) for name, shard in listed.items()}.values():
+    shards = {shard: name for name, shard in listed.items()}
+    for shard, name in shards.items():
         if not shard.exists():
             raise missing(shard, f", where {index.name} puts {name!r}")
-    tensors = {
-        tensor.name: tensor
-        for shard in sorted(set(listed.values()))
+    tensors = _by_name(
+        tensor
+        for shard in sorted(shards)
         for tensor in map_file(shard, mode)
         if listed.get(tensor.name, shard) == shard
-    }
+    )
     for name, shard in listed.items():
         if name not in tensors:
             raise ValueError(f"{shard}: lacks {name!r}, which {index.name} puts there")
@@ -71,12 +84,4 @@ def map_tensors(path: Path, mode: Literal["r", "c"] = "r") -> dict[str, MappedTe
     files = _index_or_files(path)
     if is_index(files[0]):
         return _map_indexed(files[0], mode)
-    tensors: dict[str, MappedTensor] = {}
-    for file in files:
-        for tensor in map_file(file, mode):
-            if (first := tensors.setdefault(tensor.name, tensor)) is not tensor:
-                raise ValueError(
-                    f"{file}: {tensor.name!r} is in {first.file.name} too, and no index says "
-                    "which counts; keep one checkpoint in a folder, or name one file"
-                )
-    return tensors
+    return _by_name(tensor for file in files for tensor in map_file(file, mode))

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Sequence
 
 from tilewright import __version__
-from tilewright.cli import bench, check, demo, generate, info, plan, scan
-from tilewright.cli.command import UsageError
+from tilewright.cli import bench, check, demo, generate, info, plan, quantize, scan
+from tilewright.cli.command import UsageError, printable
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -21,7 +21,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"tilewright {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for module in (demo, info, check, generate, plan, bench, scan):
+    for module in (demo, info, check, generate, plan, bench, scan, quantize):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(
             name, help=module.SUMMARY, description=module.SUMMARY, allow_abbrev=False
@@ -54,5 +54,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         message = str(error).partition("\n")[0]  # PyTorch adds lines of advice to a GPU's errors
     else:
         return status
-    print(f"tilewright {args.command}: {message}", file=sys.stderr)
+    print(f"tilewright {args.command}: {printable(message)}", file=sys.stderr)
     return 2

@@ -3,9 +3,11 @@
 import argparse
 import json
 import math
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from rich import progress
 from rich.console import Console
 
 
@@ -67,3 +69,39 @@ def console(stderr: bool = False) -> Console:
     if not plain.is_terminal:
         plain.width = 200
     return plain
+
+
+def printable(text: str) -> str:
+    """A name from a file must not steer the terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+class FileProgress(progress.Progress):
+    """On standard error: a bar on a terminal, and a line for each file in a log."""
+
+    def __init__(self, files: int, total_bytes: int) -> None:
+        terminal = console(stderr=True)
+        super().__init__(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.DownloadColumn(),
+            progress.TimeRemainingColumn(),
+            console=terminal,
+            transient=True,
+            disable=not terminal.is_terminal,
+        )
+        self._steps = (f"{number}/{files}" for number in range(1, files + 1))
+        self._bytes = self.add_task("", total=total_bytes)
+
+    def next_file(self, name: str) -> None:
+        step = f"{next(self._steps)} {printable(name)}"
+        self.update(self._bytes, description=step)
+        if self.disable:
+            print(step, file=sys.stderr, flush=True)
+
+    def add_bytes(self, count: int) -> None:
+        self.advance(self._bytes, count)

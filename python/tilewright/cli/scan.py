@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-from rich import progress
 
 import tilewright as tw
 from tilewright._types import Array
-from tilewright.cli.command import UsageError, console, print_json
+from tilewright.cli.command import FileProgress, UsageError, counted, print_json, printable
 from tilewright.cli.stored_tensors import StoredTensor, files_in, shards_of, tensors_of
 
 SUMMARY = "name the tensors that hold NaN or Inf"
@@ -59,11 +58,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         help="a safetensors or .npy file, a folder of them, or a sharded checkpoint's index",
     )
-
-
-def _plain(text: str) -> str:
-    """A name from a file must not steer the terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def _as_floats(piece: Array) -> Array:
@@ -124,50 +118,33 @@ def _contents(paths: list[Path], report: Report) -> dict[Path, list[StoredTensor
 
 
 def _scan_all(contents: dict[Path, list[StoredTensor]], report: Report) -> None:
-    """Progress is a bar on a terminal, and a line for each file in a log."""
-    terminal = console(stderr=True)
-    bar = progress.Progress(
-        progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(),
-        progress.DownloadColumn(),
-        progress.TimeRemainingColumn(),
-        console=terminal,
-        transient=True,
-        disable=not terminal.is_terminal,
-    )
     sizes = (
         t.size * t.dtype.itemsize for ts in contents.values() for t in ts if t.dtype is not None
     )
-    task = bar.add_task("", total=sum(sizes))
+    bar = FileProgress(len(contents), sum(sizes))
     with bar:
-        for number, (path, tensors) in enumerate(contents.items(), 1):
-            step = f"{number}/{len(contents)} {_plain(path.name)}"
-            bar.update(task, description=step)
-            if bar.disable:
-                print(step, file=sys.stderr, flush=True)
+        for path, tensors in contents.items():
+            bar.next_file(path.name)
             with report.reading(path), path.open("rb") as file:
                 for tensor in tensors:
-                    if finding := _scan(file, tensor, lambda count: bar.advance(task, count)):
+                    if finding := _scan(file, tensor, bar.add_bytes):
                         report.findings.append(finding)
                     report.tensors += 1
                 report.files += 1
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
-
-
 def _print(report: Report) -> None:
     for found in report.findings:
         print(
-            f"{_plain(found.file)}: {_plain(found.tensor)} ({found.dtype} {list(found.shape)}): "
+            f"{printable(found.file)}: {printable(found.tensor)} "
+            f"({found.dtype} {list(found.shape)}): "
             f"{found.nan_count} NaN, {found.inf_count} Inf, first at {list(found.first)}"
         )
     if report.files:
         skipped = f"; skipped {report.skipped} whose dtype has neither" if report.skipped else ""
         print(
-            f"NaN or Inf in {len(report.findings)} of {_counted(report.tensors, 'tensor')}, "
-            f"from {_counted(report.files, 'file')}{skipped}"
+            f"NaN or Inf in {len(report.findings)} of {counted(report.tensors, 'tensor')}, "
+            f"from {counted(report.files, 'file')}{skipped}"
         )
 
 
@@ -179,5 +156,5 @@ def run(args: argparse.Namespace) -> int:
     else:
         _print(report)
     for error in report.errors:
-        print(f"tilewright scan: {_plain(error)}", file=sys.stderr)
+        print(f"tilewright scan: {printable(error)}", file=sys.stderr)
     return 2 if report.errors else int(bool(report.findings))
