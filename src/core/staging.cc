@@ -9,6 +9,13 @@ bool is_usable(const TensorView& view, int dense_axes) {
   return has_dense_tail(view, dense_axes) && is_addressable(view);
 }
 
+/// An empty tensor may be null, and its rows must still have addresses.
+MutableTensorView without_strides(const TensorView& view, void* address) {
+  MutableTensorView empty(address, view.dtype, view.shape, view.device);
+  for (int axis = 0; axis < view.rank(); ++axis) empty.strides[axis] = 0;
+  return empty;
+}
+
 }  // namespace
 
 bool is_addressable(const TensorView& view) {
@@ -21,11 +28,7 @@ MutableTensorView Staging::take_like(const TensorView& view) {
 }
 
 TensorView Staging::input(const TensorView& view, int dense_axes) {
-  if (element_count(view) == 0) {  // it may be null, and its rows must still have addresses
-    TensorView empty(this, view.dtype, view.shape, view.device);
-    for (int axis = 0; axis < view.rank(); ++axis) empty.strides[axis] = 0;
-    return empty;
-  }
+  if (element_count(view) == 0) return without_strides(view, this);
   if (is_usable(view, dense_axes)) return view;
 
   // Leading axes that are broadcast stay so: the gradient of a sum costs one row, not a tensor.
@@ -46,6 +49,7 @@ TensorView Staging::input(const TensorView& view, int dense_axes) {
 }
 
 Output Staging::output(const MutableTensorView& view, int dense_axes, bool keep) {
+  if (element_count(view) == 0) return {without_strides(view, this), std::nullopt};
   if (is_usable(view, dense_axes)) return {view, std::nullopt};
   const Output staged = separate_output(view);
   if (keep) copy(view, staged.view);

@@ -17,6 +17,16 @@ struct Shape {
   int64_t width;    ///< D
 };
 
+/// Of streams [..., n, D].
+inline Shape shape_of(const TensorView& x) {
+  return {product(slice(x.shape, 0, x.rank() - 2)), x.shape[x.rank() - 2], x.shape[x.rank() - 1]};
+}
+
+/// The shape of a tensor that has `tail` for each token of `x`.
+inline Dims per_token(const TensorView& x, const Dims& tail) {
+  return joined(slice(x.shape, 0, x.rank() - 2), tail);
+}
+
 struct Inputs {
   TensorView x;
   std::optional<TensorView> h_res;
@@ -24,12 +34,10 @@ struct Inputs {
   TensorView h_post;
 
   int token_axes() const { return x.rank() - 2; }
-
-  Shape shape() const {
-    return {product(slice(x.shape, 0, token_axes())), x.shape[x.rank() - 2], x.shape[x.rank() - 1]};
-  }
+  Shape shape() const { return shape_of(x); }
 };
 
+void check_streams(Checks& check, const TensorView& x);
 void check_inputs(Checks& check, const Inputs& inputs);
 
 /// Checks the inputs.

@@ -6,10 +6,14 @@
 namespace tilewright {
 namespace mhc {
 
+void check_streams(Checks& check, const TensorView& x) {
+  check.tensor({"x", x}, floats);
+  check.min_rank({"x", x}, 2, "[..., n, D]");
+}
+
 void check_inputs(Checks& check, const Inputs& inputs) {
+  check_streams(check, inputs.x);
   const Argument x{"x", inputs.x};
-  check.tensor(x, floats);
-  check.min_rank(x, 2, "[..., n, D]");
   const Dims tokens = slice(x->shape, 0, inputs.token_axes());
   const Shape shape = inputs.shape();
   if (inputs.h_res) {

@@ -1,7 +1,6 @@
-#include <vector>
-
 #include "core/build.h"
 #include "ops/mhc/backward.h"
+#include "ops/mhc/results.h"
 
 namespace tilewright {
 namespace mhc {
@@ -13,32 +12,14 @@ void check_outputs(Checks& check, const TensorView& grad, const Inputs& inputs,
     check.fail("out.h_res must be given exactly if h_res is, got only ",
                out.h_res ? "out.h_res" : "h_res");
   }
-  struct Pair {
-    Argument input;
-    const char* name;
-    TensorView written;
-  };
-  std::vector<Pair> pairs{{{"x", inputs.x}, "out.x", out.x},
-                          {{"h_out", inputs.h_out}, "out.h_out", out.h_out},
-                          {{"h_post", inputs.h_post}, "out.h_post", out.h_post}};
-  if (inputs.h_res && out.h_res) {
-    pairs.push_back({{"h_res", *inputs.h_res}, "out.h_res", *out.h_res});
-  }
-  for (const Pair& pair : pairs) {
-    const Argument written{pair.name, pair.written};
-    check.tensor_like(written, pair.input);
-    check.shape(written, pair.input->shape, pair.input);
-    check.writable(written, {{"grad", grad}});
-    for (const Pair& other : pairs) {
-      check.separate(written, other.input);
-      if (&other < &pair) check.separate(written, {other.name, other.written});
-    }
-  }
-}
-
-/// Nothing is written to an empty output, so it needs no stand-in.
-Output staged_output(Staging& call, const MutableTensorView& view, int dense_axes) {
-  return element_count(view) == 0 ? Output{view, std::nullopt} : call.output(view, dense_axes);
+  const Named x{"x", inputs.x};
+  const Named h_res{"h_res", inputs.h_res};
+  const Named h_out{"h_out", inputs.h_out};
+  const Named h_post{"h_post", inputs.h_post};
+  check_results(check,
+                {like({"out.x", out.x}, x), like({"out.h_out", out.h_out}, h_out),
+                 like({"out.h_post", out.h_post}, h_post), like({"out.h_res", out.h_res}, h_res)},
+                {{"grad", grad}, x, h_res, h_out, h_post});
 }
 
 }  // namespace
@@ -55,10 +36,10 @@ StagedBackward::StagedBackward(Staging& call, const TensorView& grad_view, const
       x(inputs.h_res ? call.input(inputs.x, 1) : grad),  // the identity never reads it
       h_out(call.input(inputs.h_out, 1)),
       h_post(call.input(inputs.h_post, 1)),
-      out_x(staged_output(call, out.x, 1)),
-      out_h_out(staged_output(call, out.h_out, 1)),
-      out_h_post(staged_output(call, out.h_post, 1)),
-      out_h_res(out.h_res ? staged_output(call, *out.h_res, 2)
+      out_x(call.output(out.x, 1)),
+      out_h_out(call.output(out.h_out, 1)),
+      out_h_post(call.output(out.h_post, 1)),
+      out_h_res(out.h_res ? call.output(*out.h_res, 2)
                           : Output{out_h_post.view, std::nullopt}) {
   h_res = inputs.h_res ? call.input(*inputs.h_res, 2) : h_post;
 }
