@@ -1,8 +1,8 @@
 #include "ops/mhc/backward.h"
 #include "ops/mx/backward.h"
 #include "ops/softmax/backward.h"
-#include "support/harness.h"
 #include "support/packed.h"
+#include "support/results.h"
 
 namespace tilewright::test {
 namespace {
@@ -10,36 +10,6 @@ namespace {
 TILEWRIGHT_KERNEL_SUITE(SoftmaxBackward);
 TILEWRIGHT_KERNEL_SUITE(MhcBackward);
 TILEWRIGHT_KERNEL_SUITE(MatmulBackward);
-
-struct Gradient {
-  DType dtype;
-  Dims shape;
-  const Array<Sum>& want;
-};
-
-/// `expect_result` for a call with several results.
-void expect_gradients(Random& random, const std::vector<Gradient>& gradients,
-                      const std::function<void(const std::vector<Tensor>&, const Context&)>& run) {
-  std::vector<std::vector<double>> first;
-  for_each_schedule(random, [&](const Context& context) {
-    std::vector<Tensor> outs;
-    outs.reserve(gradients.size());
-    for (const Gradient& gradient : gradients) {
-      outs.emplace_back(gradient.dtype, gradient.shape, random, Tensor::Use::output);
-    }
-    run(outs, context);
-    for (std::size_t i = 0; i < outs.size(); ++i) {
-      SCOPED_TRACE(text("gradient ", i, ", ", gradients[i].dtype, ' ', gradients[i].shape));
-      if (i < first.size()) {
-        EXPECT_TRUE(identical(outs[i].values(), first[i]));
-      } else {
-        EXPECT_TRUE(
-            close(first.emplace_back(outs[i].values()), gradients[i].want, gradients[i].dtype));
-      }
-      EXPECT_TRUE(outs[i].gaps_are_intact());
-    }
-  });
-}
 
 Tensor now_and_then_with_nan(Tensor tensor, Random& random) {
   const int64_t count = element_count(tensor);
@@ -58,11 +28,11 @@ void check_softmax(Random& random, const Dims& shape, int axis) {
     const Tensor grad = front ? normal_tensor(DType::float32, without(shape, axis), random)
                               : normal_tensor(dtype, shape, random);
     const auto want = softmax::backward_reference({result, grad, dy, y, dim});
-    expect_gradients(random, {{dtype, shape, want.dy}, {dtype, shape, want.y}},
-                     [&](const std::vector<Tensor>& out, const Context& context) {
-                       (front ? softmax_grad_front_backward : softmax_grad_backward)(
-                           grad, dy, y, {out[0], out[1]}, dim, context);
-                     });
+    expect_results(random, {{dtype, shape, want.dy}, {dtype, shape, want.y}},
+                   [&](const std::vector<Tensor>& out, const Context& context) {
+                     (front ? softmax_grad_front_backward : softmax_grad_backward)(
+                         grad, dy, y, {out[0], out[1]}, dim, context);
+                   });
   }
 }
 
@@ -87,11 +57,11 @@ void check_mhc(Random& random, const Dims& tokens, int64_t n, int64_t width, boo
   const Tensor h_post = normal_tensor(DType::float32, appended(tokens, n), random);
 
   const auto want = mhc::backward_reference(grad, {x, h_res, h_out, h_post});
-  std::vector<Gradient> gradients{{dtype, shape, want.x},
-                                  {dtype, h_out.view().shape, want.h_out},
-                                  {DType::float32, h_post.view().shape, want.h_post}};
+  std::vector<Wanted> gradients{{dtype, shape, want.x},
+                                {dtype, h_out.view().shape, want.h_out},
+                                {DType::float32, h_post.view().shape, want.h_post}};
   if (h_res) gradients.push_back({DType::float32, h_res->shape, want.h_res});
-  expect_gradients(random, gradients, [&](const std::vector<Tensor>& out, const Context& context) {
+  expect_results(random, gradients, [&](const std::vector<Tensor>& out, const Context& context) {
     const auto out_h_res = identity ? std::nullopt : std::optional(out[3].view());
     mhc_post_backward(grad, x, h_res, h_out, h_post, {out[0], out_h_res, out[1], out[2]}, context);
   });
@@ -142,7 +112,7 @@ void check_matmul(Random& random, const Dims& rows, int64_t n, int64_t k) {
   // Tensor cores truncate, and so may lose a last place of the sum at each step of 16 along N.
   const double slack = on_gpu() ? 2 + (static_cast<double>(n) / 64) : 2;
   for (int64_t i = 0; i < want.a.size(); ++i) want.a[i].magnitude *= slack;
-  expect_gradients(
+  expect_results(
       random,
       {{random.float_dtype(), appended(rows, k), want.a}, {random.float_dtype(), {n}, want.bias}},
       [&](const std::vector<Tensor>& out, const Context& context) {

@@ -3,6 +3,7 @@
 
 #include "ops/finite/plan.h"
 #include "ops/mhc/plan.h"
+#include "ops/mhc/pre_plan.h"
 #include "ops/mx/plan.h"
 #include "ops/scatter/plan.h"
 #include "ops/softmax/plan.h"
@@ -140,6 +141,41 @@ TEST(Plan, Mhc) {
     const mhc::Shape shape{random.size(300), random.between(1, 8), random.size(8000)};
     expect_sound(mhc::make_plan(shape, dtype, hardware), hardware, shape.tokens, shape.width,
                  ((2 * shape.streams) + 1) * size_of(dtype));
+  });
+}
+
+mhc::PreShape random_pre_shape(Random& random) {
+  const int64_t n = random.between(1, 8);
+  return {{random.size(9000), n, random.size(8000)}, random.one_in(4) ? n : n * (n + 2)};
+}
+
+TEST(Plan, MhcPre) {
+  for_each_hardware([](Random& random, const Hardware& hardware) {
+    const mhc::PreShape shape = random_pre_shape(random);
+    const DType dtype = random.float_dtype();
+    const mhc::PrePlan plan = mhc::make_pre_plan(shape, dtype, hardware);
+    expect_balanced(plan.split, hardware);
+    EXPECT_LE(plan.block, mhc::max_block);
+    if (plan.block > mhc::token_group) {
+      EXPECT_LE(plan.block * shape.streams * shape.width * size_of(dtype), hardware.fast_memory);
+    }
+    EXPECT_GE(plan.split.workers,
+              std::min(hardware.workers, ceil_div(shape.tokens, mhc::max_block)));
+  });
+  EXPECT_EQ(mhc::make_pre_plan({{1, 4, 4096}, 24}, DType::bfloat16, {8, 1 << 20}).split.workers, 8);
+}
+
+TEST(Plan, MhcPreBackward) {
+  for_each_hardware([](Random& random, const Hardware& hardware) {
+    const mhc::PreShape shape = random_pre_shape(random);
+    const mhc::PreBackwardPlan plan = mhc::make_pre_backward_plan(shape, hardware);
+    expect_balanced(plan.split, hardware);
+    EXPECT_GE(plan.parts * plan.part, shape.tokens);
+    EXPECT_GE(plan.slices * plan.slice, shape.width);
+    if (plan.slice > 32) {
+      EXPECT_LE(plan.tile_floats() * 4, hardware.fast_memory);
+    }
+    EXPECT_EQ(plan.part, mhc::make_pre_backward_plan(shape, {1, 1 << 20}).part);
   });
 }
 

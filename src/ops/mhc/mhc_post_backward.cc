@@ -39,8 +39,7 @@ StagedBackward::StagedBackward(Staging& call, const TensorView& grad_view, const
       out_x(call.output(out.x, 1)),
       out_h_out(call.output(out.h_out, 1)),
       out_h_post(call.output(out.h_post, 1)),
-      out_h_res(out.h_res ? call.output(*out.h_res, 2)
-                          : Output{out_h_post.view, std::nullopt}) {
+      out_h_res(out.h_res ? call.output(*out.h_res, 2) : Output{out_h_post.view, std::nullopt}) {
   h_res = inputs.h_res ? call.input(*inputs.h_res, 2) : h_post;
 }
 

@@ -50,19 +50,20 @@ void mhc_pre_backward(const MhcIncomingGradients& grad, const TensorView& x,
   const mhc::Named weight{"weight", parameters.weight};
   const mhc::Named scale{"scale", parameters.scale};
   const mhc::Named bias{"bias", parameters.bias};
-  check_results(check,
-                {like({"out.x", out.x}, {"x", x}, "grad.x"), like({"out.weight", out.weight}, weight),
-                 like({"out.scale", out.scale}, scale), like({"out.bias", out.bias}, bias)},
-                {{"grad.x", grad.x},
-                 {"grad.h_in", grad.h_in},
-                 {"grad.h_pre", grad.h_pre},
-                 {"grad.h_post", grad.h_post},
-                 {"grad.h_res", grad.h_res},
-                 {"x", x},
-                 weight,
-                 scale,
-                 bias,
-                 {"projection", projection}});
+  mhc::check_results(
+      check,
+      {like({"out.x", out.x}, {"x", x}, "grad.x"), like({"out.weight", out.weight}, weight),
+       like({"out.scale", out.scale}, scale), like({"out.bias", out.bias}, bias)},
+      {{"grad.x", grad.x},
+       {"grad.h_in", grad.h_in},
+       {"grad.h_pre", grad.h_pre},
+       {"grad.h_post", grad.h_post},
+       {"grad.h_res", grad.h_res},
+       {"x", x},
+       weight,
+       scale,
+       bias,
+       {"projection", projection}});
   backward_on_cpu(inputs, out, context);
 }
 

@@ -34,7 +34,8 @@ void check_options(const Checks& check, const MhcOptions& options) {
   if (options.iters < 1 || options.iters > max_iters) {
     check.fail("iters must be in [1, ", max_iters, "], got ", options.iters);
   }
-  for (const auto& [name, value] : {std::pair{"eps", options.eps}, {"norm_eps", options.norm_eps}}) {
+  for (const auto& [name, value] :
+       {std::pair{"eps", options.eps}, {"norm_eps", options.norm_eps}}) {
     if (!std::isfinite(value) || value < 0) {
       check.fail(name, " must be finite and at least 0, got ", value);
     }

@@ -171,7 +171,8 @@ PreReference reference(const PreInputs& inputs) {
     double logits[max_mixes] = {};
     double spread = 0;
     for (int64_t r = 0; r < shape.mixes; ++r) {
-      for (int64_t k = 0; k < flat; ++k) m[r].add(weight[(r * flat) + k] * x[(t * flat) + k] * factor);
+      for (int64_t k = 0; k < flat; ++k)
+        m[r].add(weight[(r * flat) + k] * x[(t * flat) + k] * factor);
       Sum logit = m[r].times(scale[shape.scale_of(r)]);
       logit.add(bias[r]);
       logits[r] = logit.value;
@@ -219,7 +220,8 @@ PreGradients backward_reference(const PreBackwardInputs& inputs) {
     const double* m = &projection[t * (shape.mixes + 1)];
     const double factor = m[shape.mixes];
     double logits[max_mixes] = {};
-    for (int64_t r = 0; r < shape.mixes; ++r) logits[r] = (scale[shape.scale_of(r)] * m[r]) + bias[r];
+    for (int64_t r = 0; r < shape.mixes; ++r)
+      logits[r] = (scale[shape.scale_of(r)] * m[r]) + bias[r];
 
     Sum logit_gradients[max_mixes];
     for (int64_t j = 0; j < n; ++j) {

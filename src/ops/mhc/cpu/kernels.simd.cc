@@ -85,10 +85,11 @@ template <class T>
 }
 
 template <class T>
-Token<T> token_at(const Operands& operands, int64_t t, int64_t col, bool last_strip) {
+Token<T> token_at(const Operands& operands, int64_t t, int64_t col, Range cols) {
   const auto ahead = [&](const Rows& rows) {
-    return last_strip ? rows.offsets().stride() - (col * bytes_of<T>)
-                      : operands.strip * bytes_of<T>;
+    return col + operands.strip >= cols.end
+               ? rows.offsets().stride() - ((col - cols.begin) * bytes_of<T>)
+               : operands.strip * bytes_of<T>;
   };
   return {operands.streams,
           operands.x.at<T>(t) + col,
@@ -129,7 +130,7 @@ void mix_tile(const Operands& operands, Tile tile, T* buffer) {
     for (int64_t col = tile.cols.begin; col < tile.cols.end; col += operands.strip) {
       current.out = operands.out.at<T>(t) + col;
       current.width = min(operands.strip, tile.cols.end - col);
-      const Token<T> token = token_at<T>(operands, t, col, col + current.width == tile.cols.end);
+      const Token<T> token = token_at<T>(operands, t, col, tile.cols);
       for (int64_t part = 0; part < parts; ++part) {
         const Range cols = nth_part(part, part_width, current.width);
         if (cols.size() > 0) mix_all(token, cols, current.staged, operands.strip);
@@ -145,7 +146,7 @@ template <class T>
 void post(const Operands& operands, Tile tile, void* buffer) {
   if (!operands.identity) return mix_tile(operands, tile, static_cast<T*>(buffer));
   for (int64_t t = tile.rows.begin; t < tile.rows.end; ++t) {
-    add_to_streams(token_at<T>(operands, t, tile.cols.begin, true), tile.cols.size(),
+    add_to_streams(token_at<T>(operands, t, tile.cols.begin, tile.cols), tile.cols.size(),
                    operands.out.at<T>(t) + tile.cols.begin, operands.out_stride,
                    operands.streaming);
   }

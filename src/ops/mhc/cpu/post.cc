@@ -1,0 +1,55 @@
+#include "ops/mhc/cpu/post.h"
+
+#include "ops/mhc/plan.h"
+
+namespace tilewright::mhc {
+namespace {
+
+Operands operands_of(cpu::Call& call, const Inputs& inputs, const MutableTensorView& out,
+                     bool streaming, int64_t piece) {
+  constexpr int64_t strip_bytes = 1024;
+  const int axes = inputs.token_axes();
+  const TensorView x = call.input(inputs.x, 1);
+  return {
+      .dtype = x.dtype,
+      .streams = x.shape[axes],
+      .x = Rows(x, axes),
+      .x_stride = x.strides[axes],
+      .h_res = inputs.h_res ? Rows(call.input(*inputs.h_res, 2), axes) : Rows(),
+      .identity = !inputs.h_res,
+      .h_out = Rows(call.input(inputs.h_out, 1), axes),
+      .h_post = Rows(call.input(inputs.h_post, 1), axes),
+      .out = MutableRows(out, axes),
+      .out_stride = out.strides[axes],
+      .streaming = streaming && out.data != x.data,
+      .strip = std::min(piece, strip_bytes / size_of(x.dtype)),
+  };
+}
+
+}  // namespace
+
+PostTiles::PostTiles(cpu::Call& call, const Inputs& inputs, const MutableTensorView& out,
+                     bool streaming, int64_t piece, int64_t workers)
+    : kernels_(call.kernels<Kernels>()),
+      operands_(operands_of(call, inputs, out, streaming, piece)),
+      buffers_(call.worker_buffers<std::byte>(
+          2 * operands_.streams * operands_.strip * size_of(out.dtype), workers)) {}
+
+void run_on_cpu(const Inputs& inputs, const MutableTensorView& out_view, const Context& context) {
+  cpu::Call call(context);
+  const Shape shape = inputs.shape();
+  const Output out = call.output(out_view, 1);
+
+  Hardware hardware = call.hardware(2 * byte_count(inputs.x));
+  hardware.fast_memory =
+      std::max(hardware.fast_memory, column_bytes(shape, inputs.x.dtype));  // any n works
+  const RowPlan plan = make_plan(shape, inputs.x.dtype, hardware);
+  const PostTiles post(call, inputs, out.view, call.should_stream(out), plan.piece,
+                       plan.split.workers);
+  cpu::parallel_for(plan.split.workers, [&](int64_t worker) {
+    plan.for_each_tile(worker, [&](Tile tile) { post.run(worker, tile); });
+  });
+  call.finish(out);
+}
+
+}  // namespace tilewright::mhc

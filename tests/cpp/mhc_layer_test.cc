@@ -1,0 +1,300 @@
+// The steps of a hyper-connection before a sublayer.
+#include "ops/mhc/pre_backward.h"
+#include "ops/mhc/reduce.h"
+#include "support/results.h"
+
+namespace tilewright::test {
+namespace {
+
+TILEWRIGHT_CPU_SUITE(MhcSinkhorn);
+TILEWRIGHT_CPU_SUITE(MhcReduce);
+TILEWRIGHT_CPU_SUITE(MhcPre);
+
+constexpr DType f32 = DType::float32;
+
+Array<Sum> loosened(Array<Sum> want, double factor) {
+  for (int64_t i = 0; i < want.size(); ++i) want[i].magnitude *= factor;
+  return want;
+}
+
+/// Each of the 39 steps rounds, and so does the exponential's argument.
+Array<Sum> iterated(const Array<Sum>& want) { return loosened(want, 8); }
+
+/// A GPU keeps 16 bits of each factor.
+Array<Sum> projected(const Array<Sum>& want) { return loosened(want, on_gpu() ? 64 : 2); }
+
+MhcOptions random_options(Random& random) {
+  return {random.pick({1, 2, 20}), random.pick({1e-6F, 0.0F, 0.01F}), random.pick({1e-6F, 0.5F})};
+}
+
+TEST_P(MhcSinkhorn, MatchesReferenceInBothDirections) {
+  int64_t turn = 0;
+  for_each_seed(24, [&](Random& random) {
+    const int64_t n = (turn++ % 8) + 1;
+    const Dims shape = joined(random.shape(2, 40), {n, n});
+    const DType dtype = random.float_dtype();
+    const MhcOptions options = random_options(random);
+    Tensor logits = normal_tensor(dtype, shape, random);
+    if (product(shape) > 0 && random.one_in(4)) logits.set(0, NAN);
+    const Tensor grad = normal_tensor(f32, shape, random);
+    expect_results(random,
+                   {{f32, shape, iterated(mhc::reference(mhc::SinkhornJob{logits, options}))},
+                    {dtype, shape, mhc::reference(mhc::SinkhornJob{logits, options, grad})}},
+                   [&](std::vector<Tensor>& out, const Context& context) {
+                     mhc_sinkhorn(logits, out[0], options, context);
+                     mhc_sinkhorn_backward(grad, logits, out[1], options, context);
+                   });
+  });
+}
+
+TEST_P(MhcSinkhorn, TakesLogitsOfAnySize) {
+  Random random(0);
+  const Tensor logits(f32, {3, 3}, {900, 899, -INFINITY, -900, -901, -902, 0, 1e30, -1e30});
+  const Tensor grad = normal_tensor(f32, {3, 3}, random);
+  expect_results(random,
+                 {{f32, {3, 3}, iterated(mhc::reference(mhc::SinkhornJob{logits, {}}))},
+                  {f32, {3, 3}, mhc::reference(mhc::SinkhornJob{logits, {}, grad})}},
+                 [&](std::vector<Tensor>& out, const Context& context) {
+                   mhc_sinkhorn(logits, out[0], {}, context);
+                   mhc_sinkhorn_backward(grad, logits, out[1], {}, context);
+                 });
+}
+
+void check_reduce(Random& random, const Dims& tokens, int64_t n, int64_t width) {
+  const DType dtype = random.float_dtype();
+  const Tensor x = normal_tensor(dtype, joined(tokens, {n, width}), random);
+  const Tensor h_pre = normal_tensor(f32, appended(tokens, n), random);
+  const Tensor grad = normal_tensor(dtype, appended(tokens, width), random);
+  const mhc::ReduceInputs inputs{x, h_pre};
+  const auto want = mhc::backward_reference(grad, inputs);
+  expect_results(random,
+                 {{dtype, grad.view().shape, mhc::reference(inputs)},
+                  {dtype, x.view().shape, want.x},
+                  {f32, h_pre.view().shape, want.h_pre}},
+                 [&](std::vector<Tensor>& out, const Context& context) {
+                   mhc_reduce(x, h_pre, out[0], context);
+                   mhc_reduce_backward(grad, x, h_pre, {out[1], out[2]}, context);
+                 });
+}
+
+TEST_P(MhcReduce, MatchesReferenceInBothDirections) {
+  for_each_seed(25, [](Random& random) {
+    const Dims tokens = random.shape(2, 6);
+    check_reduce(random, tokens, random.size(10),
+                 random.size(1200 / std::max<int64_t>(product(tokens), 2)));
+  });
+  for_each_dtype_and_alignment([](Random& random) { check_reduce(random, {2}, 4, 64); });
+  Random random(0);
+  check_reduce(random, {}, 2, 2100);
+  check_reduce(random, {3}, 0, 9);
+  check_reduce(random, {3}, 4, 0);
+}
+
+/// Random streams and parameters, with logits of about unit size.
+struct Layer {
+  Layer(Random& random, const Dims& token_shape, int64_t streams, int64_t columns,
+        bool head = false)
+      : tokens(token_shape),
+        n(streams),
+        width(columns),
+        mixes(head ? n : n * (n + 2)),
+        dtype(random.float_dtype()),
+        options(random_options(random)),
+        x(normal_tensor(dtype, shape({n, width}), random)),
+        weight(f32, {mixes, n * width}, random),
+        scale(normal_tensor(f32, {head && random.one_in(2) ? 1 : 3}, random)),
+        bias(normal_tensor(f32, {mixes}, random)) {
+    weight.fill([&](int64_t) { return random.normal() / std::sqrt(n * width); });
+  }
+
+  bool is_head() const { return mixes == n; }
+  Dims shape(const Dims& tail) const { return joined(tokens, tail); }
+  MhcParameters parameters() const { return {weight, scale, bias}; }
+
+  Dims tokens;
+  int64_t n;
+  int64_t width;
+  int64_t mixes;
+  DType dtype;
+  MhcOptions options;
+  Tensor x;
+  Tensor weight;
+  Tensor scale;
+  Tensor bias;
+};
+
+/// h_in, h_pre and the projection; then h_post and h_res, unless the layer is a head.
+std::vector<Wanted> wanted_from(const Layer& layer, const TensorView& x) {
+  const auto want = mhc::reference(mhc::PreInputs{x, layer.parameters(), layer.options});
+  std::vector<Wanted> wanted{{layer.dtype, layer.shape({layer.width}), projected(want.h_in)},
+                             {f32, layer.shape({layer.n}), projected(want.h_pre)},
+                             {f32, layer.shape({layer.mixes + 1}), projected(want.projection)}};
+  if (layer.is_head()) return wanted;
+  wanted.push_back({f32, layer.shape({layer.n}), projected(want.h_post)});
+  wanted.push_back({f32, layer.shape({layer.n, layer.n}), projected(iterated(want.h_res))});
+  return wanted;
+}
+
+MhcCoefficients coefficients_in(const std::vector<Tensor>& out, const Layer& layer) {
+  if (layer.is_head()) return {.h_pre = out[1], .projection = out[2]};
+  return {out[1], out[3], out[4], out[2]};
+}
+
+// The fused call and its parts take turns, and must give the same bits.
+void check_forward(Random& random, const Layer& layer) {
+  bool fused = random.one_in(2);
+  expect_results(
+      random, wanted_from(layer, layer.x), [&](std::vector<Tensor>& out, const Context& context) {
+        const MhcCoefficients coefficients = coefficients_in(out, layer);
+        fused = !fused;
+        if (fused) {
+          return mhc_pre(layer.x, layer.parameters(), out[0], coefficients, layer.options, context);
+        }
+        mhc_coefficients(layer.x, layer.parameters(), coefficients, layer.options, context);
+        mhc_reduce(layer.x, out[1], out[0], context);
+      });
+}
+
+void check_post_pre(Random& random, const Layer& layer) {
+  const Tensor mixing = normal_tensor(f32, layer.shape({layer.n, layer.n}), random);
+  const auto h_res = random.one_in(4) ? std::nullopt : std::optional<TensorView>(mixing);
+  const Tensor h_out = normal_tensor(layer.dtype, layer.shape({layer.width}), random);
+  const Tensor h_post = normal_tensor(f32, layer.shape({layer.n}), random);
+  const Tensor new_x(layer.dtype, layer.x.view().shape);
+  mhc_post(layer.x, h_res, h_out, h_post, new_x);
+  const std::vector<double> new_values = new_x.values();
+
+  bool fused = random.one_in(2);
+  expect_results(
+      random, wanted_from(layer, new_x), [&](std::vector<Tensor>& out, const Context& context) {
+        const MhcCoefficients coefficients = coefficients_in(out, layer);
+        fused = !fused;
+        if (!fused)
+          return mhc_pre(new_x, layer.parameters(), out[0], coefficients, layer.options, context);
+        Tensor streams(layer.dtype, new_x.view().shape, random, Tensor::Use::output);
+        const bool in_place = random.one_in(2);
+        if (in_place) streams.assign(layer.x.values());
+        mhc_post_pre(in_place ? streams : layer.x, h_res, h_out, h_post, layer.parameters(),
+                     streams, out[0], coefficients, layer.options, context);
+        EXPECT_TRUE(identical(streams.values(), new_values));
+        EXPECT_TRUE(streams.gaps_are_intact());
+      });
+}
+
+void check_backward(Random& random, const Layer& layer) {
+  const Tensor projection(f32, layer.shape({layer.mixes + 1}));
+  mhc_coefficients(layer.x, layer.parameters(), {.projection = projection}, layer.options);
+  synchronize();
+
+  const Tensor grad_x = normal_tensor(layer.dtype, layer.x.view().shape, random);
+  const Tensor h_in = normal_tensor(layer.dtype, layer.shape({layer.width}), random);
+  const Tensor h_pre = normal_tensor(f32, layer.shape({layer.n}), random);
+  const Tensor h_post = normal_tensor(f32, layer.shape({layer.n}), random);
+  const Tensor h_res = normal_tensor(f32, layer.shape({layer.n, layer.n}), random);
+  const auto mostly = [&](const Tensor& tensor, bool allowed = true) {
+    return allowed && !random.one_in(4) ? std::optional<TensorView>(tensor) : std::nullopt;
+  };
+  const MhcIncomingGradients grad{mostly(grad_x), mostly(h_in), mostly(h_pre),
+                                  mostly(h_post, !layer.is_head()),
+                                  mostly(h_res, !layer.is_head())};
+
+  const auto want =
+      mhc::backward_reference({grad, {layer.x, layer.parameters(), layer.options}, projection});
+  std::vector<Wanted> wanted{{layer.dtype, grad_x.view().shape, projected(want.x)},
+                             {f32, layer.scale.view().shape, projected(want.scale)},
+                             {f32, layer.bias.view().shape, projected(want.bias)}};
+  const bool with_weight = product(layer.tokens) > 100 || !random.one_in(5);
+  if (with_weight) wanted.push_back({f32, layer.weight.view().shape, projected(want.weight)});
+  expect_results(random, wanted, [&](std::vector<Tensor>& out, const Context& context) {
+    MhcIncomingGradients incoming = grad;
+    if (grad.x && random.one_in(2)) {
+      out[0].assign(grad_x.values());
+      incoming.x = out[0];
+    }
+    const auto weight = with_weight ? std::optional(out[3].view()) : std::nullopt;
+    mhc_pre_backward(incoming, layer.x, layer.parameters(), projection,
+                     {out[0], weight, out[1], out[2]}, layer.options, context);
+  });
+}
+
+void check_all(Random& random, const Layer& layer) {
+  SCOPED_TRACE(text(layer.dtype, ' ', layer.x.view().shape, ", ", layer.mixes, " mixes"));
+  check_forward(random, layer);
+  check_post_pre(random, layer);
+  check_backward(random, layer);
+}
+
+TEST_P(MhcPre, MatchesReference) {
+  int64_t turn = 0;
+  for_each_seed(16, [&](Random& random) {
+    const int64_t n = (turn++ % 8) + 1;
+    check_all(random, {random, random.shape(2, 30), n, random.size(160 / n), random.one_in(4)});
+  });
+}
+
+TEST_P(MhcPre, MatchesReferenceOnEveryKernel) {
+  for_each_dtype_and_alignment([](Random& random) { check_all(random, {random, {5}, 4, 32}); });
+}
+
+TEST_P(MhcPre, MatchesReferenceOnLongRowsAndManyTokens) {
+  for_each_seed(2, [](Random& random) {
+    check_all(random, {random, {random.pick({1, 6})}, 2, 1101, random.one_in(2)});
+    check_all(random, {random, {290}, 2, 7});
+  });
+}
+
+TEST_P(MhcPre, GivesZeroForAnEmptySum) {
+  for_each_seed(2, [](Random& random) {
+    check_all(random, {random, {0}, 4, 9});
+    check_all(random, {random, {3}, 4, 0});
+  });
+}
+
+TEST_P(MhcPre, NormalisesTokensWhoseSquaresDoNotFitFloat32) {
+  for (const DType dtype : {f32, DType::bfloat16}) {
+    Random random(0);
+    random.layout = Layout::aligned;
+    random.dtype = dtype;
+    Layer layer(random, {3}, 4, 40);
+    layer.options.norm_eps = 0;
+    layer.x.fill(
+        [&](int64_t i) { return random.normal() * std::array{1e25, 1.0, 1e-25}[i / 160]; });
+    check_forward(random, layer);
+    check_backward(random, layer);
+  }
+}
+
+TEST_P(MhcPre, KeepsNanToItsToken) {
+  Random random(0);
+  random.layout = Layout::aligned;
+  Layer layer(random, {6}, 4, 40);
+  layer.x.set(200, NAN);
+  check_all(random, layer);
+}
+
+TEST(MhcPreErrors, NameTheCause) {
+  Random random(0);
+  random.layout = Layout::aligned;
+  const Layer layer(random, {2}, 4, 8);
+  const Layer head(random, {2}, 4, 8, /*head=*/true);
+  const Layer wide(random, {2}, 9, 8);
+  const Tensor gates(f32, {2, 4});
+  const auto error = [](const Layer& owner, const TensorView& x, const MhcCoefficients& out,
+                        const MhcOptions& options = {}) {
+    return message_of<ValueError>([&] { mhc_coefficients(x, owner.parameters(), out, options); });
+  };
+  EXPECT_EQ(error(wide, wide.x, {}),
+            "mhc_coefficients: x must have shape [..., n, D] with n from 1 to 8, got [2, 9, 8]");
+  EXPECT_EQ(error(wide, layer.x, {}),
+            "mhc_coefficients: weight must have shape [24, 32], or [4, 32] for h_pre alone, to "
+            "match x [2, 4, 8], got [99, 72]");
+  EXPECT_EQ(error(head, head.x, {.h_post = gates}),
+            "mhc_coefficients: out.h_post must be absent, since weight [4, 32] gives h_pre alone");
+  EXPECT_EQ(error(layer, layer.x, {}, {.iters = 0}),
+            "mhc_coefficients: iters must be in [1, 1000], got 0");
+  EXPECT_NE(error(layer, layer.x, {.h_pre = gates, .h_post = gates}).find("out.h_post"),
+            std::string::npos);
+}
+
+}  // namespace
+}  // namespace tilewright::test
