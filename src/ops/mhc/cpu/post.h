@@ -15,6 +15,8 @@ class PostTiles {
 
   void run(int64_t worker, Tile tile) const { kernels_.post(operands_, tile, buffers_[worker]); }
 
+  const Operands& operands() const { return operands_; }
+
  private:
   const Kernels& kernels_;
   Operands operands_;

@@ -27,12 +27,16 @@ class PreRun {
                   .shape = shape_,
                   .x = Rows(x_, axes_),
                   .x_stride = x_.strides[axes_],
+                  .upcoming = Rows(x_, axes_),
+                  .upcoming_stride = x_.strides[axes_],
                   .weight = static_cast<const float*>(parameters_.weight.data),
                   .weight_stride = parameters_.weight.strides[0]},
         buffers_(call.scratch().take<ProjectionBuffer>(plan_.split.workers)) {
     if (job.post) {
       post_.emplace(call, job.post->inputs, new_x_.view, /*streaming=*/false, projection_piece,
                     plan_.split.workers);
+      operands_.upcoming = post_->operands().x;
+      operands_.upcoming_stride = post_->operands().x_stride;
     }
   }
 

@@ -11,6 +11,8 @@ struct ProjectionOperands {
   PreShape shape;
   Rows x;
   int64_t x_stride;  ///< Elements from one stream to the next.
+  Rows upcoming;     ///< What the next piece will read first: x, or what a post step makes it from.
+  int64_t upcoming_stride;
   const float* weight;
   int64_t weight_stride;
 };

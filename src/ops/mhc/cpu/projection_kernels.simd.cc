@@ -46,8 +46,8 @@ struct WeightStrip {
   int64_t bytes_to_next;
 };
 
-/// Adds to `sums`, which has a vector for each mix and token. `x_ahead` is the next strip of some
-/// token: fetching all of those at once would stall.
+/// Adds to `sums`, which has a vector for each mix and token. `x_ahead` is a strip of the next
+/// piece: fetching all of those at once would stall.
 template <int tokens, int rows>
 [[gnu::noinline]] void multiply(const StripRow* x, const WeightStrip& strip, int64_t mix,
                                 const void* x_ahead, int64_t x_size, float* sums) {
@@ -99,20 +99,23 @@ template <int tokens, int rows>
   }
 }
 
-/// `x_ahead` has each token's next strip.
+/// For each token, where this strip lies in the next piece: of `upcoming`, then of x.
+using Ahead = std::array<const void*, 2>;
+
 void multiply_block(ProjectionBuffer& buffer, int64_t tokens, const WeightStrip& strip,
-                    const void* const* x_ahead, int64_t x_size) {
+                    const Ahead* ahead, int64_t x_size) {
   constexpr int rows = registers >= 32 ? 6 : 3;
   const int64_t grouped = round_down(tokens, token_group);
   for (int64_t mix = 0, turn = 0; mix < strip.mixes; mix += rows, ++turn) {
     for (int64_t t = 0; t < grouped; t += token_group) {
-      multiply<token_group, rows>(buffer.x + t, strip, mix, x_ahead[t + (turn % token_group)],
-                                  x_size, buffer.sums + (t * lanes));
+      multiply<token_group, rows>(buffer.x + t, strip, mix,
+                                  ahead[t + (turn % token_group)][turn / token_group % 2], x_size,
+                                  buffer.sums + (t * lanes));
     }
   }
   for (int64_t mix = 0; mix < strip.mixes; mix += 6) {
     for (int64_t t = grouped; t < tokens; ++t) {
-      multiply<1, 6>(buffer.x + t, strip, mix, x_ahead[t], x_size, buffer.sums + (t * lanes));
+      multiply<1, 6>(buffer.x + t, strip, mix, ahead[t][0], x_size, buffer.sums + (t * lanes));
     }
   }
 }
@@ -124,7 +127,17 @@ void project(const ProjectionOperands& operands, Tile tile, ProjectionBuffer* bu
   const int64_t tokens = tile.rows.size();
   const int64_t stride = shape.mixes + 1;
   const T* x[max_block];
-  for (int64_t t = 0; t < tokens; ++t) x[t] = operands.x.at<T>(tile.rows.begin + t);
+  const T* x_next[max_block];
+  const T* upcoming[max_block];
+  const bool ends_block = tile.cols.end == shape.width;
+  for (int64_t t = 0; t < tokens; ++t) {
+    const int64_t token = tile.rows.begin + t;
+    const int64_t next = ends_block ? min(token + tokens, shape.tokens - 1) : token;
+    const int64_t next_col = ends_block ? 0 : tile.cols.end;
+    x[t] = operands.x.at<T>(token);
+    x_next[t] = operands.x.at<T>(next) + next_col;
+    upcoming[t] = operands.upcoming.at<T>(next) + next_col;
+  }
   for (int64_t mix = 0; mix < round_up(shape.mixes, 6); ++mix) {
     for (int64_t t = 0; t < tokens; ++t) {
       store_vector(buffer->sums + (((mix * max_block) + t) * lanes), F32{});
@@ -138,10 +151,11 @@ void project(const ProjectionOperands& operands, Tile tile, ProjectionBuffer* bu
       const bool ends_stream = col + width == tile.cols.end;
       const int64_t next_j = ends_stream ? (j + 1) % shape.streams : j;
       const int64_t next_col = ends_stream && next_j > 0 ? tile.cols.begin : col + width;
-      const void* x_ahead[max_block];
+      Ahead ahead[max_block];
       for (int64_t t = 0; t < tokens; ++t) {
         squares[t] += widen_strip(x[t] + (j * operands.x_stride) + col, width, buffer->x[t]);
-        x_ahead[t] = x[t] + (next_j * operands.x_stride) + next_col;
+        ahead[t] = {upcoming[t] + (j * operands.upcoming_stride) + (col - tile.cols.begin),
+                    x_next[t] + (j * operands.x_stride) + (col - tile.cols.begin)};
       }
       const WeightStrip strip{
           .first = operands.weight + (j * shape.width) + col,
@@ -149,7 +163,7 @@ void project(const ProjectionOperands& operands, Tile tile, ProjectionBuffer* bu
           .mixes = shape.mixes,
           .width = width,
           .bytes_to_next = (((next_j - j) * shape.width) + next_col - col) * bytes_of<float>};
-      multiply_block(*buffer, tokens, strip, x_ahead, bytes_of<T>);
+      multiply_block(*buffer, tokens, strip, ahead, bytes_of<T>);
     }
   }
 
