@@ -1,10 +1,7 @@
 """Two gloo processes run every scenario once, and the tests compare what each of them saw."""
 
-import datetime
 import math
-import os
 import pickle
-import subprocess
 import sys
 from pathlib import Path
 
@@ -14,6 +11,7 @@ from torch import distributed, nn
 
 import tilewright as tw
 from tilewright.torch import GradScaler, clip_grad_norm_
+from two_ranks import join_two_ranks, run_two_ranks
 
 SCALE = 8.0
 SHAPES = {"sharded": (5, 3), "empty shard": (1, 4), "replica": (3,), "partial": (2,), "plain": (2,)}
@@ -100,9 +98,7 @@ def placed_step(mesh, spoiled):
 def run_rank(rank, folder):
     from torch.distributed.device_mesh import init_device_mesh
 
-    store = distributed.FileStore(str(folder / "store"), 2)
-    timeout = datetime.timedelta(seconds=120)
-    distributed.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timeout)
+    join_two_ranks(rank, folder)
     meshes = {axes: init_device_mesh("cpu", (1, 2)[-axes:]) for axes in (1, 2)}
     seen = {}
     for wrapper in ("ddp", "fsdp", "fsdp fused"):
@@ -120,17 +116,7 @@ def run_rank(rank, folder):
 def agreed(tmp_path_factory):
     """Returns what the ranks saw in a scenario, after checking that it is the same to the bit."""
     folder = tmp_path_factory.mktemp("ranks")
-    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    ranks = [
-        subprocess.Popen([sys.executable, __file__, rank, folder], env=os.environ | loopback)
-        for rank in "01"
-    ]
-    try:
-        assert [rank.wait(300) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    first, second = (pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in "01")
+    first, second = run_two_ranks(__file__, folder)
 
     def scenario(*key):
         assert first[key]["culprits"] == second[key]["culprits"]

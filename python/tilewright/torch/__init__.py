@@ -6,5 +6,12 @@ from tilewright.torch import _mx as _mx
 from tilewright.torch import _scatter as _scatter
 from tilewright.torch import _softmax as _softmax
 from tilewright.torch._loss_scaling import GradScaler, clip_grad_norm_
+from tilewright.torch._models.linear import MXLinear
+from tilewright.torch._models.quantize import quantize_
 
-__all__ = ["GradScaler", "clip_grad_norm_"]
+__all__ = [
+    "GradScaler",
+    "MXLinear",
+    "clip_grad_norm_",
+    "quantize_",
+]

@@ -1,0 +1,84 @@
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import distributed, nn
+
+from tilewright._checkpoint.layouts import BLOCK
+from tilewright._mx import MXTensor, mx_matmul
+from tilewright._types import Tensor
+from tilewright.torch._models.packed import (
+    PackedLayer,
+    as_bytes,
+    checked_bias,
+    require_mxfp4,
+    result_dtype,
+    unchecked,
+)
+from tilewright.torch._models.ranks import Share, joined, spread
+
+
+class _Weight(MXTensor[torch.Tensor]):
+    """Models and adapter libraries ask a layer's weight where and how to hold their own tensors."""
+
+    def __init__(self, layer: "MXLinear") -> None:
+        self._parts = (layer.weight_packed, layer.weight_scale, "e2m1", layer.in_features)
+        self.device, self.dtype = layer.weight_packed.device, layer._dtype
+
+
+class MXLinear(PackedLayer, nn.Linear):
+    """An `nn.Linear` with a frozen MXFP4 weight. The result has the dtype of x, or autocast's.
+
+    Args:
+        weight: An "e2m1" MXTensor, [N, K]. Its bytes are shared if they are dense and writable.
+        bias: [N].
+        group: Ranks that each keep a run of the N rows. They must all pass the same x, and all
+            get the whole result.
+    """
+
+    weight_packed: torch.Tensor
+    weight_scale: torch.Tensor
+
+    def __init__(
+        self,
+        weight: MXTensor[Any],
+        bias: Tensor | None = None,
+        *,
+        group: "distributed.ProcessGroup | None" = None,
+    ) -> None:
+        nn.Module.__init__(self)  # nn.Linear's would allocate a dense weight
+        require_mxfp4("MXLinear: weight", weight, "N, K")
+        self.out_features, self.in_features = weight.shape
+        self._share = share = Share(self.out_features, group)
+        blocks = math.ceil(weight.k / BLOCK)
+        self.register_buffer("weight_packed", as_bytes(share.of(weight.data)))
+        self.register_buffer("weight_scale", as_bytes(share.of(weight.scale[:, :blocks])))
+        own = share.of(checked_bias("MXLinear", "bias", bias, weight))
+        if own is not None and not isinstance(own, nn.Parameter):  # else an optimizer may hold it
+            own = nn.Parameter(own, own.requires_grad)
+        self.register_parameter("bias", own)
+        self._dtype: torch.dtype = torch.get_default_dtype() if own is None else own.dtype
+
+    @property
+    def weight(self) -> MXTensor[torch.Tensor]:  # type: ignore[override]
+        """[N, K], or this rank's rows, with the `device` and `dtype` of a dense layer's weight."""
+        return _Weight(self)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        buffers, bias = self._buffers, self._parameters["bias"]  # Module.__getattr__ is slow
+        weight = unchecked(buffers["weight_packed"], buffers["weight_scale"], self.in_features)
+        share, dtype = self._share, result_dtype(x)
+        if share.group is None:
+            return mx_matmul(x, weight, bias=bias, out_dtype=dtype)
+        own = mx_matmul(spread(x, share), weight, bias=bias, out_dtype=dtype)
+        whole: torch.Tensor = joined(own, share)
+        return whole
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + self._share.describe()
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        """`to`, `half` and their like come through here."""
+        self._dtype = fn(self.weight_scale.new_empty(0, dtype=self._dtype)).dtype
+        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]

@@ -1,0 +1,111 @@
+"""Replaces the layers of a model in memory."""
+
+from collections import Counter
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import Any, Literal
+
+from torch import distributed, nn
+
+from tilewright._adapter import dtype_name
+from tilewright._checkpoint.layouts import BLOCK
+from tilewright._mx import mx_quantize
+from tilewright.torch._models.dense import (
+    linear_weight,
+)
+from tilewright.torch._models.linear import MXLinear
+from tilewright.torch._models.packed import FLOATS
+
+_HEADS = {"lm_head", "head", "classifier", "score", "embed_out"}
+_ROUTERS = {"gate", "router", "shared_expert_gate"}
+
+# These multiply with their children's weights themselves.
+_READ_WEIGHTS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
+
+
+def _weights(module: nn.Module) -> list[Any]:
+    """As [..., N, K]. There are none in a module that we cannot replace."""
+    if (weight := linear_weight(module)) is not None:
+        return [weight]
+    return []
+
+
+def _skipped(model: nn.Module, skip: Iterable[str]) -> set[nn.Module]:
+    skipped: set[nn.Module] = set()
+    for pattern in [skip] if isinstance(skip, str) else skip:
+        named = [m for name, m in model.named_modules() if fnmatchcase(f".{name}", f"*.{pattern}")]
+        if not named:
+            raise ValueError(f"quantize_: skip must name modules of the model, got {pattern!r}")
+        skipped.update(*(module.modules() for module in named))
+    return skipped
+
+
+def _head(model: Any) -> set[Any]:
+    """In transformers, it is whatever a task adds to the base model."""
+    body = getattr(model, "base_model", model)
+    output = getattr(model, "get_output_embeddings", lambda: None)()
+    return set(model.modules()) - set(body.modules()) | {output}
+
+
+def _chosen(model: nn.Module, skip: Iterable[str]) -> list[str]:
+    kept = _skipped(model, skip) | _head(model)
+    uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
+    chosen = []
+    for name, module in model.named_modules():
+        parts = name.split(".")
+        if isinstance(module, _READ_WEIGHTS):
+            kept.update(module.modules())
+        if module in kept or _HEADS.intersection(parts) or _ROUTERS.intersection(parts):
+            continue
+        is_tied = any(uses[id(weight)] > 1 for weight in module.parameters(recurse=False))
+        has_hooks = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+        weights = [] if is_tied or has_hooks else _weights(module)
+        if weights and all(weight.shape[-1] % BLOCK == 0 for weight in weights):
+            chosen.append(name)
+    return chosen
+
+
+def quantize_(
+    model: nn.Module,
+    *,
+    skip: Iterable[str] = (),
+    scale_rounding: Literal["floor", "ceil", "rceil", "even"] = "floor",
+    group: "distributed.ProcessGroup | None" = None,
+) -> list[str]:
+    """Replaces a model's linear layers with MXLinear, in place.
+
+    Embeddings, norms, routers, tied weights and the head stay as they are. So does a layer that
+    has forward hooks or a `forward` of its own, or whose K is no multiple of 32.
+
+    Args:
+        model: Any module, on any device.
+        skip: More modules to leave, with all that they hold. Each is a glob for the last parts
+            of a name, such as "self_attn" or "layers.0.*_proj".
+        scale_rounding: As for `mx_quantize`.
+        group: Ranks that each have this same model, and keep a share of each new layer.
+
+    Returns:
+        The names of the modules that were replaced.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"quantize_: model must be an nn.Module, got {type(model).__name__}")
+    names = _chosen(model, skip)
+    if "" in names:
+        raise ValueError("quantize_: a lone layer cannot be replaced in place; see MXLinear")
+    for name in names:  # before anything changes
+        for weight in _weights(model.get_submodule(name)):
+            if weight.dtype not in FLOATS:
+                raise TypeError(
+                    f"quantize_: {name} must have float32, float16 or bfloat16 weights, "
+                    f"got {dtype_name(weight.dtype)}"
+                )
+    for name in names:
+        dense: Any = model.get_submodule(name)
+        weights: Any = [
+            mx_quantize(weight.detach(), "e2m1", scale_rounding=scale_rounding)
+            for weight in _weights(dense)
+        ]
+        layer = MXLinear(weights[0], dense.bias, group=group)
+        layer._dtype = dense.weight.dtype
+        model.set_submodule(name, layer.train(dense.training))
+    return names

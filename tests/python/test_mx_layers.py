@@ -1,0 +1,165 @@
+"""MXLinear and quantize_ on plain PyTorch modules."""
+
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import tilewright as tw
+from backends import GPUS
+from small_models import assert_near, packed
+from tilewright.torch import MXLinear, quantize_
+
+
+def mx_and_values(*shape):
+    data, scale, values = packed(torch.randn(shape) / 4)
+    return tw.MXTensor(data, scale, "e2m1", k=shape[-1]), values.double()
+
+
+def linear_problem(group=None, rows=7):
+    """A layer, its inputs, and the same function in float64."""
+    torch.manual_seed(0)
+    (weight, values), bias = mx_and_values(rows, 45), nn.Parameter(torch.randn(rows))
+    x = torch.randn(2, 3, 45, requires_grad=True)
+    return MXLinear(weight, bias, group=group), (x,), lambda x: x.double() @ values.T + bias
+
+
+def with_gradients(function, inputs):
+    out = function(*inputs).float()
+    slope = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(out.device)
+    leaves = [tensor for tensor in inputs if tensor.requires_grad]
+    return [tensor.detach().cpu() for tensor in (out, *torch.autograd.grad(out, leaves, slope))]
+
+
+def assert_all_near(got, want, error=1e-5):
+    for pair in zip(got, want, strict=True):
+        assert_near(*pair, error)
+
+
+@pytest.fixture
+def problem():
+    return linear_problem()
+
+
+@pytest.mark.parametrize("place", ["cpu", "cuda"] if GPUS else ["cpu"])
+def test_values_and_gradients(problem, place):
+    layer, inputs, formula = problem
+    got = with_gradients(layer.to(place), [tensor.to(place) for tensor in inputs])
+    layer.cpu()
+    assert_all_near(got, with_gradients(formula, inputs))
+
+
+def test_biases_train():
+    layer, (x,), _ = linear_problem()
+    layer(x).sum().backward()
+    assert layer.bias.grad.tolist() == [6] * 7
+
+
+def test_the_weight_answers_as_a_dense_one_would():
+    """Many models cast to `weight.dtype`, and PEFT puts its adapters on `weight.device`."""
+    model = nn.Sequential(nn.Linear(32, 4, bias=False, dtype=torch.bfloat16))
+    values = packed(model[0].weight.float())[2]
+    quantize_(model)
+    assert isinstance(model[0], nn.Linear)
+    assert torch.equal(tw.mx_dequantize(model[0].weight), values)
+    assert (model[0].weight.shape, model[0].weight.dtype) == ((4, 32), torch.bfloat16)
+    weight = model.half().to("meta")[0].weight
+    assert (weight.dtype, weight.device.type) == (torch.float16, "meta")
+
+
+def test_it_compiles(problem):
+    torch.compiler.reset()
+    layer, inputs, _ = problem
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+    assert_all_near(with_gradients(compiled, inputs), with_gradients(layer, inputs), 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_narrower_dtype_leaves_the_bytes(problem, dtype):
+    layer, (x, *rest), formula = problem
+    want = formula(x, *rest).float()
+    before = {key: t.clone() for key, t in layer.named_buffers() if "bias" not in key}
+    with torch.autocast("cpu", dtype):
+        lowered = layer(x, *rest)
+    converted = layer.to(dtype)(x.to(dtype), *rest)
+    torch.testing.assert_close(
+        {key: layer.get_buffer(key) for key in before}, before, rtol=0, atol=0
+    )
+    for got in (lowered, converted):
+        assert got.dtype == dtype
+        assert_near(got.float(), want, 4 * torch.finfo(dtype).eps)
+
+
+def test_state_dict_keys_are_those_of_the_checkpoints():
+    def stored(layer):
+        return {key: (list(t.shape), t.dtype) for key, t in layer.state_dict().items()}
+
+    assert stored(linear_problem()[0]) == {
+        "weight_packed": ([7, 23], torch.uint8),
+        "weight_scale": ([7, 2], torch.uint8),
+        "bias": ([7], torch.float32),
+    }
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_loading_takes_the_bits_of_any_byte_dtype(problem, assign):
+    layer, inputs, _ = problem
+    state = layer.state_dict()
+    scale = next(key for key in state if "scale" in key)
+    empty = pickle.loads(pickle.dumps(layer)).to("meta")
+    empty = empty if assign else empty.to_empty(device="cpu")
+    with pytest.raises(TypeError, match=f"{scale} must hold bytes, got float16"):
+        empty.load_state_dict(state | {scale: state[scale].half()}, assign=assign)
+    empty.load_state_dict(state | {scale: state[scale].view(torch.float8_e8m0fnu)}, assign=assign)
+    assert torch.equal(empty.float()(*inputs), layer(*inputs))
+
+
+def test_numpy_weights_are_shared_unless_they_are_read_only():
+    weight = tw.mx_quantize(np.full((3, 32), 1.5, np.float32), "e2m1")
+    assert MXLinear(weight).weight_packed.data_ptr() == weight.data.ctypes.data
+    spare = np.broadcast_to(np.array([weight.scale[0, 0], 255], np.uint8), (3, 2))
+    layer = MXLinear(tw.MXTensor(weight.data, spare, "e2m1"), np.arange(3, dtype=np.float32))
+    assert layer.weight_scale.shape == (3, 1)
+    assert layer(torch.ones(32)).tolist() == [48, 49, 50]
+
+
+def test_bad_weights_are_refused():
+    def mx(*shape, format="e2m1"):
+        return tw.mx_quantize(torch.ones(shape), format)
+
+    for call, message in [
+        (lambda: MXLinear(torch.ones(2, 32)), "weight must be an MXTensor"),
+        (lambda: MXLinear(mx(2, 32, format="e4m3")), "must have format e2m1"),
+        (lambda: MXLinear(mx(2, 2, 32)), r"must have shape \[N, K\]"),
+        (lambda: MXLinear(mx(2, 32), torch.ones(3)), r"bias must have shape \[2\]"),
+        (lambda: MXLinear(mx(2, 32), group=2), "group must be a ProcessGroup"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            call()
+
+
+def test_quantize_leaves_what_it_must():
+    class Doubled(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    names = ["plain", "gate_proj", "gate", "router", "lm_head", "tied", "hooked", "asked"]
+    model = nn.ModuleDict({name: nn.Linear(32, 4) for name in names})
+    model.update({"embed": nn.Embedding(4, 32), "odd": nn.Linear(33, 4), "own": Doubled(32, 4)})
+    model["encoder"] = nn.TransformerEncoderLayer(32, 2, 32)
+    model.tied.weight = model.embed.weight
+    model.hooked.register_forward_hook(lambda *_: None)
+    with pytest.raises(ValueError, match="skip must name modules of the model, got 'sked'"):
+        quantize_(model, skip=["sked"])
+    with pytest.raises(ValueError, match="lone layer"):
+        quantize_(model.plain)
+    model.asked.double()
+    with pytest.raises(TypeError, match=r"asked must have .* weights, got float64"):
+        quantize_(model)
+    bias, weight = model.plain.bias, model.plain.weight.detach()
+    assert quantize_(model, skip=["ask*"], scale_rounding="ceil") == ["plain", "gate_proj"]
+    assert model.plain.bias is bias
+    scale = tw.mx_quantize(weight, "e2m1", scale_rounding="ceil").scale
+    assert torch.equal(model.plain.weight_scale, scale)
