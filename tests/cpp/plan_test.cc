@@ -4,7 +4,7 @@
 #include "ops/finite/plan.h"
 #include "ops/mhc/plan.h"
 #include "ops/mhc/pre_plan.h"
-#include "ops/mx/plan.h"
+#include "ops/mx/grouped_plan.h"
 #include "ops/scatter/plan.h"
 #include "ops/softmax/plan.h"
 #include "support/harness.h"
@@ -236,6 +236,67 @@ TEST(Plan, Matmul) {
       EXPECT_LE(tile.rows.size() * (tile.cols.size() + plan.depth) * 4, plan.tile_bytes);
     }
     coverage.expect_exactly(shape.m, shape.n);
+  });
+}
+
+/// Balance must hold whether a unit's cost lies in its weights or in its rows.
+template <class BandPlan>
+void expect_sound(const mx::WavePlan<BandPlan>& plan, const mx::Wave& wave, int64_t cols,
+                  const Hardware& hardware) {
+  EXPECT_EQ(plan.workers,
+            std::min(hardware.workers, std::ssize(wave.bands) * ceil_div(cols, plan.unit_cols)));
+  Coverage coverage;
+  std::vector<int64_t> units;
+  std::vector<int64_t> unit_rows;
+  for (int64_t worker = 0; worker < plan.workers; ++worker) {
+    plan.for_each_tile(worker, [&](std::size_t band, Tile tile) {
+      EXPECT_LE(tile.rows.size(), plan.bands[band].tile_rows);
+      EXPECT_LE(tile.cols.size(), plan.bands[band].tile_cols);
+      const int64_t first = wave.bands[band].rows.begin;
+      coverage.add({{first + tile.rows.begin, first + tile.rows.end}, tile.cols});
+    });
+    units.push_back(0);
+    unit_rows.push_back(0);
+    for (int64_t band = 0; const mx::Band& each : wave.bands) {
+      const int64_t taken = ceil_div(plan.share(worker, band++).size(), plan.unit_cols);
+      units.back() += taken;
+      unit_rows.back() += taken * each.rows.size();
+    }
+  }
+  coverage.expect_exactly(wave.rows.size(), cols);
+  if (plan.workers == 0) return;
+  EXPECT_LE(std::ranges::max(units) - std::ranges::min(units), 1);
+  EXPECT_LE(std::ranges::max(unit_rows) - std::ranges::min(unit_rows), wave.bands[0].rows.size());
+}
+
+TEST(Plan, GroupedMatmul) {
+  for_each_hardware([](Random& random, Hardware hardware) {
+    hardware.fast_memory = std::max<int64_t>(hardware.fast_memory, 64 << 10);
+    std::vector<int64_t> offsets{random.between(0, 3)};
+    for (int64_t groups = random.size(12); groups > 0; --groups) {
+      offsets.push_back(offsets.back() + (random.one_in(3) ? 0 : random.size(12)) +
+                        (random.one_in(100) ? random.between(100, 1200) : 0));
+    }
+    const int64_t n = random.size(400);
+    const int64_t k = random.size(400);
+    int64_t next = offsets[0];
+    for (const mx::Wave& wave : mx::make_waves(offsets)) {
+      EXPECT_EQ(wave.rows.begin, std::exchange(next, wave.rows.end));
+      EXPECT_LE(wave.rows.size(), mx::Wave::max_rows);
+      for (const auto& [group, rows] : wave.bands) {
+        EXPECT_GT(rows.size(), 0);  // an idle group has no band
+        EXPECT_GE(wave.rows.begin + rows.begin, offsets[static_cast<std::size_t>(group)]);
+        EXPECT_LE(wave.rows.begin + rows.end, offsets[static_cast<std::size_t>(group) + 1]);
+      }
+      const auto forward = mx::make_grouped_plan(wave, n, k, hardware);
+      expect_sound(forward, wave, n, hardware);
+      for (const auto& band : forward.bands) EXPECT_LE(band.tile_bytes, hardware.fast_memory);
+      const auto backward = mx::make_grouped_backward_plan(wave, n, k, hardware);
+      expect_sound(backward, wave, k, hardware);
+      for (const auto& band : backward.bands)
+        EXPECT_LE(4 * band.tile_floats(), hardware.fast_memory);
+    }
+    EXPECT_EQ(next, offsets.back());
   });
 }
 

@@ -1,5 +1,5 @@
 #include "core/build.h"
-#include "ops/mx/backward.h"
+#include "ops/mx/arguments.h"
 
 namespace tilewright {
 namespace mx {
@@ -29,19 +29,12 @@ void mx_matmul_backward(const TensorView& grad, const MXTensor& b, const MatmulG
                         const Context& context) {
   Checks check(mx::backward_name);
   const mx::GradientShapes shapes = mx::check_inputs(check, grad, b);
-  const auto if_not_empty = [&](const char* name, const std::optional<MutableTensorView>& view,
-                                const Dims& shape) -> std::optional<MutableTensorView> {
-    if (!view) return std::nullopt;
-    const TensorView written = *view;
-    check.tensor({name, written}, floats);
-    check.shape({name, written}, shape);
-    check.writable({name, written}, {{"grad", grad}, {"b.data", b.data}, {"b.scale", b.scale}});
-    return element_count(written) > 0 ? view : std::nullopt;
-  };
-  const MatmulGradients wanted{if_not_empty("out.a", out.a, shapes.a),
-                               if_not_empty("out.bias", out.bias, shapes.bias)};
-  if (wanted.a && wanted.bias) check.separate({"out.bias", *wanted.bias}, {"out.a", *wanted.a});
-  if (!wanted.a && !wanted.bias) return;
+  MatmulGradients wanted = out;
+  if (!mx::check_gradients(check, {"out.a", wanted.a, shapes.a},
+                           {"out.bias", wanted.bias, shapes.bias},
+                           {{{"grad", grad}, {"b.data", b.data}, {"b.scale", b.scale}}})) {
+    return;
+  }
 
   const int last = grad.rank() - 1;
   const mx::Shape shape{product(slice(grad.shape, 0, last)), grad.shape[last], shapes.a[last]};

@@ -40,14 +40,16 @@ RowPlan make_conversion_plan(const char* op, int64_t rows, int64_t k, DType dtyp
                           hardware);
 }
 
+int64_t band_height(int64_t rows) {
+  return round_up(ceil_div(rows, ceil_div(rows, 128)), MatmulPlan::row_granule);
+}
+
 MatmulPlan make_matmul_plan(const Shape& shape, const Hardware& hardware) {
   const bool few_rows = shape.m <= MatmulPlan::max_few_rows;
-  const int64_t bands = ceil_div(shape.m, 128);
   MatmulPlan plan{
       .path = few_rows ? Path::few_rows : Path::blocked,
       .shape = shape,
-      .tile_rows = few_rows ? std::max<int64_t>(shape.m, 1)
-                            : round_up(ceil_div(shape.m, bands), MatmulPlan::row_granule),
+      .tile_rows = few_rows ? std::max<int64_t>(shape.m, 1) : band_height(shape.m),
       .tile_cols = std::min<int64_t>(
           few_rows ? 1536 : 192, round_up(std::max<int64_t>(shape.n, 1), MatmulPlan::col_granule)),
       .depth = std::clamp(round_up(shape.k, block_size), block_size,

@@ -34,10 +34,16 @@ struct MatmulPlan {
   int64_t tile_bytes = 0;
   Split split;
 
+  /// Results are read across this stride, so it avoids the powers of two that share cache sets.
+  int64_t sums_stride() const { return tile_rows + (path == Path::blocked ? 16 : 0); }
+
   Tile tile(int64_t unit) const;
 
   PlanSummary summary() const;
 };
+
+/// Cuts `rows`, at least one, into even bands of whole granules that are no taller than a tile.
+int64_t band_height(int64_t rows);
 
 MatmulPlan make_matmul_plan(const Shape& shape, const Hardware& hardware);
 

@@ -2,44 +2,11 @@
 
 #include <bit>
 
-#include "ops/mx/cpu/convert.h"
-
 namespace tilewright::mx {
 namespace {
 
 // A panel this deep stays in the L1 cache while its tokens are written one after another.
 constexpr int64_t piece = 256;
-
-/// Reads either kind of activations as float32.
-class Reader {
- public:
-  Reader(cpu::Call& call, const Activations& a)
-      : widen_(call.kernels<MatmulKernels>().widen),
-        dequantize_(call.kernels<DequantizeKernels>().dequantize) {
-    if (const auto* plain = std::get_if<TensorView>(&a)) {
-      dtype_ = plain->dtype;
-      plain_ = Rows(call.input(*plain, 1), plain->rank() - 1);
-    } else {
-      packed_ = packed_rows(call, std::get<MXTensor>(a));
-    }
-  }
-
-  void read(int64_t token, Range cols, float* out) const {
-    if (packed_) {
-      dequantize_({DType::float32, out, cols.size()}, packed_->at(token, cols.begin));
-    } else {
-      widen_({dtype_, plain_.at<std::byte>(token) + (cols.begin * size_of(dtype_)), cols.size()},
-             out);
-    }
-  }
-
- private:
-  decltype(MatmulKernels::widen) widen_;
-  decltype(DequantizeKernels::dequantize) dequantize_;
-  DType dtype_ = DType::float32;
-  Rows plain_;
-  std::optional<PackedRows> packed_;
-};
 
 void shuffle_block(const float* block, const Multiplier& multiplier, Word* words, int64_t stride) {
   const auto bits = [&](std::size_t slot) {
@@ -56,38 +23,54 @@ void shuffle_block(const float* block, const Multiplier& multiplier, Word* words
   }
 }
 
+void pack_piece(const RowReader& a, const Multiplier& multiplier, const PackedActivations& to,
+                int64_t panel, Range cols) {
+  const int64_t block_stride = to.block_words * to.panel_tokens;
+  Word* first = to.at(panel * to.panel_tokens, cols.begin);
+  alignas(Scratch::alignment) std::array<float, piece> values{};
+  for (int64_t lane = 0; lane < to.panel_tokens; ++lane) {
+    const int64_t row = to.rows.begin + (panel * to.panel_tokens) + lane;
+    if (row < to.rows.end) a.read(row, cols, values.data());
+    if (row == to.rows.end) values = {};
+    for (int64_t block = 0; block < block_count(cols.size()); ++block) {
+      shuffle_block(values.data() + (block * block_size), multiplier,
+                    first + (block * block_stride) + lane, to.panel_tokens);
+    }
+  }
+}
+
 }  // namespace
 
-PackedActivations pack_activations(cpu::Call& call, const Activations& a, const Shape& shape,
-                                   const Multiplier& multiplier, int64_t panel_tokens) {
-  const Reader reader(call, a);
-  const int64_t panels = ceil_div(shape.m, panel_tokens);
-  const int64_t block_stride = multiplier.block_words * panel_tokens;
-  const int64_t panel_stride = block_count(shape.k) * block_stride;
-  Word* words = call.scratch().take<Word>(panel_stride, panels);
+PackedActivations packed_layout(const MatmulPlan& plan, const MatmulKernels& kernels,
+                                const Multiplier& multiplier, Range rows) {
+  const int64_t panel_tokens = plan.path == MatmulPlan::Path::blocked ? kernels.panel_tokens : 1;
+  return {.rows = rows,
+          .panel_tokens = panel_tokens,
+          .panel_stride = block_count(plan.shape.k) * multiplier.block_words * panel_tokens,
+          .block_words = multiplier.block_words};
+}
 
-  const int64_t pieces = ceil_div(shape.k, piece);
-  const Split split(panels * pieces,
-                    call.hardware(4 * panels * panel_stride * bytes_of<Word>).workers);
-  cpu::parallel_for(split.workers, [&](int64_t worker) {
-    const Range share = split.share(worker);
-    for (int64_t unit = share.begin; unit < share.end; ++unit) {
-      const int64_t panel = unit / pieces;
-      const Range cols = nth_part(unit % pieces, piece, shape.k);
-      Word* first = words + (panel * panel_stride) + (cols.begin / block_size * block_stride);
-      alignas(Scratch::alignment) std::array<float, piece> values{};
-      for (int64_t lane = 0; lane < panel_tokens; ++lane) {
-        const int64_t token = (panel * panel_tokens) + lane;
-        if (token < shape.m) reader.read(token, cols, values.data());
-        if (token == shape.m) values = {};
-        for (int64_t block = 0; block < block_count(cols.size()); ++block) {
-          shuffle_block(values.data() + (block * block_size), multiplier,
-                        first + (block * block_stride) + lane, panel_tokens);
-        }
+void pack_activations(const cpu::Call& call, const RowReader& a, int64_t k,
+                      const Multiplier& multiplier, std::span<const PackedActivations> parts) {
+  const int64_t pieces = ceil_div(k, piece);
+  int64_t units = 0;
+  int64_t words = 0;
+  for (const PackedActivations& part : parts) {
+    units += part.panels() * pieces;
+    words += part.panels() * part.panel_stride;
+  }
+  const int64_t workers = std::min(units, call.hardware(4 * words * bytes_of<Word>).workers);
+  cpu::parallel_for(workers, [&](int64_t worker) {
+    int64_t turn = worker;
+    for (const PackedActivations& part : parts) {
+      const Split split(part.panels() * pieces, workers);
+      const Range share = turn < split.workers ? split.share(turn) : Range{};
+      for (int64_t unit = share.begin; unit < share.end; ++unit) {
+        pack_piece(a, multiplier, part, unit / pieces, nth_part(unit % pieces, piece, k));
       }
+      turn = (turn + split.units) % workers;
     }
   });
-  return {words, panel_tokens, panel_stride, multiplier.block_words};
 }
 
 }  // namespace tilewright::mx

@@ -1,27 +1,35 @@
 // The activations of mx_matmul, converted once into the form that its kernels multiply.
 #pragma once
 
-#include "cpu/call.h"
-#include "ops/mx/cpu/matmul_kernels.h"
-#include "ops/mx/mx.h"
+#include <span>
+
+#include "ops/mx/cpu/float_rows.h"
+#include "ops/mx/plan.h"
 
 namespace tilewright::mx {
 
-/// [panel][word][token], with K padded by zeros to whole blocks and M to whole panels.
+/// [panel][word][token], with K padded by zeros to whole blocks and the rows to whole panels.
 struct PackedActivations {
-  const Word* words;
+  Word* words = nullptr;
+  Range rows;  ///< Of the source. Tokens count from the first.
   int64_t panel_tokens;
   int64_t panel_stride;
   int64_t block_words;
 
+  int64_t panels() const { return ceil_div(rows.size(), panel_tokens); }
+
   /// `token` starts a panel and `k` a block.
-  const Word* at(int64_t token, int64_t k) const {
+  Word* at(int64_t token, int64_t k) const {
     return words + (token / panel_tokens * panel_stride) +
            (k / block_size * block_words * panel_tokens);
   }
 };
 
-PackedActivations pack_activations(cpu::Call& call, const Activations& a, const Shape& shape,
-                                   const Multiplier& multiplier, int64_t panel_tokens);
+/// What the path of `plan` multiplies, still without its memory.
+PackedActivations packed_layout(const MatmulPlan& plan, const MatmulKernels& kernels,
+                                const Multiplier& multiplier, Range rows);
+
+void pack_activations(const cpu::Call& call, const RowReader& a, int64_t k,
+                      const Multiplier& multiplier, std::span<const PackedActivations> parts);
 
 }  // namespace tilewright::mx

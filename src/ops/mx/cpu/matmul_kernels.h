@@ -22,6 +22,7 @@ using Word = std::uint32_t;
 /// The products for one format of weights and one kind of word. Decoding is cheapest if it may
 /// shuffle a block, so the activations are packed in the same order beforehand.
 struct Multiplier {
+  MXFormat format;
   int64_t block_words;
   std::array<std::uint8_t, block_size> order;  ///< Which element of a block each slot holds.
 

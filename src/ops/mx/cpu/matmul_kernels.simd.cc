@@ -10,7 +10,8 @@ using namespace simd;
 
 template <class Engine>
 constexpr Multiplier multiplier_with = [] {
-  Multiplier result{.block_words = Engine::block_vectors * lanes,
+  Multiplier result{.format = Engine::format,
+                    .block_words = Engine::block_vectors * lanes,
                     .order = {},
                     .few_rows = multiply_few_rows<Engine>,
                     .blocked = multiply_blocked<Engine>};

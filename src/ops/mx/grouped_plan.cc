@@ -1,0 +1,78 @@
+#include "ops/mx/grouped_plan.h"
+
+#include "ops/mx/grouped.h"
+
+namespace tilewright::mx {
+namespace {
+
+/// Narrow units balance better, and wide ones read the rows of a band less often.
+template <class PlanBand>
+auto deal_out(const Wave& wave, int64_t cols, int64_t granule, const Hardware& hardware,
+              PlanBand plan_band) {
+  constexpr int64_t units_per_worker = 64;
+  constexpr int64_t max_granules = 8;
+  hardware.require(grouped_name, 0);
+  const int64_t tall_bands = wave.rows.size() / wave.bands.front().rows.size();
+  const int64_t granules = cols / granule * tall_bands / (units_per_worker * hardware.workers);
+
+  WavePlan<decltype(plan_band(0, hardware))> plan;
+  plan.cols = cols;
+  plan.unit_cols = granule * std::clamp<int64_t>(granules, 1, max_granules);
+  plan.workers =
+      std::min(hardware.workers, ceil_div(cols, plan.unit_cols) * std::ssize(wave.bands));
+  plan.bands.reserve(wave.bands.size());
+  for (const Band& band : wave.bands) {
+    plan.bands.push_back(plan_band(band.rows.size(), {1, hardware.fast_memory}));
+  }
+  return plan;
+}
+
+}  // namespace
+
+std::vector<Wave> make_waves(std::span<const int64_t> offsets) {
+  std::vector<Wave> waves;
+  for (std::size_t group = 0; group + 1 < offsets.size(); ++group) {
+    const int64_t end = offsets[group + 1];
+    for (int64_t row = offsets[group]; row < end;) {
+      const int64_t height = std::min(band_height(end - row), end - row);
+      if (waves.empty() || waves.back().rows.size() + height > Wave::max_rows) {
+        waves.push_back({{row, row}, {}});
+      }
+      Wave& wave = waves.back();
+      wave.bands.push_back(
+          {static_cast<int64_t>(group), {wave.rows.size(), wave.rows.size() + height}});
+      wave.rows.end = row += height;
+    }
+  }
+  for (Wave& wave : waves) {
+    std::ranges::sort(wave.bands, {}, [](const Band& band) {
+      return std::pair(-band.rows.size(), band.rows.begin);
+    });
+  }
+  return waves;
+}
+
+WavePlan<MatmulPlan> make_grouped_plan(const Wave& wave, int64_t n, int64_t k,
+                                       const Hardware& hardware) {
+  // An expert's gate and up share the columns, and each wants whole granules.
+  return deal_out(
+      wave, n, 2 * MatmulPlan::col_granule, hardware,
+      [&](int64_t rows, const Hardware& one) { return make_matmul_plan({rows, n, k}, one); });
+}
+
+WavePlan<BackwardPlan> make_grouped_backward_plan(const Wave& wave, int64_t n, int64_t k,
+                                                  const Hardware& hardware) {
+  return deal_out(wave, k, block_size, hardware, [&](int64_t rows, const Hardware& one) {
+    return make_backward_plan({rows, n, k}, one);
+  });
+}
+
+int64_t equivalent_bytes(const Wave& wave, int64_t n, int64_t k) {
+  int64_t bytes = 0;
+  for (const Band& band : wave.bands) {
+    bytes = std::min(bytes + equivalent_bytes({band.rows.size(), n, k}), max_elements);
+  }
+  return bytes;
+}
+
+}  // namespace tilewright::mx
