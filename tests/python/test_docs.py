@@ -20,6 +20,7 @@ def blocks(page, language):
         "README.md",
         "docs/operators.md",
         "docs/scatter.md",
+        "docs/checkpoints.md",
         "docs/loss-scaling.md",
         "docs/pytorch.md",
     ],

@@ -74,8 +74,8 @@ class _Reader(gguf.GGUFReader):
     def _build_tensors(self, start_offs: int, fields: list[gguf.ReaderField]) -> None:
         """Checks them all, and builds those in MXFP4."""
         self._in_header = False
-        wanted = []
-        for field in fields:
+        wanted, end = [], 0
+        for field in sorted(fields, key=lambda field: int(field.parts[-1][0])):
             *_, dims, (kind,), (offset,) = field.parts
             if fault := past_limits(field.name, dims):
                 raise ValueError(fault)
@@ -86,15 +86,15 @@ class _Reader(gguf.GGUFReader):
                 wanted.append(field)
             # A type that is newer than the package has no known size.
             block, block_bytes = gguf.GGML_QUANT_SIZES.get(kind, (1, 0))
-            end = int(start_offs) + int(offset) + math.prod(map(int, dims)) // block * block_bytes
+            if (begin := int(start_offs) + int(offset)) < end:
+                raise ValueError(f"{field.name!r} overlaps the tensor before it")
+            end = begin + math.prod(map(int, dims)) // block * block_bytes
             if end > self.data.size:
                 raise ValueError(
                     f"truncated: {field.name!r} ends at byte {end}, "
                     f"but the file has {self.data.size}"
                 )
         super()._build_tensors(start_offs, wanted)
-        if sum(tensor.n_bytes for tensor in self.tensors) > self.data.size:
-            raise ValueError("its tensors overlap")
 
     def number(self, key: str, default: int) -> Any:
         return self.fields[key].contents() if key in self.fields else default

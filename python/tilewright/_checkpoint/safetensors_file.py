@@ -35,6 +35,12 @@ _DTYPES = {
     **{f"{sign}{8 * size}": f"{sign.lower()}{size}" for sign in "IU" for size in (1, 2, 4, 8)},
 }
 
+_OTHER_KINDS = {
+    b"vers": "a Git LFS pointer; run `git lfs pull`",
+    b"PK\3\4": "a zip archive, such as PyTorch saves",
+    b"GGUF": "a GGUF file",
+}
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -100,9 +106,9 @@ def read_header(path: Path) -> list[Entry]:
     with path.open("rb") as file:
         start = file.read(8)
         length = int.from_bytes(start, "little")
-        if start == b"version ":
-            raise ValueError(f"{unreadable}: it is a Git LFS pointer; run `git lfs pull`")
         if length > MAX_HEADER_BYTES:
+            if kind := _OTHER_KINDS.get(start[:4]):
+                raise ValueError(f"{unreadable}: it is {kind}")
             raise ValueError(f"{unreadable}: expected a header of at most {MAX_HEADER_BYTES} bytes")
         if 8 + length > size:
             raise ValueError(f"{unreadable}: truncated in its header, at byte {size}")

@@ -54,7 +54,7 @@ class Selection:
 def _require_unquantised(tensor: MappedTensor) -> None:
     is_weight = re.search(r"(weight|weight_packed|[._]blocks)$", tensor.name)
     is_narrow = is_weight and tensor.dtype not in _WIDE_FLOATS and tensor.array.ndim >= 2
-    if is_narrow or tensor.dtype.startswith(("F4", "F6")):
+    if is_narrow or tensor.dtype.startswith(("F4", "F6_")):
         raise ValueError(f"{tensor.file}: is quantised already: it holds {tensor}")
 
 

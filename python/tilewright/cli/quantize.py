@@ -1,6 +1,7 @@
 import argparse
 import os
 import re
+import sys
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
@@ -129,4 +130,10 @@ def run(args: argparse.Namespace) -> int:
         "copied": [str(file.relative_to(conversion.folder)) for file in conversion.companions],
     }
     (print_json if args.json else _print)(report)
+    if any(layer.transposed for layer in layers):
+        print(
+            "note: load this model with tilewright; "
+            "transformers alone would give its Conv1D layers random weights",
+            file=sys.stderr,
+        )
     return 0
