@@ -121,6 +121,12 @@ def test_headers_past_the_limits(file, change, cause):
         tw.load_mx(file)
 
 
+def test_too_many_axes(file):
+    write(file, {"w": (1,) * 12 + (32,)})
+    with pytest.raises(ValueError, match=r"model\.gguf: .*'w' must have 1 to 12 axes"):
+        tw.load_mx(file)
+
+
 def test_any_damage_loads_or_names_the_file(file):
     """A changed name or size can leave a valid file."""
     write(file)

@@ -29,8 +29,8 @@ PIECE = 1 << 19
 """Elements that are quantised at once."""
 
 # Configs, tokenizers, chat templates, a model's own code, and its licence.
-_COMPANIONS = ("*.json", "*.txt", "*.model", "*.model.v*", "*.spm", "*.codes", "*.tiktoken")
-_COMPANIONS += ("*.jinja", "*.py", "*.md", "licen[cs]e*", "notice*")
+_COMPANIONS = ["*.json", "*.txt", "*.model", "*.model.v*", "*.spm", "*.codes", "*.tiktoken"]
+_COMPANIONS += ["*.jinja", "*.py", "*.md", "licen[cs]e*", "notice*"]
 _TEMPLATES = "additional_chat_templates"
 
 
@@ -150,7 +150,8 @@ class Conversion:
         add_bytes: Callable[[int], None],
     ) -> tuple[dict[str, int], list[LayerReport]]:
         """Returns the size of each tensor written, and the errors."""
-        arrays, errors = {}, []
+        arrays: dict[str, Array] = {}
+        errors = []
         for tensor in tensors:
             if layer := self.selection.layers.get(tensor.name):
                 data, scale, error = _quantize(layer, rounding, add_bytes)

@@ -15,6 +15,7 @@ from tilewright._checkpoint.files import (
     file_size,
     past_limits,
 )
+from tilewright._checkpoint.layouts import BLOCK, MAX_MX_AXES
 from tilewright._mx import MXTensor
 from tilewright._types import Array
 
@@ -77,12 +78,14 @@ class _Reader(gguf.GGUFReader):
         wanted, end = [], 0
         for field in sorted(fields, key=lambda field: int(field.parts[-1][0])):
             *_, dims, (kind,), (offset,) = field.parts
-            if fault := past_limits(field.name, dims):
+            if fault := past_limits(field.name, dims.tolist()):
                 raise ValueError(fault)
             if kind == gguf.GGMLQuantizationType.MXFP4:
-                if len(dims) == 0 or dims[0] % 32:
-                    shape = dims[::-1].tolist()
-                    raise ValueError(f"{field.name!r} must have rows of whole blocks, got {shape}")
+                if not 1 <= len(dims) <= MAX_MX_AXES or dims[0] % BLOCK:
+                    raise ValueError(
+                        f"{field.name!r} must have 1 to {MAX_MX_AXES} axes and rows of whole "
+                        f"blocks, got {dims[::-1].tolist()}"
+                    )
                 wanted.append(field)
             # A type that is newer than the package has no known size.
             block, block_bytes = gguf.GGML_QUANT_SIZES.get(kind, (1, 0))
@@ -134,7 +137,7 @@ def _convert(stored: Array) -> MXTensor[Array]:
         two_bytes = np.ascontiguousarray(blocks[piece, 1:]).view("<u2")
         for half, nibbles in enumerate((two_bytes & 0x0F0F, two_bytes >> 4 & 0x0F0F)):
             data[piece, half] = (nibbles | nibbles >> 4).astype(np.uint8)
-    *rows, count = *stored.shape[:-1], stored.shape[-1] // _BLOCK_BYTES
+    rows, count = stored.shape[:-1], stored.shape[-1] // _BLOCK_BYTES
     scale = blocks[:, 0].copy()
     return MXTensor(data.reshape(*rows, 16 * count), scale.reshape(*rows, count), "e2m1")
 

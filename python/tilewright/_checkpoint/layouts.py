@@ -15,6 +15,8 @@ from tilewright._mx import Format, MXTensor
 from tilewright._types import Array
 
 BLOCK = 32
+MAX_MX_AXES = 12
+"""As for every operator."""
 
 _Tensors: TypeAlias = Mapping[str, MappedTensor]
 
@@ -55,8 +57,8 @@ def _scale_shape(rows: Array, format: Format) -> tuple[int, ...]:
 
 
 def _pair(data: MappedTensor, rows: Array, scale: MappedTensor, format: Format) -> MXPair:
-    if not 1 <= rows.ndim <= 12:
-        raise ValueError(f"{data.file}: {data} must have 1 to 12 axes")
+    if not 1 <= rows.ndim <= MAX_MX_AXES:
+        raise ValueError(f"{data.file}: {data} must have 1 to {MAX_MX_AXES} axes")
     shape = _scale_shape(rows, format)
     if scale.dtype not in _SCALES or scale.array.shape != shape:
         raise ValueError(

@@ -29,7 +29,7 @@ FLOATS = {
 }
 """The types that can hold a NaN."""
 
-_DTYPES = {
+_DTYPES: dict[str, Any] = {
     **FLOATS,
     "BOOL": np.bool_,
     **{f"{sign}{8 * size}": f"{sign.lower()}{size}" for sign in "IU" for size in (1, 2, 4, 8)},
@@ -128,9 +128,9 @@ def read_header(path: Path) -> list[Entry]:
 
 def _view(content: Array, entry: Entry) -> Array:
     stored = content[entry.offset : entry.offset + entry.nbytes]
-    dtype: Any = _DTYPES.get(entry.dtype)
-    if dtype is not None:
-        return stored.view(dtype).reshape(entry.shape)
+    if entry.dtype in _DTYPES:
+        typed: Array = stored.view(_DTYPES[entry.dtype])
+        return typed.reshape(entry.shape)
     if entry.dtype == "F4" and entry.shape[-1] % 2 == 0:
         return stored.reshape(*entry.shape[:-1], entry.shape[-1] // 2)
     return stored  # its rows are not whole bytes
