@@ -11,7 +11,7 @@ from tilewright import _core
 from tilewright._checkpoint import load_mx
 from tilewright._finite import gradient_report, non_finite_check
 from tilewright._mhc import mhc_post
-from tilewright._mx import MXTensor, mx_dequantize, mx_matmul, mx_quantize
+from tilewright._mx import MXTensor, mx_dequantize, mx_grouped_matmul, mx_matmul, mx_quantize
 from tilewright._runtime import set_num_threads, synchronize
 from tilewright._scatter import (
     scatter,
@@ -57,6 +57,7 @@ __all__ = [
     "load_mx",
     "mhc_post",
     "mx_dequantize",
+    "mx_grouped_matmul",
     "mx_matmul",
     "mx_quantize",
     "non_finite_check",

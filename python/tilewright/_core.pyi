@@ -75,6 +75,18 @@ def mx_matmul(
     out: SameKind | None,
     /,
 ) -> SameKind: ...
+def mx_grouped_matmul(
+    a: object,
+    a_parts: _Parts[SameKind] | None,
+    b_parts: _Parts[Any],
+    offsets: Tensor,
+    bias: Tensor | None,
+    out_dtype: Any,
+    precision: str,
+    out: SameKind | None,
+    /,
+) -> SameKind: ...
+def mx_experts(block: tuple[Any, ...], out_dtype: Any, precision: str, /) -> Any: ...
 
 # Backward passes. Each returns the gradients in the order of the inputs.
 def softmax_grad_front_backward(
@@ -93,7 +105,10 @@ def mhc_post_backward(
     /,
 ) -> tuple[SameKind, SameKind | None, SameKind, SameKind]: ...
 def mx_matmul_backward(
-    grad: SameKind, b_parts: _Parts[Any], a_dtype: Any, bias_dtype: Any, /
+    grad: SameKind, b_parts: _Parts[Any], offsets: Tensor | None, a_dtype: Any, bias_dtype: Any, /
+) -> tuple[SameKind | None, SameKind | None]: ...
+def mx_experts_backward(
+    grad: SameKind, block: tuple[Any, ...], x_dtype: Any, weight_dtype: Any, /
 ) -> tuple[SameKind | None, SameKind | None]: ...
 
 # References. Those that return bytes give two float64 for each element: value and magnitude.

@@ -151,3 +151,39 @@ def mx_matmul(
     require_mx("mx_matmul: b", b)
     a_parts = a._parts if isinstance(a, MXTensor) else None
     return _core.mx_matmul(a, a_parts, b._parts, bias, out_dtype, precision, out)
+
+
+@with_torch_operator
+def mx_grouped_matmul(
+    a: MXTensor[SameKind] | SameKind,
+    b: MXTensor[Any],
+    offsets: Tensor,
+    *,
+    bias: Tensor | None = None,
+    out_dtype: Any = None,
+    precision: Literal["exact", "fast"] = "exact",
+    out: SameKind | None = None,
+) -> SameKind:
+    """`mx_matmul` with a matrix for each group of rows, such as the experts of a layer.
+
+        out[m, n] = sum over k of a[m, k] * b[e, n, k], plus bias[e, n]
+            for offsets[e] <= m < offsets[e + 1]
+
+    The weights of a group without rows are not read. Rows that are in no group become zero.
+
+    Args:
+        a: [M, K], sorted by group: an MXTensor, or plain floats.
+        b: The weights, an MXTensor of shape [E, N, K].
+        offsets: [E + 1], int32 or int64, on the device of `a`. They never fall, and lie in [0, M].
+            Anything else is an IndexError, which on a GPU comes later, as a scatter's does.
+        bias: [E, N].
+        out_dtype: float32, float16 or bfloat16. It defaults to that of `out`, or else float32.
+        precision: As for `mx_matmul`.
+        out: Where to write the result.
+
+    Returns:
+        The product, [M, N]. Its gradient reaches `bias`, and `a` if that is plain floats.
+    """
+    require_mx("mx_grouped_matmul: b", b)
+    a_parts = a._parts if isinstance(a, MXTensor) else None
+    return _core.mx_grouped_matmul(a, a_parts, b._parts, offsets, bias, out_dtype, precision, out)

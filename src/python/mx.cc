@@ -1,5 +1,5 @@
-#include "ops/mx/backward.h"
 #include "ops/mx/cuda/plan.h"
+#include "ops/mx/grouped.h"
 #include "ops/mx/plan.h"
 #include "python/exports.h"
 
@@ -71,42 +71,125 @@ MatmulInputs inputs_of(Call& call, nb::handle a, nb::handle a_parts, nb::handle 
           {.bias = call.optional_input("bias", bias)}};
 }
 
-nb::object multiply(nb::handle a, nb::handle a_parts, nb::handle b, nb::handle bias,
-                    nb::handle out_dtype, nb::handle precision, nb::handle out_object) {
-  Call call(matmul_name);
-  MatmulInputs inputs = inputs_of(call, a, a_parts, b, bias);
-  inputs.options.precision = call.choice<Precision>("precision", precision, {"exact", "fast"});
+Precision precision_of(const Call& call, nb::handle precision) {
+  return call.choice<Precision>("precision", precision, {"exact", "fast"});
+}
+
+template <class ShapeOf>
+Call::Output result_of(Call& call, nb::handle out_dtype, nb::handle out_object, ShapeOf shape) {
   const DType dtype =
       out_dtype.is_none() ? DType::float32 : call.dtype("out_dtype", out_dtype, floats);
-  const Call::Output out =
-      call.output(out_object, [&] { return ResultSpec{dtype, matmul_result_shape(inputs)}; });
+  Call::Output out = call.output(out_object, [&] { return ResultSpec{dtype, shape()}; });
   if (!out_dtype.is_none() && out.view.dtype != dtype) {
     call.check().fail<TypeError>("out must have dtype ", dtype, " to match out_dtype, got ",
                                  out.view.dtype);
   }
+  return out;
+}
+
+/// None, unless it has a dtype.
+nb::object new_gradient(Call& call, const char* dtype_name, nb::handle dtype, const Dims& shape,
+                        std::optional<MutableTensorView>& view) {
+  if (dtype.is_none()) return nb::none();
+  const Call::Output out = call.allocate({call.dtype(dtype_name, dtype, floats), shape});
+  view = out.view;
+  return out.object;
+}
+
+nb::object multiply(nb::handle a, nb::handle a_parts, nb::handle b, nb::handle bias,
+                    nb::handle out_dtype, nb::handle precision, nb::handle out_object) {
+  Call call(matmul_name);
+  MatmulInputs inputs = inputs_of(call, a, a_parts, b, bias);
+  inputs.options.precision = precision_of(call, precision);
+  const Call::Output out =
+      result_of(call, out_dtype, out_object, [&] { return matmul_result_shape(inputs); });
   call.run([&](const Context& context) { matmul(inputs, out.view, context); });
   return out.object;
 }
 
-/// The gradients of a and bias. Each is None if its dtype is.
-nb::tuple multiply_backward(nb::handle grad_object, nb::handle b_parts, nb::handle a_dtype,
-                            nb::handle bias_dtype) {
-  Call call(backward_name);
+nb::object multiply_groups(nb::handle a, nb::handle a_parts, nb::handle b, nb::handle offsets,
+                           nb::handle bias, nb::handle out_dtype, nb::handle precision,
+                           nb::handle out_object) {
+  Call call(grouped_name);
+  GroupedInputs inputs{inputs_of(call, a, a_parts, b, bias), call.input("offsets", offsets)};
+  inputs.product.options.precision = precision_of(call, precision);
+  const Call::Output out =
+      result_of(call, out_dtype, out_object, [&] { return grouped_result_shape(inputs); });
+  call.run([&](const Context& context) { grouped_matmul(inputs, out.view, context); });
+  return out.object;
+}
+
+/// The gradients of a and bias. With `offsets`, the product was grouped.
+nb::tuple multiply_backward(nb::handle grad_object, nb::handle b_parts, nb::handle offsets_object,
+                            nb::handle a_dtype, nb::handle bias_dtype) {
+  Call call(offsets_object.is_none() ? backward_name : grouped_backward_name);
   const TensorView grad = call.input("grad", grad_object);
   const MXTensor b = tensor_of(call, {"b.data", "b.scale", "b.k"}, b_parts);
-  const GradientShapes shapes = gradient_shapes(grad, b);
-  const auto allocate = [&](const char* name, nb::handle dtype, const Dims& shape,
-                            std::optional<MutableTensorView>& view) -> nb::object {
-    if (dtype.is_none()) return nb::none();
-    const Call::Output out = call.allocate({call.dtype(name, dtype, floats), shape});
-    view = out.view;
-    return out.object;
-  };
+  const std::optional<TensorView> offsets = call.optional_input("offsets", offsets_object);
+  const GradientShapes shapes =
+      offsets ? grouped_gradient_shapes(grad, b, *offsets) : gradient_shapes(grad, b);
   MatmulGradients out;
-  const nb::object a = allocate("a_dtype", a_dtype, shapes.a, out.a);
-  const nb::object bias = allocate("bias_dtype", bias_dtype, shapes.bias, out.bias);
-  call.run([&](const Context& context) { mx_matmul_backward(grad, b, out, context); });
+  const nb::object a = new_gradient(call, "a_dtype", a_dtype, shapes.a, out.a);
+  const nb::object bias = new_gradient(call, "bias_dtype", bias_dtype, shapes.bias, out.bias);
+  call.run([&](const Context& context) {
+    offsets ? mx_grouped_matmul_backward(grad, b, *offsets, out, context)
+            : mx_matmul_backward(grad, b, out, context);
+  });
   return nb::make_tuple(a, bias);
+}
+
+float real_of(const Call& call, const char* name, nb::handle object) {
+  float value = 0;
+  if (!nb::try_cast(object, value)) {
+    call.check().fail<TypeError>(name, " must be a number, got ", nb::inst_name(object).c_str());
+  }
+  return value;
+}
+
+/// `block` is the arguments of the Python function, from x to total_experts.
+ExpertsInputs block_of(Call& call, nb::handle block) {
+  const nb::object total = block[13];
+  return {call.input("x", block[0]),
+          call.input("index", block[1]),
+          call.input("weight", block[2]),
+          {tensor_of(call, {"gate.data", "gate.scale", "gate.k"}, block[3]),
+           tensor_of(call, {"up.data", "up.scale", "up.k"}, block[4]),
+           tensor_of(call, {"down.data", "down.scale", "down.k"}, block[5]),
+           call.optional_input("gate_bias", block[6]),
+           call.optional_input("up_bias", block[7]),
+           call.optional_input("down_bias", block[8]),
+           {real_of(call, "alpha", block[9]), real_of(call, "limit", block[10]),
+            real_of(call, "up_offset", block[11])},
+           call.integer("first_expert", block[12]),
+           total.is_none() ? std::nullopt : std::optional(call.integer("total_experts", total))}};
+}
+
+nb::object run_experts(nb::handle block, nb::handle out_dtype, nb::handle precision_object) {
+  Call call(experts_name);
+  const ExpertsInputs in = block_of(call, block);
+  const Precision precision = precision_of(call, precision_object);
+  experts_shape(experts_name, in);
+  const Call::Output out = result_of(call, out_dtype, nb::none(), [&] { return in.x.shape; });
+  call.run([&](const Context& context) {
+    mx_experts(in.x, in.index, in.weight, in.experts, out.view, precision, context);
+  });
+  return out.object;
+}
+
+/// The gradients of x and weight.
+nb::tuple run_experts_backward(nb::handle grad_object, nb::handle block, nb::handle x_dtype,
+                               nb::handle weight_dtype) {
+  Call call(experts_backward_name);
+  const TensorView grad = call.input("grad", grad_object);
+  const ExpertsInputs in = block_of(call, block);
+  ExpertGradients out;
+  const nb::object x = new_gradient(call, "x_dtype", x_dtype, in.x.shape, out.x);
+  const nb::object weight =
+      new_gradient(call, "weight_dtype", weight_dtype, in.weight.shape, out.weight);
+  call.run([&](const Context& context) {
+    mx_experts_backward(grad, in.x, in.index, in.weight, in.experts, out, context);
+  });
+  return nb::make_tuple(x, weight);
 }
 
 nb::bytes multiply_reference(nb::handle a, nb::handle a_parts, nb::handle b, nb::handle bias) {
@@ -155,6 +238,9 @@ const Exports exports([](nb::module_& module) {
   define_operator(module, "mx_dequantize", dequantize);
   define_operator(module, "mx_matmul", multiply);
   define_operator(module, "mx_matmul_backward", multiply_backward);
+  define_operator(module, "mx_grouped_matmul", multiply_groups);
+  define_operator(module, "mx_experts", run_experts);
+  define_operator(module, "mx_experts_backward", run_experts_backward);
   define_operator(module, "mx_matmul_reference", multiply_reference);
   module.def("mx_quantize_reference", run_quantize_reference);
   module.def("mx_quantize_plan", conversion_plan<quantize_name>);

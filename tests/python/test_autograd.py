@@ -79,12 +79,38 @@ def mx_matmul(random, on, rows, width, dtype):
     )
 
 
+def mx_grouped_matmul(random, on, rows, width, dtype):
+    """Rows at either end may be in no group."""
+    m, groups, n = int(np.prod(rows)), int(random.integers(2, 5)), int(random.integers(2, 150))
+    format, out_dtype = FORMATS[random.integers(3)], any_float(random).name
+    parts = formulas.mx_quantize(normal(random, (groups, n, width), "f"), format, "floor")
+    b = tw.MXTensor(*(on.strided(part, random) for part in parts), format, k=width)
+    values = torch.tensor(formulas.mx_dequantize(*parts, format, width), dtype=torch.float64)
+    edges = np.sort(random.integers(m + 1, size=groups + 1))
+    member = torch.tensor((edges[:-1, None] <= np.arange(m)) & (np.arange(m) < edges[1:, None]))
+    offsets = on.put(edges)
+
+    def ours(a, bias, **options):
+        return tw.mx_grouped_matmul(
+            a, b, offsets, bias=bias.view(groups, n), out_dtype=out_dtype, **options
+        )
+
+    def formula(sign, a, bias):
+        products = a @ (values.abs() if sign > 0 else values).mT + bias.view(groups, 1, n)
+        return (member[..., None] * products).sum(0)
+
+    # The bias is flat, since a test lengthens every leaf that has more axes.
+    arrays = [normal(random, (m, width), dtype), normal(random, (groups * n,), any_float(random))]
+    return Problem(arrays, ours, formula)
+
+
 PROBLEMS = {
     "softmax_grad_front": partial(softmax, "softmax_grad_front"),
     "softmax_grad": partial(softmax, "softmax_grad"),
     "mhc_post": mhc_post,
     "mhc_post identity": partial(mhc_post, identity=True),
     "mx_matmul": mx_matmul,
+    "mx_grouped_matmul": mx_grouped_matmul,
 }
 each_problem = pytest.mark.parametrize("make", PROBLEMS.values(), ids=PROBLEMS)
 
@@ -161,7 +187,7 @@ def test_opcheck_of_packed_operands(on):
     parts = (t.data, t.scale, t.format, t.k)
     torch.library.opcheck(ops.mx_quantize, (x, "e2m1", "floor"))
     torch.library.opcheck(ops.mx_dequantize, (*parts, torch.bfloat16))
-    torch.library.opcheck(ops.mx_matmul, (*parts, *parts, None, torch.float32, "exact"))
+    torch.library.opcheck(ops.mx_matmul, (*parts, *parts, None, None, torch.float32, "exact"))
 
 
 @each_problem
@@ -266,7 +292,7 @@ def test_a_second_derivative_is_an_error(on, make):
         first.sum().backward()
 
 
-@pytest.mark.parametrize("name", [name for name in PROBLEMS if name != "mx_matmul"])
+@pytest.mark.parametrize("name", [name for name in PROBLEMS if not name.startswith("mx_")])
 def test_autocast_promotes_what_it_has_made_differ(on, name):
     problem, (first, *rest) = small(PROBLEMS[name], on)
     leaves = [first, *(t.detach().bfloat16().requires_grad_() for t in rest)]

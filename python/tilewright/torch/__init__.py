@@ -1,5 +1,6 @@
 """What tilewright adds to PyTorch itself. Importing it registers the operators."""
 
+from tilewright.torch import _experts as _experts
 from tilewright.torch import _finite as _finite
 from tilewright.torch import _mhc as _mhc
 from tilewright.torch import _mx as _mx
