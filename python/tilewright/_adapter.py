@@ -154,6 +154,7 @@ class TorchHooks(NamedTuple):
     parameter: type
     exchange_table: object
     is_recording: Callable[[], bool]
+    is_grad_enabled: Callable[[], bool]
     is_neg: Callable[[Any], bool]
     bump_version: Callable[[Any], None]
 
@@ -169,6 +170,7 @@ def torch_hooks() -> TorchHooks:
         parameter=torch.nn.Parameter,
         exchange_table=torch.Tensor.__dlpack_c_exchange_api__,
         is_recording=lambda: forward_ad._current_level >= 0 or is_tracing() or dispatch_modes() > 0,
+        is_grad_enabled=torch.is_grad_enabled,
         is_neg=torch.Tensor.is_neg,
         bump_version=torch.autograd.graph.increment_version,
     )

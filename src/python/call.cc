@@ -33,7 +33,7 @@ bool Call::needs_adapter(nb::handle tensor) {
   if (!recording_) recording_ = torch_is_recording();
   if (*recording_) return true;
   // Negation cannot change whether a value is finite, and a list is long enough to notice the test.
-  return gradients_ == Gradients::refuse && (requires_grad(tensor) || is_lazily_negated(tensor));
+  return gradients_ == Gradients::refuse && (needs_gradient(tensor) || is_lazily_negated(tensor));
 }
 
 bool Call::try_view(nb::handle object, bool writable, TensorView& view) {
@@ -98,6 +98,14 @@ int64_t Call::integer(const char* name, nb::handle object, int bits) const {
     check_.fail<TypeError>(name, " must be an integer, got ", type_of(object));
   if (overflowed || value >> (bits - 1) != value >> 63) {
     check_.fail(name, " must fit in ", bits, " bits, got ", nb::repr(object).c_str());
+  }
+  return value;
+}
+
+double Call::number(const char* name, nb::handle object) const {
+  double value = 0;
+  if (!nb::try_cast(object, value)) {
+    check_.fail<TypeError>(name, " must be a number, got ", type_of(object));
   }
   return value;
 }

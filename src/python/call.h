@@ -78,6 +78,7 @@ class Call {
   int small_integer(const char* name, nb::handle object) const {
     return static_cast<int>(integer(name, object, 32));
   }
+  double number(const char* name, nb::handle object) const;
 
   /// From a NumPy or PyTorch dtype, or its name.
   DType dtype(const char* name, nb::handle object, DTypeSet allowed) const;

@@ -19,7 +19,8 @@ struct {
 } numpy;
 
 struct {
-  nb::handle tensor, parameter, is_recording, requires_grad_attribute, is_neg, bump_version;
+  nb::handle tensor, parameter, is_recording, requires_grad_attribute, is_grad_enabled, is_neg,
+      bump_version;
   const dlpack::ExchangeTable* table = nullptr;
 } torch;
 
@@ -111,13 +112,9 @@ void load_torch() {
   if (table == nullptr || table->view_of_object == nullptr) {
     throw nb::type_error("tilewright needs DLPack 1, which this PyTorch does not offer");
   }
-  torch = {hook("tensor"),
-           hook("parameter"),
-           hook("is_recording"),
-           interned("requires_grad"),
-           hook("is_neg"),
-           hook("bump_version"),
-           table};
+  torch = {
+      hook("tensor"),          hook("parameter"), hook("is_recording"), interned("requires_grad"),
+      hook("is_grad_enabled"), hook("is_neg"),    hook("bump_version"), table};
 }
 
 bool is_torch_tensor(nb::handle object) {
@@ -167,8 +164,9 @@ void prefetch_metadata(nb::handle object) {
 
 bool torch_is_recording() { return torch.is_recording().ptr() == Py_True; }
 
-bool requires_grad(nb::handle tensor) {
-  return nb::getattr(tensor, torch.requires_grad_attribute).ptr() == Py_True;
+bool needs_gradient(nb::handle tensor) {
+  return nb::getattr(tensor, torch.requires_grad_attribute).ptr() == Py_True &&
+         torch.is_grad_enabled().ptr() == Py_True;
 }
 
 bool is_lazily_negated(nb::handle tensor) { return torch.is_neg(tensor).ptr() == Py_True; }

@@ -43,7 +43,7 @@ void prefetch_metadata(nb::handle object);
 
 /// Whether PyTorch is tracing, or carrying tangents, in ways that cannot see our kernels.
 bool torch_is_recording();
-bool requires_grad(nb::handle tensor);
+bool needs_gradient(nb::handle tensor);
 bool is_lazily_negated(nb::handle tensor);
 
 /// Tells autograd that the tensor was written.

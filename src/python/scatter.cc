@@ -21,14 +21,6 @@ const char* lasting(nb::handle name) {
 
 bool flag(nb::handle object) { return static_cast<bool>(nb::bool_(object)); }
 
-double number(const Call& call, const char* name, nb::handle object) {
-  double value = 0;
-  if (!nb::try_cast(object, value)) {
-    call.check().fail<TypeError>(name, " must be a number, got ", nb::inst_name(object).c_str());
-  }
-  return value;
-}
-
 Reduction reduction_of(const Call& call, nb::handle name) {
   return call.choice<Reduction>("reduce", name,
                                 {"sum", "mean", "mul", "min", "max", "std", "logsumexp"});
@@ -90,7 +82,7 @@ nb::tuple run_reduce(nb::handle name, nb::handle reduce_object, nb::handle src_o
   ScatterOptions options{.include_out = !out_object.is_none() && !by.index.is_indptr,
                          .deterministic = flag(deterministic),
                          .unbiased = flag(unbiased),
-                         .eps = number(call, "eps", eps)};
+                         .eps = call.number("eps", eps)};
   nb::object arg = nb::none();
   if (has_arg(reduction)) {
     const Call::Output winners = call.allocate({DType::int64, out.view.shape});
@@ -131,7 +123,7 @@ nb::object run_softmax(nb::handle src_object, nb::handle parts, nb::handle log, 
   Call call(op);
   const TensorView src = call.input("src", src_object);
   const Grouped by(call, parts);
-  const ScatterSoftmax kind = by.softmax(call, op, src, flag(log), number(call, "eps", eps));
+  const ScatterSoftmax kind = by.softmax(call, op, src, flag(log), call.number("eps", eps));
   const Call::Output out = call.allocate({src.dtype, src.shape});
   call.run([&](const Context& context) {
     scatter_softmax(src, by.index, out.view, kind, by.dim, context);
