@@ -10,7 +10,14 @@ call returns without waiting for it, and a CUDA graph can capture it.
 from tilewright import _core
 from tilewright._checkpoint import load_mx
 from tilewright._finite import gradient_report, non_finite_check
-from tilewright._mhc import mhc_post
+from tilewright._mhc import (
+    mhc_coefficients,
+    mhc_post,
+    mhc_post_pre,
+    mhc_pre,
+    mhc_reduce,
+    mhc_sinkhorn,
+)
 from tilewright._mx import MXTensor, mx_dequantize, mx_grouped_matmul, mx_matmul, mx_quantize
 from tilewright._runtime import set_num_threads, synchronize
 from tilewright._scatter import (
@@ -55,7 +62,12 @@ __all__ = [
     "gather_csr",
     "gradient_report",
     "load_mx",
+    "mhc_coefficients",
     "mhc_post",
+    "mhc_post_pre",
+    "mhc_pre",
+    "mhc_reduce",
+    "mhc_sinkhorn",
     "mx_dequantize",
     "mx_grouped_matmul",
     "mx_matmul",

@@ -1,3 +1,5 @@
+from typing import Any
+
 from tilewright import _core
 from tilewright._dispatch import with_torch_operator
 from tilewright._types import SameKind
@@ -29,3 +31,110 @@ def mhc_post(
         The new streams, with the shape and dtype of `x`.
     """
     return _core.mhc_post(x, h_res, h_out, h_post, out)
+
+
+@with_torch_operator
+def mhc_sinkhorn(logits: SameKind, *, iters: int = 20, eps: float = 1e-6) -> SameKind:
+    """Makes square matrices nearly doubly stochastic.
+
+    A softmax along each row, plus eps, is divided by (column sums + eps), and then `iters` - 1
+    times by (row sums + eps) and by (column sums + eps).
+
+    Args:
+        logits: [..., n, n], with n at most 8.
+        iters: From 1 to 1000. All of them run, and all are differentiated.
+
+    Returns:
+        float32 [..., n, n].
+    """
+    return _core.mhc_sinkhorn(logits, iters, eps)
+
+
+@with_torch_operator
+def mhc_reduce(x: SameKind, h_pre: SameKind) -> SameKind:
+    """Mixes the streams into a sublayer's input: the sum over j of h_pre[..., j] * x[..., j, :].
+
+    Args:
+        x: The n residual streams, [..., n, D].
+        h_pre: float32 [..., n].
+
+    Returns:
+        [..., D], with the dtype of `x`.
+    """
+    return _core.mhc_reduce(x, h_pre)
+
+
+@with_torch_operator
+def mhc_coefficients(
+    x: SameKind,
+    weight: SameKind,
+    scale: SameKind,
+    bias: SameKind,
+    *,
+    iters: int = 20,
+    eps: float = 1e-6,
+    norm_eps: float = 1e-6,
+) -> Any:
+    """The coefficients that each token's streams choose for themselves.
+
+        m      = weight @ flat(x) / sqrt(mean(x * x) + norm_eps)
+        h_pre  = sigmoid(scale[0] * m[:n] + bias[:n]) + eps
+        h_post = 2 * sigmoid(scale[1] * m[n:2n] + bias[n:2n])
+        h_res  = mhc_sinkhorn(scale[2] * m[2n:] + bias[2n:], as n rows of n)
+
+    Args:
+        x: The residual streams, [..., n, D], with n from 1 to 8.
+        weight: float32 [n(n + 2), nD]. That of a model's head is [n, nD].
+        scale: float32 [3]. A head's may be [1].
+        bias: float32, one for each row of `weight`.
+        iters, eps: As for `mhc_sinkhorn`.
+
+    Returns:
+        h_pre [..., n], h_post [..., n] and h_res [..., n, n], in float32. For a head, h_pre alone.
+    """
+    return _core.mhc_coefficients(x, (weight, scale, bias, iters, eps, norm_eps), False)
+
+
+@with_torch_operator
+def mhc_pre(
+    x: SameKind,
+    weight: SameKind,
+    scale: SameKind,
+    bias: SameKind,
+    *,
+    iters: int = 20,
+    eps: float = 1e-6,
+    norm_eps: float = 1e-6,
+) -> Any:
+    """The step of a hyper-connection that comes before a sublayer.
+
+    It is `mhc_coefficients`, whose arguments it takes, and `mhc_reduce`, in one pass over `x`.
+
+    Returns:
+        The sublayer's input h_in [..., D], with the dtype of `x`, and the h_post and h_res that
+        `mhc_post` takes. For a head, h_in alone.
+    """
+    return _core.mhc_pre(x, (weight, scale, bias, iters, eps, norm_eps), False)
+
+
+@with_torch_operator
+def mhc_post_pre(
+    x: SameKind,
+    h_res: SameKind | None,
+    h_out: SameKind,
+    h_post: SameKind,
+    weight: SameKind,
+    scale: SameKind,
+    bias: SameKind,
+    *,
+    iters: int = 20,
+    eps: float = 1e-6,
+    norm_eps: float = 1e-6,
+) -> Any:
+    """One sublayer's `mhc_post` and the next one's `mhc_pre`, in one pass.
+
+    Returns:
+        The new streams, and then their h_in, h_post and h_res. For a head, the streams and h_in.
+    """
+    connection = weight, scale, bias, iters, eps, norm_eps
+    return _core.mhc_post_pre(x, h_res, h_out, h_post, connection, False)

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import hypothesis
 import pytest
+import torch
 
 import tilewright as tw
 from backends import GPUS, TIERS, Backend
@@ -55,6 +56,13 @@ def backend(request):
 def device(request):
     """The CPU once, and each tier of the GPU."""
     yield from _using(request.param)
+
+
+@pytest.fixture
+def on(device):
+    """The device, with PyTorch's tensors."""
+    torch.compiler.reset()
+    return device if device.is_gpu else Backend("cpu")
 
 
 @pytest.fixture(params=_CUDA or [pytest.param("cuda", marks=_NO_GPU)])

@@ -13,17 +13,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import formulas
 import tilewright as tw
 import tilewright.torch
-from backends import FLOATS, Backend, assert_close, normal, product_error, random_shape, seeds
+from backends import FLOATS, assert_close, normal, product_error, random_shape, seeds
 from processes import run_python
 
 FORMATS = ["e4m3", "e5m2", "e2m1"]
-
-
-@pytest.fixture
-def on(device):
-    """The device, with PyTorch's tensors."""
-    torch.compiler.reset()
-    return device if device.is_gpu else Backend("cpu")
 
 
 @dataclass

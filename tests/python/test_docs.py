@@ -22,6 +22,7 @@ def blocks(page, language):
         "docs/scatter.md",
         "docs/checkpoints.md",
         "docs/loss-scaling.md",
+        "docs/hyper-connections.md",
         "docs/pytorch.md",
     ],
 )

@@ -1,0 +1,200 @@
+// The steps of a hyper-connection that come before a sublayer.
+#include "ops/mhc/pre_backward.h"
+#include "ops/mhc/reduce.h"
+#include "python/exports.h"
+
+namespace tilewright::python {
+namespace {
+
+/// The tensors that a call returns, in the order in which they are added.
+class Results {
+ public:
+  explicit Results(Call& call) : call_(call) {}
+
+  MutableTensorView add(const ResultSpec& spec) {
+    const Call::Output out = call_.allocate(spec);
+    objects_.append(out.object);
+    return out.view;
+  }
+
+  MutableTensorView add_like(const TensorView& input) { return add({input.dtype, input.shape}); }
+
+  std::nullopt_t add_none() {
+    objects_.append(nb::none());
+    return std::nullopt;
+  }
+
+  /// Has `body(context)` write them. A single one is returned by itself, and several as a tuple.
+  template <class Body>
+  nb::object written_by(Body body) {
+    call_.run(body);
+    if (objects_.size() == 1) return objects_[0];
+    return nb::tuple(objects_);
+  }
+
+ private:
+  Call& call_;
+  nb::list objects_;
+};
+
+MhcOptions options_of(const Call& call, nb::handle iters, nb::handle eps) {
+  return {.iters = call.small_integer("iters", iters),
+          .eps = static_cast<float>(call.number("eps", eps))};
+}
+
+/// `connection` is (weight, scale, bias, iters, eps, norm_eps).
+mhc::PreInputs inputs_of(Call& call, nb::handle x, const nb::tuple& connection) {
+  // Options first: PyTorch's dispatcher, to which a tensor may send the call, explains them badly.
+  MhcOptions options = options_of(call, connection[3], connection[4]);
+  options.norm_eps = static_cast<float>(call.number("norm_eps", connection[5]));
+  return {call.input("x", x),
+          {call.input("weight", connection[0]), call.input("scale", connection[1]),
+           call.input("bias", connection[2])},
+          options};
+}
+
+mhc::PreSpecs specs_of(const Call& call, const mhc::PreInputs& inputs) {
+  Checks check = call.check();
+  return check_inputs(check, inputs);
+}
+
+/// Adds h_post and h_res, unless the weight is a head's, and what the backward pass needs.
+MhcCoefficients add_last_results(Results& results, const mhc::PreInputs& inputs,
+                                 const mhc::PreSpecs& specs, bool projection) {
+  MhcCoefficients out;
+  if (!inputs.shape().is_head()) {
+    out.h_post = results.add(specs.gates);
+    out.h_res = results.add(specs.h_res);
+  }
+  if (projection) out.projection = results.add(specs.projection);
+  return out;
+}
+
+nb::object sinkhorn(nb::handle logits, nb::handle iters, nb::handle eps) {
+  Call call(mhc::sinkhorn_name);
+  const MhcOptions options = options_of(call, iters, eps);
+  const mhc::SinkhornJob job{call.input("logits", logits), options};
+  Results results(call);
+  const MutableTensorView out = results.add(result_spec(job));
+  return results.written_by(
+      [&](const Context& context) { mhc_sinkhorn(job.logits, out, options, context); });
+}
+
+nb::object sinkhorn_backward(nb::handle grad_object, nb::handle logits_object, nb::handle iters,
+                             nb::handle eps) {
+  Call call(mhc::sinkhorn_backward_name);
+  const MhcOptions options = options_of(call, iters, eps);
+  const TensorView grad = call.input("grad", grad_object);
+  const TensorView logits = call.input("logits", logits_object);
+  Results results(call);
+  const MutableTensorView out = results.add_like(logits);
+  return results.written_by(
+      [&](const Context& context) { mhc_sinkhorn_backward(grad, logits, out, options, context); });
+}
+
+nb::object reduce(nb::handle x, nb::handle h_pre) {
+  Call call(mhc::reduce_name);
+  const mhc::ReduceInputs in{call.input("x", x), call.input("h_pre", h_pre)};
+  Checks check = call.check();
+  Results results(call);
+  const MutableTensorView out = results.add(check_inputs(check, in));
+  return results.written_by(
+      [&](const Context& context) { mhc_reduce(in.x, in.h_pre, out, context); });
+}
+
+nb::object reduce_backward(nb::handle grad_object, nb::handle x, nb::handle h_pre) {
+  Call call(mhc::reduce_backward_name);
+  const TensorView grad = call.input("grad", grad_object);
+  const mhc::ReduceInputs in{call.input("x", x), call.input("h_pre", h_pre)};
+  Results results(call);
+  const MhcReduceGradients out{results.add_like(in.x), results.add_like(in.h_pre)};
+  return results.written_by(
+      [&](const Context& context) { mhc_reduce_backward(grad, in.x, in.h_pre, out, context); });
+}
+
+nb::object coefficients(nb::handle x, const nb::tuple& connection, bool projection) {
+  Call call(mhc::coefficients_name);
+  const mhc::PreInputs in = inputs_of(call, x, connection);
+  const mhc::PreSpecs specs = specs_of(call, in);
+  Results results(call);
+  const MutableTensorView h_pre = results.add(specs.gates);
+  MhcCoefficients out = add_last_results(results, in, specs, projection);
+  out.h_pre = h_pre;
+  return results.written_by([&](const Context& context) {
+    mhc_coefficients(in.x, in.parameters, out, in.options, context);
+  });
+}
+
+nb::object pre(nb::handle x, const nb::tuple& connection, bool projection) {
+  Call call(mhc::pre_name);
+  const mhc::PreInputs in = inputs_of(call, x, connection);
+  const mhc::PreSpecs specs = specs_of(call, in);
+  Results results(call);
+  const MutableTensorView h_in = results.add(specs.h_in);
+  const MhcCoefficients out = add_last_results(results, in, specs, projection);
+  return results.written_by([&](const Context& context) {
+    mhc_pre(in.x, in.parameters, h_in, out, in.options, context);
+  });
+}
+
+nb::object post_pre(nb::handle x, nb::handle h_res, nb::handle h_out, nb::handle h_post,
+                    const nb::tuple& connection, bool projection) {
+  Call call(mhc::post_pre_name);
+  const mhc::PreInputs in = inputs_of(call, x, connection);
+  const mhc::Inputs post{in.x, call.optional_input("h_res", h_res), call.input("h_out", h_out),
+                         call.input("h_post", h_post)};
+  const mhc::PreSpecs specs = specs_of(call, in);
+  Results results(call);
+  const MutableTensorView new_x = results.add_like(in.x);
+  const MutableTensorView h_in = results.add(specs.h_in);
+  const MhcCoefficients out = add_last_results(results, in, specs, projection);
+  return results.written_by([&](const Context& context) {
+    mhc_post_pre(in.x, post.h_res, post.h_out, post.h_post, in.parameters, new_x, h_in, out,
+                 in.options, context);
+  });
+}
+
+/// From the gradients of (x, h_in, h_pre, h_post, h_res), any of which may be None, to those of x,
+/// weight (or None), scale and bias.
+nb::object pre_backward(const nb::tuple& grads, nb::handle x, nb::handle projection_object,
+                        const nb::tuple& connection, bool of_weight) {
+  Call call(mhc::pre_backward_name);
+  const mhc::PreInputs in = inputs_of(call, x, connection);
+  const TensorView projection = call.input("projection", projection_object);
+  const MhcIncomingGradients grad{
+      call.optional_input("grad.x", grads[0]), call.optional_input("grad.h_in", grads[1]),
+      call.optional_input("grad.h_pre", grads[2]), call.optional_input("grad.h_post", grads[3]),
+      call.optional_input("grad.h_res", grads[4])};
+  const auto& [weight, scale, bias] = in.parameters;
+  Results results(call);
+  const MhcPreGradients out{
+      results.add_like(in.x),
+      of_weight ? std::optional(results.add_like(weight)) : results.add_none(),
+      results.add_like(scale), results.add_like(bias)};
+  return results.written_by([&](const Context& context) {
+    mhc_pre_backward(grad, in.x, in.parameters, projection, out, in.options, context);
+  });
+}
+
+nb::tuple pre_reference(nb::handle x, const nb::tuple& connection) {
+  Call call(mhc::pre_name);
+  const mhc::PreInputs in = inputs_of(call, x, connection);
+  specs_of(call, in);
+  const mhc::PreReference out = reference(in);
+  return nb::make_tuple(to_python(out.h_in), to_python(out.h_post), to_python(out.h_res));
+}
+
+const Exports exports([](nb::module_& module) {
+  define_operator(module, "mhc_sinkhorn", sinkhorn);
+  define_operator(module, "mhc_sinkhorn_backward", sinkhorn_backward);
+  define_operator(module, "mhc_reduce", reduce);
+  define_operator(module, "mhc_reduce_backward", reduce_backward);
+  define_operator(module, "mhc_coefficients", coefficients);
+  define_operator(module, "mhc_pre", pre);
+  define_operator(module, "mhc_post_pre", post_pre);
+  define_operator(module, "mhc_pre_backward", pre_backward);
+  define_operator(module, "mhc_pre_reference", pre_reference);
+});
+
+}  // namespace
+}  // namespace tilewright::python
