@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from tilewright.bench import FAMILIES, GPU_FAMILIES
+from tilewright.bench import FAMILIES, GPU_FAMILIES, mhc
+from tilewright.bench.environment import Environment
 from tilewright.bench.timing import Contest, Workload
 
 
@@ -34,6 +35,17 @@ def test_it_checks_what_it_replays_on_a_gpu(last_row, gpu, family):
     row = last_row(GPU_FAMILIES, family, *gpu.options)
     assert row["speedups"]
     assert row["share_of_ceiling"]
+
+
+@pytest.mark.parametrize("prepare", [mhc._pre, mhc._layer, mhc._fused])
+def test_the_hyper_connection_rows_tell_right_from_wrong(prepare, monkeypatch):
+    monkeypatch.setattr("tilewright.bench.environment.COLD_BYTES", 0)
+    contest = prepare(40, 4, 24, Environment(compile_peers=False))
+    results = contest.ours[0]()
+    assert contest.is_correct(results)
+    assert all(contest.is_correct(calls[0]()) for calls in contest.peers.values())
+    for i, result in enumerate(results):
+        assert not contest.is_correct([*results[:i], result * 1.05, *results[i + 1 :]])
 
 
 def test_it_shows_a_wrong_result_and_a_failing_peer(cli, monkeypatch):

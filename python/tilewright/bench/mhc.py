@@ -1,13 +1,19 @@
+import importlib.util
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 import tilewright as tw
 from tilewright import _core
-from tilewright._adapter import dtype_name
+from tilewright._adapter import dtype_name, to_numpy
 from tilewright._compare import Tolerance
 from tilewright.bench.environment import Environment
 from tilewright.bench.timers import over
 from tilewright.bench.timing import Contest, Workload, matches
+
+_ITERS, _EPS = 20, 1e-6
+_TOLERANCE = Tolerance(relative=1e-4)  # a GPU may keep just 16 bits of the weight
 
 
 def _by_matmul(x: Any, h_res: Any, h_out: Any, h_post: Any) -> Any:
@@ -88,11 +94,130 @@ def _backward(tokens: int, n: int, width: int, env: Environment) -> Contest:
     return contest
 
 
+def _parameters(n: int, width: int, env: Environment) -> tuple[Any, Any, Any]:
+    mixes = n * (n + 2)
+    weight = env.normal((mixes, n * width), "float32")
+    weight *= (n * width) ** -0.5
+    return weight, env.tensor(np.full(3, 0.5, "f")), env.normal((mixes,), "float32")
+
+
+def _plain_pre(x: Any, weight: Any, scale: Any, bias: Any) -> tuple[Any, Any, Any]:
+    n, wide = x.shape[1], x.float()
+    flat = wide.flatten(1)
+    m = flat @ weight.T * (flat.square().mean(1, keepdim=True) + _EPS).rsqrt()
+    h_pre = (scale[0] * m[:, :n] + bias[:n]).sigmoid() + _EPS
+    h_post = 2 * (scale[1] * m[:, n : 2 * n] + bias[n : 2 * n]).sigmoid()
+    h_res = (scale[2] * m[:, 2 * n :] + bias[2 * n :]).view(-1, n, n).softmax(2) + _EPS
+    for axis in [1, *[2, 1] * (_ITERS - 1)]:
+        h_res = h_res / (h_res.sum(axis, keepdim=True) + _EPS)
+    return (h_pre[..., None] * wide).sum(1).to(x.dtype), h_post, h_res
+
+
+def _pre_matches(results: Any, x: Any, parameters: Any, env: Environment) -> bool:
+    (rows,), (weight, scale, bias) = env.some_rows(x), map(to_numpy, parameters)
+    wanted = _core.mhc_pre_reference(rows, (weight, scale, bias, _ITERS, _EPS, _EPS))
+    pairs = zip(env.some_rows(*results), wanted, strict=True)
+    return all(matches(got, want, _TOLERANCE) for got, want in pairs)
+
+
+def _pre(tokens: int, n: int, width: int, env: Environment) -> Contest:
+    sets = [
+        (env.normal((tokens, n, width), "bfloat16"), *_parameters(n, width, env))
+        for _ in range(env.copies(tokens * n * width * 2))
+    ]
+    contest = Contest(
+        over(tw.mhc_pre, sets),
+        lambda results: _pre_matches(results, sets[0][0], sets[0][1:], env),
+        ceiling=("copy", tokens * (n + 1) * width * 2),
+    )
+    if env.torch:
+        peers = {"eager": _plain_pre, **env.compiled(_plain_pre)}
+        contest.peers = {name: over(peer, sets) for name, peer in peers.items()}
+    return contest
+
+
+def _two_calls(*arguments: Any) -> Any:
+    x = tw.mhc_post(*arguments[:4])
+    return x, *tw.mhc_pre(x, *arguments[4:])
+
+
+def _fused(tokens: int, n: int, width: int, env: Environment) -> Contest:
+    """Each set has a weight of its own, as each layer of a model does."""
+    weight_bytes = n * (n + 2) * n * width * 4
+    sets = [
+        (*_inputs(tokens, n, width, env), *_parameters(n, width, env))
+        for _ in range(env.copies(weight_bytes + tokens * (n + 1) * width * 2))
+    ]
+
+    def is_correct(results: Any) -> bool:
+        x, *inputs = env.some_rows(results[0], *sets[0][:4])
+        post_matches = matches(x, _core.mhc_post_reference(*inputs), Tolerance())
+        return post_matches and _pre_matches(results[1:], results[0], sets[0][4:], env)
+
+    return Contest(
+        over(tw.mhc_post_pre, sets),
+        is_correct,
+        peers={"the two calls": over(_two_calls, sets)},
+        ceiling=("read", weight_bytes + tokens * (2 * n + 2) * width * 2),
+    )
+
+
+def _plain_layer(x: Any, *parameters: Any) -> Any:
+    h_in, h_post, h_res = _plain_pre(x, *parameters)
+    return _by_broadcast(x, h_res, h_in, h_post)
+
+
+def _plain_layer_by_matmul(x: Any, *parameters: Any) -> Any:
+    h_in, h_post, h_res = _plain_pre(x, *parameters)
+    return _by_matmul(x, h_res, h_in, h_post)
+
+
+def _layer(tokens: int, n: int, width: int, env: Environment) -> Contest:
+    """Around a sublayer that does nothing, with the gradients of x and of all parameters."""
+    from tilewright.torch import HyperConnection
+
+    torch, shape = env.torch, (tokens, n, width)
+    module = HyperConnection(torch.nn.Identity(), width, n, device="meta")
+    parameters = _parameters(n, width, env)
+    sets = [
+        (env.normal(shape, "bfloat16"), env.normal(shape, "bfloat16"))
+        for _ in range(env.copies(2 * tokens * n * width * 2))
+    ]
+
+    def ours(x: Any, *leaves: Any) -> Any:
+        module.weight, module.scale, module.bias = leaves
+        return module(x)
+
+    def both(function: Any, x: Any, grad: Any) -> tuple[Any, ...]:
+        # New leaves: a CUDA graph's capture must not meet the stream of an earlier call.
+        leaves = [torch.nn.Parameter(tensor) for tensor in (x, *parameters)]
+        result = function(*leaves)
+        return result.detach(), *torch.autograd.grad(result, leaves, grad)
+
+    def is_correct(results: Any) -> bool:
+        """The parameters' gradients need every token, too many for the float64 reference."""
+        pairs = zip(results, both(_plain_layer_by_matmul, *sets[0]), strict=True)
+        return all((got - want).float().norm() < 0.01 * want.float().norm() for got, want in pairs)
+
+    peers = {"eager": _plain_layer_by_matmul, **env.compiled(_plain_layer)}
+    return Contest(
+        over(partial(both, ours), sets),
+        is_correct,
+        peers={name: over(partial(both, peer), sets) for name, peer in peers.items()},
+        # Each pass reads x for both steps; with the result and the gradients, that is nine times.
+        ceiling=("copy", tokens * (9 * n + 5) * width * 2),
+    )
+
+
 def _workloads(*shapes: tuple[int, int]) -> list[Workload]:
+    large = {"mhc_post": _forward, "mhc_post_backward": _backward, "mhc_pre": _pre}
+    if importlib.util.find_spec("torch"):
+        large["HyperConnection and backward"] = _layer
+    rows = [(name, prepare, *shape) for name, prepare in large.items() for shape in shapes]
+    rows += [("mhc_post_pre", _fused, tokens, 4096) for tokens in (1, 16)]
     return [
         Workload(f"{name} T={tokens} n=4 D={width} bfloat16", partial(prepare, tokens, 4, width))
-        for name, prepare in (("mhc_post", _forward), ("mhc_post_backward", _backward))
-        for tokens, width in shapes
+        for name, prepare, tokens, width in rows
     ]
 
 
