@@ -18,6 +18,7 @@ def blocks(page, language):
     "page",
     [
         "README.md",
+        "docs/models.md",
         "docs/operators.md",
         "docs/scatter.md",
         "docs/checkpoints.md",

@@ -1,4 +1,4 @@
-"""MXLinear and quantize_ on plain PyTorch modules."""
+"""MXLinear, MXExperts and quantize_ on plain PyTorch modules."""
 
 import pickle
 
@@ -10,7 +10,9 @@ from torch import nn
 import tilewright as tw
 from backends import GPUS
 from small_models import assert_near, packed
-from tilewright.torch import MXLinear, quantize_
+from tilewright.torch import MXExperts, MXLinear, quantize_
+
+GATING = {"alpha": 1.7, "limit": 2.0, "up_offset": 1.0}
 
 
 def mx_and_values(*shape):
@@ -26,6 +28,25 @@ def linear_problem(group=None, rows=7):
     return MXLinear(weight, bias, group=group), (x,), lambda x: x.double() @ values.T + bias
 
 
+def experts_problem(group=None, experts=5, interleaved=True):
+    torch.manual_seed(0)
+    gate_up, first = mx_and_values(experts, 64, 96)
+    down, second = mx_and_values(experts, 96, 32)
+    biases = torch.randn(experts, 64), torch.randn(experts, 96)
+
+    def formula(x, index, weight):
+        both = torch.einsum("th,tkih->tki", x.double(), first[index]) + biases[0][index]
+        gate, up = (both[..., ::2], both[..., 1::2]) if interleaved else both.chunk(2, -1)
+        gate, up = gate.clamp(max=2), up.clamp(-2, 2)
+        inner = gate * torch.sigmoid(1.7 * gate) * (up + 1)
+        each = torch.einsum("tki,tkhi->tkh", inner, second[index]) + biases[1][index]
+        return (each * weight[..., None]).sum(1)
+
+    x, weight = torch.randn(6, 96, requires_grad=True), torch.rand(6, 2, requires_grad=True)
+    layer = MXExperts(gate_up, down, *biases, interleaved=interleaved, **GATING, group=group)
+    return layer, (x, torch.randint(experts, (6, 2)), weight), formula
+
+
 def with_gradients(function, inputs):
     out = function(*inputs).float()
     slope = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(out.device)
@@ -38,9 +59,11 @@ def assert_all_near(got, want, error=1e-5):
         assert_near(*pair, error)
 
 
-@pytest.fixture
-def problem():
-    return linear_problem()
+@pytest.fixture(params=["linear", "interleaved experts", "halved experts"])
+def problem(request):
+    if request.param == "linear":
+        return linear_problem()
+    return experts_problem(interleaved="interleaved" in request.param)
 
 
 @pytest.mark.parametrize("place", ["cpu", "cuda"] if GPUS else ["cpu"])
@@ -101,6 +124,14 @@ def test_state_dict_keys_are_those_of_the_checkpoints():
         "weight_scale": ([7, 2], torch.uint8),
         "bias": ([7], torch.float32),
     }
+    assert stored(experts_problem()[0]) == {
+        "gate_up_proj_blocks": ([5, 64, 3, 16], torch.uint8),
+        "gate_up_proj_scales": ([5, 64, 3], torch.uint8),
+        "gate_up_proj_bias": ([5, 64], torch.float32),
+        "down_proj_blocks": ([5, 96, 1, 16], torch.uint8),
+        "down_proj_scales": ([5, 96, 1], torch.uint8),
+        "down_proj_bias": ([5, 96], torch.float32),
+    }
 
 
 @pytest.mark.parametrize("assign", [False, True])
@@ -135,6 +166,8 @@ def test_bad_weights_are_refused():
         (lambda: MXLinear(mx(2, 2, 32)), r"must have shape \[N, K\]"),
         (lambda: MXLinear(mx(2, 32), torch.ones(3)), r"bias must have shape \[2\]"),
         (lambda: MXLinear(mx(2, 32), group=2), "group must be a ProcessGroup"),
+        (lambda: MXExperts(mx(2, 32, 32), mx(2, 32, 32)), r"must have shape \[2, 64, 32\]"),
+        (lambda: MXExperts(mx(2, 16, 32), mx(2, 32, 8)), "multiples of 32"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             call()

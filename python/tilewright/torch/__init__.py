@@ -10,14 +10,18 @@ from tilewright.torch import _softmax as _softmax
 from tilewright.torch._accelerate import accelerate
 from tilewright.torch._hyper_connection import HyperConnection
 from tilewright.torch._loss_scaling import GradScaler, clip_grad_norm_
+from tilewright.torch._models.experts import MXExperts
 from tilewright.torch._models.linear import MXLinear
+from tilewright.torch._models.pretrained import from_pretrained
 from tilewright.torch._models.quantize import quantize_
 
 __all__ = [
     "GradScaler",
     "HyperConnection",
+    "MXExperts",
     "MXLinear",
     "accelerate",
     "clip_grad_norm_",
+    "from_pretrained",
     "quantize_",
 ]

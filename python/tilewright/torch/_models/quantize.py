@@ -11,10 +11,15 @@ from tilewright._adapter import dtype_name
 from tilewright._checkpoint.layouts import BLOCK
 from tilewright._mx import mx_quantize
 from tilewright.torch._models.dense import (
+    expert_biases,
+    expert_settings,
+    expert_weights,
     linear_weight,
 )
+from tilewright.torch._models.experts import MXExperts
 from tilewright.torch._models.linear import MXLinear
 from tilewright.torch._models.packed import FLOATS
+from tilewright.torch._models.saving import prepare_saving
 
 _HEADS = {"lm_head", "head", "classifier", "score", "embed_out"}
 _ROUTERS = {"gate", "router", "shared_expert_gate"}
@@ -27,7 +32,7 @@ def _weights(module: nn.Module) -> list[Any]:
     """As [..., N, K]. There are none in a module that we cannot replace."""
     if (weight := linear_weight(module)) is not None:
         return [weight]
-    return []
+    return expert_weights(module) if expert_settings(module) else []
 
 
 def _skipped(model: nn.Module, skip: Iterable[str]) -> set[nn.Module]:
@@ -72,7 +77,7 @@ def quantize_(
     scale_rounding: Literal["floor", "ceil", "rceil", "even"] = "floor",
     group: "distributed.ProcessGroup | None" = None,
 ) -> list[str]:
-    """Replaces a model's linear layers with MXLinear, in place.
+    """Replaces a model's linear layers with MXLinear and its experts with MXExperts, in place.
 
     Embeddings, norms, routers, tied weights and the head stay as they are. So does a layer that
     has forward hooks or a `forward` of its own, or whose K is no multiple of 32.
@@ -105,7 +110,11 @@ def quantize_(
             mx_quantize(weight.detach(), "e2m1", scale_rounding=scale_rounding)
             for weight in _weights(dense)
         ]
-        layer = MXLinear(weights[0], dense.bias, group=group)
-        layer._dtype = dense.weight.dtype
+        if settings := expert_settings(dense):
+            layer: Any = MXExperts(*weights, *expert_biases(dense), **settings, group=group)
+        else:
+            layer = MXLinear(weights[0], dense.bias, group=group)
+            layer._dtype = dense.weight.dtype
         model.set_submodule(name, layer.train(dense.training))
+    prepare_saving(model)
     return names

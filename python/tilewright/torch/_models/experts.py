@@ -1,0 +1,125 @@
+import math
+from typing import Any
+
+import torch
+from torch import distributed
+
+from tilewright._checkpoint.layouts import BLOCK
+from tilewright._experts import mx_experts
+from tilewright._mx import MXTensor
+from tilewright._types import Tensor
+from tilewright.torch._models.packed import (
+    PackedLayer,
+    as_bytes,
+    checked_bias,
+    require_mxfp4,
+    result_dtype,
+    unchecked,
+)
+from tilewright.torch._models.ranks import Share, added, spread
+
+
+class MXExperts(PackedLayer):
+    """The E experts of a mixture, with frozen MXFP4 weights and frozen biases.
+
+        g = min(gate[e] x + its bias, limit);  u = clamp(up[e] x + its bias, -limit, limit)
+        expert(e, x) = down[e] (g * sigmoid(alpha * g) * (u + up_offset)) + its bias
+        out[t] = sum over j of weight[t, j] * expert(index[t, j], x[t])
+
+    The defaults give SwiGLU. It is called as transformers' experts are.
+
+    Args:
+        gate_up: An "e2m1" MXTensor, [E, 2 I, H]. H and I are multiples of 32.
+        down: The same, [E, H, I]. The bytes of both are shared if they are dense and writable.
+        gate_up_bias: [E, 2 I].
+        down_bias: [E, H].
+        interleaved: Whether the gate is the even rows of `gate_up`, and not its first half.
+        group: Ranks that each keep a run of the experts. They must all pass the same arguments,
+            and all get the whole result.
+    """
+
+    gate_up_proj_blocks: torch.Tensor
+    gate_up_proj_scales: torch.Tensor
+    gate_up_proj_bias: torch.Tensor | None
+    down_proj_blocks: torch.Tensor
+    down_proj_scales: torch.Tensor
+    down_proj_bias: torch.Tensor | None
+
+    def __init__(
+        self,
+        gate_up: MXTensor[Any],
+        down: MXTensor[Any],
+        gate_up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+        *,
+        interleaved: bool = False,
+        alpha: float = 1.0,
+        limit: float = math.inf,
+        up_offset: float = 0.0,
+        group: "distributed.ProcessGroup | None" = None,
+    ) -> None:
+        super().__init__()
+        require_mxfp4("MXExperts: gate_up", gate_up, "E, 2 I, H")
+        require_mxfp4("MXExperts: down", down, "E, H, I")
+        experts, hidden, inner = down.shape
+        if gate_up.shape != (experts, 2 * inner, hidden):
+            raise ValueError(
+                f"MXExperts: gate_up must have shape {[experts, 2 * inner, hidden]} to match down "
+                f"{list(down.shape)}, got {list(gate_up.shape)}"
+            )
+        if hidden % BLOCK or inner % BLOCK:
+            raise ValueError(
+                f"MXExperts: H and I must be multiples of 32, got {hidden} and {inner}"
+            )
+        self.num_experts, self.hidden_size, self.intermediate_size = experts, hidden, inner
+        self.interleaved = interleaved
+        self.alpha, self.limit, self.up_offset = alpha, limit, up_offset
+        self._share = share = Share(experts, group)
+        for name, weight, bias in (("gate_up", gate_up, gate_up_bias), ("down", down, down_bias)):
+            blocks = weight.k // BLOCK
+            data = as_bytes(share.of(weight.data))
+            self.register_buffer(f"{name}_proj_blocks", data.view(*data.shape[:2], blocks, 16))
+            self.register_buffer(
+                f"{name}_proj_scales", as_bytes(share.of(weight.scale[..., :blocks]))
+            )
+            own = share.of(checked_bias("MXExperts", f"{name}_bias", bias, weight))
+            self.register_buffer(f"{name}_proj_bias", None if own is None else own.detach())
+
+    def _halves(self, gate_up: Any) -> Any:
+        if gate_up is None:
+            return None, None
+        return (gate_up[:, ::2], gate_up[:, 1::2]) if self.interleaved else gate_up.chunk(2, 1)
+
+    def forward(self, x: torch.Tensor, index: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        """x is [T, H]; index and weight are [T, k]."""
+        share, dtype = self._share, result_dtype(x)
+        gate_data, up_data = self._halves(self.gate_up_proj_blocks.flatten(2))
+        gate_scale, up_scale = self._halves(self.gate_up_proj_scales)
+        gate_bias, up_bias = self._halves(self.gate_up_proj_bias)
+        if share.group is not None:
+            x, weight = spread(x, share), spread(weight, share)
+        out: torch.Tensor = mx_experts(
+            x,
+            index,
+            weight,
+            unchecked(gate_data, gate_scale, self.hidden_size),
+            unchecked(up_data, up_scale, self.hidden_size),
+            unchecked(
+                self.down_proj_blocks.flatten(2), self.down_proj_scales, self.intermediate_size
+            ),
+            gate_bias=gate_bias,
+            up_bias=up_bias,
+            down_bias=self.down_proj_bias,
+            alpha=self.alpha,
+            limit=self.limit,
+            up_offset=self.up_offset,
+            first_expert=share.start,
+            total_experts=share.total,
+            out_dtype=dtype if share.group is None else torch.float32,  # rounded once, when whole
+        )
+        return out if share.group is None else added(out, share).to(dtype)
+
+    def extra_repr(self) -> str:
+        names = ("num_experts", "hidden_size", "intermediate_size", "alpha", "limit", "up_offset")
+        settings = ", ".join(f"{name}={getattr(self, name)}" for name in (*names, "interleaved"))
+        return settings + self._share.describe()

@@ -1,0 +1,197 @@
+"""Loads a transformers model without ever expanding its packed weights.
+
+transformers loads all else in its usual way, with a placeholder for each packed weight. Then the
+modules that have placeholders are replaced.
+"""
+
+import copy
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import distributed, nn
+
+from tilewright._checkpoint.files import read_json
+from tilewright.torch._models.dense import EXPERT_WEIGHTS, expert_biases, expert_settings
+from tilewright.torch._models.experts import MXExperts
+from tilewright.torch._models.linear import MXLinear
+from tilewright.torch._models.packed import FLOATS, PackedLayer
+from tilewright.torch._models.ranks import Share
+from tilewright.torch._models.saving import prepare_saving
+
+if TYPE_CHECKING:
+    from tilewright.torch._models.stored import PackedWeight
+
+_METHODS = ("mxfp4", "compressed-tensors", "fp8", "tilewright")
+_NAMES_SHOWN = 8
+
+
+class _Placeholder(torch.Tensor):
+    """One element, broadcast to a weight's shape. A conversion would allocate all of it."""
+
+    def to(self, *_: Any, **__: Any) -> "_Placeholder":
+        return self
+
+
+def _folder(path: str | os.PathLike[str], revision: str | None) -> Path:
+    from huggingface_hub import snapshot_download
+
+    folder = Path(path).expanduser()
+    if folder.is_file():
+        raise ValueError(f"{folder}: expected a folder of safetensors and config.json, got a file")
+    if folder.is_dir():
+        return folder
+    if not isinstance(path, str) or path.startswith((".", "/", "~")) or path.count("/") > 1:
+        raise FileNotFoundError(f"{folder}: no such folder")
+    wanted = ["*config.json", "model*.safetensors*"]  # gpt-oss has two more copies in subfolders
+    found = snapshot_download(path, revision=revision, allow_patterns=wanted, ignore_patterns="*/*")
+    return Path(found)
+
+
+def _config(folder: Path, overrides: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The model's and, taken out of it so that transformers does not act on it, the quantiser's."""
+    from transformers import CONFIG_MAPPING, AutoConfig, __version__
+
+    file = folder / "config.json"
+    if (kind := read_json(file).get("model_type")) not in CONFIG_MAPPING:
+        raise ValueError(
+            f"{file}: model_type must be one of transformers {__version__}, got {kind!r}"
+        )
+    config, unused = AutoConfig.from_pretrained(folder, return_unused_kwargs=True, **overrides)
+    if unknown := sorted(unused.keys() & overrides.keys()):
+        raise TypeError(f"from_pretrained: {type(config).__name__} has no setting {unknown[0]!r}")
+    quantization: dict[str, Any] = {}
+    for part in (config.get_text_config(), config):
+        quantization = vars(part).pop("quantization_config", None) or quantization
+    if quantization and (method := quantization.get("quant_method")) not in _METHODS:
+        raise ValueError(f"{file}: the model is quantised with {method!r}, not MXFP4")
+    if quantization.get("transform_config"):
+        raise ValueError(f"{file}: its transform_config rotates activations, which we cannot do")
+    return config, quantization
+
+
+def _model_class(config: Any) -> Any:
+    import transformers
+
+    for name in config.architectures or ():
+        if hasattr(transformers, name):
+            return getattr(transformers, name)
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise ValueError(
+            f"{config.name_or_path}: config.json names no architecture of transformers"
+        )
+    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+
+
+def _require_a_fit(folder: Path, model: Any, report: dict[str, Any]) -> None:
+    misshapen = [
+        f"{name} ({list(given)}, not {list(wanted)})"
+        for name, given, wanted in report["mismatched_keys"]
+    ]
+    found = {
+        "missing": report["missing_keys"],
+        "unexpected": report["unexpected_keys"],
+        "of the wrong shape": misshapen,
+    }
+    faults = [
+        f"{len(names)} {fault}: {', '.join(sorted(names)[:_NAMES_SHOWN])}"
+        + (", ..." if len(names) > _NAMES_SHOWN else "")
+        for fault, names in found.items()
+        if names
+    ]
+    if faults:
+        raise ValueError(
+            f"{folder}: tensors do not fit {type(model).__name__}; {'; '.join(faults)}"
+        )
+
+
+def _layer(dense: Any, name: str, packed: "dict[str, PackedWeight]", group: Any) -> PackedLayer:
+    """Made of this rank's share alone, so that the rest is never read."""
+    settings = expert_settings(dense)
+    whole = [packed[f"{name}.{leaf}"] for leaf in (EXPERT_WEIGHTS if settings else ["weight"])]
+    share = Share(whole[0].shape[0], group)
+    weights: Any = [weight.run(share.start, share.stop) for weight in whole]
+    layer: PackedLayer
+    if settings:
+        layer = MXExperts(*weights, *map(share.of, expert_biases(dense)), **settings)
+        layer.num_experts = share.total
+    else:
+        layer = MXLinear(weights[0], share.of(dense.bias))
+        layer.out_features, layer._dtype = share.total, dense.weight.dtype
+    layer._share = share
+    return layer
+
+
+def from_pretrained(
+    path: str | os.PathLike[str],
+    *,
+    dtype: torch.dtype | str | None = None,
+    device: torch.device | str | int = "cpu",
+    group: "distributed.ProcessGroup | None" = None,
+    revision: str | None = None,
+    **overrides: Any,
+) -> Any:
+    """Loads an MXFP4 checkpoint as a transformers model, in eval mode. Its weights stay packed.
+
+    It reads gpt-oss, DeepSeek-V4 and compressed-tensors. On the CPU, weights are memory-mapped.
+
+    Args:
+        path: A folder, or the name of a model on the Hugging Face hub.
+        dtype: Of activations and of all that is not packed. It defaults to the config's, or else
+            bfloat16.
+        device: Where the model goes.
+        group: Ranks that each load a share of every packed layer, and all of the rest. They must
+            all call the model with the same inputs, and all get the whole result.
+        revision: The hub's branch, tag or commit.
+        overrides: Settings of the model's config, such as `attn_implementation`.
+
+    Raises:
+        FileNotFoundError: The folder, its config or a shard is missing.
+        ValueError: A tensor is missing, unexpected or misshapen, or the model is not one that
+            MXLinear and MXExperts can run.
+    """
+    try:
+        from transformers import GenerationConfig
+    except ImportError as error:
+        raise ImportError("from_pretrained needs: pip install 'tilewright[models]'") from error
+    from tilewright.torch._models.stored import StoredModel
+
+    folder = _folder(path, revision)
+    config, quantization = _config(folder, overrides)
+    asked = (config.dtype or torch.bfloat16) if dtype in (None, "auto") else dtype
+    floats: Any = getattr(torch, asked, None) if isinstance(asked, str) else asked
+    if floats not in FLOATS:
+        raise TypeError(f"from_pretrained: dtype must be float32, float16 or bfloat16, got {asked}")
+
+    model_class = _model_class(config)
+    with torch.device("meta"):
+        skeleton = model_class(copy.deepcopy(config))
+    stored = StoredModel(folder, skeleton, quantization.get("weight_block_size"))
+    if not stored.packed:
+        raise ValueError(
+            f"{folder}: holds no MXFP4 weights; make them with `tilewright quantize` or quantize_"
+        )
+    nothing = torch.zeros((), dtype=floats).as_subclass(_Placeholder)
+    placeholders = {name: nothing.expand_as(skeleton.get_parameter(name)) for name in stored.packed}
+    generation = None
+    if (folder / "generation_config.json").exists():
+        generation = GenerationConfig.from_pretrained(folder)
+    model, report = model_class.from_pretrained(
+        None,
+        config=config,
+        state_dict=stored.dense(floats) | placeholders,
+        dtype=floats,
+        generation_config=generation,
+        use_kernels=False,
+        ignore_mismatched_sizes=True,  # they are reported below
+        output_loading_info=True,
+    )
+    _require_a_fit(folder, model, report)
+
+    for name in dict.fromkeys(weight.rpartition(".")[0] for weight in stored.packed):
+        layer: nn.Module = _layer(model.get_submodule(name), name, stored.packed, group)
+        model.set_submodule(name, layer.to(device))
+    model.name_or_path = model.config.name_or_path = os.fspath(path)
+    prepare_saving(model)
+    return model.to(device).eval()

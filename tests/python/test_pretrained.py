@@ -1,0 +1,365 @@
+"""from_pretrained and quantize_, against transformers running the dequantised weights."""
+
+import copy
+import pickle
+import re
+import runpy
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import small_models
+from backends import GPUS
+from processes import run_python
+from small_models import KINDS, TOKENS, assert_near, dense_model, load_dense, logits_and_gradient
+from tilewright.torch import MXExperts, MXLinear, from_pretrained, quantize_
+
+each_kind = pytest.mark.parametrize("kind_", KINDS)
+DEVICES = ["cpu", "cuda"] if GPUS else ["cpu"]
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """Holds a packed folder KIND and a dequantised KIND-twin."""
+    root = tmp_path_factory.mktemp("models")
+    for kind in KINDS:
+        small_models.save_with_twin(dense_model(kind), root / kind, root / f"{kind}-twin")
+    return root
+
+
+@pytest.fixture
+def copy_of(saved, tmp_path):
+    return lambda kind: shutil.copytree(saved / kind, tmp_path / kind)
+
+
+@torch.no_grad()
+def logits(model):
+    return model(TOKENS.to(model.device)).logits.cpu()
+
+
+def packed_layers(model):
+    return [name for name, m in model.named_modules() if isinstance(m, MXLinear | MXExperts)]
+
+
+@pytest.mark.parametrize("place", DEVICES)
+@each_kind
+def test_it_matches_the_dequantised_twin(saved, kind_, place):
+    model, twin = from_pretrained(saved / kind_, device=place), load_dense(saved / f"{kind_}-twin")
+    assert type(model) is type(twin)
+    assert not any(module.training for module in model.modules())
+    assert {t.device.type for t in (*model.parameters(), *model.buffers())} == {place}
+    assert {type(parameter) for parameter in model.parameters()} == {nn.Parameter}
+    counts = {"llama": 14, "gpt2": 8, "mixtral": 10, "gpt_oss": 2, "deepseek_v4": 2}
+    assert len(packed_layers(model)) == counts[kind_]
+    is_tied = model.lm_head.weight is model.get_input_embeddings().weight
+    assert is_tied == model.config.tie_word_embeddings
+    for got, want in zip(logits_and_gradient(model), logits_and_gradient(twin), strict=True):
+        assert_near(got, want)
+    options = {"max_new_tokens": 5, "min_new_tokens": 5, "do_sample": False}
+    written = model.generate(TOKENS.to(place), **options).cpu()
+    assert torch.equal(written, twin.generate(TOKENS, **options))
+
+
+def test_transformers_reads_our_gpt_oss_sample_as_we_do(saved):
+    theirs = transformers.Mxfp4Config(dequantize=True)
+    twin = load_dense(saved / "gpt_oss", quantization_config=theirs).float()
+    assert_near(logits(from_pretrained(saved / "gpt_oss")), logits(twin))
+
+
+def test_the_deepseek_sample_has_the_released_keys_and_its_draft_layer_is_passed_over(copy_of):
+    folder = copy_of("deepseek_v4")
+    want, tensors = logits(from_pretrained(folder)), small_models.read(folder)
+    released = {
+        "embed.weight": torch.float32,
+        "layers.0.ffn.experts.10.w1.weight": torch.int8,
+        "layers.0.ffn.experts.10.w1.scale": torch.float8_e8m0fnu,
+        "layers.1.attn.wq_a.weight": torch.float8_e4m3fn,
+        "layers.1.attn.indexer.wq_b.weight": torch.float8_e4m3fn,
+        "layers.1.attn.kv_norm.weight": torch.float32,
+        "layers.1.hc_attn_scale": torch.float32,
+        "hc_head_fn": torch.float32,
+    }
+    assert {key: tensors[key].dtype for key in released} == released
+    draft = {
+        k.replace("layers.1", "mtp.0"): v.clone() for k, v in tensors.items() if "layers.1" in k
+    }
+    small_models.write(folder, tensors | draft)
+    assert torch.equal(logits(from_pretrained(folder)), want)
+
+
+class LargestFloats(TorchDispatchMode):
+    bytes = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        out = function(*args, **kwargs or {})
+        is_new = isinstance(out, torch.Tensor) and not function.is_view
+        if is_new and out.is_floating_point() and not out.is_meta:
+            self.bytes = max(self.bytes, out.untyped_storage().nbytes())
+        return out
+
+
+@pytest.mark.parametrize("kind_", ["llama", "gpt_oss", "mixtral"])
+def test_no_packed_weight_is_ever_expanded(kind_, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")  # the mode sees only this thread
+    model = dense_model(kind_, intermediate_size=512, num_hidden_layers=1)
+    small_models.save_with_twin(model, tmp_path / "packed", tmp_path / "twin")
+    with LargestFloats() as ours:
+        from_pretrained(tmp_path / "packed", dtype=torch.float16)
+    with LargestFloats() as dense:
+        load_dense(tmp_path / "twin", dtype=torch.float16)
+    assert ours.bytes < 512 * 64 * 2 <= dense.bytes
+
+
+@pytest.mark.parametrize(
+    ("kind_", "dtype"),
+    [("llama", torch.float16), ("gpt_oss", "bfloat16"), ("deepseek_v4", torch.bfloat16)],
+)
+def test_dtypes_are_those_that_transformers_chooses(saved, kind_, dtype):
+    model = from_pretrained(saved / kind_, dtype=dtype)
+    twin = load_dense(saved / f"{kind_}-twin", dtype=dtype)
+    ours, theirs = model.state_dict(), twin.state_dict()
+    for key in ours.keys() & theirs.keys():
+        torch.testing.assert_close(ours[key], theirs[key], rtol=0, atol=0)
+    got, want = logits(model), logits(twin)
+    assert got.dtype == want.dtype
+    assert (got - want).abs().median() < 8 * torch.finfo(got.dtype).eps * want.std()
+
+
+@each_kind
+def test_copies_and_saved_forms_give_the_same_bits(saved, kind_, tmp_path):
+    model = from_pretrained(saved / kind_)
+    model.save_pretrained(tmp_path, max_shard_size="100kB")
+    refilled = copy.deepcopy(model)
+    for tensor in refilled.state_dict().values():
+        tensor.zero_()
+    refilled.load_state_dict(model.state_dict())
+    want = logits(load_dense(saved / f"{kind_}-twin"))
+    assert_near(logits(model), want)
+    for other in (refilled, pickle.loads(pickle.dumps(model)), from_pretrained(tmp_path)):
+        assert torch.equal(logits(other), logits(model))
+
+
+def test_changing_a_model_leaves_its_files_and_it_can_be_saved_over_them(copy_of):
+    folder = copy_of("gpt_oss")
+    before, model = (folder / "model.safetensors").read_bytes(), from_pretrained(folder)
+    model.model.layers[0].mlp.experts.down_proj_scales.add_(1)
+    assert (folder / "model.safetensors").read_bytes() == before
+    want = logits(model)
+    model.save_pretrained(folder)
+    assert torch.equal(logits(model), want)
+    assert torch.equal(logits(from_pretrained(folder)), want)
+
+
+def test_a_whole_model_compiles():
+    torch.compiler.reset()
+    model = dense_model("gpt_oss", num_hidden_layers=1)
+    quantize_(model)
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    assert_near(logits(compiled), logits(model))
+
+
+def test_settings_come_from_the_folder_and_from_the_caller(copy_of):
+    folder = copy_of("llama")
+    transformers.GenerationConfig(max_new_tokens=3, min_new_tokens=3).save_pretrained(folder)
+    model = from_pretrained(str(folder), attn_implementation="eager", rms_norm_eps=0.5)
+    assert model.generate(TOKENS).shape == (2, 14)
+    assert model.name_or_path == str(folder)
+    assert (model.config._attn_implementation, model.model.norm.variance_epsilon) == ("eager", 0.5)
+    with pytest.raises(TypeError, match="no setting 'device_map'"):
+        from_pretrained(folder, device_map="auto")
+    with pytest.raises(TypeError, match="dtype must be"):
+        from_pretrained(folder, dtype=torch.float64)
+
+
+def test_a_name_that_is_no_folder_comes_from_the_hub(saved, monkeypatch):
+    asked = []
+
+    def download(name, revision, **_):
+        asked.append((name, revision))
+        return str(saved / "llama")
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert from_pretrained("some/model", revision="v2").name_or_path == "some/model"
+    for path in (saved / "absent", "./absent", "a/b/c"):
+        with pytest.raises(FileNotFoundError, match="no such folder"):
+            from_pretrained(path)
+    assert asked == [("some/model", "v2")]
+
+
+@pytest.mark.parametrize(
+    ("kind_", "removed", "message"),
+    [
+        ("llama", r"model\.norm", r"1 missing: model\.norm\.weight"),
+        ("llama", r"1\.mlp\.up_proj\.weight", r"1 missing: model\.layers\.1\.mlp\.up_proj\.weight"),
+        ("llama", r"0\.mlp\.up_proj\.bias", r"1 missing: model\.layers\.0\.mlp\.up_proj\.bias"),
+        ("llama", r"0\.mlp\.up_proj\.weight_scale", r"lacks its scale"),
+        ("gpt_oss", r"1\.mlp\.experts\.down_proj_(blocks|scales)", r"1\.mlp\.experts\.down_proj"),
+        ("deepseek_v4", r"1\.ffn\.experts\.7\.w3", r"expert 7 of .*1\.mlp\.experts\.gate_up_proj"),
+        ("deepseek_v4", r"0\.attn\.wq_a\.scale", r"wq_a\.weight.* lacks its scale"),
+    ],
+)
+def test_a_missing_tensor_is_named(copy_of, kind_, removed, message):
+    folder = copy_of(kind_)
+    tensors = small_models.read(folder)
+    small_models.write(folder, {k: v for k, v in tensors.items() if not re.search(removed, k)})
+    with pytest.raises(ValueError, match=message):
+        from_pretrained(folder)
+
+
+BYTES = {"weight_packed": (96, 32), "weight_scale": (96, 2)}
+
+
+@pytest.mark.parametrize(
+    ("added", "message"),
+    [
+        ({"model.extra": (3,)}, "1 unexpected: model.extra"),
+        (
+            {f"extra.{k}": v for k, v in BYTES.items()},
+            "extra.weight_packed.* is no weight of Llama",
+        ),
+        ({f"lm_head.{k}": v for k, v in BYTES.items()}, "cannot be tied"),
+        ({"model.layers.0.mlp.up_proj.weight": (96, 64)}, "both"),
+        ({"model.norm.weight": (64,)}, "model.norm.weight.* must hold floats"),
+    ],
+)
+def test_an_unexpected_tensor_is_named(copy_of, added, message):
+    folder = copy_of("llama")
+    extra = {key: torch.ones(shape, dtype=torch.uint8) for key, shape in added.items()}
+    small_models.write(folder, small_models.read(folder) | extra)
+    with pytest.raises(ValueError, match=message):
+        from_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    ("kind_", "changes", "message"),
+    [
+        ("llama", {"intermediate_size": 128}, r"_proj\.weight_packed.* config\.json implies"),
+        ("llama", {"vocab_size": 97}, r"embed_tokens\.weight \(\[96, 64\], not \[97, 64\]\)"),
+        ("llama", {"model_type": "novel"}, "model_type must be one of transformers"),
+        ("llama", {"quantization_config": {"quant_method": "awq"}}, "'awq', not MXFP4"),
+        (
+            "llama",
+            {
+                "quantization_config": {
+                    "quant_method": "compressed-tensors",
+                    "transform_config": [1],
+                }
+            },
+            "rotates activations",
+        ),
+        ("llama-twin", {}, "holds no MXFP4 weights"),
+        ("mixtral", {"hidden_act": "gelu"}, "what this MixtralExperts does"),
+        ("mixtral", {"num_local_experts": 4}, "past the 4 experts"),
+        (
+            "deepseek_v4",
+            {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}},
+            r"to scale tiles of \[128, 128\]",
+        ),
+    ],
+)
+def test_a_model_that_cannot_run_gets_the_reason(copy_of, kind_, changes, message):
+    folder = copy_of(kind_)
+    small_models.edit_config(folder, **changes)
+    with pytest.raises(ValueError, match=message):
+        from_pretrained(folder)
+
+
+def test_only_from_pretrained_needs_transformers():
+    result = run_python(
+        "import sys, torch, tilewright.torch as tt\n"
+        "print(tt.quantize_(torch.nn.Sequential(torch.nn.Linear(32, 2))))\n"
+        "assert 'transformers' not in sys.modules\n"
+        "sys.modules['transformers'] = None\n"
+        "tt.from_pretrained('.')"
+    )
+    assert result.stdout == "['0']\n"
+    assert "pip install 'tilewright[models]'" in result.stderr
+
+
+@each_kind
+def test_quantize_matches_rounded_weights_and_saves(kind_, tmp_path):
+    model, twin = dense_model(kind_), dense_model(kind_)
+    names = quantize_(model)
+    assert names == packed_layers(model)
+    attention = {"q_proj", "k_proj", "v_proj", "o_proj"}
+    mlp = {"gate_proj", "up_proj", "down_proj"}
+    leaves = {
+        "llama": attention | mlp,
+        "gpt2": {"c_attn", "c_proj", "c_fc"},
+        "deepseek_v4": mlp | {"experts", "q_a_proj", "kv_proj", "o_b_proj", "weights_proj"},
+    }
+    assert {name.split(".")[-1] for name in names} == leaves.get(kind_, {*attention, "experts"})
+    for name in names:
+        for leaf, weight in twin.get_submodule(name).named_parameters():
+            if "bias" not in leaf:
+                is_turned = kind_ == "gpt2" or (kind_ == "gpt_oss" and leaf != "weight")
+                rows = weight.detach().mT if is_turned else weight.detach()
+                rows.copy_(small_models.packed(rows)[2])
+    assert_near(logits(model), logits(twin))
+    assert quantize_(model) == []
+    model.save_pretrained(tmp_path)
+    assert torch.equal(logits(from_pretrained(tmp_path)), logits(model))
+
+
+@pytest.mark.parametrize("kind_", ["llama", "gpt2", "mixtral"])
+def test_the_command_makes_the_model_that_quantize_does(kind_, cli, tmp_path):
+    dense_model(kind_).save_pretrained(tmp_path / "dense", max_shard_size="200kB")
+    assert cli("quantize", tmp_path / "dense", tmp_path / "packed")[0] == 0
+    model, loaded = dense_model(kind_), from_pretrained(tmp_path / "packed")
+    quantize_(model)
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
+@pytest.mark.parametrize(
+    ("kind_", "skip", "config"),
+    [("gpt_oss", "self_attn", "Mxfp4Config"), ("llama", "layers.1.mlp", "CompressedTensorsConfig")],
+)
+def test_transformers_loads_what_was_saved(kind_, skip, config, tmp_path):
+    model = dense_model(kind_)
+    quantize_(model, skip=skip)
+    model.save_pretrained(tmp_path)
+    twin = load_dense(tmp_path, quantization_config=getattr(transformers, config)(dequantize=True))
+    assert_near(logits(model), logits(twin.float()))
+
+
+def test_peft_trains_adapters_as_on_the_dequantised_twin(saved):
+    peft = pytest.importorskip("peft")
+    gradients = []
+    for model in (from_pretrained(saved / "llama"), load_dense(saved / "llama-twin")):
+        torch.manual_seed(0)
+        lora = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+        adapted = peft.get_peft_model(model, lora)
+        adapted(TOKENS, labels=TOKENS).loss.backward()
+        gradients.append([p.grad for p in adapted.parameters() if p.requires_grad])
+    assert len(gradients[0]) == 28
+    for got, want in zip(*gradients, strict=True):
+        assert_near(got, want)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_the_benchmark_runs_on_a_small_gpt_oss(tmp_path, monkeypatch, capsys):
+    def run(script, *arguments):
+        monkeypatch.setattr("sys.argv", [script, str(tmp_path / "model"), *arguments])
+        return runpy.run_path(Path(__file__).parents[2] / "examples" / script)["main"]()
+
+    run("random_gpt_oss.py", "--width=64", "--experts=8", "--vocabulary=96", "--layers=1")
+    assert run("compare_models.py", "--decode=2") == 0
+    assert "tokens a second" in capsys.readouterr().out
+    monkeypatch.setattr(MXExperts, "forward", lambda self, x, *_: torch.zeros_like(x))
+    assert run("compare_models.py", "--decode=0") == 1
+
+
+def test_quantize_leaves_an_untied_head_of_any_name():
+    config = transformers.BertConfig(
+        vocab_size=8, hidden_size=32, num_hidden_layers=1, num_attention_heads=1
+    )
+    names = quantize_(transformers.BertForMaskedLM(config))
+    assert len(names) == 6
+    assert all(name.startswith("bert.encoder") for name in names)
