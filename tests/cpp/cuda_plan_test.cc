@@ -2,6 +2,9 @@
 #include "cuda/divisor.h"
 #include "ops/finite/cuda/kernels.h"
 #include "ops/finite/cuda/plan.h"
+#include "ops/mhc/cuda/layer_plan.h"
+#include "ops/mhc/cuda/pre_backward_kernels.h"
+#include "ops/mhc/cuda/pre_kernels.h"
 #include "ops/mx/cuda/plan.h"
 #include "ops/scatter/cuda/plan.h"
 #include "ops/softmax/cuda/kernels.h"
@@ -67,6 +70,54 @@ TEST(CudaPlan, FiniteTakesEveryTensorOnce) {
       EXPECT_LE(tensors.size(), finite::large_table);
     }
     EXPECT_EQ(next, std::ssize(bytes));
+  });
+}
+
+mhc::PreShape any_layer(Random& random) {
+  const int64_t width = any_size(random, 20);
+  const int64_t n = random.between(1, mhc::max_streams);
+  return {{any_size(random, std::min(26, 33 - std::ilogb(width))), n, width},
+          random.one_in(4) ? n : n * (n + 2)};
+}
+
+TEST(CudaPlan, MhcPreSplitsRowsIntoWholeRoundsAndFillsTheGpu) {
+  for_each_seed(2000, [](Random& random) {
+    const mhc::PreShape shape = any_layer(random);
+    const DType dtype = random.float_dtype();
+    const mhc::CudaPrePlan plan = make_cuda_pre_plan(shape, dtype, true);
+    expect_launchable({.op = {},
+                       .notes = {},
+                       .launches = {plan.project, plan.coefficients, reduce_launch(shape, dtype)}},
+                      cuda::Gpu::h100());
+
+    const int64_t step = mhc::step_vectors * cuda::vector_bytes / size_of(dtype);
+    EXPECT_EQ(plan.split_width % (step << plan.round_shift), 0);
+    EXPECT_LE(plan.split_width, 256 * step);
+    EXPECT_EQ(plan.splits, ceil_div(shape.width, plan.split_width));
+    EXPECT_EQ(plan.project.blocks, ceil_div(shape.tokens, mhc::project_tokens) * plan.splits *
+                                       ceil_div(shape.mixes, mhc::project_mixes));
+    EXPECT_GE(plan.project.blocks, std::min<int64_t>(ceil_div(shape.width, step), 64));
+
+    // Alignment decides where the reduction runs, and must group no sum.
+    const mhc::CudaPrePlan apart = make_cuda_pre_plan(shape, dtype, false);
+    EXPECT_EQ(apart.token_blocks, 1);
+    EXPECT_EQ(apart.split_width, plan.split_width);
+    EXPECT_EQ(apart.round_shift, plan.round_shift);
+    EXPECT_EQ(apart.coefficients.threads, plan.coefficients.threads);
+  });
+}
+
+TEST(CudaPlan, MhcPreBackwardTakesEveryTokenWithLittleScratch) {
+  for_each_seed(2000, [](Random& random) {
+    const mhc::PreShape shape = any_layer(random);
+    const mhc::CudaPreBackwardPlan plan = make_cuda_pre_backward_plan(shape);
+    expect_launchable({.op = {}, .notes = {}, .launches = {plan.logits, plan.streams}},
+                      cuda::Gpu::h100());
+    EXPECT_EQ(plan.splits, ceil_div(shape.tokens, plan.split_tokens));
+    EXPECT_EQ(plan.streams.blocks,
+              plan.splits * shape.streams * ceil_div(shape.width, mhc::stream_gradient_cols));
+    EXPECT_LE(plan.split_tokens, 8192);
+    EXPECT_LE((plan.splits - 1) * shape.mixes * 3, shape.tokens);  // a third as many elements as x
   });
 }
 

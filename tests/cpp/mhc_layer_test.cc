@@ -6,9 +6,10 @@
 namespace tilewright::test {
 namespace {
 
-TILEWRIGHT_CPU_SUITE(MhcSinkhorn);
-TILEWRIGHT_CPU_SUITE(MhcReduce);
-TILEWRIGHT_CPU_SUITE(MhcPre);
+TILEWRIGHT_KERNEL_SUITE(MhcSinkhorn);
+TILEWRIGHT_KERNEL_SUITE(MhcReduce);
+TILEWRIGHT_KERNEL_SUITE(MhcPre);
+TILEWRIGHT_GPU_SUITE(MhcPreOnGpu, cuda::Tier::portable);
 
 constexpr DType f32 = DType::float32;
 
@@ -58,6 +59,23 @@ TEST_P(MhcSinkhorn, TakesLogitsOfAnySize) {
                    mhc_sinkhorn(logits, out[0], {}, context);
                    mhc_sinkhorn_backward(grad, logits, out[1], {}, context);
                  });
+}
+
+// A GPU's backward pass keeps 40 steps at a time. These logits converge too slowly to hide one.
+TEST_P(MhcSinkhorn, RunsEveryIteration) {
+  Random random(0);
+  const Tensor logits(f32, {3, 3}, {0, 1, 2, -12, 0, 1, -14, -13, 0});
+  const Tensor grad = normal_tensor(f32, {3, 3}, random);
+  for (const int iters : {21, 41, 90}) {
+    const MhcOptions options{.iters = iters};
+    expect_results(random,
+                   {{f32, {3, 3}, iterated(mhc::reference(mhc::SinkhornJob{logits, options}))},
+                    {f32, {3, 3}, mhc::reference(mhc::SinkhornJob{logits, options, grad})}},
+                   [&](std::vector<Tensor>& out, const Context& context) {
+                     mhc_sinkhorn(logits, out[0], options, context);
+                     mhc_sinkhorn_backward(grad, logits, out[1], options, context);
+                   });
+  }
 }
 
 void check_reduce(Random& random, const Dims& tokens, int64_t n, int64_t width) {
@@ -155,9 +173,9 @@ void check_forward(Random& random, const Layer& layer) {
       });
 }
 
-void check_post_pre(Random& random, const Layer& layer) {
+void check_post_pre(Random& random, const Layer& layer, bool identity = false) {
   const Tensor mixing = normal_tensor(f32, layer.shape({layer.n, layer.n}), random);
-  const auto h_res = random.one_in(4) ? std::nullopt : std::optional<TensorView>(mixing);
+  const auto h_res = identity ? std::nullopt : std::optional<TensorView>(mixing);
   const Tensor h_out = normal_tensor(layer.dtype, layer.shape({layer.width}), random);
   const Tensor h_post = normal_tensor(f32, layer.shape({layer.n}), random);
   const Tensor new_x(layer.dtype, layer.x.view().shape);
@@ -220,7 +238,7 @@ void check_backward(Random& random, const Layer& layer) {
 void check_all(Random& random, const Layer& layer) {
   SCOPED_TRACE(text(layer.dtype, ' ', layer.x.view().shape, ", ", layer.mixes, " mixes"));
   check_forward(random, layer);
-  check_post_pre(random, layer);
+  check_post_pre(random, layer, random.one_in(4));
   check_backward(random, layer);
 }
 
@@ -270,6 +288,74 @@ TEST_P(MhcPre, KeepsNanToItsToken) {
   Layer layer(random, {6}, 4, 40);
   layer.x.set(200, NAN);
   check_all(random, layer);
+}
+
+TEST_P(MhcPreOnGpu, MatchesReferenceOnEveryKernel) {
+  for_each_dtype_and_alignment([](Random& random) {
+    check_post_pre(random, {random, {19}, 4, 40});
+    check_backward(random, {random, {9}, 5, 40});
+  });
+}
+
+// A round of two steps to each split, and then two rounds of four, each with its post step.
+TEST_P(MhcPreOnGpu, MatchesReferenceOnRowsOfManyRounds) {
+  Random random(0);
+  random.layout = Layout::aligned;
+  for (const auto& [dtype, width] : {std::pair{DType::bfloat16, 4104}, {f32, 8196}}) {
+    random.dtype = dtype;
+    check_post_pre(random, {random, {2}, 4, width, /*head=*/true});
+  }
+}
+
+TEST_P(MhcPreOnGpu, MatchesReferenceOnSeveralTilesOfTokens) {
+  Random random(0);
+  random.layout = Layout::aligned;
+  random.dtype = DType::bfloat16;
+  Layer layer(random, {261}, 4, 8);
+  layer.options.iters = 1;
+  check_post_pre(random, layer);
+  check_backward(random, layer);
+}
+
+TEST_P(MhcPreOnGpu, NormalisesTokensAtTheEndsOfTheRange) {
+  Random random(0);
+  random.dtype = f32;
+  Layer layer(random, {4}, 2, 20);
+  layer.options.norm_eps = 0;
+  layer.weight.fill([&](int64_t) { return 1 + random.normal(); });  // so that products overflow too
+  layer.x.fill(
+      [&](int64_t i) { return random.normal() * std::array{2e37, 1e-37, 1.0, 0.0}[i / 40]; });
+  layer.x.set(90, INFINITY);
+  check_forward(random, layer);
+}
+
+TEST_P(MhcPreOnGpu, AlignmentChangesNoBit) {
+  std::vector<std::vector<double>> aligned;
+  for_each_dtype_and_alignment([&](Random& chosen) {
+    Random random(0);
+    random.dtype = chosen.dtype;
+    random.layout = chosen.layout;
+    const Layer layer(random, {10}, 4, 72);
+    const Tensor grad = normal_tensor(layer.dtype, layer.shape({layer.width}), random);
+    const Tensor grad_h_res = normal_tensor(f32, layer.shape({4, 4}), random);
+    const auto like = [&](const Tensor& model) {
+      return Tensor(model.view().dtype, model.view().shape, random, Tensor::Use::output);
+    };
+    const Tensor projection(f32, layer.shape({layer.mixes + 1}));
+    const Tensor out[] = {like(grad), like(layer.x), like(layer.weight), like(layer.scale),
+                          like(layer.bias)};
+    mhc_pre(layer.x, layer.parameters(), out[0], {.projection = projection});
+    mhc_pre_backward({.h_in = grad, .h_res = grad_h_res}, layer.x, layer.parameters(), projection,
+                     {out[1], out[2], out[3], out[4]});
+    aligned.resize(std::size(out));
+    for (std::size_t i = 0; i < aligned.size(); ++i) {
+      if (random.layout == Layout::aligned) {
+        aligned[i] = out[i].values();
+      } else {
+        EXPECT_TRUE(identical(out[i].values(), aligned[i]));
+      }
+    }
+  });
 }
 
 TEST(MhcPreErrors, NameTheCause) {

@@ -39,6 +39,9 @@ void run(const PreJob& job, const Context& context) {
                  {"scale", in.parameters.scale},
                  {"bias", in.parameters.bias}});
   if (in.shape().tokens == 0) return;
+  if constexpr (has_cuda) {
+    if (is_gpu(in.x.device)) return run_on_cuda(job, context);
+  }
   run_on_cpu(job, context);
 }
 

@@ -64,6 +64,9 @@ void mhc_pre_backward(const MhcIncomingGradients& grad, const TensorView& x,
        scale,
        bias,
        {"projection", projection}});
+  if constexpr (has_cuda) {
+    if (is_gpu(x.device)) return backward_on_cuda(inputs, out, context);
+  }
   backward_on_cpu(inputs, out, context);
 }
 

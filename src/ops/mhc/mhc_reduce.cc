@@ -19,6 +19,9 @@ void mhc_reduce(const TensorView& x, const TensorView& h_pre, const MutableTenso
   mhc::check_results(check, {{{"out", out}, check_inputs(check, inputs)}},
                      {{"x", x}, {"h_pre", h_pre}});
   if (element_count(out) == 0) return;
+  if constexpr (has_cuda) {
+    if (is_gpu(x.device)) return run_on_cuda(inputs, out, context);
+  }
   run_on_cpu(inputs, out, context);
 }
 
@@ -32,6 +35,9 @@ void mhc_reduce_backward(const TensorView& grad, const TensorView& x, const Tens
                       mhc::like({"out.h_pre", out.h_pre}, {"h_pre", h_pre})},
                      {{"grad", grad}, {"x", x}, {"h_pre", h_pre}});
   if (element_count(h_pre) == 0) return;
+  if constexpr (has_cuda) {
+    if (is_gpu(x.device)) return backward_on_cuda(grad, inputs, out, context);
+  }
   backward_on_cpu(grad, inputs, out, context);
 }
 

@@ -25,6 +25,9 @@ void run(const SinkhornJob& job, const MutableTensorView& out, const Context& co
   check_results(check, {{{"out", out}, check_job(check, job)}},
                 {{"logits", job.logits}, {"grad", job.grad}});
   if (element_count(out) == 0) return;
+  if constexpr (has_cuda) {
+    if (is_gpu(out.device)) return run_on_cuda(job, out, context);
+  }
   run_on_cpu(job, out, context);
 }
 

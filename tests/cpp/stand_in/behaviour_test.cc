@@ -34,7 +34,8 @@ class Chain {
  public:
   void fill(int seed) {
     Random random(seed);
-    for (Tensor* input : {&x_, &mixing_}) input->fill([&](int64_t) { return random.normal(); });
+    for (Tensor* input : {&x_, &mixing_, &weight_})
+      input->fill([&](int64_t) { return random.normal(); });
     index_.fill([&](int64_t) { return static_cast<double>(random.between(0, 3)); });
   }
 
@@ -42,6 +43,7 @@ class Chain {
     const TensorView row = permuted(x_.view(), {1});
     const MutableMXTensor packed{data_, scale_, MXFormat::e2m1};
     mhc_post(x_, mixing_, row, permuted(mixing_.view(), {0}), mixed_, context);
+    run_layer(context);
     softmax_grad(mixed_, x_, mixed_, 0, context);
     softmax_grad_front(mixed_, x_, sums_, 1, context);
     scatter_mean(mixed_, index_, means_, 0, {}, context);
@@ -58,6 +60,17 @@ class Chain {
   }
 
  private:
+  void run_layer(const Context& context) {
+    const TensorView bias = permuted(mixing_.view(), {0});
+    const MhcParameters head{weight_, {bias.data, bias.dtype, {1}, bias.device}, bias};
+    mhc_pre(x_, head, h_in_, {.projection = projection_}, {}, context);
+    mhc_pre_backward({.x = mixed_, .h_in = h_in_}, x_, head, projection_,
+                     {mixed_, std::nullopt, flag_, sums_}, {}, context);
+  }
+
+  Tensor weight_{DType::float32, {6, 6 * 64}};
+  Tensor h_in_{DType::float32, {64}};
+  Tensor projection_{DType::float32, {7}};
   Tensor x_{DType::float32, {6, 64}};
   Tensor mixing_{DType::float32, {6, 6}};
   Tensor index_{DType::int32, {6}};

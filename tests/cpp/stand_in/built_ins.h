@@ -52,6 +52,8 @@ inline std::uint64_t __umul64hi(std::uint64_t a, std::uint64_t b) {
   return static_cast<std::uint64_t>(__uint128_t{a} * b >> 64);
 }
 
+inline float __fdividef(float a, float b) { return a * (1 / b); }
+
 inline int __popc(unsigned bits) { return std::popcount(bits); }
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
 

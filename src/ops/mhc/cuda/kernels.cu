@@ -1,70 +1,20 @@
 #include "ops/mhc/cuda/kernels.h"
 
-#include "cuda/pack.cuh"
+#include "ops/mhc/cuda/post.cuh"
 
 namespace tilewright::mhc {
 namespace {
 
 using namespace cuda;
 
-/// One thread's columns of one token.
-template <class P>
-struct Columns {
-  using T = typename P::Element;
-
-  __device__ Columns(const PostArgs& args, int64_t token, int64_t col)
-      : x(row_at<const T>(args.x, token) + col),
-        h_res(row_at<const float>(args.h_res, token)),
-        h_out(row_at<const T>(args.h_out, token) + col),
-        h_post(row_at<const float>(args.h_post, token)),
-        out(row_at<T>(args.out, token) + col) {}
-
-  const T* x;
-  const float* h_res;
-  const T* h_out;
-  const float* h_post;
-  T* out;
-};
-
-template <int size>
-__device__ void multiply(float (&sums)[size], float weight, const float (&values)[size]) {
-#pragma unroll
-  for (int e = 0; e < size; ++e) sums[e] = weight * values[e];
-}
-
-template <int size>
-__device__ void multiply_add(float (&sums)[size], float weight, const float (&values)[size]) {
-#pragma unroll
-  for (int e = 0; e < size; ++e) sums[e] = fmaf(weight, values[e], sums[e]);
-}
-
-/// Each element moves once. Without the second launch bound, ptxas sinks some loads below the
+/// Without the second launch bound, ptxas sinks some loads below the
 /// arithmetic to save registers, and the thread waits for memory twice.
 template <class P, int n>
 __global__ void __launch_bounds__(post_threads, 1)
     post_in_registers(const __grid_constant__ PostArgs args) {
   const auto [token, pack] = divide(thread_number(), args.packs);
   if (token >= args.tokens) return;
-  const Columns<P> own(args, token, pack * P::size);
-
-  const P sublayer = P::load(own.h_out);
-  P streams[n];
-#pragma unroll
-  for (int j = 0; j < n; ++j) streams[j] = P::load(own.x + (j * args.x_stride));
-
-  float values[P::size];
-  float sums[n][P::size];
-  sublayer.unpack(values);
-#pragma unroll
-  for (int i = 0; i < n; ++i) multiply(sums[i], __ldg(own.h_post + i), values);
-#pragma unroll
-  for (int j = 0; j < n; ++j) {
-    streams[j].unpack(values);
-#pragma unroll
-    for (int i = 0; i < n; ++i) multiply_add(sums[i], __ldg(own.h_res + (j * n) + i), values);
-  }
-#pragma unroll
-  for (int i = 0; i < n; ++i) P::store(own.out + (i * args.out_stride), sums[i]);
+  post_columns<P, n>(args, token, pack * P::size);
 }
 
 /// For any n: the streams come from the cache again for each result.

@@ -20,29 +20,33 @@ cuda::PlanSummary CudaPlan::summary() const {
           {launch}};
 }
 
-CudaBackwardPlan make_cuda_backward_plan(const Shape& shape, DType dtype, bool identity,
-                                         bool aligned) {
+ColumnSplits split_columns(int64_t tokens, int64_t packs) {
   constexpr int64_t plenty_of_blocks = 512;
   constexpr int64_t max_rounds = 64;  // a thread sums in float32
+  const int64_t threads =
+      std::clamp<int64_t>(round_up(packs, cuda::warp_size), cuda::warp_size, backward_threads);
+  const int64_t rounds = ceil_div(packs, threads);
+  return {static_cast<int>(threads),
+          std::clamp(ceil_div(plenty_of_blocks, std::max<int64_t>(tokens, 1)),
+                     ceil_div(rounds, max_rounds), rounds)};
+}
+
+CudaBackwardPlan make_cuda_backward_plan(const Shape& shape, DType dtype, bool identity,
+                                         bool aligned) {
   const int pack = cuda::pack_size(dtype, shape.width);
   const cuda::Packing packing = cuda::packing_of(pack, aligned);
   const bool held =
       !identity && packing == cuda::Packing::vector && shape.streams == held_backward_streams;
   const int64_t weights = (identity ? 1 : shape.streams + 1) * shape.streams;
 
-  const int64_t packs = shape.width / pack;
-  const int64_t threads =
-      std::clamp<int64_t>(round_up(packs, cuda::warp_size), cuda::warp_size, backward_threads);
-  const int64_t rounds = ceil_div(packs, threads);
-  const int64_t splits = std::clamp(ceil_div(plenty_of_blocks, std::max<int64_t>(shape.tokens, 1)),
-                                    ceil_div(rounds, max_rounds), rounds);
+  const auto [threads, splits] = split_columns(shape.tokens, shape.width / pack);
   const int64_t blocks = shape.tokens * splits * (held ? 1 : shape.streams + 1);
   return {
       packing,
       held,
       weights,
       splits,
-      {"backward", blocks, static_cast<int>(threads)},
+      {"backward", blocks, threads},
       cuda::per_thread("merge_splits", splits == 1 ? 0 : shape.tokens * weights, backward_threads)};
 }
 

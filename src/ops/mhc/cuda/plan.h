@@ -18,6 +18,13 @@ CudaPlan make_cuda_plan(const Shape& shape, DType dtype, bool aligned = true);
 
 /// A token's columns are dealt out to `splits` blocks. The number of those, and of their threads,
 /// depends on the shape alone, since they group the sums.
+struct ColumnSplits {
+  int threads;
+  int64_t splits;  ///< None if there are no columns.
+};
+
+ColumnSplits split_columns(int64_t tokens, int64_t packs);
+
 struct CudaBackwardPlan {
   cuda::Packing packing;
   bool holds_streams;  ///< Otherwise each source of a split has a block of its own.
