@@ -10,7 +10,7 @@ endif()
 
 set(TILEWRIGHT_FLAGS_avx2 -mavx2 -mfma -mf16c)
 set(TILEWRIGHT_FLAGS_avx512 ${TILEWRIGHT_FLAGS_avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
-set(TILEWRIGHT_FLAGS_avx512_bf16 ${TILEWRIGHT_FLAGS_avx512} -mavx512bf16)
+set(TILEWRIGHT_FLAGS_avx512_bf16 ${TILEWRIGHT_FLAGS_avx512} -mavx512bf16 -mavx512vnni)
 
 list(TRANSFORM TILEWRIGHT_ISAS REPLACE ".+" "X(\\0)" OUTPUT_VARIABLE isa_calls)
 list(JOIN isa_calls " " isa_calls)

@@ -7,6 +7,7 @@ namespace tilewright::test {
 namespace {
 
 TILEWRIGHT_KERNEL_SUITE(Matmul, cuda::Tier::hopper);
+TILEWRIGHT_CPU_SUITE(ByteMatmul);
 TILEWRIGHT_GPU_SUITE(PortableMatmul, cuda::Tier::portable);
 TILEWRIGHT_GPU_SUITE(HopperMatmul, cuda::Tier::hopper);
 
@@ -182,19 +183,63 @@ void check_fast(Random& random, int64_t m, int64_t n, int64_t k,
   }
   const std::vector<double> got = out.values();
   const Array<Sum> want = mx::matmul_reference(inputs);
+  double errors = 0;
+  double squares = 0;
   for (int64_t i = 0; i < want.size(); ++i) {
     const double value = got[static_cast<std::size_t>(i)];
     ASSERT_EQ(std::isnan(value), i % n == 0) << i;
-    if (i % n != 0) {  // a hundredth of a typical result, for every element
-      ASSERT_NEAR(value, want[i].value, 1e-2 * std::sqrt(k)) << i;
-    }
+    if (i % n == 0) continue;
+    // Relative to a typical result. A GPU rounds only the sums, and a CPU the activations.
+    ASSERT_NEAR(value, want[i].value, (on_gpu() ? 1e-2 : 4e-2) * std::sqrt(k)) << i;
+    errors += std::pow(value - want[i].value, 2);
+    squares += std::pow(want[i].value, 2);
   }
+  EXPECT_LE(std::sqrt(errors), 1e-2 * std::sqrt(squares));
 }
 
 TEST_P(Matmul, FastStaysWithinItsBound) {
   Random random(0);
   random.layout = Layout::aligned;
   check_fast(random, 70, 9, 2208, std::nullopt);
+  check_fast(random, 5, 40, 300, std::nullopt);
+}
+
+// Whole numbers with a 127 in every block, and weights whose scales are near, lose nothing.
+TEST_P(ByteMatmul, IsExactOnOperandsThatFitBytes) {
+  for_each_seed(40, [](Random& random) {
+    const int64_t m = random.one_in(2) ? random.size(8) : random.between(9, 40);
+    const int64_t n = random.size(30);
+    const int64_t k = m < 3 && random.one_in(2) ? random.between(4097, 4300) : random.size(700);
+    Packed b = random_packed(MXFormat::e2m1, {n}, k, random);
+    const int64_t columns = b.scale.view().shape[1];
+    b.scale.fill([&](int64_t i) {
+      const bool is_nan = i % columns >= mx::block_count(k) || random.one_in(200);
+      return is_nan ? mx::nan_scale
+                    : 120 + (i / columns) + (i % columns / 4 % 5) + random.between(0, 2);
+    });
+    Tensor a(random.float_dtype(), {m, k}, random, Tensor::Use::output);
+    a.fill([&](int64_t i) {
+      const int64_t whole = i % k % 32 == 0 ? random.pick({-127, 127}) : random.between(-127, 127);
+      return std::ldexp(whole, static_cast<int>(((i / k) + (i % k / 128)) % 5));
+    });
+    if (m * k > 0 && random.one_in(4)) a.set(random.between(0, (m * k) - 1), NAN);
+    const mx::MatmulInputs inputs{TensorView(a), b.view, {.precision = Precision::fast}};
+    expect_result(random, DType::float32, {m, n}, mx::matmul_reference(inputs),
+                  [&](Tensor& out, const Context& context) { mx::matmul(inputs, out, context); });
+  });
+}
+
+TEST_P(ByteMatmul, NeverHidesAnInfinityAndKeepsZeros) {
+  Random random(0);
+  const Packed b = random_packed(MXFormat::e2m1, {1}, 200, random);
+  for (const int64_t m : {2, 12}) {
+    Tensor a(DType::float32, {m, 200});
+    a.fill([](int64_t i) { return i == 170 ? INFINITY : 0; });
+    const Tensor out(DType::float32, {m, 1});
+    mx_matmul(a, b.view, out, {.precision = Precision::fast});
+    EXPECT_FALSE(std::isfinite(out.values()[0]));
+    EXPECT_EQ(out.values()[1], 0);
+  }
 }
 
 // Several tiles each way, more stages than the ring holds, and clusters of any size.

@@ -5,6 +5,7 @@
 
 #define TILEWRIGHT_VECTOR_BYTES 32
 #define TILEWRIGHT_HAS_LOOKUP
+#define TILEWRIGHT_HAS_BYTE_DOT
 #include "cpu/simd/byte_table.h"
 #include "cpu/simd/unmasked.h"
 #include "cpu/simd/vector.h"
@@ -61,6 +62,17 @@ TILEWRIGHT_INLINE void stream(void* address, U8 value) {
     _mm_stream_si128(static_cast<__m128i*>(address), as<__m128i>(lanes_of<0, 16>(value)));
     _mm_stream_si128(static_cast<__m128i*>(address) + 1, as<__m128i>(lanes_of<16, 16>(value)));
   }
+}
+
+TILEWRIGHT_INLINE bool runs_dot_bytes() { return true; }
+
+TILEWRIGHT_INLINE I32 dot_bytes(U8 small, U8 any_sign, I32 sum) {
+  const __m256i pairs = _mm256_maddubs_epi16(as<__m256i>(small), as<__m256i>(any_sign));
+  return sum + as<I32>(_mm256_madd_epi16(pairs, as<__m256i>(I16{} + 1)));
+}
+
+TILEWRIGHT_INLINE U8 shuffle_bytes(U8 tables, U8 index) {
+  return as<U8>(_mm256_shuffle_epi8(as<__m256i>(tables), as<__m256i>(index)));
 }
 
 using NibbleTable = ByteTable;

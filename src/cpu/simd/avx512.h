@@ -12,6 +12,7 @@
 
 #define TILEWRIGHT_VECTOR_BYTES 64
 #define TILEWRIGHT_HAS_LOOKUP
+#define TILEWRIGHT_HAS_BYTE_DOT
 #include "cpu/simd/vector.h"
 
 namespace TILEWRIGHT_SIMD_NAMESPACE {
@@ -77,6 +78,21 @@ TILEWRIGHT_INLINE void stream(void* address, U8 value) {
     _mm_stream_si128(quarters + 2, as<__m128i>(lanes_of<32, 16>(value)));
     _mm_stream_si128(quarters + 3, as<__m128i>(lanes_of<48, 16>(value)));
   }
+}
+
+TILEWRIGHT_INLINE bool runs_dot_bytes() { return true; }
+
+TILEWRIGHT_INLINE I32 dot_bytes(U8 small, U8 any_sign, I32 sum) {
+#ifdef TILEWRIGHT_HAS_VNNI
+  return as<I32>(_mm512_dpbusd_epi32(as<__m512i>(sum), as<__m512i>(small), as<__m512i>(any_sign)));
+#else
+  const __m512i pairs = _mm512_maddubs_epi16(as<__m512i>(small), as<__m512i>(any_sign));
+  return sum + as<I32>(_mm512_madd_epi16(pairs, as<__m512i>(I16{} + 1)));
+#endif
+}
+
+TILEWRIGHT_INLINE U8 shuffle_bytes(U8 tables, U8 index) {
+  return as<U8>(_mm512_shuffle_epi8(as<__m512i>(tables), as<__m512i>(index)));
 }
 
 struct alignas(64) NibbleTable {

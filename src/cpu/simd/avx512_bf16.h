@@ -1,8 +1,9 @@
-// AVX-512 with the bfloat16 dot product. Its conversion to bfloat16 goes unused: it flushes
-// subnormals to zero.
+// AVX-512 with the bfloat16 dot product, and VNNI, which every such CPU has. Its conversion to
+// bfloat16 goes unused: it flushes subnormals to zero.
 #pragma once
 
 #define TILEWRIGHT_HAS_BF16_DOT
+#define TILEWRIGHT_HAS_VNNI
 #include "cpu/simd/avx512.h"
 
 namespace TILEWRIGHT_SIMD_NAMESPACE {

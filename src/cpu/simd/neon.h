@@ -2,9 +2,11 @@
 #pragma once
 
 #include <arm_neon.h>
+#include <sys/auxv.h>
 
 #define TILEWRIGHT_VECTOR_BYTES 16
 #define TILEWRIGHT_HAS_LOOKUP
+#define TILEWRIGHT_HAS_BYTE_DOT
 #include "cpu/simd/byte_table.h"
 #include "cpu/simd/unmasked.h"
 #include "cpu/simd/vector.h"
@@ -42,6 +44,21 @@ TILEWRIGHT_INLINE U16 round_to_halves(Pack values) {
 
 // Arm cores notice a run of whole-line writes and stop fetching those lines by themselves.
 TILEWRIGHT_INLINE void stream(void* address, U8 value) { store_vector(address, value); }
+
+TILEWRIGHT_INLINE bool runs_dot_bytes() { return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0; }
+
+TILEWRIGHT_INLINE I32 dot_bytes(U8 small, U8 any_sign, I32 sum) {
+#ifdef __ARM_FEATURE_DOTPROD
+  return vdotq_s32(sum, as<int8x16_t>(small), as<int8x16_t>(any_sign));
+#else  // one optional instruction is not worth a second build of every kernel
+  asm(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b"
+      : "+w"(sum)
+      : "w"(small), "w"(any_sign));
+  return sum;
+#endif
+}
+
+TILEWRIGHT_INLINE U8 shuffle_bytes(U8 tables, U8 index) { return vqtbl1q_u8(tables, index); }
 
 using NibbleTable = ByteTable;
 

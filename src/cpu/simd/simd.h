@@ -12,7 +12,11 @@
 //
 // With TILEWRIGHT_HAS_LOOKUP, look_up(nibbles, NibbleTable) maps 32 nibbles to floats, where slot i
 // comes from nibble looked_up_nibble(i). With TILEWRIGHT_HAS_BF16_DOT, look_up_pairs does so for
-// bfloat16, and dot_pairs multiplies those.
+// bfloat16, and dot_pairs multiplies those. With TILEWRIGHT_HAS_BYTE_DOT:
+//
+//   dot_bytes(small, any_sign, sum)  adds four products to each lane; `small` is from 0 to 127
+//   runs_dot_bytes()                 whether this CPU has that instruction
+//   shuffle_bytes(tables, index)     a lookup within each 16 bytes; index 0x80 gives zero
 #pragma once
 
 #include TILEWRIGHT_ISA_HEADER

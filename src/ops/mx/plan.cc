@@ -24,7 +24,8 @@ bool shrink(MatmulPlan& plan) {
   const bool rows_first = plan.tile_rows >= plan.tile_cols / 2;
   return (rows_first && halve(plan.tile_rows, MatmulPlan::row_granule)) ||
          halve(plan.tile_cols, MatmulPlan::col_granule) ||
-         halve(plan.tile_rows, MatmulPlan::row_granule) || halve(plan.depth, block_size);
+         halve(plan.tile_rows, MatmulPlan::row_granule) ||
+         halve(plan.depth, MatmulPlan::depth_granule);
 }
 
 }  // namespace

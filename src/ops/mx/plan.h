@@ -24,6 +24,7 @@ struct MatmulPlan {
   // Multiples of the register tile of every instruction set.
   static constexpr int64_t row_granule = 32;
   static constexpr int64_t col_granule = 12;
+  static constexpr int64_t depth_granule = 128;
 
   Path path = Path::few_rows;
   Shape shape{};

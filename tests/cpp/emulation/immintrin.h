@@ -61,6 +61,15 @@ __m512i subtract(__m512i a, __m512i b) {
       [&](std::size_t i) { return saturate<Lane>(lane<Lane>(a, i) - lane<Lane>(b, i)); });
 }
 
+template <class A, class B, std::size_t count>
+int dot(__m512i a, __m512i b, std::size_t group) {
+  int sum = 0;
+  for (std::size_t i = group * count; i < (group + 1) * count; ++i) {
+    sum += lane<A>(a, i) * lane<B>(b, i);
+  }
+  return sum;
+}
+
 inline float flushed(float value) {
   return std::fpclassify(value) == FP_SUBNORMAL ? std::copysign(0.0F, value) : value;
 }
@@ -136,6 +145,30 @@ inline __m512 _mm512_permutexvar_ps(__m512i index, __m512 a) {
 inline __m512i _mm512_permutexvar_epi16(__m512i index, __m512i a) {
   return emulation::generate<__m512i, std::uint16_t>([&](std::size_t i) {
     return emulation::lane<std::uint16_t>(a, emulation::lane<std::uint16_t>(index, i) % 32);
+  });
+}
+
+inline __m512i _mm512_shuffle_epi8(__m512i a, __m512i index) {
+  return emulation::generate<__m512i, std::uint8_t>([&](std::size_t i) {
+    const auto from = emulation::lane<std::uint8_t>(index, i);
+    return from >= 0x80 ? 0 : emulation::lane<std::uint8_t>(a, (i / 16 * 16) + (from % 16));
+  });
+}
+
+inline __m512i _mm512_maddubs_epi16(__m512i a, __m512i b) {
+  return emulation::generate<__m512i, std::int16_t>([&](std::size_t i) {
+    return emulation::saturate<std::int16_t>(emulation::dot<std::uint8_t, std::int8_t, 2>(a, b, i));
+  });
+}
+
+inline __m512i _mm512_madd_epi16(__m512i a, __m512i b) {
+  return emulation::generate<__m512i, int>(
+      [&](std::size_t i) { return emulation::dot<std::int16_t, std::int16_t, 2>(a, b, i); });
+}
+
+inline __m512i _mm512_dpbusd_epi32(__m512i sums, __m512i a, __m512i b) {
+  return emulation::generate<__m512i, int>([&](std::size_t i) {
+    return emulation::lane<int>(sums, i) + emulation::dot<std::uint8_t, std::int8_t, 4>(a, b, i);
   });
 }
 

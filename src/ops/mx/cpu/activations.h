@@ -8,20 +8,20 @@
 
 namespace tilewright::mx {
 
-/// [panel][word][token], with K padded by zeros to whole blocks and the rows to whole panels.
+/// [panel][word][token], with K padded by zeros to whole steps and the rows to whole panels.
 struct PackedActivations {
   Word* words = nullptr;
   Range rows;  ///< Of the source. Tokens count from the first.
   int64_t panel_tokens;
   int64_t panel_stride;
-  int64_t block_words;
+  const PathKernels* path;
 
   int64_t panels() const { return ceil_div(rows.size(), panel_tokens); }
 
-  /// `token` starts a panel and `k` a block.
+  /// `token` starts a panel and `k` a step.
   Word* at(int64_t token, int64_t k) const {
     return words + (token / panel_tokens * panel_stride) +
-           (k / block_size * block_words * panel_tokens);
+           (k / path->step * path->step_words * panel_tokens);
   }
 };
 
@@ -30,6 +30,6 @@ PackedActivations packed_layout(const MatmulPlan& plan, const MatmulKernels& ker
                                 const Multiplier& multiplier, Range rows);
 
 void pack_activations(const cpu::Call& call, const RowReader& a, int64_t k,
-                      const Multiplier& multiplier, std::span<const PackedActivations> parts);
+                      std::span<const PackedActivations> parts);
 
 }  // namespace tilewright::mx

@@ -34,16 +34,22 @@ TILEWRIGHT_INLINE Pack decode_pack(const std::uint8_t* codes) {
   }
 }
 
-/// The codes of a row's last, partial block, with zeros in place of whatever follows them.
-template <MXFormat format>
-struct PaddedBlock {
-  std::uint8_t codes[mx::block_size] = {};
+/// A row's last `count` weights, which are fewer than `size`, with zeros in place of what follows.
+template <MXFormat format, int64_t size = mx::block_size>
+struct PaddedWeights {
+  std::uint8_t codes[std::max(mx::data_bytes(format, size), vector_bytes)] = {};
+  std::uint8_t scales[size / mx::block_size] = {};
 
-  PaddedBlock() = default;
-  TILEWRIGHT_INLINE PaddedBlock(const std::uint8_t* from, int64_t count) {
+  TILEWRIGHT_INLINE PaddedWeights(const std::uint8_t* from_codes, const std::uint8_t* from_scales,
+                                  int64_t count) {
     const int64_t bytes = mx::data_bytes(format, count);
-    for (int64_t i = 0; i < bytes; ++i) codes[i] = from[i];
+    for (int64_t at = 0; at < bytes_of<decltype(codes)>; at += vector_bytes) {
+      if (at < bytes) store_vector(codes + at, load_bytes(from_codes + at, bytes - at));
+    }
     if (format == MXFormat::e2m1 && count % 2 == 1) codes[bytes - 1] &= 0x0f;
+    for (int64_t block = 0; block < size / mx::block_size; ++block) {
+      if (block * mx::block_size < count) scales[block] = from_scales[block];
+    }
   }
 };
 

@@ -25,7 +25,7 @@ template <MXFormat format, class T>
     out += block_size;
   }
   if (length == 0) return;
-  const PaddedBlock<format> last(in.data, length);
+  const PaddedWeights<format> last(in.data, in.scale, length);
   for_each_pack({0, length}, [&](int64_t at, auto count) {
     store<Order::natural>(out + at, decode(last.codes, at, scale_value(*in.scale)), count);
   });

@@ -128,14 +128,14 @@ void experts_on_cpu(const ExpertsInputs& inputs, const ExpertsShape& shape,
 
   // The hidden values are rounded only where that makes the second product faster.
   const bool fits_bfloat16 = block.x.fits_bfloat16();
-  const Multiplier& multiplier =
-      call.kernels<MatmulKernels>().multiplier(block.down.rows.format, fits_bfloat16);
+  const Multiplier& multiplier = call.kernels<MatmulKernels>().multiplier(
+      block.down.rows.format, fits_bfloat16, inputs.precision);
   const MutableTensorView hidden =
-      block.take_hidden(multiplier.block_words < block_size ? DType::bfloat16 : DType::float32);
+      block.take_hidden(multiplier.takes_bfloat16 ? DType::bfloat16 : DType::float32);
   const RowReader hidden_rows(call, TensorView(hidden));
-  const WaveProduct first(call, block.waves, block.gate, fits_bfloat16,
+  const WaveProduct first(call, block.waves, block.gate, fits_bfloat16, inputs.precision,
                           {{block.up, inputs.experts.activation}});
-  const WaveProduct second(call, block.waves, block.down, fits_bfloat16);
+  const WaveProduct second(call, block.waves, block.down, fits_bfloat16, inputs.precision);
   const MutableTensorView results = block.take_rows(block.routing.rows(), shape.width);
   const Output out = call.output(out_view, 1);
 
@@ -157,8 +157,8 @@ void experts_backward_on_cpu(const TensorView& grad_view, const ExpertsInputs& i
   const Hidden hidden{block.take_hidden(), block.take_hidden(), block.take_hidden()};
   const RowReader gate_gradients(call, TensorView(hidden.gate));
   const RowReader up_gradients(call, TensorView(hidden.up));
-  const WaveProduct gate(call, block.waves, block.gate, block.x.fits_bfloat16());
-  const WaveProduct up(call, block.waves, block.up, block.x.fits_bfloat16());
+  const WaveProduct gate(call, block.waves, block.gate, block.x.fits_bfloat16(), Precision::exact);
+  const WaveProduct up(call, block.waves, block.up, block.x.fits_bfloat16(), Precision::exact);
   const WaveGradient to_hidden(call, block.waves, block.down);
   const WaveGradient to_x(call, block.waves, block.gate);
   const MutableTensorView results = block.take_rows(out.x ? block.routing.rows() : 0, shape.width);

@@ -1,7 +1,10 @@
 // mx_matmul for a few tokens: dot products along K, with weights that never leave the registers.
+//
+// An engine has a `format`, a `step` of elements, `decode(codes, scales)` for a step of weights,
+// and `add(decoded, words, sum)` to multiply that with a token's `step_words`.
 #pragma once
 
-#include "ops/mx/cpu/engines.h"
+#include "ops/mx/cpu/decode.h"
 #include "ops/mx/cpu/matmul_kernels.h"
 
 namespace TILEWRIGHT_SIMD_NAMESPACE {
@@ -10,9 +13,9 @@ namespace TILEWRIGHT_SIMD_NAMESPACE {
 template <class Engine, int tokens, int rows>
 [[gnu::flatten]] void multiply_tokens(const mx::Weights& weights, const mx::Word* a,
                                       int64_t a_stride, float* sums, int64_t sums_stride) {
-  constexpr int64_t block_bytes = mx::data_bytes(Engine::format, mx::block_size);
-  constexpr int64_t block_words = Engine::block_vectors * lanes;
-  const int64_t whole_blocks = weights.depth / mx::block_size;
+  constexpr int64_t step_bytes = mx::data_bytes(Engine::format, Engine::step);
+  constexpr int64_t step_scales = Engine::step / mx::block_size;
+  const int64_t whole_steps = weights.depth / Engine::step;
 
   // The rows that go together lie far apart, so each is a long stream for the hardware to prefetch.
   const int64_t spacing = ceil_div(weights.rows, rows);
@@ -27,26 +30,27 @@ template <class Engine, int tokens, int rows>
     }
 
     F32 partial[rows][tokens] = {};
-    const auto add_block = [&](int r, const std::uint8_t* block_codes, int64_t block) {
-      const typename Engine::Block values = Engine::decode(block_codes, scales[r][block]);
+    const auto add_step = [&](int r, const auto& decoded, int64_t step) {
       TILEWRIGHT_UNROLL
-      for (int v = 0; v < Engine::block_vectors; ++v) {
-        TILEWRIGHT_UNROLL
-        for (int t = 0; t < tokens; ++t) {
-          const mx::Word* words = a + (t * a_stride) + (block * block_words) + (v * lanes);
-          partial[r][t] = Engine::multiply_add(values[v], load_vector<F32>(words), partial[r][t]);
-        }
+      for (int t = 0; t < tokens; ++t) {
+        partial[r][t] =
+            Engine::add(decoded, a + (t * a_stride) + (step * Engine::step_words), partial[r][t]);
       }
     };
-    for (int64_t block = 0; block < whole_blocks; ++block) {
-      TILEWRIGHT_UNROLL
-      for (int r = 0; r < rows; ++r) add_block(r, codes[r] + (block * block_bytes), block);
-    }
-    if (const int64_t rest = weights.depth % mx::block_size; rest > 0) {
+    for (int64_t step = 0; step < whole_steps; ++step) {
       TILEWRIGHT_UNROLL
       for (int r = 0; r < rows; ++r) {
-        const PaddedBlock<Engine::format> last(codes[r] + (whole_blocks * block_bytes), rest);
-        add_block(r, last.codes, whole_blocks);
+        add_step(r,
+                 Engine::decode(codes[r] + (step * step_bytes), scales[r] + (step * step_scales)),
+                 step);
+      }
+    }
+    if (const int64_t rest = weights.depth % Engine::step; rest > 0) {
+      TILEWRIGHT_UNROLL
+      for (int r = 0; r < rows; ++r) {
+        const PaddedWeights<Engine::format, Engine::step> last(
+            codes[r] + (whole_steps * step_bytes), scales[r] + (whole_steps * step_scales), rest);
+        add_step(r, Engine::decode(last.codes, last.scales), whole_steps);
       }
     }
 

@@ -23,7 +23,7 @@ void grouped_on_cpu(const GroupedInputs& inputs, const Shape& shape,
   const std::vector<Wave> waves = make_waves(offsets);
   const RowReader a(call, inputs.product.a);
   const GroupMatrices b(call, inputs.product.b, inputs.product.options.bias);
-  const WaveProduct product(call, waves, b, a.fits_bfloat16());
+  const WaveProduct product(call, waves, b, a.fits_bfloat16(), inputs.product.options.precision);
   const Output out = call.output(out_view, 1);
 
   zero_rows_in_no_group(out.view, offsets);

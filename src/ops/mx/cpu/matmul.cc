@@ -20,10 +20,11 @@ void matmul_on_cpu(const MatmulInputs& inputs, const Shape& shape,
   const MatmulKernels& kernels = call.kernels<MatmulKernels>();
   const MatmulPlan plan = make_matmul_plan(shape, call.hardware(equivalent_bytes(shape)));
   const RowReader reader(call, inputs.a);
-  const Multiplier& multiplier = kernels.multiplier(inputs.b.format, reader.fits_bfloat16());
+  const Multiplier& multiplier =
+      kernels.multiplier(inputs.b.format, reader.fits_bfloat16(), inputs.options.precision);
   PackedActivations a = packed_layout(plan, kernels, multiplier, {0, shape.m});
   a.words = call.scratch().take<Word>(a.panel_stride, a.panels());
-  pack_activations(call, reader, shape.k, multiplier, {&a, 1});
+  pack_activations(call, reader, shape.k, {&a, 1});
 
   const PackedRows b = packed_rows(call, inputs.b);
   const float* bias = bias_as_floats(call, inputs.options.bias);

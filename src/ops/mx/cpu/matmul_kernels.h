@@ -1,7 +1,5 @@
 #pragma once
 
-#include <array>
-
 #include "ops/mx/cpu/convert_kernels.h"
 
 namespace tilewright::mx {
@@ -16,25 +14,32 @@ struct Weights {
   int64_t depth;
 };
 
-/// A float32, or two bfloat16.
+/// A float32, two bfloat16 or four bytes.
 using Word = std::uint32_t;
 
-/// The products for one format of weights and one kind of word. Decoding is cheapest if it may
-/// shuffle a block, so the activations are packed in the same order beforehand.
-struct Multiplier {
-  MXFormat format;
-  int64_t block_words;
-  std::array<std::uint8_t, block_size> order;  ///< Which element of a block each slot holds.
+/// One path of the plan, for one format of weights and one kind of word.
+struct PathKernels {
+  int64_t step;        ///< K is padded to a multiple of this.
+  int64_t step_words;  ///< What a token's step is packed into.
+
+  /// Packs the steps that hold `count` activations, into words that lie `stride` apart. Decoding is
+  /// cheapest if it may shuffle a step, so this does the same.
+  void (*pack)(const float* values, int64_t count, Word* words, int64_t stride);
 
   /// Adds to sums[weight row][token], with `sums_stride` floats for each weight row.
-  using Kernel = void (*)(const Weights& weights, const Word* a, int64_t a_stride, int64_t tokens,
-                          float* sums, int64_t sums_stride);
+  void (*multiply)(const Weights& weights, const Word* a, int64_t a_stride, int64_t tokens,
+                   float* sums, int64_t sums_stride);
+};
+
+struct Multiplier {
+  MXFormat format;
+  bool takes_bfloat16;
 
   /// `a` is [token][word], with `a_stride` words a token.
-  Kernel few_rows;
+  PathKernels few_rows;
 
   /// `a` is [panel][word][token], with `a_stride` words a panel. `sums` has whole granules.
-  Kernel blocked;
+  PathKernels blocked;
 };
 
 struct PlainRow {
@@ -47,7 +52,7 @@ struct MatmulKernels {
   int64_t panel_tokens;
 
   /// `a_fits_bfloat16` allows the instruction set to multiply in it, which is then exact.
-  const Multiplier& (*multiplier)(MXFormat weights, bool a_fits_bfloat16);
+  const Multiplier& (*multiplier)(MXFormat weights, bool a_fits_bfloat16, Precision precision);
 
   void (*widen)(const PlainRow& in, float* out);
 

@@ -2,6 +2,11 @@
 
 #include "ops/mx/cpu/blocked.h"
 #include "ops/mx/cpu/few_rows.h"
+#include "ops/mx/cpu/float_engine.h"
+
+#ifdef TILEWRIGHT_HAS_BYTE_DOT
+#include "ops/mx/cpu/byte_engines.h"
+#endif
 
 namespace tilewright::mx {
 namespace {
@@ -9,24 +14,32 @@ namespace {
 using namespace simd;
 
 template <class Engine>
-constexpr Multiplier multiplier_with = [] {
-  Multiplier result{.format = Engine::format,
-                    .block_words = Engine::block_vectors * lanes,
-                    .order = {},
-                    .few_rows = multiply_few_rows<Engine>,
-                    .blocked = multiply_blocked<Engine>};
-  for (std::size_t slot = 0; slot < block_size; ++slot) {
-    result.order[slot] = static_cast<std::uint8_t>(Engine::element_in(static_cast<int>(slot)));
+[[gnu::flatten]] void pack(const float* values, int64_t count, Word* words, int64_t stride) {
+  for (int64_t at = 0; at < count; at += Engine::step, words += Engine::step_words * stride) {
+    Engine::pack(values + at, words, stride);
   }
-  return result;
-}();
+}
 
-const Multiplier& multiplier(MXFormat weights, [[maybe_unused]] bool a_fits_bfloat16) {
+template <class Few, class Blocked = Few>
+constexpr Multiplier multiplier_with{
+    .format = Few::format,
+    .takes_bfloat16 = Blocked::step == 2 * Blocked::step_words,
+    .few_rows = {Few::step, Few::step_words, pack<Few>, multiply_few_rows<Few>},
+    .blocked = {Blocked::step, Blocked::step_words, pack<Blocked>, multiply_blocked<Blocked>},
+};
+
+const Multiplier& multiplier(MXFormat weights, [[maybe_unused]] bool a_fits_bfloat16,
+                             [[maybe_unused]] Precision precision) {
+#ifdef TILEWRIGHT_HAS_BYTE_DOT
+  if (precision == Precision::fast && weights == MXFormat::e2m1 && runs_dot_bytes()) {
+    return multiplier_with<FewRowsByteEngine, BlockedByteEngine>;
+  }
+#endif
   return with_format(weights, [&]<MXFormat format>() -> const Multiplier& {
 #ifdef TILEWRIGHT_HAS_BF16_DOT
-    if (a_fits_bfloat16) return multiplier_with<BFloat16Engine<format>>;
+    if (a_fits_bfloat16) return multiplier_with<FloatEngine<BFloat16Words<format>>>;
 #endif
-    return multiplier_with<Float32Engine<format>>;
+    return multiplier_with<FloatEngine<Float32Words<format>>>;
   });
 }
 

@@ -24,14 +24,12 @@ Weights weights_of(const PackedRows& b, Range rows, int64_t k) {
 
 void add_product(const MatmulPlan& plan, const Multiplier& multiplier, const PackedActivations& a,
                  Range tokens, const Weights& weights, float* sums, int64_t sums_stride) {
-  const Multiplier::Kernel multiply =
-      plan.path == MatmulPlan::Path::blocked ? multiplier.blocked : multiplier.few_rows;
   for (int64_t k = 0; k < weights.depth; k += plan.depth) {
     Weights part = weights;
     part.data += data_bytes(multiplier.format, k);
     part.scale += k / block_size;
     part.depth = std::min(plan.depth, weights.depth - k);
-    multiply(part, a.at(tokens.begin, k), a.panel_stride, tokens.size(), sums, sums_stride);
+    a.path->multiply(part, a.at(tokens.begin, k), a.panel_stride, tokens.size(), sums, sums_stride);
   }
 }
 

@@ -40,12 +40,14 @@ GroupMatrices::GroupMatrices(cpu::Call& call, const MXTensor& tensor,
       bias(biases) {}
 
 WaveProduct::WaveProduct(cpu::Call& call, std::span<const Wave> waves, const GroupMatrices& b,
-                         bool a_fits_bfloat16, const std::optional<Gating>& gating)
+                         bool a_fits_bfloat16, Precision precision,
+                         const std::optional<Gating>& gating)
     : call_(call),
       waves_(waves),
       b_(b),
       gating_(gating),
-      multiplier_(call.kernels<MatmulKernels>().multiplier(b.rows.format, a_fits_bfloat16)) {
+      multiplier_(
+          call.kernels<MatmulKernels>().multiplier(b.rows.format, a_fits_bfloat16, precision)) {
   const int64_t n = gating ? 2 * b.n : b.n;
   const auto words_of = [](const PackedActivations& a) { return a.panels() * a.panel_stride; };
   int64_t most_words = 0;
@@ -79,7 +81,7 @@ WaveProduct::WaveProduct(cpu::Call& call, std::span<const Wave> waves, const Gro
 
 void WaveProduct::run(std::size_t wave, const RowReader& a, const RowWriter& out) const {
   const Step& step = steps_[wave];
-  pack_activations(call_, a, b_.k, multiplier_, step.bands);
+  pack_activations(call_, a, b_.k, step.bands);
   cpu::parallel_for(step.plan.workers, [&](int64_t worker) {
     step.plan.for_each_tile(worker, [&](std::size_t band, Tile tile) {
       const auto [group, rows] = waves_[wave].bands[band];

@@ -32,7 +32,8 @@ class WaveProduct {
   };
 
   WaveProduct(cpu::Call& call, std::span<const Wave> waves, const GroupMatrices& b,
-              bool a_fits_bfloat16, const std::optional<Gating>& gating = std::nullopt);
+              bool a_fits_bfloat16, Precision precision,
+              const std::optional<Gating>& gating = std::nullopt);
 
   void run(std::size_t wave, const RowReader& a, const RowWriter& out) const;
 

@@ -1,7 +1,7 @@
-// How a block of weights becomes operands, and how those are multiplied. For `.simd.cc` files.
+// The exact engine of few_rows.h and blocked.h, on float32 or bfloat16 words.
 #pragma once
 
-#include "ops/mx/cpu/decode.h"
+#include "ops/mx/cpu/blocked.h"
 
 namespace TILEWRIGHT_SIMD_NAMESPACE {
 
@@ -36,7 +36,7 @@ inline constexpr ScaledTables<Table> e2m1_tables;
 TILEWRIGHT_INLINE F32 multiply_floats(F32 a, F32 b, F32 sum) { return fma(a, b, sum); }
 
 template <MXFormat weights>
-struct Float32Engine {
+struct Float32Words {
   static constexpr MXFormat format = weights;
   static constexpr int block_vectors = mx::block_size / lanes;
   using Block = std::array<F32, block_vectors>;
@@ -80,7 +80,7 @@ TILEWRIGHT_INLINE F32 multiply_pairs(F32 a, F32 b, F32 sum) {
 /// Twice the rate, for activations that are bfloat16 exactly, as MX values are. Each lane of an F32
 /// here holds two of them.
 template <MXFormat weights>
-struct BFloat16Engine {
+struct BFloat16Words {
   static constexpr MXFormat format = weights;
   static constexpr int block_vectors = 1;
   using Block = std::array<F32, block_vectors>;
@@ -102,5 +102,85 @@ struct BFloat16Engine {
 };
 
 #endif
+
+/// Apart from the engine, so that all formats share it.
+template <F32 (*multiply_add)(F32, F32, F32), int rows, int vectors, class Row>
+[[gnu::flatten, gnu::noinline]] void multiply_panels(const Row* weights, const mx::Word* a,
+                                                     int64_t words, float* sums,
+                                                     int64_t sums_stride) {
+  F32 partial[rows][vectors] = {};
+#pragma GCC unroll 4
+  for (int64_t word = 0; word < words; ++word) {
+    F32 tokens[vectors];
+    TILEWRIGHT_UNROLL
+    for (int v = 0; v < vectors; ++v) {
+      tokens[v] = load_vector<F32>(a + (word * panel_tokens) + (v * lanes));
+    }
+    TILEWRIGHT_UNROLL
+    for (int r = 0; r < rows; ++r) {
+      const F32 weight = as<F32>(U32{} + weights[r][word]);
+      TILEWRIGHT_UNROLL
+      for (int v = 0; v < vectors; ++v) {
+        partial[r][v] = multiply_add(weight, tokens[v], partial[r][v]);
+      }
+    }
+  }
+  TILEWRIGHT_UNROLL
+  for (int r = 0; r < rows; ++r) {
+    TILEWRIGHT_UNROLL
+    for (int v = 0; v < vectors; ++v) {
+      float* at = sums + (r * sums_stride) + (v * lanes);
+      store_vector(at, load_vector<F32>(at) + partial[r][v]);
+    }
+  }
+}
+
+template <class Words>
+struct FloatEngine {
+  static constexpr MXFormat format = Words::format;
+  static constexpr int64_t step = mx::block_size;
+  static constexpr int64_t step_words = Words::block_vectors * lanes;
+  static constexpr int panel_rows = registers * 3 / 8;  // three quarters of them hold sums
+  using Row = PanelRow<step, step_words>;
+
+  static void pack(const float* values, mx::Word* words, int64_t stride) {
+    const auto bits = [&](int slot) { return as<mx::Word>(values[Words::element_in(slot)]); };
+    TILEWRIGHT_UNROLL
+    for (int word = 0; word < step_words; ++word) {
+      if constexpr (step_words == step) {
+        words[word * stride] = bits(word);
+      } else {
+        words[word * stride] = (bits(2 * word) >> 16) | (bits((2 * word) + 1) & 0xffff0000);
+      }
+    }
+  }
+
+  TILEWRIGHT_INLINE static auto decode(const std::uint8_t* codes, const std::uint8_t* scale) {
+    return Words::decode(codes, *scale);
+  }
+
+  TILEWRIGHT_INLINE static F32 add(const typename Words::Block& weights, const mx::Word* a,
+                                   F32 sum) {
+    TILEWRIGHT_UNROLL
+    for (int v = 0; v < Words::block_vectors; ++v) {
+      sum = Words::multiply_add(weights[v], load_vector<F32>(a + (v * lanes)), sum);
+    }
+    return sum;
+  }
+
+  TILEWRIGHT_INLINE static void decode_to(const std::uint8_t* codes, const std::uint8_t* scale,
+                                          mx::Word* words) {
+    const typename Words::Block values = decode(codes, scale);
+    TILEWRIGHT_UNROLL
+    for (int v = 0; v < Words::block_vectors; ++v) store_vector(words + (v * lanes), values[v]);
+  }
+
+  template <int vectors>
+  static void multiply(const Row* weights, const mx::Word* a, int64_t steps, float* sums,
+                       int64_t sums_stride) {
+    multiply_panels<Words::multiply_add, panel_rows, vectors>(weights, a, steps * step_words, sums,
+                                                              sums_stride);
+  }
+};
 
 }  // namespace TILEWRIGHT_SIMD_NAMESPACE
