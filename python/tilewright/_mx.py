@@ -141,8 +141,8 @@ def mx_matmul(
         out_dtype: float32, float16 or bfloat16. It defaults to that of `out`, or else float32.
         precision: "exact" computes as if both sides were dequantised to float32. "fast" allows
             narrower arithmetic, within 1e-2 in relative norm on Gaussian data; it can lose blocks
-            far smaller than their row's largest. Only the "hopper" kernels use that, for "e4m3"
-            times "e2m1" with more than 64 rows of `a`. All else stays exact.
+            far smaller than their row's largest. It applies to "e2m1" weights: on most CPUs, and
+            in the "hopper" kernels for more than 64 rows of "e4m3". All else stays exact.
         out: Where to write the result.
 
     Returns:

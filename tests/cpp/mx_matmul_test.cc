@@ -55,13 +55,13 @@ void check_matmul(Random& random, const Dims& rows, int64_t n, int64_t k, const 
 
 TEST_P(Matmul, MatchesReferenceOnFewRows) {
   for_each_seed(100, [](Random& random) {
-    check_matmul(random, random.shape(2, 8), random.size(60), random.size(300));
+    check_matmul(random, random.shape(2, 12), random.size(60), random.size(300));
   });
 }
 
 TEST_P(Matmul, MatchesReferenceOnManyRows) {
   for_each_seed(50, [](Random& random) {
-    check_matmul(random, {random.between(9, 70)}, random.size(50), random.size(130));
+    check_matmul(random, {random.between(13, 70)}, random.size(50), random.size(130));
   });
 }
 
@@ -207,7 +207,7 @@ TEST_P(Matmul, FastStaysWithinItsBound) {
 // Whole numbers with a 127 in every block, and weights whose scales are near, lose nothing.
 TEST_P(ByteMatmul, IsExactOnOperandsThatFitBytes) {
   for_each_seed(40, [](Random& random) {
-    const int64_t m = random.one_in(2) ? random.size(8) : random.between(9, 40);
+    const int64_t m = random.one_in(2) ? random.size(12) : random.between(13, 40);
     const int64_t n = random.size(30);
     const int64_t k = m < 3 && random.one_in(2) ? random.between(4097, 4300) : random.size(700);
     Packed b = random_packed(MXFormat::e2m1, {n}, k, random);
@@ -232,7 +232,7 @@ TEST_P(ByteMatmul, IsExactOnOperandsThatFitBytes) {
 TEST_P(ByteMatmul, NeverHidesAnInfinityAndKeepsZeros) {
   Random random(0);
   const Packed b = random_packed(MXFormat::e2m1, {1}, 200, random);
-  for (const int64_t m : {2, 12}) {
+  for (const int64_t m : {2, 13}) {
     Tensor a(DType::float32, {m, 200});
     a.fill([](int64_t i) { return i == 170 ? INFINITY : 0; });
     const Tensor out(DType::float32, {m, 1});

@@ -18,7 +18,7 @@ struct MatmulPlan {
     blocked,
   };
 
-  static constexpr int64_t max_few_rows = 8;
+  static constexpr int64_t max_few_rows = 12;
   static constexpr int64_t max_blocked_depth = 512;
 
   // Multiples of the register tile of every instruction set.
