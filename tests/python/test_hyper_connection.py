@@ -131,6 +131,7 @@ def test_activation_checkpointing(on, reentrant):
 
 
 @pytest.mark.parametrize("how", ["plain", "autocast", "checkpoint"])
+@pytest.mark.filterwarnings("ignore:.*should not be instantiated")  # PyTorch 2.11's own
 def test_one_graph_serves_every_number_of_tokens(on, how):
     layers = nn.Sequential(trained(on.name), trained(on.name))
 

@@ -108,7 +108,7 @@ _GRADIENTS = define(
 def _save(ctx: Any, x: Any, projection: Any, connection: Sequence[Any], *more: Any) -> None:
     weight, scale, bias, iters, eps, norm_eps = connection
     ctx.save_for_backward(x, projection, weight, scale, bias, *more)
-    ctx.options, ctx.of_weight = (iters, eps, norm_eps), weight.requires_grad
+    ctx.options = iters, eps, norm_eps
     ctx.set_materialize_grads(False)
 
 
@@ -125,8 +125,9 @@ def _gradients(
     """From the gradients of what the arguments name, to those of x and the connection."""
     streams, projection, *parameters = saved
     grads = x, h_in, h_pre, h_post, h_res
-    out = _GRADIENTS(*grads, streams, projection, ctx.of_weight, *parameters, *ctx.options)
-    return out[0], out[1] if ctx.of_weight else None, out[-2], out[-1], None, None, None
+    of_weight = ctx.needs_input_grad[-6]  # the inputs end in the connection
+    out = _GRADIENTS(*grads, streams, projection, of_weight, *parameters, *ctx.options)
+    return out[0], out[1] if of_weight else None, out[-2], out[-1], None, None, None
 
 
 def _save_pre(ctx: Any, inputs: tuple[Any, ...], output: list[Any]) -> None:
