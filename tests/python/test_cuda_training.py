@@ -43,6 +43,16 @@ def mixing(x, _):
     return four[:, :3] + tw.mhc_post(x[:, :3], None, x[:, 0], x[:, :3, 0].float())
 
 
+def connecting(x, _):
+    """Many tokens, and then a few, which take other launches."""
+    values = x.float().flatten()
+    weight, scale, bias = values[:768].view(24, 32) / 6, values[768:771], values[800:824]
+    h_in, h_post, h_res = tw.mhc_pre(x, weight, scale, bias)
+    few = x[:9], tw.mhc_sinkhorn(h_res[:9]), h_in[:9], h_post[:9]
+    streams, h_in, h_post, _ = tw.mhc_post_pre(*few, weight, scale, bias)
+    return h_in + tw.mhc_reduce(streams, h_post)
+
+
 def product(x, _):
     weights = tw.mx_quantize(x.detach().reshape(200, 96), "e2m1")
     return tw.mx_matmul(x.reshape(200, 96)[:37], weights, bias=x[:200, 0, 0])
@@ -54,7 +64,8 @@ def with_gradient(function, x, index):
 
 
 def assert_like_the_cpu(got, function, dtype, seed=0):
-    tolerance = 2**-5 if dtype == torch.bfloat16 else 1e-5
+    in_float32 = 1e-4 if function is connecting else 1e-5  # its projection keeps 16 bits
+    tolerance = 2**-5 if dtype == torch.bfloat16 else in_float32
     for ours, want in zip(got, with_gradient(function, *inputs("cpu", dtype, seed)), strict=True):
         allowed = tolerance * float(want.abs().max())
         torch.testing.assert_close(ours.cpu(), want, atol=allowed, rtol=0)
@@ -62,7 +73,7 @@ def assert_like_the_cpu(got, function, dtype, seed=0):
 
 CASES = [
     (function, dtype)
-    for function in (scatters, softmaxes, mixing, product)
+    for function in (scatters, softmaxes, mixing, connecting, product)
     for dtype in (torch.float32, torch.bfloat16)
 ]
 
