@@ -26,14 +26,15 @@ def last_row(cli, monkeypatch):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_it_checks_what_it_times(last_row, family):
     row = last_row(FAMILIES, family)
-    assert family == "calls" or (row["speedups"] and row["share_of_ceiling"])
+    assert family == "calls" or row["share_of_ceiling"]
+    assert family in ("calls", "experts") or row["speedups"]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", GPU_FAMILIES)
 def test_it_checks_what_it_replays_on_a_gpu(last_row, gpu, family):
     row = last_row(GPU_FAMILIES, family, *gpu.options)
-    assert row["speedups"]
+    assert family == "experts" or row["speedups"]
     assert row["share_of_ceiling"]
 
 

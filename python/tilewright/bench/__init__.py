@@ -2,13 +2,13 @@
 
 from types import ModuleType
 
-from tilewright.bench import calls, finite, mhc, mx, scatter, softmax
+from tilewright.bench import calls, experts, finite, mhc, mx, scatter, softmax
 
 
 def _family(module: ModuleType) -> str:
     return module.__name__.rpartition(".")[2]
 
 
-_OPERATORS = (softmax, finite, mhc, scatter, mx)
+_OPERATORS = (softmax, finite, mhc, scatter, mx, experts)
 FAMILIES = {_family(module): module.WORKLOADS for module in (*_OPERATORS, calls)}
 GPU_FAMILIES = {_family(module): module.GPU_WORKLOADS for module in _OPERATORS}

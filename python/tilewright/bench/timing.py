@@ -31,6 +31,8 @@ class Contest:
     peer_work: dict[str, float] = field(default_factory=dict)
     """For a peer that does another job: how many times our work that is."""
     ceiling: Ceiling | None = None
+    rounds: int | None = None
+    """Fewer than usual, for calls that take seconds."""
 
     @staticmethod
     def of(
@@ -82,7 +84,7 @@ def measure(workload: Workload, env: Environment) -> Measurement:
             failed[name] = f"{type(error).__name__}: {error}".splitlines()[0][:80]
 
     # In turns, so that a machine whose speed drifts slows every contender alike.
-    for _ in range(ROUNDS):
+    for _ in range(contest.rounds or ROUNDS):
         for timer in filter(None, [ours, *ceilings, allocating, *peers.values()]):
             timer.take_turn()
 
