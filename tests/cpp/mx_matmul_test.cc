@@ -8,6 +8,7 @@ namespace {
 
 TILEWRIGHT_KERNEL_SUITE(Matmul, cuda::Tier::hopper);
 TILEWRIGHT_CPU_SUITE(ByteMatmul);
+TILEWRIGHT_CPU_SUITE(CpuMatmul);
 TILEWRIGHT_GPU_SUITE(PortableMatmul, cuda::Tier::portable);
 TILEWRIGHT_GPU_SUITE(HopperMatmul, cuda::Tier::hopper);
 
@@ -95,6 +96,37 @@ TEST_P(Matmul, SeesEveryE2m1CodeAtEveryScale) {
       EXPECT_TRUE(close(out.values(), want, DType::float32));
     }
   }
+}
+
+// Long rows may go by way of float16, which must hold a weight exactly or give way.
+TEST_P(CpuMatmul, SeesEveryE2m1CodeAroundTheRangeOfFloat16) {
+  Tensor a(DType::float32, {1, 128});
+  a.fill([](int64_t i) { return i == 0 ? 1 : 0; });
+  Tensor data(DType::uint8, {1, 64}, std::vector(64, 0.0));
+  Tensor scale(DType::uint8, {1, 4}, std::vector(4, 127.0));
+  const Tensor out(DType::float32, {1, 1});
+  for (int byte = 100; byte < 150; ++byte) {
+    for (std::uint32_t code = 0; code < 16; ++code) {
+      scale.set(0, byte);
+      data.set(0, code);
+      mx_matmul(a, {data, scale, MXFormat::e2m1}, out);
+      ASSERT_EQ(out.values()[0], std::ldexp(formats::e2m1.decode(code), byte - 127)) << byte;
+    }
+  }
+}
+
+TEST_P(CpuMatmul, GivesTheSameBitsWhereverAScaleIsPastFloat16) {
+  for_each_seed(12, [](Random& random) {
+    const int64_t m = random.between(1, 7);
+    const int64_t k = random.between(128, 300);
+    const Tensor a = normal_tensor(DType::float32, {m, k}, random);
+    Packed b = random_packed(MXFormat::e2m1, {50}, k, random);
+    const int64_t columns = b.scale.view().shape[1];
+    b.scale.set(random.between(0, 49) * columns, random.pick({0, 111, 141, 200}));
+    expect_result(
+        random, DType::float32, {m, 50}, mx::matmul_reference({TensorView(a), b.view, {}}),
+        [&](Tensor& out, const Context& context) { mx_matmul(a, b.view, out, {}, context); });
+  });
 }
 
 // Scales from 2^-127 to 2^127 on either side, NaN, and elements that are not finite.

@@ -77,12 +77,15 @@ TILEWRIGHT_INLINE U8 shuffle_bytes(U8 tables, U8 index) {
 
 using NibbleTable = ByteTable;
 
-// Ten instructions for 32 values. vpermps would look up floats directly, but only eight of them.
+TILEWRIGHT_INLINE __m256i twice(const void* address) {
+  return _mm256_broadcastsi128_si256(load_vector<__m128i>(address));
+}
+
+// Eleven instructions for 32 values. vpermps would look up floats directly, but only eight of them.
 TILEWRIGHT_INLINE std::array<F32, 4> look_up(const void* nibbles, const NibbleTable& table) {
-  const auto twice = [](const void* address) {
-    return _mm256_broadcastsi128_si256(load_vector<__m128i>(address));
-  };
-  const U32 shifted = as<U32>(twice(nibbles)) >> U32{0, 0, 0, 0, 4, 4, 4, 4};
+  // The first shuffle only gives the order of look_up_halves.
+  const auto doubled = _mm256_permute_pd(as<__m256d>(twice(nibbles)), 0b1100);
+  const U32 shifted = as<U32>(doubled) >> U32{0, 0, 4, 4, 0, 0, 4, 4};
   const auto index = as<__m256i>(shifted & 0x0f0f0f0f);
   const __m256i low = _mm256_shuffle_epi8(twice(table.low), index);
   const __m256i high = _mm256_shuffle_epi8(twice(table.high), index);
@@ -94,8 +97,34 @@ TILEWRIGHT_INLINE std::array<F32, 4> look_up(const void* nibbles, const NibbleTa
 
 constexpr int looked_up_nibble(int slot) {
   const int vector = slot / 8;
-  const int byte = (vector / 2 * 8) + (slot % 4 * 2) + (vector % 2);
-  return (2 * byte) + (slot % 8 / 4);
+  const int byte = (slot % 8 * 2) + (vector % 2);
+  return (2 * byte) + (vector / 2);
+}
+
+#define TILEWRIGHT_HAS_HALF_LOOKUP
+
+/// The high bytes of sixteen float16 values whose low bytes are zero.
+struct alignas(16) HalfTable {
+  std::uint8_t high[16];
+};
+
+/// Keep it in memory. Widening from there needs no shuffle, and leaves the multipliers free.
+struct alignas(64) LookedUpHalves {
+  __m128i parts[4];
+
+  TILEWRIGHT_INLINE F32 widen(int vector) const {
+    return _mm256_cvtph_ps(parts[(vector % 2 * 2) + (vector / 2)]);
+  }
+};
+
+/// As look_up, in five instructions.
+TILEWRIGHT_INLINE void look_up_halves(const void* nibbles, const HalfTable& table,
+                                      LookedUpHalves& out) {
+  const U32 shifted = as<U32>(twice(nibbles)) >> U32{0, 0, 0, 0, 4, 4, 4, 4};
+  const U16 high =
+      as<U16>(_mm256_shuffle_epi8(twice(table.high), as<__m256i>(shifted & 0x0f0f0f0f)));
+  store_vector(&out.parts[0], high << 8);
+  store_vector(&out.parts[2], high & 0xff00);
 }
 
 }  // namespace TILEWRIGHT_SIMD_NAMESPACE

@@ -1,13 +1,17 @@
-// mx_matmul for a few tokens: dot products along K, with weights that never leave the registers.
+// mx_matmul for a few tokens: dot products along K, with weights that are decoded as they are used.
 //
 // An engine has a `format`, a `step` of elements, `decode(codes, scales)` for a step of weights,
-// and `add(decoded, words, sum)` to multiply that with a token's `step_words`.
+// and `add(decoded, words, sum)` to multiply that with a token's `step_words`. For up to
+// `shortcut_tokens`, it may have a `shortcut` over all the steps that does not always work.
 #pragma once
 
 #include "ops/mx/cpu/decode.h"
 #include "ops/mx/cpu/matmul_kernels.h"
 
 namespace TILEWRIGHT_SIMD_NAMESPACE {
+
+template <class Engine, int tokens>
+concept HasShortcut = (tokens <= Engine::shortcut_tokens);
 
 /// Multiplies `tokens` rows of a with every weight row, `rows` of those at a time.
 template <class Engine, int tokens, int rows>
@@ -16,6 +20,7 @@ template <class Engine, int tokens, int rows>
   constexpr int64_t step_bytes = mx::data_bytes(Engine::format, Engine::step);
   constexpr int64_t step_scales = Engine::step / mx::block_size;
   const int64_t whole_steps = weights.depth / Engine::step;
+  bool by_shortcut = HasShortcut<Engine, tokens>;  // until it first fails
 
   // The rows that go together lie far apart, so each is a long stream for the hardware to prefetch.
   const int64_t spacing = ceil_div(weights.rows, rows);
@@ -37,7 +42,11 @@ template <class Engine, int tokens, int rows>
             Engine::add(decoded, a + (t * a_stride) + (step * Engine::step_words), partial[r][t]);
       }
     };
-    for (int64_t step = 0; step < whole_steps; ++step) {
+    if constexpr (HasShortcut<Engine, tokens>) {
+      by_shortcut =
+          by_shortcut && Engine::shortcut(codes, scales, whole_steps, a, a_stride, partial);
+    }
+    for (int64_t step = by_shortcut ? whole_steps : 0; step < whole_steps; ++step) {
       TILEWRIGHT_UNROLL
       for (int r = 0; r < rows; ++r) {
         add_step(r,
@@ -68,9 +77,10 @@ template <class Engine>
 void multiply_few_rows(const mx::Weights& weights, const mx::Word* a, int64_t a_stride,
                        int64_t tokens, float* sums, int64_t sums_stride) {
   constexpr int rows = registers / 8;  // so that half the registers hold sums
-  constexpr std::array by_tokens{multiply_tokens<Engine, 1, 4>, multiply_tokens<Engine, 2, 4>,
-                                 multiply_tokens<Engine, 3, rows>,
-                                 multiply_tokens<Engine, 4, rows>};
+  constexpr std::array by_tokens{
+      multiply_tokens<Engine, 1, 4>,       multiply_tokens < Engine,        2,
+      HasShortcut<Engine, 2> ? 3 : 4 >,    multiply_tokens < Engine,        3,
+      HasShortcut<Engine, 3> ? 3 : rows >, multiply_tokens<Engine, 4, rows>};
   for (int64_t token = 0; token < tokens; token += 4) {
     by_tokens[min<int64_t>(tokens - token, 4) - 1](weights, a + (token * a_stride), a_stride,
                                                    sums + token, sums_stride);

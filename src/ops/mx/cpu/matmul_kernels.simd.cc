@@ -8,6 +8,10 @@
 #include "ops/mx/cpu/byte_engines.h"
 #endif
 
+#ifdef TILEWRIGHT_HAS_HALF_LOOKUP
+#include "ops/mx/cpu/half_engine.h"
+#endif
+
 namespace tilewright::mx {
 namespace {
 
@@ -39,7 +43,12 @@ const Multiplier& multiplier(MXFormat weights, [[maybe_unused]] bool a_fits_bflo
 #ifdef TILEWRIGHT_HAS_BF16_DOT
     if (a_fits_bfloat16) return multiplier_with<FloatEngine<BFloat16Words<format>>>;
 #endif
+#ifdef TILEWRIGHT_HAS_HALF_LOOKUP
+    return multiplier_with<std::conditional_t<format == MXFormat::e2m1, HalfEngine,
+                                              FloatEngine<Float32Words<format>>>>;
+#else
     return multiplier_with<FloatEngine<Float32Words<format>>>;
+#endif
   });
 }
 
