@@ -107,5 +107,5 @@ def _workloads(peers: dict[str, int], rounds: int | None) -> list[Workload]:
 
 
 # A call on 2048 tokens takes seconds on a few cores, and bfloat16 without its own units far longer.
-WORKLOADS = _workloads({"bfloat16": 512, "float32": 2048}, rounds=5)
+WORKLOADS = _workloads({"bfloat16": 256, "float32": 2048}, rounds=5)
 GPU_WORKLOADS = _workloads({"bfloat16": 2048 * SLOTS}, rounds=None)
