@@ -5,7 +5,7 @@
 #include "ops/mhc/cuda/layer_plan.h"
 #include "ops/mhc/cuda/pre_backward_kernels.h"
 #include "ops/mhc/cuda/pre_kernels.h"
-#include "ops/mx/cuda/plan.h"
+#include "ops/mx/cuda/grouped_plan.h"
 #include "ops/scatter/cuda/plan.h"
 #include "ops/softmax/cuda/kernels.h"
 #include "ops/softmax/cuda/plan.h"
@@ -149,6 +149,87 @@ TEST(CudaPlan, MatmulFitsTheGpuAndGivesEveryPartOfKAStage) {
     EXPECT_TRUE(plan.split >= 1 && plan.split <= plan.stages());
     EXPECT_TRUE(plan.round_rows >= 1 && plan.round_rows <= shape.m);
   });
+}
+
+/// However the rows fall, their spans fit the list, and the worst way fills it.
+void expect_room_for_any_groups(Random& random, const mx::Cut& cut, int64_t rows, int64_t groups) {
+  const auto spans_of = [&](int64_t size) { return ceil_div(size * cut.terms, cut.tile_tokens); };
+  const int64_t mean = ceil_div(rows, groups);
+  for (const int64_t size : {int64_t{1}, mean, any_size(random, 8)}) {
+    const int64_t filled = std::min(rows / size, groups - 1);
+    const int64_t spans = (filled * spans_of(size)) + spans_of(rows - (filled * size));
+    EXPECT_LE(spans, cut.spans) << "groups of " << size;
+    if (size == 1 && cut.terms == 1) {
+      EXPECT_EQ(spans, cut.spans);
+    }
+  }
+}
+
+void expect_covered(const mx::CudaGroupedProduct& product, int64_t matrices, int64_t n, int64_t k) {
+  const mx::PortableTile& tile = mx::portable_tile(product.tile);
+  EXPECT_EQ(product.cut.tile_tokens, tile.tokens);
+  EXPECT_EQ(product.launch.blocks,
+            product.cut.spans * matrices * ceil_div(n, tile.rows()) * product.split);
+  EXPECT_TRUE(product.split >= 1 && product.split <= ceil_div(k, mx::chunk_size * tile.chunks()));
+}
+
+TEST(CudaPlan, GroupedProductsHaveRoomForAnyGroups) {
+  for_each_seed(2000, [](Random& random) {
+    const cuda::Gpu gpu = any_gpu(random);
+    const mx::Shape shape{any_size(random, 22), any_size(random, 16), any_size(random, 16)};
+    const int64_t groups = any_size(random, 12);
+    const auto terms = static_cast<int>(random.between(1, 3));
+    const mx::CudaGroupedPlan plan = mx::make_cuda_grouped_plan(shape, groups, terms, gpu);
+    expect_launchable({"", {}, {plan.prepare, plan.product.launch, plan.combine}}, gpu);
+    expect_covered(plan.product, 1, shape.n, shape.k);
+    EXPECT_TRUE(plan.round_rows >= 1 && plan.round_rows <= std::min(shape.m, mx::max_round_rows));
+    EXPECT_EQ(plan.combine.blocks > 0, terms > 1 || plan.product.split > 1);
+
+    // Rows before the first group, and after the last, have spans too.
+    expect_room_for_any_groups(random, plan.product.cut, plan.round_rows, groups + 2);
+    expect_room_for_any_groups(random, mx::make_cuda_backward_cut(shape.m, groups), shape.m,
+                               groups + 2);
+  });
+}
+
+TEST(CudaPlan, ExpertsHaveRoomForAnyRoutingInBoundedMemory) {
+  for_each_seed(2000, [](Random& random) {
+    const cuda::Gpu gpu = any_gpu(random);
+    const int64_t held = any_size(random, 12);
+    const mx::ExpertsShape shape{
+        any_size(random, 22), any_size(random, 5), any_size(random, 16),
+        any_size(random, 16), {0, held},           held * any_size(random, 3)};
+    const auto terms = static_cast<int>(random.between(1, 3));
+    const mx::CudaExpertsPlan plan = mx::make_cuda_experts_plan("", shape, terms, gpu);
+    expect_launchable({"",
+                       {},
+                       {plan.route, plan.gate_and_up.launch, plan.activate, plan.down.launch,
+                        plan.mix, plan.differentiate}},
+                      gpu);
+    expect_covered(plan.gate_and_up, 2, shape.inner, shape.width);
+    expect_covered(plan.down, 1, shape.width, shape.inner);
+    EXPECT_EQ(plan.down.tile, plan.gate_and_up.tile);
+
+    const int64_t rows = plan.round_tokens * shape.slots;
+    EXPECT_TRUE(plan.round_tokens >= 1 && plan.round_tokens <= shape.tokens);
+    EXPECT_LE(rows, mx::max_round_rows);
+    EXPECT_LE(rows * terms * std::max(2 * shape.inner, shape.width) * 4, mx::round_bytes);
+    expect_room_for_any_groups(random, plan.down.cut, rows, held);
+    expect_room_for_any_groups(random, plan.backward, rows, held);
+  });
+}
+
+TEST(CudaPlan, OneTokenOfGptOssFillsAnH100InOneWave) {
+  const cuda::Gpu gpu = cuda::Gpu::h100();
+  for (const int64_t experts : {32, 128}) {
+    const auto plan =
+        mx::make_cuda_experts_plan("", {1, 4, 2880, 2880, {0, experts}, experts}, 1, gpu);
+    for (const mx::CudaGroupedProduct& product : {plan.gate_and_up, plan.down}) {
+      const int64_t room = gpu.multiprocessors * mx::portable_tile(product.tile).resident;
+      EXPECT_EQ(product.cut.spans, 4);
+      EXPECT_TRUE(product.launch.blocks <= room && product.launch.blocks >= room * 9 / 10);
+    }
+  }
 }
 
 TEST(CudaPlan, DivisorsAreExactUpTo63Bits) {

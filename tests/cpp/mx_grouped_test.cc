@@ -1,4 +1,6 @@
 // mx_grouped_matmul and mx_experts, forward and backward.
+#include "ops/mx/cuda/plan.h"
+#include "ops/mx/cuda/route_kernels.h"
 #include "ops/mx/grouped.h"
 #include "support/harness.h"
 #include "support/packed.h"
@@ -6,8 +8,9 @@
 namespace tilewright::test {
 namespace {
 
-TILEWRIGHT_CPU_SUITE(Grouped);
-TILEWRIGHT_CPU_SUITE(Experts);
+TILEWRIGHT_KERNEL_SUITE(Grouped);
+TILEWRIGHT_KERNEL_SUITE(Experts);
+TILEWRIGHT_GPU_SUITE(GroupsOnGpu, cuda::Tier::portable);
 
 /// Tensor cores truncate, and so may lose a last place of the sum at each step of 16.
 Array<Sum> with_slack(Array<Sum> want, int64_t depth, double on_cpu = 1) {
@@ -205,7 +208,7 @@ void check_experts(Random& random, const Sizes& sizes) {
 }
 
 TEST_P(Experts, MatchesReference) {
-  for_each_seed(40, [](Random& random) {
+  for_each_seed(on_gpu() ? 20 : 40, [](Random& random) {
     check_experts(random, {random.shape(2, 16), random.size(3), random.size(4), random.size(70),
                            random.size(40)});
   });
@@ -214,7 +217,7 @@ TEST_P(Experts, MatchesReference) {
 TEST_P(Experts, MatchesReferenceAcrossTilesAndWaves) {
   Random random(0);
   random.dtype = DType::float32;
-  check_experts(random, {{600}, 3, 5, 3, 2});
+  check_experts(random, {{on_gpu() ? 175 : 600}, 3, 5, 3, 2});
   check_experts(random, {{2}, 2, 2, 3, 800});
   check_experts(random, {{14}, 2, 2, 530, 3});
   check_experts(random, {{14}, 2, 2, 5, 110});
@@ -267,6 +270,56 @@ TEST_P(Experts, RefusesABadIndex) {
               }),
               text("mx_experts: index[1, 0] must be in [0, 3), got ", bad));
   }
+}
+
+// Groups of more than a tile, K in parts, and rounds that end in the middle of a group.
+TEST_P(GroupsOnGpu, EveryTileMatchesReference) {
+  Random random(0);
+  for (int tile = 0; tile < std::ssize(mx::portable_tiles); ++tile) {
+    const int64_t tokens = mx::portable_tile(tile).tokens;
+    random.layout = tile % 2 == 0 ? Layout::any : Layout::aligned;
+    random.dtype = std::array{DType::float16, DType::bfloat16, DType::float32}[tile % 3];
+    mx::forced_tile = {tile, 1};
+    check_grouped(random, {2, 0, tokens + 1}, 5, 64);
+    check_experts(random, {{(tokens / 2) + 3}, 2, 2, 9, 6});
+    random.dtype = tile % 2 == 0 ? DType::bfloat16 : DType::float32;
+    mx::forced_tile = {tile, 2, 4};
+    check_grouped(random, {1, 0, 5}, 3, 288);
+    check_experts(random, {{3}, 2, 2, tile % 2 == 0 ? 288 : 4, tile % 2 == 0 ? 4 : 288});
+  }
+  mx::forced_tile.reset();
+}
+
+TEST_P(GroupsOnGpu, TakesMoreGroupsThanABlockHasThreadsOrCounters) {
+  Random random(0);
+  random.dtype = DType::bfloat16;
+  std::vector<int64_t> sizes(mx::route_threads + 9);
+  for (int64_t& size : sizes) size = random.one_in(60) ? 1 : 0;
+  sizes.back() = 2;
+  check_grouped(random, sizes, 1, 2);
+  check_experts(random, {{2}, 5, mx::shared_counters + 1, 2, 1});
+  check_experts(random, {{2}, 5, mx::shared_counters, 1, 2});
+}
+
+TEST_P(GroupsOnGpu, SkipsWhatIsBadAndReportsTheFirstOnce) {
+  Identity block;
+  block.experts.activation = {.alpha = 0};
+  const Tensor x(DType::float32, {4, 1}, {2, 2, 2, 2});
+  const Tensor out(DType::float32, {4, 1});
+  const Tensor index(DType::int64, {4, 1}, {0, 0x1p32, 0, -0x1p63});
+  const Tensor offsets(DType::int64, {2}, {1, 0x1p32 + 2});
+  for (const int64_t round_rows : {1, 4}) {
+    mx::forced_tile = {0, 1, round_rows};
+    mx_grouped_matmul(x, block.one, offsets, out);
+    EXPECT_EQ(message_of<IndexError>(synchronize),
+              "mx_grouped_matmul: offsets[1] must be in [1, 5), got 4294967298");
+    EXPECT_TRUE(identical(out.values(), {0, 0, 0, 0}));
+    mx_experts(x, index, x, block.experts, out);
+    EXPECT_EQ(message_of<IndexError>(synchronize),
+              "mx_experts: index[1, 0] must be in [0, 1), got 4294967296");
+    EXPECT_TRUE(identical(out.values(), {4, 0, 4, 0}));
+  }
+  mx::forced_tile.reset();
 }
 
 TEST(GroupedErrors, NameTheArgument) {

@@ -10,6 +10,7 @@ import torch
 import formulas
 import tilewright as tw
 from backends import BF16, SUM_ERROR, assert_close, normal, product_error
+from tilewright import _experts
 
 
 @dataclass(frozen=True)
@@ -144,3 +145,58 @@ def mx_matmul(m, n, k, a_kind="e4m3", b_format="e2m1", precision="exact"):
 
     error = product_error(k) if precision == "exact" else 2.0**-8  # FP8 units keep short sums
     return Case(draw, call, formula, np.float32, error)
+
+
+def mx_grouped_matmul(m, groups, n, k, dtype=BF16):
+    """The groups are uneven, and leave rows out at both ends."""
+
+    def draw(random):
+        offsets = np.sort(random.random(groups + 1) ** 2 * m).astype(np.int32)
+        bias = normal(random, (groups, n), np.float32)
+        return [
+            normal(random, (m, k), dtype),
+            offsets,
+            bias,
+            *_parts(random, (groups, n, k), "e2m1"),
+        ]
+
+    def call(a, offsets, bias, *b):
+        return tw.mx_grouped_matmul(a, tw.MXTensor(*b, "e2m1", k=k), offsets, bias=bias)
+
+    def formula(a, offsets, bias, *b):
+        want, magnitude = np.zeros((2, m, n))
+        for e, matrix in enumerate(formulas.mx_dequantize(*b, "e2m1", k)):
+            rows = slice(offsets[e], offsets[e + 1])
+            want[rows], magnitude[rows] = formulas.matmul(a[rows], matrix, bias[e])
+        return want, magnitude
+
+    return Case(draw, call, formula, np.float32, product_error(k))
+
+
+def mx_experts(tokens, slots, experts, width, inner):
+    """SwiGLU in float32. Errors are measured against the largest result."""
+    shapes = [(experts, inner, width), (experts, inner, width), (experts, width, inner)]
+
+    def draw(random):
+        x, weight = (normal(random, (tokens, size), np.float32) for size in (width, slots))
+        index = (random.random(weight.shape) ** 2 * experts).astype(np.int64)
+        return [
+            x,
+            index,
+            weight,
+            *(part for shape in shapes for part in _parts(random, shape, "e2m1")),
+        ]
+
+    def matrices(make, parts):
+        return [make(*parts[2 * i : 2 * i + 2], "e2m1", k=shapes[i][2]) for i in range(3)]
+
+    def call(x, index, weight, *parts):
+        return _experts.mx_experts(x, index, weight, *matrices(tw.MXTensor, parts))
+
+    def formula(x, index, weight, *parts):
+        gate, up, down = (values[index] for values in matrices(formulas.mx_dequantize, parts))
+        g, u = (np.einsum("tsih,th->tsi", matrix, x) for matrix in (gate, up))
+        want = np.einsum("ts,tshi,tsi->th", weight, down, g * (1 + np.tanh(g / 2)) / 2 * u)
+        return want, np.abs(want).max()
+
+    return Case(draw, call, formula, np.float32, 4 * product_error(width + inner))

@@ -25,6 +25,8 @@ CASES = {
     "mx_matmul": cases.mx_matmul(5, 300, 2880),
     "mx_matmul on floats": cases.mx_matmul(40, 130, 77, np.float32),
     "mx_matmul fast": cases.mx_matmul(130, 300, 1024, precision="fast"),
+    "mx_grouped_matmul": cases.mx_grouped_matmul(40, 5, 130, 1056),
+    "mx_experts": cases.mx_experts(9, 3, 5, 96, 160),
 }
 
 

@@ -7,6 +7,7 @@ import cases
 import tilewright as tw
 from backends import BF16, finish
 from tilewright import _core
+from tilewright._experts import mx_experts
 
 F16, F32 = np.float16, np.float32
 
@@ -36,6 +37,8 @@ IN_EVERY_LAYOUT = [
     (cases.mx_dequantize, (5, 96), "e5m2", BF16),
     (cases.mx_dequantize, (5, 77), "e2m1", F32),
     (cases.mx_matmul, 3, 65, 160),
+    (cases.mx_grouped_matmul, 21, 4, 65, 160),
+    (cases.mx_experts, 5, 2, 3, 77, 33),
 ]
 MATMUL_SHAPES = [
     (1, 65, 96),
@@ -59,6 +62,10 @@ DENSE = [
     (cases.mx_matmul, 70, 130, 96, BF16, "e5m2"),
     (cases.mx_matmul, 9, 130, 608, F16),
     (cases.mx_matmul, 9, 130, 608, F32),
+    (cases.mx_grouped_matmul, 300, 3, 300, 1056, F16),
+    (cases.mx_grouped_matmul, 900, 600, 5, 32),  # more groups than threads
+    (cases.mx_experts, 1, 4, 6, 1056, 160),  # a split K
+    (cases.mx_experts, 300, 2, 1100, 5, 3),  # counters in global memory
     *(
         (cases.mx_matmul, *shape, "e4m3", "e2m1", "fast")
         for shape in [(65, 65, 96), (65, 65, 544), (65, 17001, 96), (129, 8500, 96)]
@@ -110,6 +117,16 @@ def test_bad_indices_reach_no_memory(gpu, deterministic):
     with pytest.raises(IndexError, match=r"index\[1\] must be in \[0, 2\), got 2$"):
         finish(lambda: tw.scatter_mean(src, index, 0, out, deterministic=deterministic))
     assert gpu.list(out) == [[0] * 4, [1] * 4]
+
+
+@pytest.mark.parametrize("bad", [-1, 2**40, -(2**63), 2**63 - 1])
+def test_bad_routing_reaches_no_memory(gpu, bad):
+    x = gpu.put(np.ones((3, 32)), F32)
+    b = tw.mx_quantize(gpu.put(np.ones((2, 32, 32)), F32), "e2m1")
+    with pytest.raises(IndexError, match=rf"offsets\[1\] must be in \[0, 4\), got {bad}$"):
+        finish(lambda: tw.mx_grouped_matmul(x, b, gpu.put([0, bad, 3])))
+    with pytest.raises(IndexError, match=rf"index\[2, 0\] must be in \[0, 2\), got {bad}$"):
+        finish(lambda: mx_experts(x, gpu.put([[1], [0], [bad]]), x[:, :1], b, b, b))
 
 
 def test_the_plain_read_changes_nothing(gpu):

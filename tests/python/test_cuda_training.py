@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import tilewright as tw
+from tilewright._experts import mx_experts
 from tilewright.torch import GradScaler, clip_grad_norm_
 
 ROWS, SEGMENTS = 600, 5
@@ -58,6 +59,20 @@ def product(x, _):
     return tw.mx_matmul(x.reshape(200, 96)[:37], weights, bias=x[:200, 0, 0])
 
 
+def matrices(x):
+    return tw.mx_quantize(x.detach().flatten()[: SEGMENTS * 1024].view(-1, 32, 32) / 4, "e2m1")
+
+
+def grouped(x, index):
+    offsets = (index[:, None] < torch.arange(SEGMENTS + 1, device=x.device)).sum(0)
+    return tw.mx_grouped_matmul(x.flatten(1), matrices(x), offsets, bias=x[:SEGMENTS].flatten(1))
+
+
+def experts(x, index):
+    b = matrices(x)
+    return mx_experts(x[:200].flatten(1), index.view(200, 3), x[200:400, 0, :3], b, b, b)
+
+
 def with_gradient(function, x, index):
     result = function(x, index)
     return result.detach(), torch.autograd.grad(result, x, torch.ones_like(result))[0]
@@ -73,7 +88,7 @@ def assert_like_the_cpu(got, function, dtype, seed=0):
 
 CASES = [
     (function, dtype)
-    for function in (scatters, softmaxes, mixing, connecting, product)
+    for function in (scatters, softmaxes, mixing, connecting, product, grouped, experts)
     for dtype in (torch.float32, torch.bfloat16)
 ]
 

@@ -127,6 +127,9 @@ void mx_experts(const TensorView& x, const TensorView& index, const TensorView& 
   for (const Argument& input : mx::tensors_of(inputs)) check.separate(result, input);
   if (element_count(out) == 0) return;
 
+  if constexpr (has_cuda) {
+    if (is_gpu(out.device)) return mx::experts_on_cuda(inputs, shape, out, context);
+  }
   mx::experts_on_cpu(inputs, shape, out, context);
 }
 
@@ -146,6 +149,10 @@ void mx_experts_backward(const TensorView& grad, const TensorView& x, const Tens
     return;
   }
 
+  if constexpr (has_cuda) {
+    if (is_gpu(grad.device))
+      return mx::experts_backward_on_cuda(grad, inputs, shape, wanted, context);
+  }
   mx::experts_backward_on_cpu(grad, inputs, shape, wanted, context);
 }
 

@@ -57,6 +57,9 @@ void grouped_matmul(const GroupedInputs& inputs, const MutableTensorView& out,
   if (element_count(out) == 0) return;
 
   const Shape shape{out.shape[0], out.shape[1], logical_shape(inputs.product.b)[2]};
+  if constexpr (has_cuda) {
+    if (is_gpu(out.device)) return grouped_on_cuda(inputs, shape, out, context);
+  }
   grouped_on_cpu(inputs, shape, out, context);
 }
 
@@ -87,6 +90,10 @@ void mx_grouped_matmul_backward(const TensorView& grad, const MXTensor& b,
   }
 
   const mx::Shape shape{grad.shape[0], grad.shape[1], shapes.a[1]};
+  if constexpr (has_cuda) {
+    if (is_gpu(grad.device))
+      return mx::grouped_backward_on_cuda(grad, b, offsets, shape, wanted, context);
+  }
   mx::grouped_backward_on_cpu(grad, b, offsets, shape, wanted, context);
 }
 

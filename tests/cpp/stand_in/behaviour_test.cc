@@ -191,6 +191,60 @@ TEST_P(Behaviour, TheNextScatterThrowsTheFirstPendingError) {
   EXPECT_EQ(out.values()[0], 1.5);
 }
 
+/// Every operator that takes offsets or an index of experts, on two experts of 3 by 3.
+class Routed {
+ public:
+  void send_rows_to(int expert) {
+    offsets_.assign({0, expert == 0 ? 2.0 : 0.0, expert < 2 ? 2.0 : 3.0});
+    index_.fill([&](int64_t) { return expert; });
+  }
+
+  static constexpr int operators = 4;
+
+  void run(int op) const {
+    const MXTensor b = packed_.view;
+    const TensorView weight = narrowed(x_.view(), 1);
+    if (op == 0) mx_grouped_matmul(x_, b, offsets_, out);
+    if (op == 1) mx_grouped_matmul_backward(x_, b, offsets_, {.a = out.view()});
+    if (op == 2) mx_experts(x_, index_, weight, {b, b, b}, out);
+    if (op == 3) mx_experts_backward(x_, x_, index_, weight, {b, b, b}, {.x = out.view()});
+  }
+
+  Tensor out{DType::float32, {2, 3}};
+
+ private:
+  Random random_{0};
+  Packed packed_ = random_packed(MXFormat::e2m1, {2, 3}, 3, random_);
+  Tensor x_ = normal_tensor(DType::bfloat16, {2, 3}, random_);
+  Tensor offsets_{DType::int32, {3}};
+  Tensor index_{DType::int32, {2, 1}};
+};
+
+TEST_P(Behaviour, AGraphReplaysOnANewRouting) {
+  for (int op = 0; op < Routed::operators; ++op) {
+    Routed captured;
+    const stand_in::Work replay = stand_in::capture([&] { captured.run(op); });
+    for (const int expert : {0, 1}) {
+      Routed direct;
+      direct.send_rows_to(expert);
+      direct.run(op);
+      EXPECT_FALSE(identical(captured.out.values(), direct.out.values()));
+      captured.send_rows_to(expert);
+      replay();
+      EXPECT_TRUE(identical(captured.out.values(), direct.out.values())) << op;
+    }
+  }
+}
+
+TEST_P(Behaviour, TheNextCallThrowsForABadRouting) {
+  Routed routed;
+  routed.send_rows_to(2);
+  for (int op = 0; op < Routed::operators; ++op) {
+    EXPECT_NO_THROW(routed.run(op));
+    EXPECT_THROW(routed.run(op), IndexError);
+  }
+}
+
 TEST_P(Behaviour, TheCeilingLoopReadsEveryVector) {
   for_each_seed(10, [](Random& random) {
     Tensor words(DType::uint32, {4 * random.size(9000)});

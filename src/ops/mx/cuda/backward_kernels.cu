@@ -1,9 +1,10 @@
-// mx_matmul_backward. The sum runs across the weights' rows, so each step decodes 32 rows of a tile
-// into shared memory, as bfloat16 pairs of neighbouring rows.
+// The products' backward passes. The sum runs across the weights' rows, so each step decodes 32
+// rows of a tile into shared memory, as bfloat16 pairs of neighbouring rows.
 #include "ops/mx/cuda/backward_kernels.h"
 
 #include "cuda/pack.cuh"
 #include "ops/mx/cuda/codes.cuh"
+#include "ops/mx/cuda/terms.cuh"
 
 namespace tilewright::mx {
 namespace {
@@ -37,13 +38,14 @@ struct Octet {
   uint32_t scale = 0;
 };
 
-__device__ Octet load_octet(const BackwardArgs& args, int64_t row, int64_t col) {
+__device__ Octet load_octet(const BackwardArgs& args, const WeightRows& weights, int64_t row,
+                            int64_t col) {
   Octet octet;
-  if (row >= args.n || col >= args.k) return octet;
+  if (row >= weights.n || col >= weights.k) return octet;
   const int bytes = args.format == MXFormat::e2m1 ? 4 : 8;
   const int64_t first = args.format == MXFormat::e2m1 ? col >> 1 : col;
-  const uint8_t* codes = args.data + (row * args.data_stride) + first;
-  octet.scale = args.scale[(row * args.scale_stride) + (col / block_size)];
+  const uint8_t* codes = weights.data.first + (row * weights.data.stride) + first;
+  octet.scale = weights.scale.first[(row * weights.scale.stride) + (col / block_size)];
   if (args.aligned && first + bytes <= args.row_bytes) {
     const auto* words = reinterpret_cast<const uint32_t*>(codes);
     octet.words[0] = words[0];
@@ -72,11 +74,31 @@ __device__ void decode_pairs(const Octet (&rows)[2], uint32_t* pairs) {
   }
 }
 
-/// Takes the leading eight bits off `rest`.
-__device__ uint32_t take_term(float& rest) {
-  const uint32_t bits = isnan(rest) ? 0x7fc00000U : __float_as_uint(rest) & 0xffff0000U;
-  rest -= __uint_as_float(bits);
-  return bits >> 16;
+/// What a block multiplies.
+template <class T>
+struct Operands {
+  const T* const* grad_rows;  ///< In shared memory; null past the span's end.
+  WeightRows weights;         ///< No rows if it has no group.
+};
+
+/// The whole block must call.
+template <class T>
+__device__ Operands<T> operands_of(const BackwardArgs& args, const Span& span) {
+  auto& grad_rows = block_shared<const T* [backward_tile]>();
+  const auto place = static_cast<int>(threadIdx.x);
+  if (place < backward_tile) grad_rows[place] = nullptr;
+  if (place < span.count) {
+    const int64_t row =
+        args.sources != nullptr ? args.sources[span.first + place] : span.first + place;
+    grad_rows[place] = static_cast<const T*>(args.grad) + (row * args.grad_stride);
+  }
+  __syncthreads();
+
+  WeightRows weights = args.weights;
+  weights.data.first += span.group * args.steps.data;
+  weights.scale.first += span.group * args.steps.scale;
+  if (span.group == Span::no_group) weights.n = 0;
+  return {grad_rows, weights};
 }
 
 /// A thread's part of a step, on its way from global to shared memory.
@@ -85,19 +107,18 @@ struct Incoming {
   T grad[token_items][2];
   Octet weights[2];
 
-  __device__ void load(const BackwardArgs& args, int64_t token, int64_t col, int64_t n) {
+  __device__ void load(const BackwardArgs& args, const Operands<T>& from, int64_t col, int64_t n) {
     const int64_t minor = threadIdx.x % step_pairs;
     const int64_t major = threadIdx.x / step_pairs;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      weights[half] = load_octet(args, n + (2 * major) + half, col + (minor * octet_size));
+      weights[half] =
+          load_octet(args, from.weights, n + (2 * major) + half, col + (minor * octet_size));
       const int64_t at = n + (2 * minor) + half;
 #pragma unroll
       for (int item = 0; item < token_items; ++item) {
-        const int64_t row = token + major + (item * step_pairs);
-        grad[item][half] = row < args.m && at < args.n
-                               ? static_cast<const T*>(args.grad)[(row * args.grad_stride) + at]
-                               : T{};
+        const T* row = from.grad_rows[major + (item * step_pairs)];
+        grad[item][half] = row != nullptr && at < from.weights.n ? row[at] : T{};
       }
     }
   }
@@ -136,7 +157,13 @@ __global__ void __launch_bounds__(backward_threads, 1)
   constexpr int terms = terms_of<T>;
   auto& step = block_shared<Step<terms>>();
   const Division tile = divide(blockIdx.x, args.tiles_across);
-  const int64_t first_token = tile.quotient * backward_tile;
+  const int64_t first = tile.quotient * backward_tile;
+  const Span span =
+      args.spans != nullptr
+          ? args.spans[tile.quotient]
+          : Span{first, static_cast<int>(min(args.m - first, int64_t{backward_tile})), 0};
+  if (span.count == 0) return;
+  const Operands<T> operands = operands_of<T>(args, span);
   const int64_t first_col = tile.remainder * backward_tile;
   const int warp = static_cast<int>(threadIdx.x / warp_size);
   const int warp_token = warp / 4 * 16 * token_fragments;
@@ -150,14 +177,14 @@ __global__ void __launch_bounds__(backward_threads, 1)
 
   // The next step's loads are in flight during this one's products.
   Incoming<T> incoming;
-  incoming.load(args, first_token, first_col, 0);
+  incoming.load(args, operands, first_col, 0);
 #pragma unroll 1
-  for (int64_t n = 0; n < args.n; n += step_depth) {
+  for (int64_t n = 0; n < operands.weights.n; n += step_depth) {
     __syncthreads();
     incoming.store(args.format, step);
     __syncthreads();
-    incoming.load(args, first_token, first_col, n + step_depth);
-    if (first_col + warp_col >= args.k) continue;
+    incoming.load(args, operands, first_col, n + step_depth);
+    if (first_col + warp_col >= args.weights.k) continue;
 #pragma unroll 1
     for (int first_pair = 0; first_pair < step_pairs; first_pair += 8) {
       const int pair = first_pair + member;
@@ -169,7 +196,7 @@ __global__ void __launch_bounds__(backward_threads, 1)
       }
 #pragma unroll
       for (int t = 0; t < token_fragments; ++t) {
-        if (first_token + warp_token + (16 * t) >= args.m) break;
+        if (warp_token + (16 * t) >= span.count) break;
         const int row = warp_token + (16 * t) + quad;
 #pragma unroll
         for (int term = 0; term < terms; ++term) {
@@ -187,34 +214,40 @@ __global__ void __launch_bounds__(backward_threads, 1)
 
 #pragma unroll
   for (int r = 0; r < 2 * token_fragments; ++r) {
-    const int64_t token = first_token + warp_token + (8 * r) + quad;
-    if (token >= args.m) break;
-    void* out = row_at<void>(args.out, token);
+    const int place = warp_token + (8 * r) + quad;
+    if (place >= span.count) break;
+    void* out = row_at<void>(args.out, span.first + place);
 #pragma unroll
     for (int c = 0; c < 2 * column_fragments; ++c) {
       const int64_t col = first_col + warp_col + (c / 2 * 8) + (2 * member) + (c % 2);
       const int slot = (r % 2 * 2) + (c % 2);
       float sum = sums[0][r / 2][c / 2][slot];
       if (sets > 1 && isfinite(sum)) sum += sums[sets - 1][r / 2][c / 2][slot];
-      if (col < args.k) store_float(out, args.out_dtype, col, sum);
+      if (col < args.weights.k) store_float(out, args.out_dtype, col, sum);
     }
   }
 }
 
 __global__ void __launch_bounds__(warp_size* bias_groups)
     sum_rows(const __grid_constant__ BiasArgs args) {
-  const int64_t col = thread_number();
+  const auto [group, across] = divide(blockIdx.x, args.blocks_across);
+  const int64_t col = (across * warp_size) + threadIdx.x;
+  Range rows{0, args.m};
+  if (args.offsets.data != nullptr) {  // another kernel reports any that are bad
+    const auto clamped = [&](int64_t i) { return min(max(args.offsets[i], int64_t{0}), args.m); };
+    rows = {clamped(group), clamped(group + 1)};
+  }
   double sum = 0;
 #pragma unroll 4
-  for (int64_t row = threadIdx.y; col < args.n && row < args.m; row += bias_groups) {
+  for (int64_t row = rows.begin + threadIdx.y; col < args.n && row < rows.end; row += bias_groups) {
     sum += load_float(args.grad, args.grad_dtype, (row * args.grad_stride) + col);
   }
   auto& group_sums = block_shared<double[bias_groups][warp_size]>();
   group_sums[threadIdx.y][threadIdx.x] = sum;
   __syncthreads();
   if (threadIdx.y > 0 || col >= args.n) return;
-  for (int group = 1; group < bias_groups; ++group) sum += group_sums[group][threadIdx.x];
-  store_float(args.out, args.out_dtype, col, static_cast<float>(sum));
+  for (int y = 1; y < bias_groups; ++y) sum += group_sums[y][threadIdx.x];
+  store_float(row_at<void>(args.out, group), args.out_dtype, col, static_cast<float>(sum));
 }
 
 }  // namespace

@@ -1,7 +1,6 @@
 #pragma once
 
-#include "cuda/rows.h"
-#include "ops/mx/encoding.h"
+#include "ops/mx/cuda/matmul_kernels.h"
 
 namespace tilewright::mx {
 
@@ -12,34 +11,34 @@ inline constexpr int backward_threads = 256;
 struct BackwardArgs {
   const void* grad;
   int64_t grad_stride;  ///< In elements.
-  const std::uint8_t* data;
-  int64_t data_stride;
-  const std::uint8_t* scale;
-  int64_t scale_stride;
+  WeightRows weights;
+  GroupSteps steps;
   MXFormat format;
-  int64_t row_bytes;  ///< Of `data`.
-  bool aligned;       ///< Whether its rows start at multiples of four bytes.
+  int64_t row_bytes;  ///< Of the weights.
+  bool aligned;       ///< Whether their rows start at multiples of four bytes.
   cuda::Rows out;
   DType out_dtype;
   int64_t m;
-  int64_t n;
-  int64_t k;
+  const Span* spans;   ///< Without them, all `m` rows meet one matrix.
+  const int* sources;  ///< If given, row r takes row sources[r] of `grad`.
   cuda::Divisor tiles_across;
 };
 
 cuda::Kernel<BackwardArgs> backward_kernel(DType grad_dtype);
 
-/// A block takes a warp's width of columns, and this many rows at a time.
+/// A block takes a warp's width of one group's columns, and this many rows at a time.
 inline constexpr int bias_groups = 16;
 
 struct BiasArgs {
   const void* grad;
   DType grad_dtype;
   int64_t grad_stride;
-  void* out;
+  Integers offsets;  ///< Without them, there is one group.
+  cuda::Rows out;
   DType out_dtype;
   int64_t m;
   int64_t n;
+  cuda::Divisor blocks_across;
 };
 
 cuda::Kernel<BiasArgs> bias_backward_kernel();

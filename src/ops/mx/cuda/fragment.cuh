@@ -22,9 +22,9 @@ __device__ inline TilePosition tile_position(std::uint32_t tile, std::uint32_t r
   return {index / width, (band * band_width) + (index % width)};
 }
 
-__device__ inline float bias_of(const Result& result, int64_t row) {
-  if (result.bias == nullptr) return 0;
-  return cuda::load_float(result.bias, result.bias_dtype, row * result.bias_stride);
+__device__ inline float bias_of(const Bias& bias, int64_t row, int64_t group = 0) {
+  if (bias.data == nullptr) return 0;
+  return cuda::load_float(bias.data, bias.dtype, (group * bias.group_stride) + (row * bias.stride));
 }
 
 /// A thread's sums are two adjacent weight rows by two adjacent tokens, of every eight tokens.

@@ -2,6 +2,7 @@
 
 #include "cuda/rows.h"
 #include "cuda/tensor_map.h"
+#include "ops/mx/cuda/spans.h"
 #include "ops/mx/cuda/tiles.h"
 
 namespace tilewright::mx {
@@ -12,11 +13,24 @@ struct ByteRows {
   int64_t stride;
 };
 
-struct Weights {
+struct WeightRows {
   ByteRows data;
   ByteRows scale;
   int64_t n;
   int64_t k;
+};
+
+/// Bytes from one group's weights to the next one's.
+struct GroupSteps {
+  int64_t data = 0;
+  int64_t scale = 0;
+};
+
+struct Bias {
+  const void* data = nullptr;  ///< May be null.
+  DType dtype = DType::float32;
+  int64_t stride = 0;
+  int64_t group_stride = 0;
 };
 
 /// A [tokens, n] matrix to write, and the bias to add to it.
@@ -25,10 +39,7 @@ struct Result {
   int64_t stride;
   DType dtype;
   bool has_pairs;  ///< Two neighbours from an even column can be stored at once.
-
-  const void* bias;  ///< May be null.
-  int64_t bias_stride;
-  DType bias_dtype;
+  Bias bias;
 };
 
 struct PrepareArgs {
@@ -36,8 +47,8 @@ struct PrepareArgs {
   cuda::Rows scale;  ///< Unused for plain floats.
   int64_t first_row;
   int64_t k;
-  int rows;
-  int tokens;  ///< Token `term * rows + row` is one term of a row.
+  int terms;
+  int tokens;  ///< Token `row * terms + term` is one term of a row.
   int chunks;
   void* slabs;
 };
@@ -45,26 +56,44 @@ struct PrepareArgs {
 cuda::Kernel<PrepareArgs> prepare_kernel(DType dtype);
 cuda::Kernel<PrepareArgs> prepare_kernel(MXFormat format);
 
-/// Each part of a split K writes `tokens` rows of the result, below those of the part before.
-struct PortableArgs {
-  Weights weights;
+/// Weights, and where their product with the activations goes.
+struct Factor {
+  WeightRows weights;
+  GroupSteps steps;
   int aligned_blocks;  ///< The first so many of each row can be loaded as vectors.
-  const void* slabs;
   Result result;
-  int tokens;
-  int chunks;
-  int split;
+};
+
+/// Each part of a split K writes `tokens` rows of the result, below those of the part before. The
+/// first term of the first part gets the bias.
+struct PortableArgs {
+  Factor factors[2] = {};  ///< Of one shape.
+  bool has_two_factors = false;
+  const void* slabs = nullptr;
+  int slab_tokens = 0;
+  int tokens = 0;
+  int terms = 1;
+  int chunks = 0;
+  int split = 1;
+  const Span* spans = nullptr;   ///< Without them, all tokens meet one matrix.
+  const int* sources = nullptr;  ///< If given, row r takes row sources[r] of the slabs.
 };
 
 cuda::Kernel<PortableArgs> portable_kernel(MXFormat format, int tile);
 
-struct CombineArgs {
-  const float* partial;  ///< [parts, terms, rows, n]
-  Result result;
+/// A product that has yet to be added up.
+struct Partial {
+  float* sums;  ///< [parts, rows, terms, n]
   int64_t rows;
-  cuda::Divisor n;
+  int64_t n;
   int parts;
   int terms;
+};
+
+struct CombineArgs {
+  Partial partial;
+  cuda::Divisor n;
+  Result result;
 };
 
 cuda::Kernel<CombineArgs> combine_kernel();
@@ -78,7 +107,7 @@ struct RowScales {
 };
 
 struct FoldArgs {
-  Weights weights;
+  WeightRows weights;
   ByteRows data;
   ByteRows scale;
   void* slabs;

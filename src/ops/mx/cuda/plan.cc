@@ -12,10 +12,6 @@ namespace {
 using cuda::per_thread;
 using cuda::warp_size;
 
-const PortableTile& portable_tile(int tile) {
-  return portable_tiles[static_cast<std::size_t>(tile)];
-}
-
 /// Within these bounds, tile counts and the copy engine's coordinates take 32 bits.
 bool suits_hopper(const CudaProduct& product, const cuda::Gpu& gpu) {
   const auto [m, n, k] = product.shape;
@@ -70,39 +66,67 @@ void choose_hopper_tile(CudaMatmulPlan& plan, const cuda::Gpu& gpu) {
   }
 }
 
-/// The smallest tile that holds all tokens, with K split until the blocks fill the GPU.
 void choose_portable_tile(CudaMatmulPlan& plan, const cuda::Gpu& gpu) {
+  const Shape& shape = plan.product.shape;
   const int64_t tokens = plan.round_rows * plan.product.terms;
-  const auto fits = [&](int tile) {
-    return 2 * portable_tile(tile).stage_bytes() <= gpu.shared_memory;
-  };
-  if (!fits(0)) {
-    throw ValueError(text(matmul_name, ": shared memory must hold one tile of ",
-                          2 * portable_tile(0).stage_bytes(), " bytes, got ", gpu.shared_memory));
-  }
-  while (plan.tile + 1 < std::ssize(portable_tiles) && plan.tile_tokens() < tokens &&
-         fits(plan.tile + 1)) {
-    ++plan.tile;
-  }
-  const int64_t tiles =
-      ceil_div(plan.product.shape.n, plan.tile_rows()) * ceil_div(tokens, plan.tile_tokens());
-  const int64_t room = gpu.multiprocessors * portable_tile(plan.tile).resident;
-  const int64_t max_split = std::clamp<int64_t>(plan.stages() / 2, 1, 16);
-  plan.split =
-      static_cast<int>(std::clamp<int64_t>(room / std::max<int64_t>(tiles, 1), 1, max_split));
+  plan.tile = portable_tile_for(matmul_name, tokens, gpu);
+  const int64_t tiles = ceil_div(shape.n, plan.tile_rows()) * ceil_div(tokens, plan.tile_tokens());
+  plan.split = portable_split(portable_tile(plan.tile), tiles, shape.k, gpu);
 }
 
-/// Equal rounds, whose prepared activations and whose terms' results each take up to about 256 MB.
-int64_t rows_per_round(const CudaProduct& product) {
-  const auto [m, n, k] = product.shape;
-  const int64_t token_bytes = std::max((2 * k) + 1, product.terms > 1 ? 4 * n : 0);
+}  // namespace
+
+void require_below(const char* op, const char* name, int64_t value, int bits) {
+  if (value < int64_t{1} << bits) return;
+  throw ValueError(text(op, ": ", name, " must be less than 2^", bits, " on a GPU, got ", value));
+}
+
+int64_t rows_per_round(const Shape& shape, int terms) {
+  const auto [m, n, k] = shape;
+  const int64_t token_bytes = std::max((2 * k) + 1, terms > 1 ? 4 * n : 0);
   const int64_t most =
-      std::clamp<int64_t>((int64_t{1} << 28) / (token_bytes * product.terms), 1024, 1 << 16);
+      std::clamp<int64_t>(round_bytes / (token_bytes * terms), 1024, max_round_rows);
   const int64_t rounds = std::max<int64_t>(ceil_div(m, most), 1);
   return std::min(m, round_up(ceil_div(m, rounds), max_tile_tokens));
 }
 
-}  // namespace
+int portable_tile_for(const char* op, int64_t tokens, const cuda::Gpu& gpu) {
+  const auto fits = [&](int tile) {
+    return 2 * portable_tile(tile).stage_bytes() <= gpu.shared_memory;
+  };
+  if (!fits(0)) {
+    throw ValueError(text(op, ": shared memory must hold one tile of ",
+                          2 * portable_tile(0).stage_bytes(), " bytes, got ", gpu.shared_memory));
+  }
+  int tile = 0;
+  while (tile + 1 < std::ssize(portable_tiles) && portable_tile(tile).tokens < tokens &&
+         fits(tile + 1)) {
+    ++tile;
+  }
+  return tile;
+}
+
+int portable_split(const PortableTile& tile, int64_t tiles, int64_t k, const cuda::Gpu& gpu) {
+  const int64_t room = gpu.multiprocessors * tile.resident;
+  const int64_t stages = ceil_div(k, chunk_size * tile.chunks());
+  const int64_t max_split = std::clamp<int64_t>(stages / 2, 1, 16);
+  return static_cast<int>(std::clamp<int64_t>(room / std::max<int64_t>(tiles, 1), 1, max_split));
+}
+
+cuda::Launch portable_launch(const PortableTile& tile, int64_t blocks) {
+  return {.kernel = "mma",
+          .blocks = blocks,
+          .threads = PortableTile::warps * warp_size,
+          .shared_bytes = 2 * int64_t{tile.stage_bytes()}};
+}
+
+// One wave of blocks, so that the matrix kernel can start beside it.
+cuda::Launch prepare_launch(int64_t k, int64_t tokens, int64_t multiprocessors) {
+  if (k == 0) return {};
+  const int64_t groups = ceil_div(k, chunk_size * prepare_chunks);
+  const int64_t at_once = std::clamp<int64_t>(16 * multiprocessors / groups, 1, tokens);
+  return {"prepare", groups * at_once, prepare_threads};
+}
 
 CudaConversionPlan make_cuda_conversion_plan(const char* op, int64_t rows, int64_t k, bool dense) {
   if (dense && k % block_size == 0) k *= std::exchange(rows, 1);  // so that no lanes are spare
@@ -137,11 +161,8 @@ CudaMatmulPlan::Launches CudaMatmulPlan::launches(int64_t rows) const {
   if (folded()) {
     const int64_t warps = n + (tokens * ceil_div(chunks(), fold_chunks));
     result.prepare = per_thread("fold", warps * warp_size, prepare_threads);
-  } else if (chunks() > 0) {
-    // One wave of blocks, so that the matrix kernel can start beside it.
-    const int64_t groups = ceil_div(chunks(), prepare_chunks);
-    const int64_t at_once = std::clamp<int64_t>(16 * multiprocessors / groups, 1, tokens);
-    result.prepare = {"prepare", groups * at_once, prepare_threads};
+  } else {
+    result.prepare = prepare_launch(product.shape.k, tokens, multiprocessors);
   }
 
   if (hopper) {
@@ -156,10 +177,7 @@ CudaMatmulPlan::Launches CudaMatmulPlan::launches(int64_t rows) const {
                        .overlaps = true};
     result.prepare.overlaps = true;
   } else {
-    result.multiply = {.kernel = "mma",
-                       .blocks = tiles * split,
-                       .threads = PortableTile::warps * warp_size,
-                       .shared_bytes = 2 * int64_t{portable_tile(tile).stage_bytes()}};
+    result.multiply = portable_launch(portable_tile(tile), tiles * split);
   }
   return result;
 }
@@ -179,14 +197,11 @@ cuda::PlanSummary CudaMatmulPlan::summary() const {
 
 CudaMatmulPlan make_cuda_matmul_plan(const CudaProduct& product, const cuda::Gpu& gpu,
                                      std::optional<ForcedTile> forced) {
-  if (product.shape.k >= int64_t{1} << 34) {
-    throw ValueError(
-        text(matmul_name, ": K must be less than 2^34 on a GPU, got ", product.shape.k));
-  }
+  require_below(matmul_name, "K", product.shape.k, depth_bits);
   CudaMatmulPlan plan{.product = product,
                       .hopper = suits_hopper(product, gpu),
                       .multiprocessors = gpu.multiprocessors,
-                      .round_rows = rows_per_round(product)};
+                      .round_rows = rows_per_round(product.shape, product.terms)};
   if (forced) {
     plan.tile = forced->tile;
     plan.split = static_cast<int>(std::clamp<int64_t>(plan.stages(), 1, forced->split));

@@ -64,9 +64,14 @@ struct CudaMatmulPlan {
   cuda::PlanSummary summary() const;
 };
 
+/// What bounds a round's scratch memory, and keeps its tokens within 32 bits.
+inline constexpr int64_t round_bytes = int64_t{1} << 28;
+inline constexpr int64_t max_round_rows = 1 << 16;
+
 struct ForcedTile {
   int tile;
   int split;
+  int64_t round_rows = max_round_rows;  ///< For the grouped products.
 };
 
 /// Tests set it, while no operator runs, to reach every kernel with small tensors.
@@ -74,5 +79,30 @@ inline std::optional<ForcedTile> forced_tile;
 
 CudaMatmulPlan make_cuda_matmul_plan(const CudaProduct& product, const cuda::Gpu& gpu,
                                      std::optional<ForcedTile> forced = std::nullopt);
+
+// What the grouped products' plans share with it.
+
+/// Chunks of K are counted in 32 bits.
+inline constexpr int depth_bits = 34;
+
+/// Throws unless `value` is less than 2^`bits`.
+void require_below(const char* op, const char* name, int64_t value, int bits);
+
+/// For equal rounds, whose prepared activations and whose terms' results each take up to about
+/// `round_bytes`.
+int64_t rows_per_round(const Shape& shape, int terms);
+
+inline const PortableTile& portable_tile(int tile) {
+  return portable_tiles[static_cast<std::size_t>(tile)];
+}
+
+/// The smallest that holds `tokens`, or else the largest that the GPU has room for.
+int portable_tile_for(const char* op, int64_t tokens, const cuda::Gpu& gpu);
+
+/// Splits K until that many tiles fill the GPU.
+int portable_split(const PortableTile& tile, int64_t tiles, int64_t k, const cuda::Gpu& gpu);
+
+cuda::Launch portable_launch(const PortableTile& tile, int64_t blocks);
+cuda::Launch prepare_launch(int64_t k, int64_t tokens, int64_t multiprocessors);
 
 }  // namespace tilewright::mx

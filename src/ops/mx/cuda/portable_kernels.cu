@@ -1,9 +1,10 @@
-// mx_matmul on mma.sync. Weights go straight from memory to registers, one stage ahead of their
-// use; activations pass through two stages of shared memory.
+// mx_matmul and the grouped products, on mma.sync. Weights go straight from memory to registers,
+// one stage ahead of their use; activations pass through two stages of shared memory.
 #include <algorithm>
 
 #include "ops/mx/cuda/decode.cuh"
 #include "ops/mx/cuda/fragment.cuh"
+#include "ops/mx/cuda/terms.cuh"
 
 namespace tilewright::mx {
 namespace {
@@ -30,7 +31,7 @@ struct BlockPair {
   uint32_t scales[2];
 
   /// Both exist, and are whole and aligned.
-  __device__ void load(const Weights& weights, const uint8_t* data, const uint8_t* scale) {
+  __device__ void load(const WeightRows& weights, const uint8_t* data, const uint8_t* scale) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       load_vectors(words[r], data + (r * weights.data.stride));
@@ -38,19 +39,21 @@ struct BlockPair {
     }
   }
 
-  /// Whatever does not exist is zero.
-  __device__ void load_edge(const PortableArgs& args, const uint8_t* data, const uint8_t* scale,
+  /// Whatever does not exist is zero. The zeros come first: a lane that wrote them after another
+  /// had begun its load would make the warp wait for that.
+  __device__ void load_edge(const Factor& factor, const uint8_t* data, const uint8_t* scale,
                             int rows, int block) {
-    const Weights& weights = args.weights;
+    const WeightRows& weights = factor.weights;
     const auto elements = static_cast<int>(min(weights.k - (block * block_size), block_size));
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      scales[r] = r < rows && elements > 0 ? scale[r * weights.scale.stride] : 0;
-      if (r < rows && block < args.aligned_blocks) {
-        load_vectors(words[r], data + (r * weights.data.stride));
-      } else {
-        load_bytes(words[r], data + (r * weights.data.stride), r < rows ? elements : 0);
-      }
+      const uint8_t* from = data + (r * weights.data.stride);
+      const bool exists = r < rows && elements > 0;
+#pragma unroll
+      for (uint32_t& word : words[r]) word = 0;
+      if (exists && block >= factor.aligned_blocks) load_bytes(words[r], from, elements);
+      if (exists && block < factor.aligned_blocks) load_vectors(words[r], from);
+      scales[r] = exists ? scale[r * weights.scale.stride] : 0;
     }
   }
 
@@ -85,26 +88,45 @@ struct BlockPair {
 /// Shared memory holds [slab][token][8 units], with the units of a token swizzled so that
 /// `load_matrices` meets every bank once.
 template <class T>
-__device__ void copy_activations(const PortableArgs& args, int first_token, int stage,
-                                 uint32_t target) {
-  constexpr int tokens_at_once = std::min(T::tokens, T::threads / 8);
-  constexpr int slabs_at_once = T::threads / 8 / tokens_at_once;
-  static_assert(2 * T::chunks % slabs_at_once == 0);
-  const auto thread = static_cast<int>(threadIdx.x);
-  const int token = first_token + (thread / 8 % tokens_at_once);
-  target += (thread ^ (thread / 8 % 8)) * vector_bytes;
-#pragma unroll
-  for (int s = 0; s < 2 * T::chunks; s += slabs_at_once) {
-    const int slab = (stage * 2 * T::chunks) + s + (thread / 8 / tokens_at_once);
-    const int left = slab < 2 * args.chunks ? args.tokens - token : 0;
-    const uint4* source = static_cast<const uint4*>(args.slabs) +
-                          (((int64_t{slab} * args.tokens) + token) * 8) + (thread % 8);
+class Activations {
+ public:
+  __device__ Activations(const PortableArgs& args, const Span& span) {
 #pragma unroll
     for (int t = 0; t < T::tokens; t += tokens_at_once) {
-      copy_vector_async(target + (((s * T::tokens) + t) * slab_bytes), source + (8 * t), t < left);
+      const int place = t + static_cast<int>(threadIdx.x / 8 % tokens_at_once);
+      int token = place < span.count ? static_cast<int>(span.first) + place : -1;
+      if (token >= 0 && args.sources != nullptr) {
+        const int row = row_of_token(token, args.terms);
+        token += (args.sources[row] - row) * args.terms;
+      }
+      units_[t / tokens_at_once] = (8 * token) + static_cast<int>(threadIdx.x % 8);
     }
   }
-}
+
+  __device__ void copy(const PortableArgs& args, int stage, uint32_t target) const {
+    const auto thread = static_cast<int>(threadIdx.x);
+    target += (thread ^ (thread / 8 % 8)) * vector_bytes;
+#pragma unroll
+    for (int s = 0; s < 2 * T::chunks; s += slabs_at_once) {
+      const int slab = (stage * 2 * T::chunks) + s + (thread / 8 / tokens_at_once);
+      const uint4* source =
+          static_cast<const uint4*>(args.slabs) + (int64_t{slab} * args.slab_tokens * 8);
+#pragma unroll
+      for (int t = 0; t < T::tokens; t += tokens_at_once) {
+        const int unit = units_[t / tokens_at_once];
+        copy_vector_async(target + (((s * T::tokens) + t) * slab_bytes), source + unit,
+                          unit >= 0 && slab < 2 * args.chunks);
+      }
+    }
+  }
+
+ private:
+  static constexpr int tokens_at_once = std::min(T::tokens, T::threads / 8);
+  static constexpr int slabs_at_once = T::threads / 8 / tokens_at_once;
+  static_assert(2 * T::chunks % slabs_at_once == 0);
+
+  int units_[T::tokens / tokens_at_once];  ///< This thread's, of any slab. Negative for none.
+};
 
 /// `activations` is the address of the chunk's two slabs.
 template <class T, MXFormat format>
@@ -138,33 +160,101 @@ __device__ void multiply_chunk(float (&sums)[T::row_tiles][T::tokens / 2],
   }
 }
 
+/// What a block computes.
+struct Task {
+  Span span;
+  uint32_t row_tile;
+  int factor;
+  int part;  ///< Of K.
+};
+
+template <class T>
+__device__ Task task_of(const PortableArgs& args) {
+  const uint32_t twin = args.has_two_factors ? 1 : 0;
+  const auto factor = static_cast<int>(blockIdx.x & twin);
+  const auto part = static_cast<int>((blockIdx.x >> twin) % args.split);
+  const uint32_t tile = (blockIdx.x >> twin) / args.split;
+  const auto row_tiles = static_cast<uint32_t>(ceil_div(args.factors[0].weights.n, T::rows));
+
+  // Not in bands: spare blocks among the busy ones would crowd those onto few multiprocessors.
+  if (args.spans != nullptr) return {args.spans[tile / row_tiles], tile % row_tiles, factor, part};
+  const TilePosition at = tile_position(tile, row_tiles, (args.tokens + T::tokens - 1) / T::tokens);
+  const int first = static_cast<int>(at.token_tile) * T::tokens;
+  return {{first, min(args.tokens - first, T::tokens), 0}, at.row_tile, factor, part};
+}
+
+/// Bit i says whether `token` + i is the first term of its row, for i up to 61.
+__device__ uint64_t first_terms_from(int token, int terms) {
+  const uint64_t all = terms == 1   ? ~uint64_t{0}
+                       : terms == 2 ? 0x5555555555555555
+                                    : 0x9249249249249249;
+  return all >> (token - (row_of_token(token, terms) * terms));
+}
+
+template <class T>
+__device__ int64_t first_row_of(const Task& task) {
+  return (int64_t{task.row_tile} * T::rows) + (threadIdx.x / warp_size * 16 * T::row_tiles) +
+         (lane_number() / 4 * 2);
+}
+
+template <class T>
+__device__ void write_sums(const PortableArgs& args, const Task& task,
+                           float (&sums)[T::row_tiles][T::tokens / 2]) {
+  const Span& span = task.span;
+  const Result& result = args.factors[task.factor].result;
+  const int64_t n = args.factors[0].weights.n;
+  const int place = lane_number() % 4 * 2;
+  const int token = static_cast<int>(span.first) + place;
+  const uint64_t biased = first_terms_from(token, args.terms);
+#pragma unroll
+  for (int r = 0; r < T::row_tiles; ++r) {
+    const int64_t row = first_row_of<T>(task) + (16 * r);
+    if (row >= n) return;
+    if (span.group != Span::no_group && task.part == 0) {
+      const float bias[2] = {bias_of(result.bias, row, span.group),
+                             bias_of(result.bias, min(row + 1, n - 1), span.group)};
+#pragma unroll
+      for (int i = 0; i < T::tokens / 2; ++i) {
+        if ((biased >> ((i / 4 * 8) + (i % 2)) & 1) != 0) sums[r][i] += bias[i / 2 % 2];
+      }
+    }
+    store_sums(result,
+               {(int64_t{task.part} * args.tokens) + token, row, span.count - place, row + 1 < n},
+               sums[r]);
+  }
+}
+
 template <class T, MXFormat format>
 __global__ void __launch_bounds__(T::threads, format == MXFormat::e2m1 ? T::resident : 1)
     multiply(const __grid_constant__ PortableArgs args) {
-  const int64_t n = args.weights.n;
+  const Task task = task_of<T>(args);
+  const Span& span = task.span;
+  if (span.count == 0) return;
+  const Factor& factor = args.factors[task.factor];
+  const int64_t n = args.factors[0].weights.n;
   const int lane = lane_number();
-  const int part = static_cast<int>(blockIdx.x % args.split);
-  const TilePosition tile =
-      tile_position(blockIdx.x / args.split, static_cast<uint32_t>(ceil_div(n, T::rows)),
-                    (args.tokens + T::tokens - 1) / T::tokens);
-  const int first_token = static_cast<int>(tile.token_tile) * T::tokens;
-  const int64_t first_row = (int64_t{tile.row_tile} * T::rows) +
-                            (threadIdx.x / warp_size * 16 * T::row_tiles) + (lane / 4 * 2);
-  const uint32_t stages = (args.chunks + T::chunks - 1) / T::chunks;
+  const int part = task.part;
+  const int64_t first_row = first_row_of<T>(task);
+  const bool has_group = span.group != Span::no_group;
+  const uint32_t stages = has_group ? (args.chunks + T::chunks - 1) / T::chunks : 0;
   const auto first_stage = static_cast<int>(stages * part / args.split);
   const auto end_stage = static_cast<int>(stages * (part + 1) / args.split);
 
   using Stage = BlockPair<format>[T::chunks][T::row_tiles];
   constexpr int block_bytes = 4 * BlockPair<format>::word_count;
-  const Weights& all = args.weights;
+  const WeightRows& all = factor.weights;
   const auto rows = static_cast<int>(min(n - first_row, int64_t{T::rows}));
-  int block = (first_stage * T::chunks * 4) + (lane % 4);
-  const uint8_t* data =
-      all.data.first + (first_row * all.data.stride) + (int64_t{block} * block_bytes);
-  const uint8_t* scale = all.scale.first + (first_row * all.scale.stride) + block;
+  const uint8_t* row_data =
+      all.data.first + (span.group * factor.steps.data) + (first_row * all.data.stride);
+  const uint8_t* row_scales =
+      all.scale.first + (span.group * factor.steps.scale) + (first_row * all.scale.stride);
+  const Activations<T> activations(args, span);
 
   const auto buffer = [&](int stage) { return dynamic_shared() + (stage % 2 * T::stage_bytes); };
   const auto fetch = [&](Stage& weights, int stage) {
+    const int block = (stage * T::chunks * 4) | (lane % 4);
+    const uint8_t* data = row_data + (int64_t{block} * block_bytes);
+    const uint8_t* scale = row_scales + block;
     const auto for_each_pair = [&](auto load) {
 #pragma unroll
       for (int i = 0; i < T::chunks * T::row_tiles; ++i) {
@@ -175,16 +265,13 @@ __global__ void __launch_bounds__(T::threads, format == MXFormat::e2m1 ? T::resi
       }
     };
     if (stage >= end_stage) return;
-    if (rows >= (16 * T::row_tiles) - 14 && block + (4 * T::chunks) - 4 < args.aligned_blocks) {
+    if (rows >= (16 * T::row_tiles) - 14 && block + (4 * T::chunks) - 4 < factor.aligned_blocks) {
       for_each_pair(
           [&](auto& pair, auto* from, auto* scales, int, int) { pair.load(all, from, scales); });
     } else {
-      for_each_pair([&](auto& pair, auto... place) { pair.load_edge(args, place...); });
+      for_each_pair([&](auto& pair, auto... place) { pair.load_edge(factor, place...); });
     }
-    copy_activations<T>(args, first_token, stage, buffer(stage));
-    block += 4 * T::chunks;
-    data += 4 * T::chunks * block_bytes;
-    scale += 4 * T::chunks;
+    activations.copy(args, stage, buffer(stage));
   };
 
   float sums[T::row_tiles][T::tokens / 2] = {};
@@ -197,24 +284,16 @@ __global__ void __launch_bounds__(T::threads, format == MXFormat::e2m1 ? T::resi
     wait_for_copies();
     __syncthreads();  // this stage has arrived, and every warp is done with the other
     fetch(next, stage + 1);
+    if (rows + (lane / 4 * 2) <= 0) continue;  // the whole warp has none
 #pragma unroll
     for (int c = 0; c < T::chunks; ++c) {
+      if (c > 0 && (stage * T::chunks) + c >= args.chunks) break;
       multiply_chunk<T>(sums, weights[c], buffer(stage) + (c * 2 * T::tokens * slab_bytes));
     }
   }
 
-  const int token = first_token + (lane % 4 * 2);
-#pragma unroll
-  for (int r = 0; r < T::row_tiles; ++r) {
-    const int64_t row = first_row + (16 * r);
-    if (row >= n) return;
-    const float bias[2] = {bias_of(args.result, row), bias_of(args.result, min(row + 1, n - 1))};
-#pragma unroll
-    for (int i = 0; i < T::tokens / 2; ++i) sums[r][i] += bias[i / 2 % 2];
-    store_sums(args.result,
-               {(int64_t{part} * args.tokens) + token, row, args.tokens - token, row + 1 < n},
-               sums[r]);
-  }
+  // Reading the task again frees its registers for the loop.
+  write_sums<T>(args, task_of<T>(args), sums);
 }
 
 template <MXFormat format, int index = 0>

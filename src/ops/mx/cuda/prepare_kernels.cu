@@ -1,6 +1,7 @@
 // The passes before and after the matrix kernel, on both tiers.
 #include "ops/mx/cuda/codes.cuh"
 #include "ops/mx/cuda/fragment.cuh"
+#include "ops/mx/cuda/terms.cuh"
 
 namespace tilewright::mx {
 namespace {
@@ -48,12 +49,9 @@ class PlainRow {
     if constexpr (std::is_same_v<T, BFloat16>) {
       return element.bits;
     } else {
-      // Where a value is not finite, `combine` looks at term 0 alone.
       float rest = widen(element);
-      for (int term = 0; term < term_; ++term) {
-        rest -= __uint_as_float(__float_as_uint(rest) & 0xffff0000U);
-      }
-      return isnan(rest) ? 0x7fc0 : __float_as_uint(rest) >> 16;
+      for (int term = 0; term < term_; ++term) take_term(rest);
+      return take_term(rest);
     }
   }
 
@@ -81,32 +79,20 @@ __global__ void __launch_bounds__(prepare_threads, 16)
 #pragma unroll 1
   for (auto token = static_cast<int>(blockIdx.x % at_once); token < args.tokens;
        token += static_cast<int>(at_once)) {
-    const int term = (token >= args.rows ? 1 : 0) + (token >= 2 * args.rows ? 1 : 0);
-    const Row row(args, args.first_row + token - (term * args.rows), term);
+    const int number = row_of_token(token, args.terms);
+    const Row row(args, args.first_row + number, token - (number * args.terms));
     const auto word = [&](int t) { return row.pair(k + (t * block_size), args.k); };
     store_vector(slab + (token * 8), uint4{word(0), word(1), word(2), word(3)});
   }
 }
 
 __global__ void combine(const __grid_constant__ CombineArgs args) {
-  const int64_t count = args.rows * args.n.value;
-  const int64_t own = thread_number();
-  if (own >= count) return;
-  const auto sum_of = [&](int term) {
-    float sum = 0;
-#pragma unroll 4
-    for (int part = 0; part < args.parts; ++part) {
-      sum += args.partial[(((part * args.terms) + term) * count) + own];
-    }
-    return sum;
-  };
-
-  // Later terms are often zero, and would turn an infinite weight's product into NaN.
-  float sum = sum_of(0);
-  if (args.terms > 1 && isfinite(sum)) sum += sum_of(1) + (args.terms > 2 ? sum_of(2) : 0);
-  const auto [token, row] = divide(own, args.n);
-  store_float(args.result.data, args.result.dtype, (token * args.result.stride) + row,
-              sum + bias_of(args.result, row));
+  const auto [row, col] = divide(thread_number(), args.n);
+  if (row >= args.partial.rows) return;
+  float sum[1];
+  add_up(sum, args.partial, {{row, col}});
+  store_float(args.result.data, args.result.dtype, (row * args.result.stride) + col,
+              sum[0] + bias_of(args.result.bias, col));
 }
 
 }  // namespace

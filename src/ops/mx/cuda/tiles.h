@@ -14,8 +14,17 @@ namespace tilewright::mx {
 /// Elements of K that are decoded at once: a block for each lane of a quad.
 inline constexpr int chunk_size = 128;
 
+/// How many bfloat16 add up to a value of `dtype` exactly. Each term is a token of its own.
+constexpr int terms_in(DType dtype) {
+  return dtype == DType::bfloat16 ? 1 : (dtype == DType::float16 ? 2 : 3);
+}
+
 /// Prepared activations are stored as [slab][token][this many bytes].
 inline constexpr int slab_bytes = 128;
+inline constexpr int chunk_words = chunk_size / 2;
+
+/// The words of one prepared token.
+constexpr int64_t words_in(int64_t k) { return ceil_div(k, chunk_size) * chunk_words; }
 
 /// A block of eight warps, each with rows of its own, shares the activations.
 struct PortableTile {

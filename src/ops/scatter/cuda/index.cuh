@@ -2,6 +2,7 @@
 // so the error does not depend on timing.
 #pragma once
 
+#include "cuda/index_report.cuh"
 #include "cuda/kernel.cuh"
 #include "ops/scatter/cuda/index_kernels.h"
 
@@ -31,25 +32,17 @@ __device__ inline int key_of(const CheckedIndex& index, const Sizes& sizes, uint
 
 /// For one thread.
 __device__ inline void report_bad_entry(const CheckedIndex& index) {
-  using cuda::IndexReport;
   const unsigned long long first_bad = *index.first_bad;
   if (first_bad == 0) return;
   *index.first_bad = 0;
-  // The atomic is one among this GPU's threads only, and must not race with the host's reset.
-  volatile int& state = index.report->state;
-  if (state != IndexReport::empty || atomicCAS(&index.report->state, IndexReport::empty,
-                                               IndexReport::being_written) != IndexReport::empty) {
-    return;
-  }
   const auto position = static_cast<int64_t>(~first_bad);
-  index.report->finding = index.finding;
-  index.report->finding.position = position;
-  index.report->finding.value = load_index(index.given, index.is_int64, position);
-  if (index.pointers > 0 && position % index.pointers > 0) {
-    index.report->finding.allowed.begin = load_index(index.given, index.is_int64, position - 1);
-  }
-  __threadfence_system();
-  state = IndexReport::ready;
+  report_to_host(index.report, index.finding, [&](cuda::IndexReport::Finding& finding) {
+    finding.position = position;
+    finding.value = load_index(index.given, index.is_int64, position);
+    if (index.pointers > 0 && position % index.pointers > 0) {
+      finding.allowed.begin = load_index(index.given, index.is_int64, position - 1);
+    }
+  });
 }
 
 }  // namespace tilewright::scatter

@@ -26,7 +26,7 @@ __device__ uint32_t fold_word(uint32_t word, uint32_t drop) {
 /// The first n warps find each weight row's largest scale. Each further warp folds a stretch of one
 /// token; word t of its 16-byte unit u is word u of block t of the chunk.
 __global__ void __launch_bounds__(prepare_threads) fold(const __grid_constant__ FoldArgs args) {
-  const Weights& weights = args.weights;
+  const WeightRows& weights = args.weights;
   const auto blocks = static_cast<int>(weights.k / block_size);
   const int64_t warp = thread_number() / warp_size;
   const int lane = lane_number();

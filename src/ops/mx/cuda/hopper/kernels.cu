@@ -109,7 +109,7 @@ __device__ void multiply(const HopperArgs& args, Ring<T> ring, int warp) {
     float bias[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      bias[r] = adds_bias && row + r < args.n ? bias_of(args.result, row + r) : 0.0F;
+      bias[r] = adds_bias && row + r < args.n ? bias_of(args.result.bias, row + r) : 0.0F;
     }
     pin(fragment.sums);
 
