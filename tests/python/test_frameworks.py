@@ -19,6 +19,9 @@ OPERATORS = {
     "mhc_post": lambda x, show: tw.mhc_post(
         show(x), show(x[:, :4].astype("f")), show(x[0]), show(x[:, 0].astype("f"))
     ),
+    "mhc_pre": lambda x, show: tw.mhc_pre(
+        show(x), *(show(part.astype("f")) for part in (np.tile(x, 4), x[:1, 0], x[:, 0]))
+    ),
     "scatter_mean_div": lambda x, show: tw.scatter_mean_div(show(x), show(np.full(4, 3))),
     "scatter_mean": lambda x, show: tw.scatter_mean(show(x), show(np.full((4, 40), 1)), 0),
     "mx_quantize": lambda x, show: tw.mx_quantize(show(x), "e4m3").data,

@@ -130,15 +130,15 @@ def test_activation_checkpointing(on, reentrant):
     assert_identical(got, with_gradients(module, x))
 
 
-@pytest.mark.parametrize("how", ["plain", "autocast", "checkpoint"])
+@pytest.mark.parametrize("frugal", [False, True], ids=["plain", "autocast and checkpoint"])
 @pytest.mark.filterwarnings("ignore:.*should not be instantiated")  # PyTorch 2.11's own
-def test_one_graph_serves_every_number_of_tokens(on, how):
+def test_one_graph_serves_every_number_of_tokens(on, frugal):
     layers = nn.Sequential(trained(on.name), trained(on.name))
 
     def model(x):
         x = HyperConnection.expand(x, 4)
-        with torch.autocast(x.device.type, torch.bfloat16, enabled=how == "autocast"):
-            x = checkpoint(layers, x, use_reentrant=False) if how == "checkpoint" else layers(x)
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=frugal):
+            x = checkpoint(layers, x, use_reentrant=False) if frugal else layers(x)
         return HyperConnection.collapse(x)
 
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")

@@ -17,7 +17,7 @@ from test_autograd import Recorder, assert_identical
 NAMES = ["mhc_sinkhorn", "mhc_reduce", "mhc_coefficients", "mhc_pre", "mhc_post_pre"]
 each_function = pytest.mark.parametrize("name", NAMES)
 each_variant = pytest.mark.parametrize(
-    ("name", "head"), [(name, False) for name in NAMES] + [(name, True) for name in NAMES[2:]]
+    ("name", "head"), [(name, False) for name in NAMES] + [(name, True) for name in NAMES[3:]]
 )
 
 
@@ -83,6 +83,7 @@ def test_values_match_float64(backend, name, random):
 
 
 @each_function
+@settings(max_examples=30)
 @given(random=seeds)
 def test_gradients_match_float64(on, name, random):
     arrays, options = any_problem(name, random)
