@@ -18,12 +18,13 @@ MutableTensorView as_mutable(const TensorView& view) {
 
 }  // namespace
 
-void* TorchMemory::do_allocate(std::size_t bytes, std::size_t /*alignment*/) {
+void* TensorMemory::do_allocate(std::size_t bytes, std::size_t /*alignment*/) {
   const nb::gil_scoped_acquire gil;
   TensorView view;
   const Dims shape{static_cast<int64_t>(bytes)};
-  if (!view_torch_tensor(tensors_.emplace_back(empty_like(op_, like_, shape, DType::uint8)),
-                         view)) {
+  const nb::handle tensor = tensors_.emplace_back(empty_like(op_, like_, shape, DType::uint8));
+  if (!(like_.is_valid() ? view_torch_tensor(tensor, view)
+                         : view_numpy_array(tensor, true, view))) {
     throw std::bad_alloc();
   }
   return as_mutable(view).data;
@@ -43,7 +44,7 @@ bool Call::try_view(nb::handle object, bool writable, TensorView& view) {
     first_tensor_ = object;
     if (view.device.kind == DeviceKind::cuda) {
       context_.stream = current_torch_stream(view.device.index);
-      context_.scratch = &gpu_memory_.emplace(op_, object);
+      context_.scratch = &memory_.emplace(op_, object);
     }
   }
   if (writable) written_tensor_ = object;

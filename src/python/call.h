@@ -14,10 +14,11 @@
 
 namespace tilewright::python {
 
-/// Scratch memory on a GPU from PyTorch's allocator, which knows the stream and any graph capture.
-class TorchMemory final : public std::pmr::memory_resource {
+/// Scratch memory in tensors of the kind of `like`. On a GPU, PyTorch's allocator knows the stream
+/// and any graph capture.
+class TensorMemory final : public std::pmr::memory_resource {
  public:
-  TorchMemory(const char* op, nb::handle like) : op_(op), like_(like) {}
+  TensorMemory(const char* op, nb::handle like) : op_(op), like_(like) {}
 
  private:
   void* do_allocate(std::size_t bytes, std::size_t alignment) override;
@@ -41,7 +42,9 @@ class Call {
   };
 
   explicit Call(const char* op, Gradients gradients = Gradients::refuse)
-      : op_(op), check_(op), gradients_(gradients) {}
+      : op_(op), check_(op), gradients_(gradients) {
+    if (allocation_is_replaced()) context_.scratch = &memory_.emplace("scratch", nb::handle());
+  }
 
   TensorView input(Name name, nb::handle object) { return view_of(name, object, false); }
   std::optional<TensorView> optional_input(Name name, nb::handle object);
@@ -102,7 +105,7 @@ class Call {
   Checks check_;
   Gradients gradients_;
   Context context_;
-  std::optional<TorchMemory> gpu_memory_;
+  std::optional<TensorMemory> memory_;
   std::optional<bool> recording_;
   nb::handle first_tensor_;
   nb::handle written_tensor_;

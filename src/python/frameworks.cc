@@ -15,7 +15,7 @@ namespace {
 
 // These references are never given back: the interpreter may be gone when statics are destroyed.
 struct {
-  nb::handle module, empty, ndarray, dtype_codes, dtype_attribute;
+  nb::handle module, empty, replaced_empty, ndarray, dtype_codes, dtype_attribute;
 } numpy;
 
 struct {
@@ -76,8 +76,15 @@ nb::object adapter(const char* name) { return numpy.module.attr(name); }
 nb::object empty_like(const char* op, nb::handle like, const Dims& shape, DType dtype) {
   nb::list extents;
   for (const int64_t extent : shape) extents.append(extent);
-  return numpy.empty(op, like.is_valid() ? like : nb::none(), extents, name_of(dtype));
+  const nb::handle empty = allocation_is_replaced() ? numpy.replaced_empty : numpy.empty;
+  return empty(op, like.is_valid() ? like : nb::none(), extents, name_of(dtype));
 }
+
+void allocate_with(nb::handle empty) {
+  std::exchange(numpy.replaced_empty, empty.is_none() ? nb::handle() : empty.inc_ref()).dec_ref();
+}
+
+bool allocation_is_replaced() { return numpy.replaced_empty.is_valid(); }
 
 bool is_numpy_array(nb::handle object) { return has_type(object, numpy.ndarray); }
 

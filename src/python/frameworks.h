@@ -22,6 +22,11 @@ nb::object adapter(const char* name);
 /// `_adapter.empty`: a new tensor of the kind of `like`.
 nb::object empty_like(const char* op, nb::handle like, const Dims& shape, DType dtype);
 
+/// For tests: `empty` stands in for `_adapter.empty`, and serves the CPU's scratch memory too, in
+/// the name of an operator called "scratch". None ends that.
+void allocate_with(nb::handle empty);
+bool allocation_is_replaced();
+
 // Both `view_` functions fill in an empty view, and return false if they cannot.
 
 bool is_numpy_array(nb::handle object);

@@ -56,6 +56,11 @@ const Exports exports([](nb::module_& module) {
   });
   module.def("set_bytes_per_worker",
              [](int64_t bytes) { return std::exchange(cpu::machine().bytes_per_worker, bytes); });
+  module.def("set_fast_memory",
+             [](int64_t bytes) { return std::exchange(cpu::machine().fast_memory, bytes); });
+  module.def("set_streaming_bytes",
+             [](int64_t bytes) { return std::exchange(cpu::machine().streaming_bytes, bytes); });
+  define_operator(module, "allocate_with", allocate_with);
 });
 
 }  // namespace
