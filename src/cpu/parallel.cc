@@ -4,6 +4,7 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <fstream>
 
@@ -17,7 +18,6 @@
 namespace tilewright {
 namespace {
 
-// OpenMP ends the process when it cannot start a thread, so absurd requests are refused first.
 constexpr int max_threads = 1024;
 
 std::atomic<int> default_threads = 0;
@@ -83,6 +83,19 @@ void finish_streaming_stores() {
 #endif
 }
 
+/// libgomp ends the process if it cannot start a thread, as when memory is short. So before the
+/// calling thread's team grows, this tries the new threads out, and settles for those that start.
+int affordable_team(int wanted) {
+  thread_local int team = 1;
+  if (wanted <= team) return team = wanted;
+  std::array<pthread_t, max_threads> trial;  // a std::thread would allocate
+  pthread_t* next = trial.data();
+  const auto idle = [](void*) -> void* { return nullptr; };
+  for (; team < wanted && pthread_create(next, nullptr, idle, nullptr) == 0; ++team) ++next;
+  std::for_each(trial.data(), next, [](pthread_t thread) { pthread_join(thread, nullptr); });
+  return team;
+}
+
 }  // namespace
 
 void set_num_threads(int threads) {
@@ -109,8 +122,8 @@ void cpu::run_workers(int64_t workers, const void* closure, void (*body)(const v
   // libgomp ends the threads that a smaller team leaves idle, and must start them again for the
   // next large one. So keep the team that the host uses, and let the spare threads return at once.
   // It may also grant fewer threads than asked, inside another parallel region for one.
-  [[maybe_unused]] const int team =
-      std::max(static_cast<int>(workers), std::min(omp_get_max_threads(), thread_count({})));
+  [[maybe_unused]] const int team = affordable_team(
+      std::max(static_cast<int>(workers), std::min(omp_get_max_threads(), thread_count({}))));
 #pragma omp parallel num_threads(team)
   run(omp_get_thread_num(), omp_get_num_threads());
 }
