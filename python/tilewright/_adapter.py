@@ -26,11 +26,13 @@ class NeedsDispatcher(ValueError):
     """The extension cannot serve this call by itself. Nothing has been written."""
 
 
-def is_tensor(value: object) -> bool:
+def is_torch_tensor(value: object) -> bool:
     torch = sys.modules.get("torch")
-    return isinstance(value, np.ndarray | np.generic) or (
-        torch is not None and isinstance(value, torch.Tensor)
-    )
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_tensor(value: object) -> bool:
+    return isinstance(value, np.ndarray | np.generic) or is_torch_tensor(value)
 
 
 def is_autocast(value: object) -> bool:

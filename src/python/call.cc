@@ -34,7 +34,7 @@ bool Call::needs_adapter(nb::handle tensor) {
   if (!recording_) recording_ = torch_is_recording();
   if (*recording_) return true;
   // Negation cannot change whether a value is finite, and a list is long enough to notice the test.
-  return gradients_ == Gradients::refuse && (needs_gradient(tensor) || is_lazily_negated(tensor));
+  return gradients_ == Gradients::refuse && is_lazily_negated(tensor);
 }
 
 bool Call::try_view(nb::handle object, bool writable, TensorView& view) {
@@ -52,19 +52,36 @@ bool Call::try_view(nb::handle object, bool writable, TensorView& view) {
 }
 
 TensorView Call::view_of(Name name, nb::handle object, bool writable) {
+  load_torch_for(object);
   TensorView view;
-  const bool ordinary = !is_torch_tensor(object) || !needs_adapter(object);
-  if (ordinary && try_view(object, writable, view)) return view;
+  const bool is_torch = is_torch_tensor(object);
+  if (!(is_torch && needs_adapter(object)) && try_view(object, writable, view)) {
+    if (is_torch && gradients_ == Gradients::refuse && !with_gradient_ && needs_gradient(object)) {
+      with_gradient_ = name;
+    }
+    return view;
+  }
 
   const nb::handle adapted = adapted_.emplace_back(adapter("adapt")(
       text(op_, ": ", name), object, writable, gradients_ == Gradients::refuse, Dims::max_rank));
-  if (!is_numpy_array(adapted)) load_torch();
   view = {};
   if (!try_view(adapted, writable, view)) {
     check_.fail<TypeError>(name, " must be a tensor with memory of its own, got one that PyTorch ",
                            "does not export, such as one inside vmap or grad");
   }
   return view;
+}
+
+void Call::leave_gradients_to_dispatcher() const {
+  if (!with_gradient_) return;
+  const std::string message = text(op_, ": ", *with_gradient_, " must not require a gradient");
+  PyErr_SetString(adapter("NeedsDispatcher").ptr(), message.c_str());
+  throw nb::python_error();
+}
+
+void Call::fail_for_lack_of_memory() const {
+  PyErr_Format(PyExc_MemoryError, "%s: no memory for its temporary values", op_);
+  throw nb::python_error();
 }
 
 std::optional<TensorView> Call::optional_input(Name name, nb::handle object) {
@@ -80,6 +97,7 @@ Call::Output Call::given(nb::handle out) {
 }
 
 Call::Output Call::allocate(const ResultSpec& spec) {
+  leave_gradients_to_dispatcher();
   nb::object object = empty_like(op_, first_tensor_, spec.shape, spec.dtype);
   TensorView view;
   if (!try_view(object, false, view)) view = view_of("out", object, false);

@@ -3,6 +3,7 @@
 
 #include <initializer_list>
 #include <memory_resource>
+#include <new>
 #include <optional>
 #include <string_view>
 #include <utility>
@@ -64,8 +65,13 @@ class Call {
   /// Calls `body(context)` without the GIL.
   template <class Body>
   auto unlocked(Body body) const {
-    const nb::gil_scoped_release release;
-    return body(context_);
+    leave_gradients_to_dispatcher();
+    try {
+      const nb::gil_scoped_release release;
+      return body(context_);
+    } catch (const std::bad_alloc&) {
+      fail_for_lack_of_memory();
+    }
   }
 
   /// The same for the step that writes the result.
@@ -97,6 +103,11 @@ class Call {
   Output given(nb::handle out);
   TensorView view_of(Name name, nb::handle object, bool writable);
   bool needs_adapter(nb::handle tensor);
+
+  /// As late as it can, since PyTorch's dispatcher would explain a bad argument badly.
+  void leave_gradients_to_dispatcher() const;
+  [[noreturn]] void fail_for_lack_of_memory() const;
+
   bool try_view(nb::handle object, bool writable, TensorView& view);
   int position_among(const char* name, nb::handle object,
                      std::initializer_list<const char*> choices) const;
@@ -107,6 +118,7 @@ class Call {
   Context context_;
   std::optional<TensorMemory> memory_;
   std::optional<bool> recording_;
+  std::optional<Name> with_gradient_;  ///< The first argument that needs one.
   nb::handle first_tensor_;
   nb::handle written_tensor_;
   std::vector<nb::object> adapted_;  ///< Kept alive for their views.

@@ -108,8 +108,9 @@ bool view_numpy_array(nb::handle array, bool writable, TensorView& view) {
   return usable;
 }
 
-void load_torch() {
-  if (torch.table != nullptr) return;
+void load_torch_for(nb::handle object) {
+  if (torch.table != nullptr || is_numpy_array(object)) return;
+  if (adapter("is_torch_tensor")(object).ptr() != Py_True) return;
   const nb::object hooks = adapter("torch_hooks")();
   const auto hook = [&](const char* name) { return nb::object(hooks.attr(name)).release(); };
   const auto* table = static_cast<const dlpack::ExchangeTable*>(

@@ -32,10 +32,10 @@ bool allocation_is_replaced();
 bool is_numpy_array(nb::handle object);
 bool view_numpy_array(nb::handle array, bool writable, TensorView& view);
 
-/// Learns PyTorch's types. Nothing imports PyTorch until one of its tensors arrives.
-void load_torch();
+/// Learns PyTorch's types, if this is the first of its tensors to arrive.
+void load_torch_for(nb::handle object);
 
-/// A Tensor or a Parameter, not a subclass. False before `load_torch`.
+/// A Tensor or a Parameter, not a subclass. False before `load_torch_for`.
 bool is_torch_tensor(nb::handle object);
 bool view_torch_tensor(nb::handle tensor, TensorView& view);
 

@@ -44,7 +44,6 @@ MhcOptions options_of(const Call& call, nb::handle iters, nb::handle eps) {
 
 /// `connection` is (weight, scale, bias, iters, eps, norm_eps).
 mhc::PreInputs inputs_of(Call& call, nb::handle x, const nb::tuple& connection) {
-  // Options first: PyTorch's dispatcher, to which a tensor may send the call, explains them badly.
   MhcOptions options = options_of(call, connection[3], connection[4]);
   options.norm_eps = static_cast<float>(call.number("norm_eps", connection[5]));
   return {call.input("x", x),

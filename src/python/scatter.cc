@@ -77,12 +77,12 @@ nb::tuple run_reduce(nb::handle name, nb::handle reduce_object, nb::handle src_o
   const Reduction reduction = reduction_of(call, reduce_object);
   const TensorView src = call.input("src", src_object);
   const Grouped by(call, parts);
-  const Call::Output out =
-      call.output(out_object, [&] { return by.segments(call, op, src, dtypes_for(reduction)); });
   ScatterOptions options{.include_out = !out_object.is_none() && !by.index.is_indptr,
                          .deterministic = flag(deterministic),
                          .unbiased = flag(unbiased),
                          .eps = call.number("eps", eps)};
+  const Call::Output out =
+      call.output(out_object, [&] { return by.segments(call, op, src, dtypes_for(reduction)); });
   nb::object arg = nb::none();
   if (has_arg(reduction)) {
     const Call::Output winners = call.allocate({DType::int64, out.view.shape});

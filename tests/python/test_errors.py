@@ -126,6 +126,23 @@ def test_message_and_nothing_written(kind, call, error, message):
 
 
 @pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, index: tw.softmax_grad(x, x, dim=1.5),
+        lambda x, index: tw.scatter_sum(x, index, 2**70),
+        lambda x, index: tw.scatter_softmax(x, index, dim_size="2"),
+        lambda x, index: tw.scatter_logsumexp(x, index, eps=None),
+        lambda x, index: tw.mx_matmul(x, tw.mx_quantize(torch.ones(3, 2), "e2m1"), precision=1),
+    ],
+)
+def test_a_bad_option_is_the_same_error_with_gradients(call):
+    with pytest.raises((TypeError, ValueError), match=" must ") as without:
+        call(torch.ones(2), torch.arange(2))
+    with pytest.raises(without.type, match=re.escape(str(without.value))):
+        call(torch.ones(2, requires_grad=True), torch.arange(2))
+
+
+@pytest.mark.parametrize(
     ("value", "error", "message"),
     [
         (torch.ones(2).to_sparse(), TypeError, "be a dense tensor, got a torch.sparse_coo one"),
