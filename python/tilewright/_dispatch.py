@@ -34,9 +34,10 @@ def with_torch_operator(direct: Callable[Arguments, Result]) -> Callable[Argumen
             except TypeError:
                 if not any(map(_may_be_lowered_by_autocast, (*args, *kwargs.values()))):
                     raise
-        from tilewright.torch._library import DISPATCHED
+        # Through the package, which waits for any thread that is still filling the table.
+        from tilewright.torch import _library
 
-        result: Result = DISPATCHED[name](*args, **kwargs)
+        result: Result = _library.DISPATCHED[name](*args, **kwargs)
         return result
 
     # torch.compile allows each code object only a few graphs.
