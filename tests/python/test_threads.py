@@ -1,0 +1,112 @@
+"""Python's threads and processes, with one random call of each operator."""
+
+import random
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+import tilewright as tw
+from mhc_formulas import as_tuple
+from processes import run_python
+from random_calls.draw import Draw
+from random_calls.memory import to_numpy, to_torch
+from random_calls.trial import OPERATORS, bits_of
+from stress import outcomes
+from tilewright import _core
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore:This process .* fork")
+
+
+@pytest.fixture(scope="module")
+def cases():
+    return [operator(Draw(seed)) for seed, operator in enumerate(OPERATORS)]
+
+
+@pytest.fixture
+def _three_workers():
+    threshold = _core.set_bytes_per_worker(1)
+    tw.set_num_threads(3)
+    yield
+    tw.set_num_threads(0)
+    _core.set_bytes_per_worker(threshold)
+
+
+def copies(case, convert=np.asarray):
+    return {
+        name: convert(value.copy()) if isinstance(value, np.ndarray) else value
+        for name, value in case.arguments.items()
+    }
+
+
+def bits(case, with_gradients=False):
+    arguments = copies(case, to_torch if with_gradients else np.asarray)
+    names = case.differentiable if with_gradients and arguments.get("out") is None else ()
+    leaves = [arguments[name].requires_grad_() for name in names]
+    results = as_tuple(case.function(**arguments))
+    if leaves:
+        results += torch.autograd.grad(results[0], leaves, results[0], materialize_grads=True)
+    return [bits_of(to_numpy(result)) for result in results]
+
+
+@pytest.mark.usefixtures("_three_workers")
+def test_many_threads_at_once_get_the_bits_of_one(cases):
+    calls = [partial(bits, case, gradients) for case in cases for gradients in (False, True)]
+    alone = [call() for call in calls]
+    order = list(range(len(calls))) * 8
+    random.Random(0).shuffle(order)
+    with ThreadPoolExecutor(8) as pool:
+        together = list(pool.map(lambda i: calls[i]() == alone[i], order))
+    assert all(together)
+
+
+def test_a_thread_waits_for_another_that_is_registering_the_operators():
+    done = run_python(
+        "import sys, threading, torch, tilewright as tw\n"
+        "x = torch.ones(2, requires_grad=True)\n"
+        "def call(): print(end=str(tw.softmax_grad(x, x).requires_grad))\n"
+        "class Pause:\n"
+        "    def find_spec(name, *_):\n"
+        "        if name == 'tilewright.torch._softmax':\n"
+        "            second.start(); second.join(0.5)\n"
+        "second = threading.Thread(target=call)\n"
+        "sys.meta_path.insert(0, Pause)\n"
+        "call()"
+    )
+    assert done.stdout == "TrueTrue", done.stderr
+
+
+def lets_another_thread_run(call, seconds):
+    """While `call` repeats, with the interpreter told never to hand the GIL over by itself."""
+    start, progress = threading.Event(), []
+    other = threading.Thread(target=lambda: progress.append(start.wait()))
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)
+    try:
+        other.start()
+        start.set()
+        deadline = time.monotonic() + seconds
+        while not progress and time.monotonic() < deadline:
+            call()
+        return bool(progress)
+    finally:
+        sys.setswitchinterval(interval)
+        other.join()
+
+
+def test_every_operator_releases_the_gil(cases):
+    assert not lets_another_thread_run(_core.machine_info, 0.1)
+    for case in cases:
+        assert lets_another_thread_run(partial(case.function, **copies(case)), 120)
+
+
+@pytest.mark.usefixtures("_three_workers")
+def test_a_forked_child_gets_the_bits_of_its_parent(cases):
+    parents = [bits(case) for case in cases]
+    in_child = outcomes(range(len(cases)), lambda i: bits(cases[i]) == parents[i], "fork")
+    assert [same for _, same, _ in in_child] == [True] * len(cases)
