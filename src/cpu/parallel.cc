@@ -83,11 +83,12 @@ void finish_streaming_stores() {
 #endif
 }
 
-/// libgomp ends the process if it cannot start a thread, as when memory is short. So before the
-/// calling thread's team grows, this tries the new threads out, and settles for those that start.
+/// libgomp ends the process if it cannot start a thread, as when memory is short. So before a
+/// thread leads its largest team yet, this tries the new threads out, and settles for those that
+/// start.
 int affordable_team(int wanted) {
   thread_local int team = 1;
-  if (wanted <= team) return team = wanted;
+  if (wanted <= team) return wanted;
   std::array<pthread_t, max_threads> trial;  // a std::thread would allocate
   pthread_t* next = trial.data();
   const auto idle = [](void*) -> void* { return nullptr; };
