@@ -15,7 +15,7 @@ enum class MXFormat : std::uint8_t { e4m3, e5m2, e2m1 };
 /// How a block's scale follows from its largest magnitude; docs/operators.md has the table.
 enum class ScaleRounding : std::uint8_t { floor, ceil, rceil, even };
 
-/// `fast` allows narrower arithmetic where a device has it, within 1e-2 in relative norm.
+/// `fast` allows narrower arithmetic where a device has it: 1e-2 in relative norm for each product.
 enum class Precision : std::uint8_t { exact, fast };
 
 /// A [..., K] tensor in which every 32 elements along K share a power-of-two scale.

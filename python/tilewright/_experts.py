@@ -46,7 +46,7 @@ def mx_experts(
         first_expert, total_experts: The tensors hold E experts from `first_expert` on, of
             `total_experts`, by default E. Any other expert adds nothing.
         out_dtype: float32 (the default), float16 or bfloat16.
-        precision: As for `mx_matmul`.
+        precision: As for `mx_matmul`, for each of the products.
 
     Returns:
         [..., H]. Its gradient reaches `x` and `weight`.

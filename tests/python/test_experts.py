@@ -188,6 +188,25 @@ def test_its_gradients_match_float64(on, random):
         assert_near(on.get(ours), theirs, dtype)
 
 
+@pytest.mark.parametrize("tokens", [3, 64])
+def test_fast_stays_within_its_bounds(backend, tokens):
+    random = np.random.default_rng(0)
+    matrices = [packed(backend, random, (2, 256, 256), "e2m1", 1 / 16) for _ in range(3)]
+    tensors, values = zip(*matrices, strict=True)
+    x, index, weight = routed(random, (tokens,), 256, 2)
+
+    def error(got, want):
+        return np.linalg.norm(backend.get(got) - want) / np.linalg.norm(want)
+
+    offsets = backend.put([0, 1, tokens])
+    got = tw.mx_grouped_matmul(backend.put(x), tensors[0], offsets, precision="fast")
+    assert error(got, np.concatenate([x[:1] @ values[0][0].T, x[1:] @ values[0][1].T])) < 1e-2
+
+    layer = Layer(tensors, {}, {}, doubles(*values, *np.zeros((3, 2, 256))))
+    got = layer(*map(backend.put, (x, index, weight)), precision="fast")
+    assert error(got, layer.formula(*doubles(x, index, weight)).numpy()) < 2e-2
+
+
 def small(backend, tokens=7):
     random = np.random.default_rng(0)
     layer = Layer.draw(backend, random, 5, 37, 21)

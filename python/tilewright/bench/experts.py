@@ -10,6 +10,7 @@ from tilewright._adapter import to_numpy
 from tilewright._experts import mx_experts
 from tilewright._types import Array
 from tilewright.bench.environment import Environment
+from tilewright.bench.mx import Precision
 from tilewright.bench.timers import Call, over
 from tilewright.bench.timing import Contest, Workload
 
@@ -55,10 +56,12 @@ class _Layer:
         g, u = np.minimum(both[::2], LIMIT), np.clip(both[1::2], -LIMIT, LIMIT)
         return product(*self._second, g / (1 + np.exp(-ALPHA * g)) * (u + 1))
 
-    def is_correct(self, inputs: tuple[Any, ...], result: Any) -> bool:
+    def is_correct(self, inputs: tuple[Any, ...], precision: Precision, result: Any) -> bool:
         """Judges the last token. The hidden values and the result may be rounded to bfloat16."""
         x, index, weight, got = (to_numpy(t[-1]).astype(np.float32) for t in (*inputs, result))
         want = weight @ np.stack([self.expert(int(e), x) for e in index])
+        if precision == "fast":
+            return bool(np.linalg.norm(got - want) <= 2e-2 * np.linalg.norm(want))
         return bool(np.abs(got - want).max() <= np.abs(want).max() / 100)
 
 
@@ -71,15 +74,18 @@ def _random_index(tokens: int, env: Environment) -> Array:
     return env.random.random((tokens, EXPERTS)).argsort()[:, :SLOTS]
 
 
-def _decode(tokens: int, env: Environment) -> Contest:
+def _decode(tokens: int, precision: Precision, env: Environment) -> Contest:
     """Each call moves on to other experts, so that it finds none of its weights in a cache."""
     layer, index = _Layer(env), _random_index(tokens, env)
     used, ranks = np.unique(index, return_inverse=True)
     steps = [(ranks.reshape(index.shape) + step) % EXPERTS for step in range(0, EXPERTS, SLOTS)]
     order = env.random.permutation(EXPERTS)
     sets = [_inputs(order[step], env) for step in steps]
-    is_correct = partial(layer.is_correct, sets[0])
-    return Contest(over(layer.run, sets), is_correct, ceiling=("read", len(used) * EXPERT_BYTES))
+    return Contest(
+        over(partial(layer.run, precision=precision), sets),
+        partial(layer.is_correct, sets[0], precision),
+        ceiling=("read", len(used) * EXPERT_BYTES),
+    )
 
 
 def _dense(rows: int, dtype: str, env: Environment) -> list[Call]:
@@ -91,21 +97,30 @@ def _dense(rows: int, dtype: str, env: Environment) -> list[Call]:
 def _prefill(tokens: int, peers: dict[str, int], rounds: int | None, env: Environment) -> Contest:
     """`peers` has the rows of each dtype's product. Their time is scaled to all the slots."""
     layer, inputs = _Layer(env), _inputs(_random_index(tokens, env), env)
-    contest = Contest(over(layer.run, [inputs]), partial(layer.is_correct, inputs), rounds=rounds)
+    contest = Contest(
+        over(layer.run, [inputs]), partial(layer.is_correct, inputs, "exact"), rounds=rounds
+    )
     for dtype, rows in peers.items() if env.torch else []:
         contest.peers[f"dense {dtype}"] = _dense(rows, dtype, env)
         contest.peer_work[f"dense {dtype}"] = rows / (tokens * SLOTS)
     return contest
 
 
-def _workloads(peers: dict[str, int], rounds: int | None) -> list[Workload]:
+def _prefill_workload(peers: dict[str, int], rounds: int | None = None) -> Workload:
+    return Workload("gpt-oss experts T=2048 exact", partial(_prefill, 2048, peers, rounds))
+
+
+def _decode_workloads(precision: Precision) -> list[Workload]:
     return [
-        Workload("gpt-oss experts, 2048 tokens", partial(_prefill, 2048, peers, rounds)),
-        Workload("gpt-oss experts, 16 tokens", partial(_decode, 16)),
-        Workload("gpt-oss experts, 1 token", partial(_decode, 1)),
+        Workload(f"gpt-oss experts T={tokens} {precision}", partial(_decode, tokens, precision))
+        for tokens in (16, 1)
     ]
 
 
-# A call on 2048 tokens takes seconds on a few cores, and bfloat16 without its own units far longer.
-WORKLOADS = _workloads({"bfloat16": 256, "float32": 2048}, rounds=5)
-GPU_WORKLOADS = _workloads({"bfloat16": 2048 * SLOTS}, rounds=None)
+WORKLOADS = [
+    # It takes seconds on a few cores, and bfloat16 without units of its own far longer.
+    _prefill_workload({"bfloat16": 256, "float32": 2048}, rounds=5),
+    *_decode_workloads("fast"),
+    *_decode_workloads("exact"),
+]
+GPU_WORKLOADS = [_prefill_workload({"bfloat16": 2048 * SLOTS}), *_decode_workloads("exact")]
