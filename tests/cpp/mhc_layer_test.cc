@@ -50,7 +50,7 @@ TEST_P(MhcSinkhorn, MatchesReferenceInBothDirections) {
 
 TEST_P(MhcSinkhorn, TakesLogitsOfAnySize) {
   Random random(0);
-  const Tensor logits(f32, {3, 3}, {900, 899, -INFINITY, -900, -901, -902, 0, 1e30, -1e30});
+  const Tensor logits(f32, {3, 3}, {900, 899, -HUGE_VAL, -900, -901, -902, 0, 1e30, -1e30});
   const Tensor grad = normal_tensor(f32, {3, 3}, random);
   expect_results(random,
                  {{f32, {3, 3}, iterated(mhc::reference(mhc::SinkhornJob{logits, {}}))},
