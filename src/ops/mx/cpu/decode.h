@@ -34,6 +34,11 @@ TILEWRIGHT_INLINE Pack decode_pack(const std::uint8_t* codes) {
   }
 }
 
+inline constexpr U8 byte_numbers =
+    []<std::uint8_t... i>(std::integer_sequence<std::uint8_t, i...>) {
+      return U8{i...};
+    }(std::make_integer_sequence<std::uint8_t, vector_bytes>{});
+
 /// A row's last `count` weights, which are fewer than `size`, with zeros in place of what follows.
 template <MXFormat format, int64_t size = mx::block_size>
 struct PaddedWeights {
@@ -44,9 +49,13 @@ struct PaddedWeights {
                                   int64_t count) {
     const int64_t bytes = mx::data_bytes(format, count);
     for (int64_t at = 0; at < bytes_of<decltype(codes)>; at += vector_bytes) {
-      if (at < bytes) store_vector(codes + at, load_bytes(from_codes + at, bytes - at));
+      if (at >= bytes) break;
+      U8 part = load_bytes(from_codes + at, bytes - at);
+      if (format == MXFormat::e2m1 && count % 2 == 1) {
+        part &= ~(as<U8>(byte_numbers == static_cast<std::uint8_t>(bytes - at - 1)) & 0xf0);
+      }
+      store_vector(codes + at, part);
     }
-    if (format == MXFormat::e2m1 && count % 2 == 1) codes[bytes - 1] &= 0x0f;
     for (int64_t block = 0; block < size / mx::block_size; ++block) {
       if (block * mx::block_size < count) scales[block] = from_scales[block];
     }

@@ -192,7 +192,7 @@ TILEWRIGHT_INLINE void for_each_group(const TermColumns& terms, int64_t segment,
   const int64_t width = terms.width;
   const Columns x = terms.x;
   if (terms.formula == Formula::value && x.size == bytes_of<Real> &&
-      width * x.size % vector_bytes == 0 &&
+      width * x.size >= vector_bytes &&
       (reinterpret_cast<std::intptr_t>(x.first) & (x.size - 1)) == 0) {
     // Read where they lie, rows arrive while earlier ones are being used.
     return visit_all(positions, [&](int64_t at) {
@@ -220,7 +220,9 @@ TILEWRIGHT_INLINE void keep_best(const RowGroup<Real>& group, int64_t offset, in
   using Values = Vector<Real, vector_bytes / sizeof(Real)>;
   using Offsets = Vector<Offset, vector_bytes / sizeof(Real)>;
   const Offsets first = Offsets{} + static_cast<Offset>(offset);
-  for (int64_t col = 0; col < width; col += vector_bytes / bytes_of<Real>) {
+  constexpr int64_t step = vector_bytes / bytes_of<Real>;
+  for (int64_t next = 0; next < width; next += step) {
+    const int64_t col = max<int64_t>(min(next, width - step), 0);  // seeing one twice is harmless
     auto holder = load_vector<Values>((offset == 0 ? group.rows[0] : best) + col);
     Offsets holder_at = offset == 0 ? first : load_vector<Offsets>(where + col);
     TILEWRIGHT_UNROLL
