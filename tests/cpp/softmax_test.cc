@@ -50,6 +50,13 @@ TEST_P(Softmax, MatchesReferenceAlongAnyAxis) {
   });
 }
 
+TEST_P(Softmax, MatchesReferenceDownNarrowColumns) {
+  for_each_seed(20, [](Random& random) {
+    const int64_t width = random.size(70) + 1;
+    check_both(random, {random.between(1, 2), 16 + random.size(3000 / width), width}, 1);
+  });
+}
+
 TEST_P(Softmax, MatchesReferenceOnLongRowsAndWideStrips) {
   for_each_seed(6, [](Random& random) {
     check_both(random, {random.between(1, 3), random.between(2049, 30000)}, 1);

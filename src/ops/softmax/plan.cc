@@ -5,6 +5,9 @@
 namespace tilewright::softmax {
 namespace {
 
+/// Strips are cut at multiples of this, so no narrower one is.
+constexpr int64_t uncut_columns = 64;
+
 /// CANN's steps: 64 rows below 256 columns, halving at each power of two, to one row from 8192.
 int64_t upstream_step(int64_t cols) {
   const auto halvings = std::bit_width(static_cast<std::uint64_t>(cols / 256));
@@ -36,6 +39,14 @@ RowPlan plan_rows(const char* op, int64_t rows, int64_t cols, int64_t column_byt
 
 }  // namespace
 
+int64_t group_rows(const Shape& shape) {
+  if (shape.inner > uncut_columns) return 1;
+  const int64_t most = std::min(max_group_columns / std::max<int64_t>(shape.inner, 1),
+                                shape.length / column_chunk_rows);
+  return static_cast<int64_t>(
+      std::bit_floor(static_cast<std::uint64_t>(std::max<int64_t>(most, 1))));
+}
+
 RowPlan make_plan(Result result, const Shape& shape, DType dtype, const Hardware& hardware) {
   const int64_t element_bytes = (result == Result::front ? 2 : 3) * size_of(dtype);
   if (shape.inner == 1) {
@@ -45,6 +56,7 @@ RowPlan make_plan(Result result, const Shape& shape, DType dtype, const Hardware
                            .rows = shape.outer,
                            .cols = shape.inner,
                            .column_bytes = (column_chunk_rows * element_bytes) + bytes_of<double>,
+                           .granule = uncut_columns,
                            .max_piece = max_strip},
                           hardware);
 }

@@ -15,6 +15,11 @@ inline constexpr int64_t max_step = 64;
 inline constexpr int64_t column_chunk_rows = 8;
 inline constexpr int64_t max_strip = 1024;
 
+inline constexpr int64_t max_group_columns = 512;
+
+/// Rows of few columns would leave vectors empty, so this many are summed side by side.
+int64_t group_rows(const Shape& shape);
+
 /// A plan over [outer, length] if `shape.inner` is 1, and over [outer, inner] otherwise.
 RowPlan make_plan(Result result, const Shape& shape, DType dtype, const Hardware& hardware);
 

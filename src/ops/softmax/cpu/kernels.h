@@ -17,6 +17,7 @@ struct Operands {
 /// What `columns` needs beyond that: the summed axis, with its strides in elements.
 struct SummedAxis {
   int64_t length;
+  int64_t group;  ///< See `group_rows`.
   int64_t dy_stride;
   int64_t y_stride;
   int64_t out_stride;

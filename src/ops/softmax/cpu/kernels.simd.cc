@@ -98,31 +98,70 @@ template <class T>
   }
 }
 
-/// z for `width` neighbouring columns, rounded up to whole packs.
+/// Some rows of a few columns.
+template <class T>
+struct Strip {
+  const T* first;
+  int64_t stride;
+};
+
+/// With `group` rows side by side as one. Rows that have gaps are copied to `buffer` for that.
+template <class T>
+TILEWRIGHT_INLINE Strip<T> grouped(Strip<T> strip, int64_t rows, int64_t width, int64_t group,
+                                   T* buffer) {
+  if (group == 1) return strip;
+  if (strip.stride == width) return {strip.first, group * width};
+  for (int64_t row = 0; row < rows; ++row) {
+    copy_row(buffer + (row * width), strip.first + (row * strip.stride), width, false);
+  }
+  return {buffer, group * width};
+}
+
+template <class T>
+[[gnu::flatten, gnu::noinline]] void add_products(Strip<T> dy, Strip<T> y, Range rows,
+                                                  int64_t width, double* sums) {
+  for_each_pack({0, width}, [&](int64_t at, auto count) {
+    Pack sum{};
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      sum = fma(load<Order::natural>(dy.first + (row * dy.stride) + at, count),
+                load<Order::natural>(y.first + (row * y.stride) + at, count), sum);
+    }
+    store_wide(sums + at, load_wide(sums + at) + widen(sum));
+  });
+}
+
+/// z for `width` neighbouring columns, `axis.group` times over, rounded up to whole packs.
 template <class T>
 void sum_columns(const T* dy, const T* y, const SummedAxis& axis, int64_t width, float* z) {
+  const int64_t group = axis.group;
   alignas(cache_line) double sums[max_strip];
-  for (int64_t at = 0; at < width; at += pack_size) store_wide(sums + at, {});
-  for (int64_t first = 0; first < axis.length; first += column_chunk_rows) {
-    const int64_t end = min(first + column_chunk_rows, axis.length);
-    for_each_pack({0, width}, [&](int64_t at, auto count) {
-      Pack sum{};
-      for (int64_t c = first; c < end; ++c) {
-        sum = fma(load<Order::natural>(dy + (c * axis.dy_stride) + at, count),
-                  load<Order::natural>(y + (c * axis.y_stride) + at, count), sum);
-      }
-      store_wide(sums + at, load_wide(sums + at) + widen(sum));
-    });
+  T buffers[2][column_chunk_rows * max_group_columns];
+  for (int64_t at = 0; at < group * width; at += pack_size) store_wide(sums + at, {});
+  for (int64_t first = 0; first < axis.length; first += column_chunk_rows * group) {
+    const int64_t rows = min(column_chunk_rows * group, axis.length - first);
+    const Strip<T> dy_rows =
+        grouped<T>({dy + (first * axis.dy_stride), axis.dy_stride}, rows, width, group, buffers[0]);
+    const Strip<T> y_rows =
+        grouped<T>({y + (first * axis.y_stride), axis.y_stride}, rows, width, group, buffers[1]);
+    const int64_t whole = rows == column_chunk_rows * group ? column_chunk_rows : rows / group;
+    add_products(dy_rows, y_rows, {0, whole}, group * width, sums);
+    if (const int64_t rest = rows - (whole * group); rest > 0) {
+      add_products(dy_rows, y_rows, {whole, whole + 1}, rest * width, sums);
+    }
   }
+  for (int64_t at = (group - 1) * width - 1; at >= 0; --at) sums[at] += sums[at + width];
   for (int64_t at = 0; at < width; at += pack_size) {
     store<Order::natural>(z + at, narrow(load_wide(sums + at)));
   }
+  for (int64_t at = width; at < group * width; ++at) z[at] = z[at - width];
 }
 
 template <class T>
 [[gnu::flatten]] void columns(const Operands& operands, const SummedAxis& axis, Result result,
                               Tile tile) {
   const int64_t width = tile.cols.size();
+  const bool dense = axis.dy_stride == width && axis.y_stride == width && axis.out_stride == width;
+  const int64_t step = dense ? axis.group : 1;
   for (int64_t row = tile.rows.begin; row < tile.rows.end; ++row) {
     const T* dy = operands.dy.at<T>(row) + tile.cols.begin;
     const T* y = operands.y.at<T>(row) + tile.cols.begin;
@@ -133,9 +172,10 @@ template <class T>
       continue;
     }
     T* out = operands.out.at<T>(row) + tile.cols.begin;
-    for (int64_t c = 0; c < axis.length; ++c) {
+    for (int64_t c = 0; c < axis.length; c += step) {
       write_row<Order::natural>(
-          out + (c * axis.out_stride), width, operands.streaming, [&](int64_t at, auto count) {
+          out + (c * axis.out_stride), min(step, axis.length - c) * width, operands.streaming,
+          [&](int64_t at, auto count) {
             return load<Order::natural>(y + (c * axis.y_stride) + at, count) *
                    (load<Order::natural>(dy + (c * axis.dy_stride) + at, count) -
                     load<Order::natural>(z + at, count));

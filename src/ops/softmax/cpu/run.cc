@@ -76,8 +76,8 @@ void run_on_cpu(const Problem& problem, const Context& context) {
   const RowPlan plan = make_plan(result, problem.shape, dy.dtype,
                                  call.hardware((2 * byte_count(dy)) + byte_count(out.view)));
   if (!along_rows) {
-    const SummedAxis axis{problem.shape.length, dy.strides[outer], y.strides[outer],
-                          out.view.strides[outer]};
+    const SummedAxis axis{problem.shape.length, group_rows(problem.shape), dy.strides[outer],
+                          y.strides[outer], out.view.strides[outer]};
     cpu::parallel_for(plan.split.workers, [&](int64_t worker) {
       plan.for_each_tile(worker, [&](Tile tile) { kernels.columns(operands, axis, result, tile); });
     });
