@@ -5,7 +5,7 @@
 
 #define TILEWRIGHT_VECTOR_BYTES 32
 #define TILEWRIGHT_HAS_LOOKUP
-#define TILEWRIGHT_HAS_BYTE_DOT
+#define TILEWRIGHT_HAS_BYTES
 #include "cpu/simd/byte_table.h"
 #include "cpu/simd/unmasked.h"
 #include "cpu/simd/vector.h"
@@ -73,6 +73,10 @@ TILEWRIGHT_INLINE I32 dot_bytes(U8 small, U8 any_sign, I32 sum) {
 
 TILEWRIGHT_INLINE U8 shuffle_bytes(U8 tables, U8 index) {
   return as<U8>(_mm256_shuffle_epi8(as<__m256i>(tables), as<__m256i>(index)));
+}
+
+TILEWRIGHT_INLINE I8 saturate_to_bytes(I16 a, I16 b) {
+  return as<I8>(_mm256_packs_epi16(as<__m256i>(a), as<__m256i>(b)));
 }
 
 using NibbleTable = ByteTable;

@@ -12,7 +12,7 @@
 
 #define TILEWRIGHT_VECTOR_BYTES 64
 #define TILEWRIGHT_HAS_LOOKUP
-#define TILEWRIGHT_HAS_BYTE_DOT
+#define TILEWRIGHT_HAS_BYTES
 #include "cpu/simd/vector.h"
 
 namespace TILEWRIGHT_SIMD_NAMESPACE {
@@ -93,6 +93,10 @@ TILEWRIGHT_INLINE I32 dot_bytes(U8 small, U8 any_sign, I32 sum) {
 
 TILEWRIGHT_INLINE U8 shuffle_bytes(U8 tables, U8 index) {
   return as<U8>(_mm512_shuffle_epi8(as<__m512i>(tables), as<__m512i>(index)));
+}
+
+TILEWRIGHT_INLINE I8 saturate_to_bytes(I16 a, I16 b) {
+  return as<I8>(_mm512_packs_epi16(as<__m512i>(a), as<__m512i>(b)));
 }
 
 struct alignas(64) NibbleTable {

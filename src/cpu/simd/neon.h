@@ -6,7 +6,7 @@
 
 #define TILEWRIGHT_VECTOR_BYTES 16
 #define TILEWRIGHT_HAS_LOOKUP
-#define TILEWRIGHT_HAS_BYTE_DOT
+#define TILEWRIGHT_HAS_BYTES
 #include "cpu/simd/byte_table.h"
 #include "cpu/simd/unmasked.h"
 #include "cpu/simd/vector.h"
@@ -59,6 +59,8 @@ TILEWRIGHT_INLINE I32 dot_bytes(U8 small, U8 any_sign, I32 sum) {
 }
 
 TILEWRIGHT_INLINE U8 shuffle_bytes(U8 tables, U8 index) { return vqtbl1q_u8(tables, index); }
+
+TILEWRIGHT_INLINE I8 saturate_to_bytes(I16 a, I16 b) { return vqmovn_high_s16(vqmovn_s16(a), b); }
 
 using NibbleTable = ByteTable;
 

@@ -12,11 +12,12 @@
 //
 // With TILEWRIGHT_HAS_LOOKUP, look_up(nibbles, NibbleTable) maps 32 nibbles to floats, where slot i
 // comes from nibble looked_up_nibble(i). With TILEWRIGHT_HAS_BF16_DOT, look_up_pairs does so for
-// bfloat16, and dot_pairs multiplies those. With TILEWRIGHT_HAS_BYTE_DOT:
+// bfloat16, and dot_pairs multiplies those. With TILEWRIGHT_HAS_BYTES:
 //
 //   dot_bytes(small, any_sign, sum)  adds four products to each lane; `small` is from 0 to 127
 //   runs_dot_bytes()                 whether this CPU has that instruction
-//   shuffle_bytes(tables, index)     a lookup within each 16 bytes; index 0x80 gives zero
+//   shuffle_bytes(tables, index)     a lookup within each 16 bytes; a top bit gives zero
+//   saturate_to_bytes(a, b)          each 16 bytes hold that part of a, then that part of b
 #pragma once
 
 #include TILEWRIGHT_ISA_HEADER

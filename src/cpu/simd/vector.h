@@ -35,6 +35,7 @@ inline constexpr int64_t lanes = vector_bytes / 4;
 using F32 = Vector<float, lanes>;
 using F64 = Vector<double, lanes / 2>;
 using U8 = Vector<std::uint8_t, 4 * lanes>;
+using I8 = Vector<std::int8_t, 4 * lanes>;
 using U16 = Vector<std::uint16_t, 2 * lanes>;
 using I16 = Vector<std::int16_t, 2 * lanes>;
 using U32 = Vector<std::uint32_t, lanes>;

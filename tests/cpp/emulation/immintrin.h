@@ -85,6 +85,10 @@ inline __m512i _mm512_packs_epi32(__m512i a, __m512i b) {
   return emulation::pack<std::int32_t, std::int16_t>(a, b);
 }
 
+inline __m512i _mm512_packs_epi16(__m512i a, __m512i b) {
+  return emulation::pack<std::int16_t, std::int8_t>(a, b);
+}
+
 inline __m512i _mm512_packus_epi16(__m512i a, __m512i b) {
   return emulation::pack<std::int16_t, std::uint8_t>(a, b);
 }

@@ -4,7 +4,7 @@
 #include "ops/mx/cpu/few_rows.h"
 #include "ops/mx/cpu/float_engine.h"
 
-#ifdef TILEWRIGHT_HAS_BYTE_DOT
+#ifdef TILEWRIGHT_HAS_BYTES
 #include "ops/mx/cpu/byte_engines.h"
 #endif
 
@@ -34,7 +34,7 @@ constexpr Multiplier multiplier_with{
 
 const Multiplier& multiplier(MXFormat weights, [[maybe_unused]] bool a_fits_bfloat16,
                              [[maybe_unused]] Precision precision) {
-#ifdef TILEWRIGHT_HAS_BYTE_DOT
+#ifdef TILEWRIGHT_HAS_BYTES
   if (precision == Precision::fast && weights == MXFormat::e2m1 && runs_dot_bytes()) {
     return multiplier_with<FewRowsByteEngine, BlockedByteEngine>;
   }

@@ -11,7 +11,7 @@ constexpr int64_t run_size = lanes * block_size;
 constexpr int packs_per_block = block_size / pack_size;
 
 /// The bits of a block's magnitudes, reduced to one vector. As integers, NaN and Inf are the
-/// largest.
+/// largest. A lane holds two of bfloat16.
 template <class T>
 TILEWRIGHT_INLINE I32 largest_bits(const T* block) {
   if constexpr (std::is_same_v<T, BFloat16>) {
@@ -20,7 +20,7 @@ TILEWRIGHT_INLINE I32 largest_bits(const T* block) {
     for (int64_t at = 0; at < block_size; at += pack_size) {
       largest = max(largest, load_vector<I16>(block + at) & INT16_MAX);
     }
-    return as<I32>(max(largest, as<I16>(as<U32>(largest) << 16))) & ~0xffff;
+    return as<I32>(largest);
   } else {
     I32 largest{};
     TILEWRIGHT_UNROLL
@@ -44,9 +44,11 @@ TILEWRIGHT_INLINE I32 largest_of_each(const T* first) {
     const I32 a = largest_of_each<half>(first);
     const I32 b = largest_of_each<half>(first + (half * block_size));
     return [&]<int... i>(std::integer_sequence<int, i...>) {
-      return max(
-          __builtin_shufflevector(a, b, ((i & half) != 0 ? i + lanes : i)...),
-          __builtin_shufflevector(a, b, ((i & half) != 0 ? (i ^ half) + lanes : i ^ half)...));
+      using Lanes = std::conditional_t<std::is_same_v<T, BFloat16>, I16, I32>;
+      return as<I32>(
+          max(as<Lanes>(__builtin_shufflevector(a, b, ((i & half) != 0 ? i + lanes : i)...)),
+              as<Lanes>(__builtin_shufflevector(
+                  a, b, ((i & half) != 0 ? (i ^ half) + lanes : i ^ half)...))));
     }(std::make_integer_sequence<int, lanes>{});
   }
 }
@@ -84,21 +86,7 @@ TILEWRIGHT_INLINE I32 encode_pairs(const T* pack, int scale) {
   return (halves | (halves >> (16 - bits))) & ((1 << (2 * bits)) - 1);
 }
 
-/// Below this scale a subnormal can round to more than zero, and subtracting exponents misreads it.
-constexpr int min_integer_scale = 3;
-
-/// The same for a checkpoint's usual case, bfloat16 to e2m1, at twice the lanes: all in integers.
-TILEWRIGHT_INLINE I32 encode_bfloat16_pairs(const BFloat16* pack, int scale) {
-  const auto bits = load_vector<I16>(pack);
-  // The scaled magnitude, counted from 1.0 in 64ths of an e2m1 step. From there up it only rounds.
-  const I16 excess = (bits & INT16_MAX) - static_cast<std::int16_t>(scale << 7);
-  const I16 steps = (excess + 31 + ((excess >> 6) & 1)) >> 6;
-  const I16 code = min(max(steps, I16{}), I16{} + 5) - (excess > -256) - (excess >= -64);
-  const I32 halves = as<I32>(code | ((bits >> 12) & 8));
-  return (halves | (halves >> 12)) & 0xff;
-}
-
-template <MXFormat format, auto encode_pack, class T>
+template <MXFormat format, class T>
 TILEWRIGHT_INLINE void encode_run(const T* x, I32 scales, std::uint8_t* data) {
   constexpr int packs_per_vector = 16 / element_format(format).bits();
   int scale_of[lanes];
@@ -108,7 +96,7 @@ TILEWRIGHT_INLINE void encode_run(const T* x, I32 scales, std::uint8_t* data) {
     const auto pairs = [&](unsigned i) {
       const T* pack = x + ((first + i) * pack_size);
       prefetch_pack(pack, 2048);
-      return encode_pack(pack, scale_of[(first + i) / packs_per_block]);
+      return encode_pairs<format>(pack, scale_of[(first + i) / packs_per_block]);
     };
     if constexpr (packs_per_vector == 4) {
       store_vector(data, narrow(narrow(pairs(0), pairs(1)), narrow(pairs(2), pairs(3))));
@@ -119,6 +107,56 @@ TILEWRIGHT_INLINE void encode_run(const T* x, I32 scales, std::uint8_t* data) {
   }
 }
 
+#ifdef TILEWRIGHT_HAS_BYTES
+
+/// Below this scale a subnormal can round to more than zero, and subtracting exponents misreads it.
+constexpr int min_integer_scale = 3;
+
+/// The e2m1 codes of two packs, as `saturate_to_bytes` orders them. Rounding changes only at
+/// quarters of a binade, so a table over those does it. `origins` are the quarters that hold 0.25.
+TILEWRIGHT_INLINE U8 look_up_codes(const BFloat16* packs, I16 origin, I16 second_origin) {
+  const auto a = load_vector<I16>(packs);
+  const auto b = load_vector<I16>(packs + pack_size);
+  const auto quarters = [](I16 bits) { return as<I16>(as<U16>(bits + bits) >> 6); };
+
+  // A tie that goes down to even joins the quarter below it.
+  const I8 ties_down = saturate_to_bytes(a & 0x5f, b & 0x5f) == 0;
+  const I8 quarter =
+      max(saturate_to_bytes(quarters(a) - origin, quarters(b) - second_origin), I8{} - 1) +
+      ties_down;
+
+  const U8 table = []<int... i>(std::integer_sequence<int, i...>) {
+    constexpr std::uint8_t codes[] = {1, 1, 1, 1, 1, 1, 2, 2, 2, 3, 3, 4, 4, 5, 5, 6};
+    return U8{codes[i % 16]...};
+  }(std::make_integer_sequence<int, vector_bytes>{});
+  const U8 magnitude = shuffle_bytes(table, as<U8>(min(quarter, I8{} + 15))) - as<U8>(quarter > 16);
+  return magnitude | (as<U8>(as<U16>(saturate_to_bytes(a, b)) >> 4) & 8);
+}
+
+/// A checkpoint's usual case, bfloat16 to e2m1, at four times the lanes: all in bytes.
+TILEWRIGHT_INLINE void encode_run_in_bytes(const BFloat16* x, I32 scales, std::uint8_t* data) {
+  const I32 origins = (max(scales, I32{} + min_integer_scale) - 2) << 2;
+  int origin_of[lanes];
+  store_vector(origin_of, origins | (origins << 16));
+#pragma GCC unroll 1
+  for (unsigned first = 0; first < lanes * packs_per_block; first += 4, data += vector_bytes) {
+    const auto pairs = [&](unsigned pack) {
+      const auto origin = [&](unsigned i) {
+        return as<I16>(I32{} + origin_of[(pack + i) / packs_per_block]);
+      };
+      prefetch(x + (pack * pack_size), 2048);
+      const U16 codes = as<U16>(look_up_codes(x + (pack * pack_size), origin(0), origin(1)));
+      return as<I16>(codes * 0x110) >> 8;  // the top byte gets both nibbles
+    };
+    const U32 words = as<U32>(saturate_to_bytes(pairs(first), pairs(first + 2)));
+    store_vector(data, [&]<int... i>(std::integer_sequence<int, i...>) {
+      return __builtin_shufflevector(words, words, ((i % (lanes / 4) * 4) + (i / (lanes / 4)))...);
+    }(std::make_integer_sequence<int, lanes>{}));
+  }
+}
+
+#endif
+
 TILEWRIGHT_INLINE bool any_lane(I32 mask) {
   return across_lanes(mask, [](I32 a, I32 b) { return a | b; })[0] != 0;
 }
@@ -128,20 +166,23 @@ template <MXFormat format, class T>
                                                   std::uint8_t* scale) {
   constexpr FloatFormat element = element_format(format);
   constexpr int infinity = 0x7f800000;
-  const I32 largest = min(largest_of_each<lanes>(x), I32{} + infinity);
+  I32 largest = largest_of_each<lanes>(x);
+  if constexpr (std::is_same_v<T, BFloat16>) largest = max(largest, largest << 16) & ~0xffff;
+  largest = min(largest, I32{} + infinity);
   const I32 scales =
       max(((largest + carry) >> float_mantissa_bits) - element.max_exponent(), I32{});
   const I32 not_finite = largest == infinity;
   store_vector(scale,
                lanes_of<0, lanes>(narrow(narrow(scales | (not_finite & nan_scale), I32{}), I16{})));
 
+#ifdef TILEWRIGHT_HAS_BYTES
   if constexpr (format == MXFormat::e2m1 && std::is_same_v<T, BFloat16>) {
     if (!any_lane(not_finite | ((scales < min_integer_scale) & (largest != 0)))) {
-      return encode_run<format, encode_bfloat16_pairs>(x, max(scales, I32{} + min_integer_scale),
-                                                       data);
+      return encode_run_in_bytes(x, scales, data);
     }
   }
-  encode_run<format, encode_pairs<format, T>>(x, scales, data);
+#endif
+  encode_run<format>(x, scales, data);
 
   // The codes of a NaN block mean nothing; zero them so that every instruction set agrees.
   if (!any_lane(not_finite)) return;
@@ -151,38 +192,76 @@ template <MXFormat format, class T>
   }
 }
 
+/// Collects the blocks that rows have left over into whole runs.
 template <MXFormat format, class T>
-void quantize_row(const T* x, int64_t length, int carry, std::uint8_t* data, std::uint8_t* scale) {
-  for (; length >= run_size; length -= run_size) {
-    quantize_run<format>(x, carry, data, scale);
-    x += run_size;
-    data += data_bytes(format, run_size);
-    scale += lanes;
+class Leftovers {
+ public:
+  explicit Leftovers(int carry) : carry_(carry) {}
+
+  TILEWRIGHT_INLINE void add(const T* x, int64_t length, std::uint8_t* data, std::uint8_t* scale) {
+    constexpr int64_t step = vector_bytes / bytes_of<T>;
+    TILEWRIGHT_UNROLL
+    for (int64_t at = 0; at < block_size; at += step) {
+      store_vector(values_ + (count_ * block_size) + at,
+                   at < length ? load_bytes(x + at, (length - at) * bytes_of<T>) : U8{});
+    }
+    targets_[count_] = {data, scale, data_bytes(format, length)};
+    if (++count_ == lanes) flush();
   }
-  if (length <= 0) return;
-  T padded[run_size] = {};
-  std::uint8_t codes[run_size];
-  std::uint8_t scales[lanes];
-  __builtin_memcpy(padded, x, static_cast<std::size_t>(length) * sizeof(T));
-  quantize_run<format>(padded, carry, codes, scales);
-  __builtin_memcpy(data, codes, static_cast<std::size_t>(data_bytes(format, length)));
-  __builtin_memcpy(scale, scales, static_cast<std::size_t>(block_count(length)));
-}
+
+  [[gnu::noinline]] void flush() {
+    if (count_ == 0) return;
+    std::uint8_t codes[run_size];
+    std::uint8_t scales[lanes];
+    for (int64_t at = count_ * block_size; at < run_size; ++at) values_[at] = {};
+    quantize_run<format>(values_, carry_, codes, scales);
+    for (int64_t i = 0; i < count_; ++i) {
+      copy_row(targets_[i].data, codes + (i * data_bytes(format, block_size)), targets_[i].bytes,
+               false);
+      *targets_[i].scale = scales[i];
+    }
+    count_ = 0;
+  }
+
+ private:
+  struct Target {
+    std::uint8_t* data;
+    std::uint8_t* scale;
+    int64_t bytes;
+  };
+
+  int carry_;
+  int64_t count_ = 0;
+  alignas(cache_line) T values_[run_size];
+  Target targets_[lanes];
+};
 
 template <class T>
 void quantize(const QuantizeOperands& operands, Tile tile) {
   with_format(operands.format, [&]<MXFormat format>() {
     const int carry = scale_carry(element_format(format), operands.rounding);
     const int64_t col = tile.cols.begin;
-    if (operands.rows_join) {  // short rows would each end in a padded run
+    if (operands.rows_join) {  // which spares copying their ends
       tile = {{tile.rows.begin, tile.rows.begin + 1},
               {col, col + (tile.rows.size() * tile.cols.size())}};
     }
+    Leftovers<format, T> leftovers(carry);
+    const int64_t length = tile.cols.size();
     for (int64_t row = tile.rows.begin; row < tile.rows.end; ++row) {
-      quantize_row<format>(operands.x.at<T>(row) + col, tile.cols.size(), carry,
-                           operands.data.at<std::uint8_t>(row) + data_bytes(format, col),
-                           operands.scale.at<std::uint8_t>(row) + (col / block_size));
+      const T* x = operands.x.at<T>(row) + col;
+      std::uint8_t* data = operands.data.at<std::uint8_t>(row) + data_bytes(format, col);
+      std::uint8_t* scale = operands.scale.at<std::uint8_t>(row) + (col / block_size);
+      int64_t at = 0;
+      for (; at + run_size <= length; at += run_size) {
+        quantize_run<format>(x + at, carry, data + data_bytes(format, at),
+                             scale + (at / block_size));
+      }
+      for (; at < length; at += block_size) {
+        leftovers.add(x + at, min(block_size, length - at), data + data_bytes(format, at),
+                      scale + (at / block_size));
+      }
     }
+    leftovers.flush();
   });
 }
 
