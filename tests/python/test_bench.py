@@ -4,7 +4,7 @@ import pytest
 
 from tilewright.bench import FAMILIES, GPU_FAMILIES, mhc
 from tilewright.bench.environment import Environment
-from tilewright.bench.timing import Contest, Workload
+from tilewright.bench.timing import Contest, Peer, Workload
 
 
 @pytest.fixture
@@ -56,3 +56,24 @@ def test_it_shows_a_wrong_result_and_a_failing_peer(cli, monkeypatch):
     assert status == 1
     assert "[red] WRONG RESULT" in out
     assert "broken failed: ZeroDivisionError" in out
+
+
+def test_it_marks_a_less_precise_peer_and_draws_the_best_of_the_others(cli, monkeypatch, tmp_path):
+    peers = {
+        "coarse": Peer(lambda: [dict], share_of_job=1e6, less_precise="a short weight"),
+        "mark": Peer(lambda: [dict], share_of_job=1e6, is_yardstick=True),
+        "equal": [dict],
+    }
+    contest = Contest([dict], lambda result: True, peers=peers, rounds=1)
+    monkeypatch.setitem(FAMILIES, "calls", [Workload("a row", lambda env: contest)])
+    status, out, _ = cli("bench", "calls", "--plot", tmp_path / "chart.svg")
+    assert (status, out.count("less precise: a short weight")) == (0, 1)
+    chart = (tmp_path / "chart.svg").read_text()
+    assert [f"x {name}" in chart for name in peers] == [False, False, True]
+
+
+@pytest.mark.parametrize("name", ["chart.txt", "missing/chart.png"])
+def test_a_chart_that_cannot_be_written_is_refused_before_the_run(cli, tmp_path, name):
+    status, _, err = cli("bench", "--plot", tmp_path / name)
+    assert (status, err.count("\n")) == (2, 1)
+    assert "--plot must" in err

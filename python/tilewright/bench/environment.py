@@ -30,6 +30,7 @@ class Environment:
     same memory, and NumPy arrays otherwise."""
 
     sample_step = 31
+    is_gpu = False
     times_allocation = True
 
     def __init__(self, compile_peers: bool) -> None:
@@ -37,7 +38,7 @@ class Environment:
         self.torch = installed("torch")
         self.torch_version = self.torch.__version__ if self.torch else None
         self.random = np.random.default_rng(0)
-        self._compile_peers = compile_peers
+        self.compile_peers = compile_peers
 
     def copies(self, nbytes: int) -> int:
         """How many sets of inputs of this size keep each other out of the caches."""
@@ -69,7 +70,7 @@ class Environment:
         return [to_numpy(tensor[:: self.sample_step]) for tensor in tensors]
 
     def compiled(self, function: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
-        if not self._compile_peers:
+        if not self.compile_peers:
             return {}
         self.torch.compiler.reset()
         return {"torch.compile": self.torch.compile(function, dynamic=False)}

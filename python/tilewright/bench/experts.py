@@ -12,7 +12,7 @@ from tilewright._types import Array
 from tilewright.bench.environment import Environment
 from tilewright.bench.mx import Precision
 from tilewright.bench.timers import Call, over
-from tilewright.bench.timing import Contest, Workload
+from tilewright.bench.timing import Contest, Peer, Workload
 
 EXPERTS, SLOTS, WIDTH = 32, 4, 2880
 EXPERT_BYTES = 3 * WIDTH * WIDTH * 17 // 32
@@ -101,8 +101,8 @@ def _prefill(tokens: int, peers: dict[str, int], rounds: int | None, env: Enviro
         over(layer.run, [inputs]), partial(layer.is_correct, inputs, "exact"), rounds=rounds
     )
     for dtype, rows in peers.items() if env.torch else []:
-        contest.peers[f"dense {dtype}"] = _dense(rows, dtype, env)
-        contest.peer_work[f"dense {dtype}"] = rows / (tokens * SLOTS)
+        calls = partial(_dense, rows, dtype, env)
+        contest.peers[f"dense {dtype}"] = Peer(calls, share_of_job=rows / (tokens * SLOTS))
     return contest
 
 

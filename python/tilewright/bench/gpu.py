@@ -13,6 +13,7 @@ class GpuEnvironment(Environment):
     """PyTorch's current GPU. Large inputs are drawn there: the host would take minutes."""
 
     sample_step = 127
+    is_gpu = True
     times_allocation = False  # a graph allocates only while it is captured
 
     def __init__(self, compile_peers: bool) -> None:

@@ -9,7 +9,8 @@ from tilewright import _core
 from tilewright._adapter import dtype_name, to_numpy
 from tilewright._compare import Tolerance
 from tilewright.bench.environment import Environment
-from tilewright.bench.timers import over
+from tilewright.bench.peers import Liger, liger
+from tilewright.bench.timers import Call, over
 from tilewright.bench.timing import Contest, Workload, matches
 
 _ITERS, _EPS = 20, 1e-6
@@ -47,6 +48,7 @@ def _forward(tokens: int, n: int, width: int, env: Environment) -> Contest:
     if env.torch:
         peers = {"eager": _by_matmul, **env.compiled(_by_broadcast)}
         contest.peers = {name: over(peer, sets) for name, peer in peers.items()}
+        contest.peers |= liger(lambda theirs: over(theirs.post, sets), env, projects=False)
     return contest
 
 
@@ -125,6 +127,10 @@ def _pre(tokens: int, n: int, width: int, env: Environment) -> Contest:
         (env.normal((tokens, n, width), "bfloat16"), *_parameters(n, width, env))
         for _ in range(env.copies(tokens * n * width * 2))
     ]
+
+    def by_liger(theirs: Liger) -> list[Call]:
+        return over(theirs.pre, [(x, *theirs.parameters(*rest)) for x, *rest in sets])
+
     contest = Contest(
         over(tw.mhc_pre, sets),
         lambda results: _pre_matches(results, sets[0][0], sets[0][1:], env),
@@ -133,6 +139,7 @@ def _pre(tokens: int, n: int, width: int, env: Environment) -> Contest:
     if env.torch:
         peers = {"eager": _plain_pre, **env.compiled(_plain_pre)}
         contest.peers = {name: over(peer, sets) for name, peer in peers.items()}
+        contest.peers |= liger(by_liger, env)
     return contest
 
 
@@ -188,7 +195,7 @@ def _layer(tokens: int, n: int, width: int, env: Environment) -> Contest:
         module.weight, module.scale, module.bias = leaves
         return module(x)
 
-    def both(function: Any, x: Any, grad: Any) -> tuple[Any, ...]:
+    def both(function: Any, x: Any, grad: Any, parameters: Any = parameters) -> tuple[Any, ...]:
         # New leaves: a CUDA graph's capture must not meet the stream of an earlier call.
         leaves = [torch.nn.Parameter(tensor) for tensor in (x, *parameters)]
         result = function(*leaves)
@@ -199,14 +206,19 @@ def _layer(tokens: int, n: int, width: int, env: Environment) -> Contest:
         pairs = zip(results, both(_plain_layer_by_matmul, *sets[0]), strict=True)
         return all((got - want).float().norm() < 0.01 * want.float().norm() for got, want in pairs)
 
+    def by_liger(theirs: Liger) -> list[Call]:
+        return over(partial(both, theirs.layer, parameters=theirs.parameters(*parameters)), sets)
+
     peers = {"eager": _plain_layer_by_matmul, **env.compiled(_plain_layer)}
-    return Contest(
+    contest = Contest(
         over(partial(both, ours), sets),
         is_correct,
         peers={name: over(partial(both, peer), sets) for name, peer in peers.items()},
         # Each pass reads x for both steps; with the result and the gradients, that is nine times.
         ceiling=("copy", tokens * (9 * n + 5) * width * 2),
     )
+    contest.peers |= liger(by_liger, env)
+    return contest
 
 
 def _workloads(*shapes: tuple[int, int]) -> list[Workload]:

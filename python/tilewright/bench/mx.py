@@ -8,8 +8,9 @@ from tilewright import _core
 from tilewright._adapter import to_numpy
 from tilewright._compare import Reference, Tolerance
 from tilewright.bench.environment import Environment
+from tilewright.bench.peers import humming_matmul, torchao_matmul, torchao_quantize
 from tilewright.bench.timers import Call, over
-from tilewright.bench.timing import Contest, Workload, matches
+from tilewright.bench.timing import Contest, Peer, Workload, matches
 
 Precision = Literal["exact", "fast"]
 
@@ -27,7 +28,10 @@ def _quantize(side: int, env: Environment) -> Contest:
         return (data.tobytes(), scale.tobytes()) == _core.mx_quantize_reference(x, "e2m1", "floor")
 
     ours, allocating = over(_core.mx_quantize, arguments), over(tw.mx_quantize, sets)
-    return Contest(ours, is_correct, allocating, ceiling=("copy", size + size // 64 * 17))
+    contest = Contest(ours, is_correct, allocating, ceiling=("copy", size + size // 64 * 17))
+    if env.torch:
+        contest.peers |= torchao_quantize([x for x, _ in sets], env)
+    return contest
 
 
 def _is_product(
@@ -77,20 +81,29 @@ def _dense(operands: tuple[Any, Any], dtype: str, env: Environment) -> list[Call
     return over(env.torch.mm, [(x, w.clone().T) for _ in range(env.copies(w.nbytes))])
 
 
-def _cpu_matmul(m: int, n: int, k: int, env: Environment) -> Contest:
+def _cpu_matmul(m: int, n: int, k: int, precision: Precision, env: Environment) -> Contest:
     sets = _operands(m, n, k, env)
-    contest = _contest(sets, "float32", "exact", env)
+    contest = _contest(sets, "float32", precision, env)
     if not env.torch:
         return contest
     has_bfloat16_units = "avx512_bf16" in _core.machine_info()["supported_isas"]
-    for dtype in ["bfloat16", "float32"] if has_bfloat16_units or m <= 16 else ["float32"]:
-        contest.peers[f"dense {dtype}"] = _dense(sets[0], dtype, env)
+    if has_bfloat16_units or m <= 16:
+        contest.peers["dense bfloat16"] = Peer(
+            partial(_dense, sets[0], "bfloat16", env),
+            less_precise="a bfloat16 result" if precision == "exact" else None,
+        )
+    contest.peers["dense float32"] = _dense(sets[0], "float32", env)
+    if m == 1:  # with more rows it tends to dense float32
+        contest.peers |= torchao_matmul(sets, env)
 
     # Without those units PyTorch's short products are slow, and its best rate is the fairer mark.
     if not has_bfloat16_units and m == 16:
-        name, square = "at the rate of float32 2048^3", env.normal((2048, 2048), "float32")
-        contest.peers[name] = over(env.torch.mm, [(square, square.clone().T)])
-        contest.peer_work[name] = 2048**3 / (m * n * k)
+        square = env.normal((2048, 2048), "float32")
+        contest.peers["the rate of float32 2048^3"] = Peer(
+            partial(over, env.torch.mm, [(square, square.clone().T)]),
+            share_of_job=2048**3 / (m * n * k),
+            is_yardstick=True,
+        )
     return contest
 
 
@@ -98,11 +111,17 @@ def _gpu_matmul(m: int, precision: Precision, env: Environment) -> Contest:
     sets = _operands(m, 8192, 8192, env)
     contest = _contest(sets, "bfloat16", precision, env)
     contest.peers["dense bfloat16"] = _dense(sets[0], "bfloat16", env)
+    contest.peers |= humming_matmul(sets, env)
     return contest
 
 
 def _quantize_workload(side: int) -> Workload:
     return Workload(f"mx_quantize {side}x{side} bfloat16 to e2m1", partial(_quantize, side))
+
+
+def _cpu_matmul_workload(m: int, n: int, k: int, precision: Precision) -> Workload:
+    name = f"mx_matmul M={m} N={n} K={k} {precision}"
+    return Workload(name, partial(_cpu_matmul, m, n, k, precision))
 
 
 def _gpu_matmul_workload(m: int, precision: Precision) -> Workload:
@@ -112,11 +131,9 @@ def _gpu_matmul_workload(m: int, precision: Precision) -> Workload:
 
 WORKLOADS = [
     _quantize_workload(4096),
-    *(
-        Workload(f"mx_matmul M={m} N={n} K={k}", partial(_cpu_matmul, m, n, k))
-        for n, k in [(4096, 4096), (5760, 2880)]
-        for m in (1, 16, 512)
-    ),
+    *(_cpu_matmul_workload(m, 4096, 4096, "exact") for m in (512, 16, 1)),
+    *(_cpu_matmul_workload(m, 5760, 2880, "exact") for m in (512, 16, 1)),
+    *(_cpu_matmul_workload(m, 4096, 4096, "fast") for m in (512, 16, 1)),
 ]
 GPU_WORKLOADS = [
     _quantize_workload(8192),

@@ -10,7 +10,8 @@ from tilewright._adapter import to_numpy
 from tilewright._compare import Tolerance
 from tilewright._scatter_calls import by_index
 from tilewright._types import Array
-from tilewright.bench.environment import Ceiling, Environment, installed
+from tilewright.bench.environment import Ceiling, Environment
+from tilewright.bench.peers import torch_scatter
 from tilewright.bench.timers import over
 from tilewright.bench.timing import Contest, Workload, matches
 
@@ -32,6 +33,10 @@ def _by_index_add(src: Any, index: Any, dim_size: int) -> Any:
     total = src.new_zeros(dim_size, src.shape[1]).index_add_(0, index, src)
     count = src.new_zeros(dim_size).index_add_(0, index, src.new_ones(len(src)))
     return total / count.clamp(min=1)[:, None]
+
+
+def _by_division(src: Any, count: Any) -> Any:
+    return src / count.clamp(min=1)[:, None]
 
 
 def _inputs(rows: int, width: int, order: str, env: Environment) -> tuple[list[Any], int]:
@@ -64,6 +69,7 @@ def _max(rows: int, width: int, order: str, env: Environment) -> Contest:
     if env.torch:
         peer = partial(_by_scatter_reduce, dim_size=segments, reduce="amax")
         contest.peers["scatter_reduce"] = over(peer, sets)
+        contest.peers |= torch_scatter("scatter_max", sets, segments)
     return contest
 
 
@@ -122,10 +128,9 @@ def _mean(
     )
     if env.torch:
         peers = {"scatter_reduce": _by_scatter_reduce, "index_add": _by_index_add}
-        if torch_scatter := installed("torch_scatter"):
-            peers["torch_scatter"] = partial(torch_scatter.scatter_mean, dim=0)
         for name, peer in peers.items():
             contest.peers[name] = over(partial(peer, dim_size=segments), sets)
+        contest.peers |= torch_scatter("scatter_mean", sets, segments)
     return contest
 
 
@@ -143,7 +148,8 @@ def _div(rows: int, env: Environment) -> Contest:
 
     contest = Contest.of(tw.scatter_mean_div, sets, outs, is_correct, ("copy", 2 * size + 4 * rows))
     if env.torch:
-        contest.peers["eager"] = over(lambda src, count: src / count.clamp(min=1)[:, None], sets)
+        peers = {"eager": _by_division, **env.compiled(_by_division)}
+        contest.peers = {name: over(peer, sets) for name, peer in peers.items()}
     return contest
 
 

@@ -45,10 +45,13 @@ def _gradient(shape: tuple[int, int], dtype: str, env: Environment) -> Contest:
         out, dy, y = env.some_rows(result, *sets[0])
         return matches(out, _core.softmax_grad_reference(dy, y), Tolerance())
 
+    def by_aten(dy: Any, y: Any) -> Any:
+        return env.torch._softmax_backward_data(dy, y, -1, y.dtype)
+
     contest = Contest.of(tw.softmax_grad, sets, outs, is_correct, ("copy", 3 * size))
     if env.torch:
-        backward = env.torch._softmax_backward_data
-        contest.peers = {"ATen": over(lambda dy, y: backward(dy, y, -1, y.dtype), sets)}
+        peers = {"ATen": by_aten, **env.compiled(by_aten)}
+        contest.peers = {name: over(peer, sets) for name, peer in peers.items()}
     return contest
 
 

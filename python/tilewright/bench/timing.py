@@ -19,6 +19,19 @@ def matches(result: Any, pairs: bytes, tolerance: Tolerance) -> bool:
     return compare(got, want.value, tolerance, lambda: want.magnitude).wrong == 0
 
 
+@dataclass(frozen=True)
+class Peer:
+    """One that needs more said than its calls."""
+
+    prepare: Callable[[], list[Call]]
+    share_of_job: float = 1
+    """How many times our work it does. Its time is scaled by that."""
+    less_precise: str | None = None
+    """What it keeps fewer bits of than we do."""
+    is_yardstick: bool = False
+    """It gives a rate to compare with, but could not do the job."""
+
+
 @dataclass
 class Contest:
     """Each contender is a list of calls, one for each set of inputs, that take turns."""
@@ -27,9 +40,7 @@ class Contest:
     is_correct: Callable[[Any], bool]
     """Judges the result of the first of our calls."""
     allocating: list[Call] = field(default_factory=list)
-    peers: dict[str, list[Call]] = field(default_factory=dict)
-    peer_work: dict[str, float] = field(default_factory=dict)
-    """For a peer that does another job: how many times our work that is."""
+    peers: dict[str, list[Call] | Peer] = field(default_factory=dict)
     ceiling: Ceiling | None = None
     rounds: int | None = None
     """Fewer than usual, for calls that take seconds."""
@@ -65,7 +76,10 @@ class Measurement:
     share_of_ceiling: float | None
     peer_seconds: dict[str, float]
     speedups: dict[str, float]
+    less_precise_peers: dict[str, str]
     failed_peers: dict[str, str]
+    best_peer: str | None
+    """The fastest that does the job, at our precision if any does."""
 
 
 def measure(workload: Workload, env: Environment) -> Measurement:
@@ -76,10 +90,14 @@ def measure(workload: Workload, env: Environment) -> Measurement:
     ceilings = (
         [env.timer(calls) for calls in env.ceilings(contest.ceiling)] if contest.ceiling else []
     )
+    described = {
+        name: peer if isinstance(peer, Peer) else Peer(peer.copy)
+        for name, peer in contest.peers.items()
+    }
     peers, failed = {}, {}
-    for name, calls in contest.peers.items():
+    for name, peer in described.items():
         try:
-            peers[name] = env.timer(calls)
+            peers[name] = env.timer(peer.prepare())
         except Exception as error:  # a peer that cannot run this workload is a result too
             failed[name] = f"{type(error).__name__}: {error}".splitlines()[0][:80]
 
@@ -89,7 +107,10 @@ def measure(workload: Workload, env: Environment) -> Measurement:
             timer.take_turn()
 
     ceiling = min((timer.seconds for timer in ceilings), default=None)
-    peer_seconds = {name: t.seconds / contest.peer_work.get(name, 1) for name, t in peers.items()}
+    peer_seconds = {name: t.seconds / described[name].share_of_job for name, t in peers.items()}
+    less_precise = {name: why for name in peers if (why := described[name].less_precise)}
+    rivals = [name for name in peers if not described[name].is_yardstick]
+    like_theirs = allocating or ours  # the peers allocate their results
     return Measurement(
         workload=workload.name,
         correct=contest.is_correct(ours.result()),
@@ -98,6 +119,8 @@ def measure(workload: Workload, env: Environment) -> Measurement:
         ceiling_seconds=ceiling,
         share_of_ceiling=ceiling / ours.seconds if ceiling else None,
         peer_seconds=peer_seconds,
-        speedups={name: seconds / ours.seconds for name, seconds in peer_seconds.items()},
+        speedups={name: seconds / like_theirs.seconds for name, seconds in peer_seconds.items()},
+        less_precise_peers=less_precise,
         failed_peers=failed,
+        best_peer=min(rivals, key=lambda n: (n in less_precise, peer_seconds[n]), default=None),
     )

@@ -1,5 +1,7 @@
 import argparse
+import importlib.util
 from dataclasses import asdict
+from pathlib import Path
 
 from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
@@ -21,7 +23,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--no-compile", action="store_true", help="leave out torch.compile, which is slow to start"
     )
+    parser.add_argument(
+        "--plot", metavar="FILE", type=Path, help="draw the rows as a chart: .png, .svg or .pdf"
+    )
     add_device_argument(parser)
+
+
+def _check_plot(path: Path) -> None:
+    """Before the run, which takes minutes."""
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise UsageError(f"--plot must end in .png, .svg or .pdf, got {path}")
+    if path.is_dir() or not path.parent.is_dir():
+        raise UsageError(f"--plot must name a file in a folder that exists, got {path}")
+    if not importlib.util.find_spec("matplotlib"):
+        raise UsageError("--plot needs matplotlib: pip install 'tilewright[plot]'")
 
 
 def _time(seconds: float | None) -> str:
@@ -39,6 +54,7 @@ def _table(rows: list[Measurement], with_allocation: bool) -> Table:
     for row in rows:
         peers = [
             f"{name} {_time(seconds)} ({row.speedups[name]:.2f}x)"
+            + (f", less precise: {why}" if (why := row.less_precise_peers.get(name)) else "")
             for name, seconds in row.peer_seconds.items()
         ]
         peers += [f"{name} failed: {reason}" for name, reason in row.failed_peers.items()]
@@ -57,6 +73,8 @@ def run(args: argparse.Namespace) -> int:
     families = FAMILIES if args.device == "cpu" else GPU_FAMILIES
     if args.family and args.family not in families:
         raise UsageError(f"FAMILY must be one of {', '.join(families)} on a GPU, got {args.family}")
+    if args.plot:
+        _check_plot(args.plot)
     chosen = [args.family] if args.family else families
     workloads = [workload for family in chosen for workload in families[family]]
     device = open_device(args.device)
@@ -77,12 +95,18 @@ def run(args: argparse.Namespace) -> int:
             rows.append(measure(workload, environment))
 
     machine = device.machine() | {"torch": environment.torch_version}
+    peers = f"PyTorch {machine['torch']}" if machine["torch"] else "no peers: install PyTorch"
     if args.json:
         print_json({"machine": machine, "rows": [asdict(row) for row in rows]})
     else:
         console().print(_table(rows, environment.times_allocation))
-        peers = f"PyTorch {machine['torch']}" if machine["torch"] else "no peers: install PyTorch"
         print(f"{device}, {peers}.")
         job = "read" if device.gpu else "read or copy"
         print(f"The ceiling is a plain {job} of the fewest bytes that the job needs.")
+        if environment.times_allocation:
+            print("Speed-ups count our time with a new out, since the peers allocate theirs.")
+    if args.plot:
+        from tilewright.bench.chart import draw
+
+        draw(rows, f"{device}, {peers}", args.plot)
     return 0 if all(row.correct for row in rows) else 1
