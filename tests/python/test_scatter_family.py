@@ -214,6 +214,11 @@ def test_nothing_at_all(where):
         assert torch.autograd.grad(result.sum(), src)[0].shape == result.shape == (0, 0, 16)
 
 
+def test_pointers_that_fall_to_nothing_are_an_error_and_no_empty_result():
+    with pytest.raises(IndexError, match=r"gather_csr: indptr\[2\] must be in .*, got -1"):
+        tw.gather_csr(np.ones(2), np.array([0, 0, -1]))
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_a_plan_and_the_thread_count_change_no_bit(backend, name):
     random = np.random.default_rng(1)

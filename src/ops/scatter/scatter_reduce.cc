@@ -1,4 +1,5 @@
 // The reductions and their gradients, as passes of an engine.
+#include "core/build.h"
 #include "ops/scatter/engine.h"
 
 namespace tilewright {
@@ -126,7 +127,11 @@ void reduce_backward(const char* op, const TensorView& src, const ScatterIndex& 
   check_saved(check, "saved.arg", saved.arg, has_arg(reduction), DType::int64, segments, rows);
 
   const Grouping grouping = group(op, index, out.shape, axis, src.shape[axis]);
-  if (element_count(out) == 0) return;
+  if (element_count(out) == 0) {
+    // Bad pointers can be the very reason that there are no rows. A CPU's engine checks them first.
+    if (index.is_indptr && !is_gpu(out.device)) make_engine(grouping, context);
+    return;
+  }
   const std::unique_ptr<Engine> engine = make_engine(grouping, context);
   const TensorView grad = grouping.arranged(src);
   const MutableTensorView target = grouping.arranged(out);

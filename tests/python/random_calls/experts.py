@@ -115,7 +115,8 @@ def mx_experts(draw):
     arguments |= dict(zip(("alpha", "limit", "up_offset"), activation, strict=True))
     arguments |= {"first_expert": first, "total_experts": total}
     wrong = [{"first_expert": -1}, {"total_experts": first + count - 1}]
-    wrong += [{"index": draw.with_one(index, value)} for value in (-1, total) if index.size > 0]
+    if index.size > 0 and x.size > 0:  # or the index is not read
+        wrong += [{"index": draw.with_one(index, value)} for value in (-1, total)]
     want = combined([(expert.value, expert.size) for *_, expert in routes], dtype)
     free = [name for name in arguments if name.endswith(".scale")]
     return Case(

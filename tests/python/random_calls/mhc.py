@@ -101,7 +101,7 @@ def _by_formula(function, formula, inputs, options, dtypes, errors=()):
         }
 
     wrong = [{name: -1} for name in options] + [{"iters": 0}, {"iters": 1001}, {"eps": np.nan}]
-    free = ["logits", "scale"]  # a head's scale has one element or three
+    free = ["logits", "x", "scale"]  # a head's scale has one element or three
     return Case(function, inputs | options, results, names, gradients, wrong, free)
 
 

@@ -29,7 +29,9 @@ class Segments:
         return table[:-1].reshape(self.shape)
 
     def sum(self, values):
-        return self.reduce(np.add, values, 0)
+        if values.dtype != F64:
+            return self.reduce(np.add, values, 0)
+        return self.reduce(np.add, values.astype(np.longdouble), 0).astype(F64)
 
     def count(self):
         return self.sum(np.ones(self._cells.shape, np.int64))
