@@ -18,7 +18,7 @@ import small_models
 from backends import GPUS
 from processes import run_python
 from small_models import KINDS, TOKENS, assert_near, dense_model, load_dense, logits_and_gradient
-from tilewright.torch import MXExperts, MXLinear, from_pretrained, quantize_
+from tilewright.torch import MXExperts, MXLinear, accelerate, from_pretrained, quantize_
 
 each_kind = pytest.mark.parametrize("kind_", KINDS)
 DEVICES = ["cpu", "cuda"] if GPUS else ["cpu"]
@@ -91,6 +91,14 @@ def test_the_deepseek_sample_has_the_released_keys_and_its_draft_layer_is_passed
     }
     small_models.write(folder, tensors | draft)
     assert torch.equal(logits(from_pretrained(folder)), want)
+
+
+def test_a_loaded_deepseek_can_be_accelerated(saved):
+    model = from_pretrained(saved / "deepseek_v4")
+    assert accelerate(model)
+    want = logits_and_gradient(load_dense(saved / "deepseek_v4-twin"))
+    for pair in zip(logits_and_gradient(model), want, strict=True):
+        assert_near(*pair)
 
 
 class LargestFloats(TorchDispatchMode):
