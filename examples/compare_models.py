@@ -9,6 +9,7 @@ import re
 import statistics
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,11 @@ def resident_megabytes(field: str) -> float:
     """Mapped files count, as far as they have been read."""
     status = Path("/proc/self/status").read_text()
     return int(re.findall(rf"{field}:\s*(\d+) kB", status)[0]) * 1024 / 1e6
+
+
+def load_ours(folder: Path, dtype: torch.dtype) -> Iterator[tuple[str, Any]]:
+    for precision in ("exact", "fast"):
+        yield f"tilewright {precision}", from_pretrained(folder, dtype=dtype, precision=precision)
 
 
 def load_dequantized(folder: Path, dtype: torch.dtype) -> Any:
@@ -77,7 +83,7 @@ def report_logits(folder: Path, prompt: torch.Tensor) -> bool:
 
 def report_speed(folder: Path, original: Path | None, tokens: int) -> None:
     for dtype in (torch.bfloat16, torch.float32):
-        speeds = {"tilewright": decoding_speed(from_pretrained(folder, dtype=dtype), tokens)}
+        speeds = {name: decoding_speed(model, tokens) for name, model in load_ours(folder, dtype)}
         if original:
             dense = AutoModelForCausalLM.from_pretrained(original, dtype=dtype)
         else:
@@ -94,7 +100,7 @@ def report_perplexity(folder: Path, original: Path | None, file: Path, tokens: i
     tokenizer = AutoTokenizer.from_pretrained(folder)
     words = file.read_text("utf-8-sig")
     text = tokenizer(words, truncation=True, max_length=tokens, return_tensors="pt").input_ids
-    models = {"tilewright": from_pretrained(folder, dtype=torch.float32)}
+    models = dict(load_ours(folder, torch.float32))
     if original:
         models["original"] = AutoModelForCausalLM.from_pretrained(original, dtype=torch.float32)
     scores = (f"{name} {perplexity(model, text):.2f}" for name, model in models.items())

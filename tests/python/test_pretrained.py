@@ -18,6 +18,8 @@ import small_models
 from backends import GPUS
 from processes import run_python
 from small_models import KINDS, TOKENS, assert_near, dense_model, load_dense, logits_and_gradient
+from tilewright import mx_matmul
+from tilewright._experts import mx_experts
 from tilewright.torch import MXExperts, MXLinear, accelerate, from_pretrained, quantize_
 
 each_kind = pytest.mark.parametrize("kind_", KINDS)
@@ -99,6 +101,30 @@ def test_a_loaded_deepseek_can_be_accelerated(saved):
     want = logits_and_gradient(load_dense(saved / "deepseek_v4-twin"))
     for pair in zip(logits_and_gradient(model), want, strict=True):
         assert_near(*pair)
+
+
+@pytest.mark.parametrize("kind_", ["llama", "gpt_oss"])
+def test_fast_precision_reaches_the_kernels(saved, kind_, monkeypatch):
+    asked = []
+
+    def recording(operator):
+        def call(*arguments, **options):
+            asked.append(options["precision"])
+            return operator(*arguments, **options)
+
+        return call
+
+    monkeypatch.setattr("tilewright.torch._models.linear.mx_matmul", recording(mx_matmul))
+    monkeypatch.setattr("tilewright.torch._models.experts.mx_experts", recording(mx_experts))
+    quantized = dense_model(kind_)
+    quantize_(quantized, precision="fast")
+    logits(quantized)
+    got = logits(from_pretrained(saved / kind_, precision="fast"))
+    assert set(asked) == {"fast"}
+    want = logits(from_pretrained(saved / kind_))
+    assert (got - want).abs().median() < 0.05 * want.std()
+    with pytest.raises(ValueError, match="precision must be"):
+        from_pretrained(saved / kind_, precision="quick")
 
 
 class LargestFloats(TorchDispatchMode):

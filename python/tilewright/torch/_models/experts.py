@@ -10,8 +10,10 @@ from tilewright._mx import MXTensor
 from tilewright._types import Tensor
 from tilewright.torch._models.packed import (
     PackedLayer,
+    Precision,
     as_bytes,
     checked_bias,
+    checked_precision,
     require_mxfp4,
     result_dtype,
     unchecked,
@@ -34,6 +36,7 @@ class MXExperts(PackedLayer):
         gate_up_bias: [E, 2 I].
         down_bias: [E, H].
         interleaved: Whether the gate is the even rows of `gate_up`, and not its first half.
+        precision: As for `mx_matmul`.
         group: Ranks that each keep a run of the experts. They must all pass the same arguments,
             and all get the whole result.
     """
@@ -56,6 +59,7 @@ class MXExperts(PackedLayer):
         alpha: float = 1.0,
         limit: float = math.inf,
         up_offset: float = 0.0,
+        precision: Precision = "exact",
         group: "distributed.ProcessGroup | None" = None,
     ) -> None:
         super().__init__()
@@ -74,6 +78,7 @@ class MXExperts(PackedLayer):
         self.num_experts, self.hidden_size, self.intermediate_size = experts, hidden, inner
         self.interleaved = interleaved
         self.alpha, self.limit, self.up_offset = alpha, limit, up_offset
+        self.precision = checked_precision("MXExperts", precision)
         self._share = share = Share(experts, group)
         for name, weight, bias in (("gate_up", gate_up, gate_up_bias), ("down", down, down_bias)):
             blocks = weight.k // BLOCK
@@ -115,6 +120,7 @@ class MXExperts(PackedLayer):
             up_offset=self.up_offset,
             first_expert=share.start,
             total_experts=share.total,
+            precision=self.precision,
             out_dtype=dtype if share.group is None else torch.float32,  # rounded once, when whole
         )
         return out if share.group is None else added(out, share).to(dtype)

@@ -10,8 +10,10 @@ from tilewright._mx import MXTensor, mx_matmul
 from tilewright._types import Tensor
 from tilewright.torch._models.packed import (
     PackedLayer,
+    Precision,
     as_bytes,
     checked_bias,
+    checked_precision,
     require_mxfp4,
     result_dtype,
     unchecked,
@@ -33,6 +35,7 @@ class MXLinear(PackedLayer, nn.Linear):
     Args:
         weight: An "e2m1" MXTensor, [N, K]. Its bytes are shared if they are dense and writable.
         bias: [N].
+        precision: As for `mx_matmul`.
         group: Ranks that each keep a run of the N rows. They must all pass the same x, and all
             get the whole result.
     """
@@ -45,11 +48,13 @@ class MXLinear(PackedLayer, nn.Linear):
         weight: MXTensor[Any],
         bias: Tensor | None = None,
         *,
+        precision: Precision = "exact",
         group: "distributed.ProcessGroup | None" = None,
     ) -> None:
         nn.Module.__init__(self)  # nn.Linear's would allocate a dense weight
         require_mxfp4("MXLinear: weight", weight, "N, K")
         self.out_features, self.in_features = weight.shape
+        self.precision = checked_precision("MXLinear", precision)
         self._share = share = Share(self.out_features, group)
         blocks = math.ceil(weight.k / BLOCK)
         self.register_buffer("weight_packed", as_bytes(share.of(weight.data)))
@@ -69,11 +74,10 @@ class MXLinear(PackedLayer, nn.Linear):
         buffers, bias = self._buffers, self._parameters["bias"]  # Module.__getattr__ is slow
         weight = unchecked(buffers["weight_packed"], buffers["weight_scale"], self.in_features)
         share, dtype = self._share, result_dtype(x)
-        if share.group is None:
-            return mx_matmul(x, weight, bias=bias, out_dtype=dtype)
-        own = mx_matmul(spread(x, share), weight, bias=bias, out_dtype=dtype)
-        whole: torch.Tensor = joined(own, share)
-        return whole
+        if share.group is not None:
+            x = spread(x, share)
+        own = mx_matmul(x, weight, bias=bias, out_dtype=dtype, precision=self.precision)
+        return own if share.group is None else joined(own, share)
 
     def extra_repr(self) -> str:
         return super().extra_repr() + self._share.describe()

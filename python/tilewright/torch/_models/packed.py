@@ -1,6 +1,6 @@
 """What the modules with packed weights have in common."""
 
-from typing import Any
+from typing import Any, Literal, TypeAlias, get_args
 
 import torch
 from torch import nn
@@ -9,6 +9,8 @@ from tilewright._adapter import dtype_name, to_torch
 from tilewright._mx import MXTensor, require_mx
 from tilewright.torch._library import tensor
 from tilewright.torch._models.ranks import Share
+
+Precision: TypeAlias = Literal["exact", "fast"]
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -19,6 +21,12 @@ def require_mxfp4(argument: str, weight: MXTensor[Any], axes: str) -> None:
         raise ValueError(f"{argument} must have format e2m1, got {weight.format}")
     if len(weight.shape) != len(axes.split(",")):
         raise ValueError(f"{argument} must have shape [{axes}], got {list(weight.shape)}")
+
+
+def checked_precision(caller: str, precision: Precision) -> Precision:
+    if precision not in get_args(Precision):
+        raise ValueError(f'{caller}: precision must be "exact" or "fast", got {precision!r}')
+    return precision
 
 
 def checked_bias(layer: str, name: str, bias: Any, weight: MXTensor[Any]) -> Any:
@@ -55,6 +63,7 @@ def unchecked(data: Any, scale: Any, k: int) -> MXTensor[torch.Tensor]:
 class PackedLayer(nn.Module):
     """Its packed weights are uint8 buffers."""
 
+    precision: Precision
     _share: Share
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import distributed, nn
+from torch import distributed
 
 from tilewright._checkpoint.files import read_json
 from tilewright.torch._models.dense import EXPERT_WEIGHTS, expert_biases, expert_settings
 from tilewright.torch._models.experts import MXExperts
 from tilewright.torch._models.linear import MXLinear
-from tilewright.torch._models.packed import FLOATS, PackedLayer
+from tilewright.torch._models.packed import FLOATS, PackedLayer, Precision, checked_precision
 from tilewright.torch._models.ranks import Share
 from tilewright.torch._models.saving import prepare_saving
 
@@ -128,6 +128,7 @@ def from_pretrained(
     *,
     dtype: torch.dtype | str | None = None,
     device: torch.device | str | int = "cpu",
+    precision: Precision = "exact",
     group: "distributed.ProcessGroup | None" = None,
     revision: str | None = None,
     **overrides: Any,
@@ -141,6 +142,7 @@ def from_pretrained(
         dtype: Of activations and of all that is not packed. It defaults to the config's, or else
             bfloat16.
         device: Where the model goes.
+        precision: As for `mx_matmul`.
         group: Ranks that each load a share of every packed layer, and all of the rest. They must
             all call the model with the same inputs, and all get the whole result.
         revision: The hub's branch, tag or commit.
@@ -157,6 +159,7 @@ def from_pretrained(
         raise ImportError("from_pretrained needs: pip install 'tilewright[models]'") from error
     from tilewright.torch._models.stored import StoredModel
 
+    checked_precision("from_pretrained", precision)
     folder = _folder(path, revision)
     config, quantization = _config(folder, overrides)
     asked = (config.dtype or torch.bfloat16) if dtype in (None, "auto") else dtype
@@ -190,7 +193,8 @@ def from_pretrained(
     _require_a_fit(folder, model, report)
 
     for name in dict.fromkeys(weight.rpartition(".")[0] for weight in stored.packed):
-        layer: nn.Module = _layer(model.get_submodule(name), name, stored.packed, group)
+        layer = _layer(model.get_submodule(name), name, stored.packed, group)
+        layer.precision = precision
         model.set_submodule(name, layer.to(device))
     model.name_or_path = model.config.name_or_path = os.fspath(path)
     prepare_saving(model)

@@ -18,7 +18,7 @@ from tilewright.torch._models.dense import (
 )
 from tilewright.torch._models.experts import MXExperts
 from tilewright.torch._models.linear import MXLinear
-from tilewright.torch._models.packed import FLOATS
+from tilewright.torch._models.packed import FLOATS, Precision, checked_precision
 from tilewright.torch._models.saving import prepare_saving
 
 _HEADS = {"lm_head", "head", "classifier", "score", "embed_out"}
@@ -75,6 +75,7 @@ def quantize_(
     *,
     skip: Iterable[str] = (),
     scale_rounding: Literal["floor", "ceil", "rceil", "even"] = "floor",
+    precision: Precision = "exact",
     group: "distributed.ProcessGroup | None" = None,
 ) -> list[str]:
     """Replaces a model's linear layers with MXLinear and its experts with MXExperts, in place.
@@ -87,6 +88,7 @@ def quantize_(
         skip: More modules to leave, with all that they hold. Each is a glob for the last parts
             of a name, such as "self_attn" or "layers.0.*_proj".
         scale_rounding: As for `mx_quantize`.
+        precision: As for `mx_matmul`.
         group: Ranks that each have this same model, and keep a share of each new layer.
 
     Returns:
@@ -94,6 +96,7 @@ def quantize_(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"quantize_: model must be an nn.Module, got {type(model).__name__}")
+    checked_precision("quantize_", precision)
     names = _chosen(model, skip)
     if "" in names:
         raise ValueError("quantize_: a lone layer cannot be replaced in place; see MXLinear")
@@ -115,6 +118,7 @@ def quantize_(
         else:
             layer = MXLinear(weights[0], dense.bias, group=group)
             layer._dtype = dense.weight.dtype
+        layer.precision = precision
         model.set_submodule(name, layer.train(dense.training))
     prepare_saving(model)
     return names
