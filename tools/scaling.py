@@ -1,6 +1,6 @@
 """Checks that time and memory grow no faster than the job, at ten times the benchmarks' sizes.
 
-Give words to run only the jobs whose names and sizes hold one of them. docs/testing.md has the method.
+Give words to run only the jobs whose titles hold one of them. docs/testing.md has the method.
 """
 
 import ctypes

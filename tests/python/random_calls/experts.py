@@ -22,6 +22,7 @@ class _Expert:
         sigmoid = 1 / (1 + np.exp(-alpha * g))
         hidden = g * sigmoid * u
         hidden_size = 2 * gate_size * abs(u) + abs(g) * (up_size + offset) + rounding * abs(hidden)
+        self.is_finite = np.isfinite(hidden).all(-1)
         self.value = hidden @ self.down.T + biases[2]
         self.size = hidden_size @ abs(self.down).T + abs(biases[2])
 
@@ -102,7 +103,8 @@ def mx_experts(draw):
         value, size = np.zeros((2, *weights.shape))
         for token, slot, expert in routes:
             value[token, slot] = (g[token] * expert.value).sum(-1)
-            size[token, slot] = (abs(g[token]) * expert.size).sum(-1)
+            sizes = (abs(g[token]) * expert.size).sum(-1)
+            size[token, slot] = np.where(expert.is_finite, sizes, np.inf)  # NaN times an empty sum
         return {
             "x": combined([expert.back(g[token]) for token, _, expert in routes], x.dtype),
             "weight": summed(
