@@ -159,6 +159,8 @@ class TorchHooks(NamedTuple):
     is_grad_enabled: Callable[[], bool]
     is_neg: Callable[[Any], bool]
     bump_version: Callable[[Any], None]
+    new_empty: Callable[..., Any]
+    dtypes: dict[str, Any]
 
 
 def torch_hooks() -> TorchHooks:
@@ -175,4 +177,6 @@ def torch_hooks() -> TorchHooks:
         is_grad_enabled=torch.is_grad_enabled,
         is_neg=torch.Tensor.is_neg,
         bump_version=torch.autograd.graph.increment_version,
+        new_empty=torch.Tensor.new_empty,
+        dtypes={name: getattr(torch, name) for name in NUMPY_DTYPES},
     )

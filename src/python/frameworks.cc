@@ -20,7 +20,7 @@ struct {
 
 struct {
   nb::handle tensor, parameter, is_recording, requires_grad_attribute, is_grad_enabled, is_neg,
-      bump_version;
+      bump_version, new_empty, dtypes, dtype_keyword;
   const dlpack::ExchangeTable* table = nullptr;
 } torch;
 
@@ -51,6 +51,25 @@ constexpr auto dlpack_types = std::to_array<std::pair<dlpack::Type, DType>>({
 
 bool has_type(nb::handle object, nb::handle type) { return object.type().is(type); }
 
+/// `like.new_empty(*shape, dtype=dtype)`, a microsecond sooner than through the adapter. If it
+/// fails, the result is null.
+nb::object new_torch_tensor(nb::handle like, const Dims& shape, DType dtype) {
+  std::array<nb::object, Dims::max_rank> extents;
+  std::array<PyObject*, Dims::max_rank + 2> arguments{like.ptr()};
+  std::size_t count = 1;
+  for (const int64_t extent : shape) {
+    extents[count - 1] = nb::int_(extent);
+    arguments[count] = extents[count - 1].ptr();
+    ++count;
+  }
+  arguments[count] = PyDict_GetItem(torch.dtypes.ptr(), nb::int_(static_cast<int>(dtype)).ptr());
+  if (arguments[count] == nullptr) return {};
+  PyObject* tensor = PyObject_Vectorcall(torch.new_empty.ptr(), arguments.data(), count,
+                                         torch.dtype_keyword.ptr());
+  if (tensor == nullptr) PyErr_Clear();  // the adapter will say why, in the operator's terms
+  return nb::steal(tensor);
+}
+
 }  // namespace
 
 DType dtype_from(std::string_view name) {
@@ -74,6 +93,9 @@ void load_adapter() {
 nb::object adapter(const char* name) { return numpy.module.attr(name); }
 
 nb::object empty_like(const char* op, nb::handle like, const Dims& shape, DType dtype) {
+  if (like.is_valid() && shape.size() > 0 && !allocation_is_replaced()) {
+    if (nb::object tensor = new_torch_tensor(like, shape, dtype); tensor.is_valid()) return tensor;
+  }
   nb::list extents;
   for (const int64_t extent : shape) extents.append(extent);
   const nb::handle empty = allocation_is_replaced() ? numpy.replaced_empty : numpy.empty;
@@ -120,9 +142,21 @@ void load_torch_for(nb::handle object) {
   if (table == nullptr || table->view_of_object == nullptr) {
     throw nb::type_error("tilewright needs DLPack 1, which this PyTorch does not offer");
   }
-  torch = {
-      hook("tensor"),          hook("parameter"), hook("is_recording"), interned("requires_grad"),
-      hook("is_grad_enabled"), hook("is_neg"),    hook("bump_version"), table};
+  nb::dict by_code;
+  for (const auto [name, dtype] : nb::cast<nb::dict>(hooks.attr("dtypes"))) {
+    by_code[nb::int_(static_cast<int>(dtype_from(nb::cast<std::string_view>(name))))] = dtype;
+  }
+  torch = {.tensor = hook("tensor"),
+           .parameter = hook("parameter"),
+           .is_recording = hook("is_recording"),
+           .requires_grad_attribute = interned("requires_grad"),
+           .is_grad_enabled = hook("is_grad_enabled"),
+           .is_neg = hook("is_neg"),
+           .bump_version = hook("bump_version"),
+           .new_empty = hook("new_empty"),
+           .dtypes = by_code.release(),
+           .dtype_keyword = nb::make_tuple(nb::steal(interned("dtype"))).release(),
+           .table = table};
 }
 
 bool is_torch_tensor(nb::handle object) {
