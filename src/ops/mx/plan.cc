@@ -7,14 +7,19 @@ namespace {
 
 using Path = MatmulPlan::Path;
 
+/// Memory is faster on long runs of a row, so it is as much as 128 KiB of activations allow.
+int64_t few_rows_depth(int64_t m) {
+  return std::clamp<int64_t>(round_down(32768 / std::max<int64_t>(m, 1), 4096), 4096, 16384);
+}
+
 /// Activations and sums as float32, and one panel of weights: decoded, or as stored.
 int64_t footprint(const MatmulPlan& plan) {
-  const int64_t panel = MatmulPlan::col_granule * plan.depth * (plan.path == Path::blocked ? 4 : 1);
+  const int64_t panel = (plan.path == Path::blocked ? MatmulPlan::col_granule * 4 : 4) * plan.depth;
   return (plan.tile_rows * (plan.depth + plan.tile_cols) * bytes_of<float>)+panel;
 }
 
 /// Halves one side of the tile, unless it is as small as it gets. The depth goes last: it decides
-/// how sums are grouped, and every CPU has room for all of it.
+/// how sums are grouped, and a CPU is always given room for all of it.
 bool shrink(MatmulPlan& plan) {
   const auto halve = [](int64_t& side, int64_t granule) {
     if (side <= granule) return false;
@@ -54,7 +59,7 @@ MatmulPlan make_matmul_plan(const Shape& shape, const Hardware& hardware) {
       .tile_cols = std::min<int64_t>(
           few_rows ? 1536 : 192, round_up(std::max<int64_t>(shape.n, 1), MatmulPlan::col_granule)),
       .depth = std::clamp(round_up(shape.k, block_size), block_size,
-                          few_rows ? 4096 : MatmulPlan::max_blocked_depth),
+                          few_rows ? few_rows_depth(shape.m) : MatmulPlan::max_blocked_depth),
       .split = {},
   };
   while (footprint(plan) > hardware.fast_memory && shrink(plan)) continue;

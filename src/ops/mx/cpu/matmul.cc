@@ -18,7 +18,7 @@ void matmul_on_cpu(const MatmulInputs& inputs, const Shape& shape,
                    const MutableTensorView& out_view, const Context& context) {
   cpu::Call call(context);
   const MatmulKernels& kernels = call.kernels<MatmulKernels>();
-  const MatmulPlan plan = make_matmul_plan(shape, call.hardware(equivalent_bytes(shape)));
+  const MatmulPlan plan = make_matmul_plan(shape, product_hardware(call, equivalent_bytes(shape)));
   const RowReader reader(call, inputs.a);
   const Multiplier& multiplier =
       kernels.multiplier(inputs.b.format, reader.fits_bfloat16(), inputs.options.precision);

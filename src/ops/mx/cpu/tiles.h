@@ -5,6 +5,13 @@
 
 namespace tilewright::mx {
 
+/// With room for a tile's whole depth, whatever the cache, since that decides how sums are grouped.
+inline Hardware product_hardware(const cpu::Call& call, int64_t bytes) {
+  Hardware hardware = call.hardware(bytes);
+  hardware.fast_memory = std::max<int64_t>(hardware.fast_memory, 256 << 10);
+  return hardware;
+}
+
 /// `rows` of `b` must lie one stride apart.
 Weights weights_of(const PackedRows& b, Range rows, int64_t k);
 

@@ -56,7 +56,8 @@ WaveProduct::WaveProduct(cpu::Call& call, std::span<const Wave> waves, const Gro
   int64_t workers = 0;
   for (const Wave& wave : waves) {
     Step& step = steps_.emplace_back();
-    step.plan = make_grouped_plan(wave, n, b.k, call.hardware(equivalent_bytes(wave, n, b.k)));
+    step.plan =
+        make_grouped_plan(wave, n, b.k, product_hardware(call, equivalent_bytes(wave, n, b.k)));
     int64_t words = 0;
     for (std::size_t band = 0; band < wave.bands.size(); ++band) {
       const MatmulPlan& plan = step.plan.bands[band];
