@@ -49,7 +49,14 @@ Hardware Call::hardware(int64_t bytes) const {
 }
 
 bool Call::should_stream(const Output& out) const {
-  return byte_count(out.view) >= machine_.streaming_bytes;
+  const MutableTensorView& view = out.view;
+  if (byte_count(view) < machine_.streaming_bytes) return false;
+
+  // Short rows with odd gaps would be streamed only now and then, into lines that others store to.
+  const int64_t size = size_of(view.dtype);
+  const int last = view.rank() - 1;
+  return last < 1 || view.shape[last] * size >= 1024 || view.strides[last - 1] * size % 16 == 0 ||
+         view.strides[last - 1] == view.shape[last];
 }
 
 void Call::copy(const TensorView& from, const MutableTensorView& to) const {

@@ -28,8 +28,9 @@ void plan_tables(MeanPlan& plan, DType dtype, const Hardware& hardware) {
   plan.part_length = ceil_div(shape.length, plan.parts);
 
   // Workers beyond the parts share their columns.
-  const int64_t slices = ceil_div(hardware.workers, shape.batches * plan.parts);
-  plan.slice = std::min(round_up(ceil_div(shape.width, slices), line), MeanPlan::max_tile_elements);
+  const int64_t sharers = ceil_div(hardware.workers, shape.batches * plan.parts);
+  const int64_t slices = round_up(ceil_div(shape.width, MeanPlan::max_tile_elements), sharers);
+  plan.slice = round_up(ceil_div(shape.width, slices), line);
   while (plan.slice > line && row_bytes(plan.slice) > hardware.fast_memory) plan.slice -= line;
   plan.slice = std::min(plan.slice, shape.width);
   plan.tile_rows = std::min(MeanPlan::max_tile_elements / plan.slice,

@@ -16,7 +16,7 @@ bool scan_strided(const Kernels& kernels, const TensorView& view, Range elements
   const int last = view.rank() - 1;
   const int64_t cols = view.shape[last];
   const int64_t stride = view.strides[last];
-  const bool scan_in_place = stride == 1 && cols >= 16;
+  const bool scan_in_place = stride == 1 && cols >= 8;
 
   std::array<T, 512> gathered;
   std::size_t held = 0;

@@ -144,11 +144,17 @@ void mix_tile(const Operands& operands, Tile tile, T* buffer) {
 
 template <class T>
 void post(const Operands& operands, Tile tile, void* buffer) {
-  if (!operands.identity) return mix_tile(operands, tile, static_cast<T*>(buffer));
+  // One pass reads a column before it writes it, so results that stay in the cache need no buffer.
+  const bool is_direct = operands.streams <= 4 && !operands.streaming;
+  if (!operands.identity && !is_direct) return mix_tile(operands, tile, static_cast<T*>(buffer));
   for (int64_t t = tile.rows.begin; t < tile.rows.end; ++t) {
-    add_to_streams(token_at<T>(operands, t, tile.cols.begin, tile.cols), tile.cols.size(),
-                   operands.out.at<T>(t) + tile.cols.begin, operands.out_stride,
-                   operands.streaming);
+    const Token<T> token = token_at<T>(operands, t, tile.cols.begin, tile.cols);
+    T* out = operands.out.at<T>(t) + tile.cols.begin;
+    if (operands.identity) {
+      add_to_streams(token, tile.cols.size(), out, operands.out_stride, operands.streaming);
+    } else {
+      mix_all(token, {0, tile.cols.size()}, out, operands.out_stride);
+    }
   }
 }
 

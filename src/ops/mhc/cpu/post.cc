@@ -7,7 +7,8 @@ namespace {
 
 Operands operands_of(cpu::Call& call, const Inputs& inputs, const MutableTensorView& out,
                      bool streaming, int64_t piece) {
-  constexpr int64_t strip_bytes = 1024;
+  // About 1 KiB, and never a sliver at the end.
+  const int64_t strips = std::max<int64_t>(piece * size_of(out.dtype) / 1024, 1);
   const int axes = inputs.token_axes();
   const TensorView x = call.input(inputs.x, 1);
   return {
@@ -22,7 +23,7 @@ Operands operands_of(cpu::Call& call, const Inputs& inputs, const MutableTensorV
       .out = MutableRows(out, axes),
       .out_stride = out.strides[axes],
       .streaming = streaming && out.data != x.data,
-      .strip = std::min(piece, strip_bytes / size_of(x.dtype)),
+      .strip = round_up(ceil_div(piece, strips), 32),
   };
 }
 

@@ -199,10 +199,11 @@ class Leftovers {
   explicit Leftovers(int carry) : carry_(carry) {}
 
   TILEWRIGHT_INLINE void add(const T* x, int64_t length, std::uint8_t* data, std::uint8_t* scale) {
-    constexpr int64_t step = vector_bytes / bytes_of<T>;
+    T* block = values_ + (count_ * block_size);
+    prefetch(x, 2048);
     TILEWRIGHT_UNROLL
-    for (int64_t at = 0; at < block_size; at += step) {
-      store_vector(values_ + (count_ * block_size) + at,
+    for (int64_t at = 0; at < block_size; at += vector_bytes / bytes_of<T>) {
+      store_vector(block + at,
                    at < length ? load_bytes(x + at, (length - at) * bytes_of<T>) : U8{});
     }
     targets_[count_] = {data, scale, data_bytes(format, length)};
@@ -211,13 +212,18 @@ class Leftovers {
 
   [[gnu::noinline]] void flush() {
     if (count_ == 0) return;
+    constexpr int64_t block_bytes = data_bytes(format, block_size);
     std::uint8_t codes[run_size];
     std::uint8_t scales[lanes];
     for (int64_t at = count_ * block_size; at < run_size; ++at) values_[at] = {};
     quantize_run<format>(values_, carry_, codes, scales);
     for (int64_t i = 0; i < count_; ++i) {
-      copy_row(targets_[i].data, codes + (i * data_bytes(format, block_size)), targets_[i].bytes,
-               false);
+      const std::uint8_t* block = codes + (i * block_bytes);
+      if (targets_[i].bytes == block_bytes) {
+        __builtin_memcpy(targets_[i].data, block, block_bytes);
+      } else {
+        __builtin_memcpy(targets_[i].data, block, static_cast<std::size_t>(targets_[i].bytes));
+      }
       *targets_[i].scale = scales[i];
     }
     count_ = 0;

@@ -12,6 +12,7 @@ struct Operands {
   Rows y;
   MutableRows out;
   bool streaming;
+  bool rows_stay_cached;  ///< From their sums to their gradient, so that the next can be fetched.
 };
 
 /// What `columns` needs beyond that: the summed axis, with its strides in elements.

@@ -60,8 +60,9 @@ template <class T>
   auto out_rows = operands.out.from<T>(tile.rows.begin);
 
   // This pass reads from the cache, which would leave memory idle: fetch the next tile meanwhile.
-  const int64_t dy_ahead = tile.rows.size() * operands.dy.offsets().stride();
-  const int64_t y_ahead = tile.rows.size() * operands.y.offsets().stride();
+  const int64_t rows_ahead = operands.rows_stay_cached ? tile.rows.size() : 0;
+  const int64_t dy_ahead = rows_ahead * operands.dy.offsets().stride();
+  const int64_t y_ahead = rows_ahead * operands.y.offsets().stride();
   for (int64_t row = 0; row < tile.rows.size(); ++row) {
     const T* dy = dy_rows.next() + tile.cols.begin;
     const T* y = y_rows.next() + tile.cols.begin;
