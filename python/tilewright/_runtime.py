@@ -13,7 +13,7 @@ def synchronize() -> None:
     """Waits for the GPUs that tilewright has used. If it has used none, this does nothing.
 
     Raises:
-        IndexError: A scatter on a GPU met an index out of range. It is raised once.
+        IndexError: A kernel met an index or an offset out of range. It is raised once.
         RuntimeError: A GPU failed.
     """
     _core.synchronize()

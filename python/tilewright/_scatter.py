@@ -64,9 +64,8 @@ def scatter(
             and the error comes from `synchronize()` or the next scatter there.
     """
     kind = named_reduction("scatter", reduce, ("sum", "add", "mul", "mean", "min", "max"))
-    return reduce_groups("scatter", kind, src, by_index(index, dim, dim_size), out, deterministic)[
-        0
-    ]
+    groups = by_index(index, dim, dim_size)
+    return reduce_groups("scatter", kind, src, groups, out, deterministic)[0]
 
 
 def scatter_sum(
@@ -79,9 +78,8 @@ def scatter_sum(
     deterministic: bool = True,
 ) -> SameKind:
     """out[s] + the sum of src[i] where index[i] == s. The arguments are those of `scatter`."""
-    return reduce_groups(
-        "scatter_sum", "sum", src, by_index(index, dim, dim_size), out, deterministic
-    )[0]
+    groups = by_index(index, dim, dim_size)
+    return reduce_groups("scatter_sum", "sum", src, groups, out, deterministic)[0]
 
 
 def scatter_mean(
@@ -99,9 +97,8 @@ def scatter_mean(
 
     Integer means round down.
     """
-    return reduce_groups(
-        "scatter_mean", "mean", src, by_index(index, dim, dim_size), out, deterministic
-    )[0]
+    groups = by_index(index, dim, dim_size)
+    return reduce_groups("scatter_mean", "mean", src, groups, out, deterministic)[0]
 
 
 def scatter_mul(
@@ -153,9 +150,8 @@ def scatter_std(
 
     out[s] = sqrt((out[s] + sum of (src[i] - mean[s]) ** 2) / max(count[s] - unbiased, 1))
     """
-    return reduce_groups(
-        "scatter_std", "std", src, by_index(index, dim, dim_size), out, True, unbiased
-    )[0]
+    groups = by_index(index, dim, dim_size)
+    return reduce_groups("scatter_std", "std", src, groups, out, unbiased=unbiased)[0]
 
 
 def scatter_logsumexp(
@@ -171,9 +167,8 @@ def scatter_logsumexp(
     `eps` is added to the sum once its largest term is scaled to 1. The other arguments are those of
     `scatter`.
     """
-    return reduce_groups(
-        "scatter_logsumexp", "logsumexp", src, by_index(index, dim, dim_size), out, True, True, eps
-    )[0]
+    groups = by_index(index, dim, dim_size)
+    return reduce_groups("scatter_logsumexp", "logsumexp", src, groups, out, eps=eps)[0]
 
 
 def scatter_softmax(

@@ -87,10 +87,6 @@ const Exports exports([](nb::module_& module) {
     return finite::reference_norm(views_of(call, tensors), 2);
   });
   define_operator(module, "non_finite_check_cuda_plan", cuda_plan);
-  module.def("non_finite_check_reference", [](const nb::tuple& tensors) {
-    Call call(finite::op_name);
-    return finite::reference(views_of(call, tensors));
-  });
   module.def("non_finite_check_plan",
              [](std::vector<int64_t> bytes, int64_t workers, int64_t fast_memory) {
                return to_python(finite::Plan(std::move(bytes), {workers, fast_memory}).summary());

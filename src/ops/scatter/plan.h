@@ -12,8 +12,7 @@ RowPlan make_div_plan(int64_t rows, int64_t cols, DType dtype, const Hardware& h
 struct MeanPlan {
   enum class Method : std::uint8_t {
     /// Each part of src is added, as it lies, into a table of its own. Reading in order beats
-    /// sorting
-    /// while the table stays in the cache, or rows are shorter than a cache line.
+    /// sorting while the table stays in the cache, or rows are shorter than a cache line.
     tables,
     /// The index is sorted, and each segment gathers its rows. The work is a list of steps, one for
     /// each row and then one to finish its segment, so equal parts are equal work at any skew.
