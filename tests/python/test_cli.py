@@ -250,6 +250,15 @@ def test_plan_of_the_upstream_sample(cli):
     assert lines[-1] == "worker 39: 24 rows, 936 to 959, in steps of 16 and 8"
 
 
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_a_plan_says_which_calls_it_is_for(cli, target):
+    arguments = ["plan", "mx_matmul", "--shape", "16,64,64", "--device", target]
+    assumes = json.loads(cli(*arguments, "--json")[1])["assumes"]
+    assert 'e4m3 x e2m1 and precision="exact"' in assumes
+    assert ("fewer workers" in assumes) == (target == "cpu")
+    assert cli(*arguments)[1].splitlines()[1] == f"assumes: {assumes}"
+
+
 @pytest.mark.parametrize(("op", "shape"), PLANNED.items())
 def test_every_plan_prints(cli, op, shape):
     arguments = ["plan", op, "--shape", shape, "--workers", 5, "--fast-memory", 20000]
@@ -287,6 +296,8 @@ def test_a_cuda_plan_is_for_the_gpu_that_the_options_describe(cli):
         ("plan mx_matmul --shape 99999999,99999999,99999999", "less than 2^56"),
         ("plan mx_matmul --shape 1,1,1 --dtype float16", "got --dtype float16"),
         ("plan softmax --shape 9,9", "invalid choice: 'softmax'"),
+        ("plan mhc_pre --shape 9,4,9", "mhc_pre exists in Python, but this command covers only"),
+        ("check mx_quantize nowhere", "mx_quantize exists in Python, but this command covers only"),
         ("demo --device gpu", "--device: must be cpu, cuda or cuda:N, got 'gpu'"),
         ("demo --device cuda:-1", "--device: must be cpu, cuda or cuda:N"),
         ("bench calls --device cuda", "FAMILY must be one of softmax, finite, mhc, scatter, mx"),

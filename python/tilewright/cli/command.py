@@ -10,6 +10,8 @@ from typing import Any
 from rich import progress
 from rich.console import Console
 
+import tilewright
+
 
 class UsageError(Exception):
     """The command cannot do what was asked. The message says why."""
@@ -40,9 +42,18 @@ def _shape(text: str) -> tuple[int, ...]:
 
 
 def add_operator_arguments(parser: argparse.ArgumentParser, operators: Mapping[str, Any]) -> None:
-    parser.add_argument("op", metavar="OP", choices=operators, help=", ".join(operators))
+    names = ", ".join(operators)
+
+    def covered(name: str) -> str:
+        if name in tilewright.__all__ and name not in operators:
+            raise argparse.ArgumentTypeError(
+                f"{name} exists in Python, but this command covers only {names}"
+            )
+        return name
+
+    parser.add_argument("op", metavar="OP", type=covered, choices=operators, help=names)
     shapes = "; ".join(f"{name}: {op.axes}" for name, op in operators.items())
-    parser.add_argument("--shape", type=_shape, help=shapes)
+    parser.add_argument("--shape", type=_shape, help=f"sizes with commas between. {shapes}")
     parser.add_argument(
         "--dtype",
         choices=["float32", "float16", "bfloat16"],

@@ -11,7 +11,9 @@ SUMMARY = "write a sample folder: seeded inputs, and golden values from the floa
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_operator_arguments(parser, SAMPLED)
     parser.add_argument("folder", metavar="DIR", type=Path, help="where to write it")
-    parser.add_argument("--seed", type=whole_number(0, 2**64 - 1), default=0, help="(default: 0)")
+    parser.add_argument(
+        "--seed", type=whole_number(0, 2**64 - 1), default=0, help="of the inputs (default: 0)"
+    )
     parser.add_argument("--force", action="store_true", help="replace a sample that is there")
 
 

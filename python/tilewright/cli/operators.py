@@ -30,6 +30,8 @@ class Operator:
     name: ClassVar[str]
     axes: ClassVar[str]
     default_dtype: ClassVar[str] = "float32"
+    planned_for: ClassVar[str] = "dense, aligned tensors"
+    """What the plan assumes beyond the shape. Other calls may take other kernels."""
 
     @classmethod
     def configure(cls, shape: tuple[int, ...] | None, dtype: str | None) -> Any:
@@ -88,6 +90,7 @@ class Graded(Sampled):
 
 class SoftmaxGrad(Graded):
     name, axes = "softmax_grad", "ROWS,COLS"
+    planned_for = "dense, aligned tensors and dim=-1"
 
     def files(self) -> dict[str, RawFile]:
         return {
@@ -189,6 +192,7 @@ class ScatterMeanDiv(Graded):
 
 class ScatterMean(Graded):
     name, axes = "scatter_mean", "ROWS,COLS,SEGMENTS"
+    planned_for = "dense, aligned tensors, dim=0, an unsorted index and deterministic=True"
 
     def files(self) -> dict[str, RawFile]:
         return {
@@ -220,11 +224,12 @@ class ScatterMean(Graded):
 
 class MxMatmul(Graded):
     name, axes = "mx_matmul", "M,N,K"
+    planned_for = 'dense, aligned tensors, e4m3 x e2m1 and precision="exact"'
 
     @classmethod
     def configure(cls, shape: tuple[int, ...] | None, dtype: str | None) -> Any:
         if dtype not in (None, "float32"):
-            raise UsageError(f"{cls.name}: samples are e4m3 x e2m1 -> float32, got --dtype {dtype}")
+            raise UsageError(f"{cls.name}: here it is e4m3 x e2m1 -> float32, got --dtype {dtype}")
         return super().configure(shape, dtype)
 
     def plan_arguments(self) -> tuple[Any, ...]:

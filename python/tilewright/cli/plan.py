@@ -5,18 +5,21 @@ from tilewright import _core
 from tilewright.cli.command import add_operator_arguments, print_json, whole_number
 from tilewright.cli.operators import PLANNED, Operator
 
-SUMMARY = "show how the work is cut over workers and into tiles, or into a GPU's launches"
+SUMMARY = "show how a core operator is cut over workers and into tiles, or into a GPU's launches"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_operator_arguments(parser, PLANNED)
     parser.add_argument(
-        "--device", choices=["cpu", "cuda"], default="cpu", help="(default: cpu; cuda needs no GPU)"
+        "--device",
+        choices=["cpu", "cuda"],
+        default="cpu",
+        help="what to plan for (default: cpu; cuda needs no GPU)",
     )
     parser.add_argument(
         "--workers",
         type=whole_number(1, 2**16),
-        help="(default: this machine's threads, or the GPU's multiprocessors)",
+        help="how many share the work (default: this CPU's threads, or the GPU's multiprocessors)",
     )
     parser.add_argument(
         "--fast-memory",
@@ -42,9 +45,12 @@ def run(args: argparse.Namespace) -> int:
     op = PLANNED[args.op].configure(args.shape, args.dtype)
     make_plan = _cuda_plan if args.device == "cuda" else _cpu_plan
     plan = make_plan(op, args.workers, args.fast_memory)
-    text = plan.pop("text")
+    headline, _, details = plan.pop("text").partition("\n")
+    assumes = op.planned_for
+    if args.device == "cpu":
+        assumes += "; a small call wakes fewer workers"
     if args.json:
-        print_json({"shape": op.shape, "dtype": op.dtype} | plan)
+        print_json({"shape": op.shape, "dtype": op.dtype, "assumes": assumes} | plan)
     else:
-        print(text, end="")
+        print(headline, f"assumes: {assumes}", details, sep="\n", end="")
     return 0
