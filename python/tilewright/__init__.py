@@ -5,6 +5,8 @@ if it was given one and a NumPy array otherwise. Floats are float32, float16 or 
 
 A call's tensors must all be on one device. On a GPU the work goes to PyTorch's current stream, the
 call returns without waiting for it, and a CUDA graph can capture it.
+
+The API is `__all__`, here and in `tilewright.torch`. Every other module is private.
 """
 
 from tilewright import _core

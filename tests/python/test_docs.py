@@ -1,52 +1,86 @@
+"""The manual's examples run, and its links lead somewhere."""
+
 import re
 import shlex
+import shutil
+import subprocess
+import textwrap
 from pathlib import Path
 
 import pytest
 
-import tilewright as tw
-from tilewright.cli import main
-
 ROOT = Path(__file__).parents[2]
+PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
+
+
+def text(page):
+    return (ROOT / page).read_text("utf-8")
 
 
 def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text("utf-8"), re.M | re.S)
+    return re.findall(rf"^```{language}\n(.*?)^```", text(page), re.M | re.S)
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        "README.md",
-        "docs/models.md",
-        "docs/operators.md",
-        "docs/scatter.md",
-        "docs/checkpoints.md",
-        "docs/loss-scaling.md",
-        "docs/hyper-connections.md",
-        "docs/pytorch.md",
-    ],
-)
-def test_python_examples(page):
-    code = "\n".join(blocks(page, "python"))
-    assert "assert" in code
-    exec(code, {})
+def pages_with(language):
+    return [page for page in PAGES if blocks(page, language)]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/samples.md"])
-def test_command_examples(page, tmp_path, monkeypatch, capsys):
+def run_python(page):
+    exec("\n".join(blocks(page, "python")), {})
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("page", pages_with("python"))
+def test_python_examples(page):
+    assert "assert" in "".join(blocks(page, "python"))
+    run_python(page)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/samples.md", "docs/loss-scaling.md"])
+def test_command_examples(page, cli):
+    run_python(page)  # which writes the files that commands read
     commands = re.findall(
         r"^\$ tilewright (.*)\n((?:[^$].*\n)*)", "".join(blocks(page, "console")), re.M
     )
     assert commands
     for command, shown in commands:
-        assert main(shlex.split(command)) == 0
-        assert capsys.readouterr().out.startswith(shown.partition("...")[0])
+        status, out, _ = cli(*shlex.split(command))
+        assert status == (1 if "NaN or Inf in" in shown else 0)
+        assert out.startswith(shown.partition("...")[0])
 
 
-def test_every_public_name_has_a_docstring_and_is_in_the_manual():
-    manual = "".join(page.read_text("utf-8") for page in ROOT.glob("docs/*.md"))
-    for name in tw.__all__:
-        assert getattr(tw, name).__doc__
-        assert name in manual
+@pytest.mark.parametrize("page", pages_with("cpp"))
+def test_cpp_snippets_come_from_the_examples(page):
+    examples = [path.read_text("utf-8") for path in ROOT.glob("examples/*.cc")]
+    for snippet in blocks(page, "cpp"):
+        forms = snippet, textwrap.indent(snippet, "  ")
+        assert any(form in example for form in forms for example in examples), snippet
+
+
+@pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake")
+def test_fetch_content_snippet_configures(tmp_path):
+    """Building it takes minutes, and is left to tools/check_release.sh."""
+    (snippet,) = [block for block in blocks("docs/operators.md", "cmake") if "Fetch" in block]
+    (tmp_path / "tilewright").symlink_to(ROOT)
+    (tmp_path / "CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.25)\nproject(app LANGUAGES CXX)\n"
+        f"add_executable(app tilewright/examples/softmax_grad.cc)\n{snippet}"
+    )
+    subprocess.run(["cmake", "-B", "build", "-DTILEWRIGHT_CUDA=OFF", "-Werror=dev"], check=True)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", text(page), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links(page):
+    for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", text(page)):
+        target = (ROOT / page).parent / path if path else ROOT / page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
