@@ -1,5 +1,6 @@
 """Tensors as users really pass them."""
 
+import itertools
 import tracemalloc
 
 import numpy as np
@@ -122,6 +123,15 @@ def test_meta_tensors_give_the_shape_and_dtype(op):
     got = OPERATORS[op](data(), lambda array: torch.tensor(array).to("meta"))
     want = OPERATORS[op](data(), torch.tensor)
     assert (got.is_meta, got.shape, got.dtype) == (True, want.shape, want.dtype)
+
+
+@pytest.mark.parametrize("op", [name for name in DIFFERENTIABLE if name != "scatter_mean"])
+def test_a_meta_argument_never_leaves_a_real_result_unwritten(op):
+    def run(devices):
+        return OPERATORS[op](data(), lambda array: torch.tensor(array).to(next(devices)))
+
+    with pytest.raises(ValueError, match=f"^{op}: .* must be on cpu, got meta$"):
+        run(itertools.chain(["cpu"], itertools.repeat("meta")))
 
 
 @pytest.mark.filterwarnings("ignore")  # PyTorch's own, about forward mode

@@ -20,6 +20,11 @@ def dispatched(function: Function) -> Function:
     return function
 
 
+def _tensors_in(value: Any) -> list[torch.Tensor]:
+    items = value if isinstance(value, list | tuple) else [value]
+    return [item for item in items if isinstance(item, torch.Tensor)]
+
+
 def define(
     schema: str,
     run: Callable[..., Any],
@@ -33,7 +38,18 @@ def define(
     """
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"tilewright::{name}", fake, lib=_LIBRARY)
+    operator = getattr(torch.ops.tilewright, name).default
+
+    def checked_fake(*values: Any) -> Any:
+        """One meta argument brings a call here, where nothing would fill a real result."""
+        results = fake(*values)
+        real = [t.device for t in _tensors_in(results) if not t.is_meta]
+        for argument, value in zip(operator._schema.arguments, values, strict=False):
+            if real and any(t.is_meta for t in _tensors_in(value)):
+                raise ValueError(f"{name}: {argument.name} must be on {real[0]}, got meta")
+        return results
+
+    torch.library.register_fake(f"tilewright::{name}", checked_fake, lib=_LIBRARY)
 
     def refuse(*_: Any) -> None:
         raise NotImplementedError(
@@ -43,7 +59,7 @@ def define(
     torch.library.register_autograd(
         f"tilewright::{name}", backward or refuse, setup_context=save, lib=_LIBRARY
     )
-    return getattr(torch.ops.tilewright, name).default
+    return operator
 
 
 def tensor(op: str, argument: str, value: Any) -> Any:
