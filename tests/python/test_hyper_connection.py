@@ -61,6 +61,16 @@ def test_the_parameters_learn_from_streams_that_need_no_gradient(on):
     assert_identical(got[2:], with_gradients(module, x)[2:])
 
 
+@pytest.mark.parametrize("frozen", ["weight", "scale", "bias"])
+def test_a_frozen_parameter_changes_no_other_gradient(on, frozen):
+    module = trained(on.name)
+    x = torch.randn(5, 4, 19).to(on.name)
+    want = with_gradients(module, x)
+    del want[2 + list(module.state_dict()).index(frozen)]
+    getattr(module, frozen).requires_grad_(False)
+    assert_identical([t for t in with_gradients(module, x) if t is not None], want)
+
+
 @pytest.mark.parametrize("streams", [1, 2, 4, 8])
 def test_it_starts_near_a_plain_residual_and_its_streams_part(streams):
     torch.manual_seed(0)
@@ -175,6 +185,26 @@ def test_bad_sizes():
         HyperConnection(nn.Identity(), 0)
     with pytest.raises(ValueError, match=r"\[..., 4, 16\], got \[2, 5, 16\]; .*expand"):
         HyperConnection(nn.Identity(), 16)(torch.ones(2, 5, 16))
+
+
+def test_bad_sublayers():
+    x = torch.ones(5, 4, 16)
+    with pytest.raises(TypeError, match="sublayer must be a module or a function, got int"):
+        HyperConnection(16, 4)
+    for result, kind in [(None, "NoneType"), ([x], "list"), ((), "tuple"), ((1, x), "int")]:
+        with pytest.raises(TypeError, match=f"the sublayer must return a tensor, .* got {kind}$"):
+            HyperConnection(lambda _, result: result, 16)(x, result)
+    with pytest.raises(ValueError, match=r"must keep its input's shape \[5, 16\], got \[5, 3\]"):
+        HyperConnection(nn.Linear(16, 3), 16)(x)
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+def test_parameters_left_on_the_meta_device(gradients):
+    module = HyperConnection(nn.Identity(), 16, device="meta")
+    x = torch.ones(5, 4, 16, requires_grad=gradients)
+    assert module(x.to("meta")).is_meta
+    with pytest.raises(ValueError, match="weight must be on cpu, got meta"):
+        module(x)
 
 
 def test_the_example_learns_as_plain_pytorch_does(monkeypatch):

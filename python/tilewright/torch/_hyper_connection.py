@@ -44,6 +44,9 @@ class HyperConnection(nn.Module):
         device: torch.device | str | None = None,
     ) -> None:
         super().__init__()
+        if not callable(sublayer):
+            kind = type(sublayer).__name__
+            raise TypeError(f"HyperConnection: sublayer must be a module or a function, got {kind}")
         if not 1 <= streams <= 8:
             raise ValueError(f"HyperConnection: streams must be in [1, 8], got {streams}")
         if width < 1:
@@ -92,9 +95,19 @@ class HyperConnection(nn.Module):
                 x, *parameters, iters=self.iters, eps=self.eps, norm_eps=self.norm_eps
             )
         result = self.sublayer(h_in, *args, **kwargs)
-        if isinstance(result, tuple):
-            return add_to_streams(x, h_res, result[0], h_post), *result[1:]
-        return add_to_streams(x, h_res, result, h_post)
+        h_out = result[0] if isinstance(result, tuple) and result else result
+        if not isinstance(h_out, torch.Tensor):
+            raise TypeError(
+                "HyperConnection: the sublayer must return a tensor, or a tuple that starts with "
+                f"one, got {type(h_out).__name__}"
+            )
+        if h_out.shape != h_in.shape:
+            raise ValueError(
+                f"HyperConnection: the sublayer must keep its input's shape {list(h_in.shape)}, "
+                f"got {list(h_out.shape)}"
+            )
+        x = add_to_streams(x, h_res, h_out, h_post)
+        return (x, *result[1:]) if isinstance(result, tuple) else x
 
     def extra_repr(self) -> str:
         return f"width={self.width}, streams={self.streams}, iters={self.iters}"
