@@ -99,7 +99,9 @@ def test_bfloat16_stays_near(on):
     for ours, theirs in zip(got, want, strict=True):
         assert ours.dtype == theirs.dtype
         assert_near(ours, theirs, 0.01)
-    assert after(TOKENS.to(on.name)).logits.isfinite().all()
+    want, got = (model(TOKENS.to(on.name)).logits for model in (before, after))
+    assert got.dtype == want.dtype
+    assert (got - want).abs().median() < 0.02 * want.abs().median()
 
 
 def test_it_keeps_the_parameters_and_survives_copies_and_saving(tmp_path):
@@ -125,11 +127,18 @@ def test_it_keeps_the_parameters_and_survives_copies_and_saving(tmp_path):
         assert_identical(other(TOKENS).logits, model(TOKENS).logits)
 
 
-def test_it_reaches_under_the_hooks_of_a_device_map():
+def hook_as_a_device_map_does(module):
+    module._old_forward = module.forward
+    module.forward = lambda *args, **kwargs: module._old_forward(*args, **kwargs)
+
+
+@pytest.mark.parametrize("removed", [False, True])
+def test_it_reaches_under_the_hooks_of_a_device_map(removed):
     model = deepseek()
     for module in model.modules():
-        module._old_forward = module.forward
-        module.forward = partial(lambda m, *args, **kwargs: m._old_forward(*args, **kwargs), module)
+        hook_as_a_device_map_does(module)
+        if removed:
+            module.forward = vars(module).pop("_old_forward")
     accelerate(model)
     assert operators_run(model) == EVERY_STEP
 
@@ -165,9 +174,11 @@ def test_too_many_streams():
 def test_modules_that_others_have_changed():
     model = deepseek()
     head = model.model.hc_head
-    head.forward = head.forward
+    head.forward = lambda x: 2 * type(head).forward(head, x)
     assert_refused(model, "hc_head is subclassed or wrapped")
-    del head.forward
+    hook_as_a_device_map_does(head)
+    assert_refused(model, "hc_head is subclassed or wrapped")
+    del head.forward, head._old_forward
     head.__class__ = type("Sharded", (type(head),), {})
     assert_refused(model, "hc_head is subclassed or wrapped")
 

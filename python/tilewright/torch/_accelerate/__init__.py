@@ -17,9 +17,14 @@ def _unknown(reason: str) -> ValueError:
     return _refusal(f"this DeepSeek-V4, from transformers {version}, cannot be patched: {reason}")
 
 
+def _innermost_forward(module: nn.Module) -> str:
+    """A `device_map` sets `forward` on the instance, and calls `_old_forward` from it."""
+    return "_old_forward" if "_old_forward" in vars(module) else "forward"
+
+
 def _is_wrapped_by_others(module: nn.Module) -> bool:
-    """A `device_map` also sets `forward` on the instance, but calls `_old_forward` from it."""
-    return "forward" in vars(module) and "_old_forward" not in vars(module)
+    forward: object = getattr(module, _innermost_forward(module))
+    return forward != MethodType(type(module).forward, module)
 
 
 def accelerate(model: nn.Module) -> list[str]:
@@ -61,6 +66,6 @@ def accelerate(model: nn.Module) -> list[str]:
 
     for module in chosen.values():
         module.__class__ = REPLACEMENTS[type(module)]
-        if "_old_forward" in vars(module):
-            vars(module)["_old_forward"] = MethodType(type(module).forward, module)
+        if (name := _innermost_forward(module)) in vars(module):
+            vars(module)[name] = MethodType(type(module).forward, module)
     return list(chosen)
