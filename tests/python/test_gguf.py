@@ -108,6 +108,7 @@ def test_a_truncated_file_names_the_tensor(file):
         ((b"ggml.tokens", 8, "<Q", 2**40), "at most 2097152 strings"),
         ((b"ggml.scores", 8, "<Q", 2**25), f"header of at most {2**26} bytes"),
         ((b"ggml.scores", 4, "<I", 9), "arrays of arrays"),
+        ((b"attn_q.weight", 0, "<I", 2**22), "at most 32 axes"),
         ((b"attn_q.weight", 4, "<Q", 2**63), "2^48 elements"),
         ((b"attn_q.weight", 4, "<Q", 48), "whole blocks, got [7, 48]"),
         ((b"attn_q.weight", 4, "<Q", 192), "overlap"),

@@ -8,6 +8,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from checkpoints import damaged_copies
+
 
 @pytest.fixture
 def scan(cli, monkeypatch):
@@ -89,6 +91,22 @@ def test_a_damaged_file_is_named_and_the_rest_are_scanned(cli, tmp_path, name, d
     assert status == 2
     assert f"tilewright scan: {tmp_path / name}: " in err
     assert "good (float64 [1]): 1 NaN, 0 Inf, first at [0]" in out
+
+
+def test_arrays_saved_one_after_another_are_not_called_clean(cli, tmp_path):
+    with (tmp_path / "x.npy").open("wb") as file:
+        np.save(file, [1.0])
+        np.save(file, [np.nan])
+    status, out, err = cli("scan", tmp_path)
+    assert (status, out, "a file of its own" in err) == (2, "", True)
+
+
+def test_any_damage_to_a_npy_header_is_named_or_leaves_the_finding(cli, tmp_path):
+    np.save(file := tmp_path / "x.npy", np.full((10, 9), np.nan, np.float32))
+    for damaged in damaged_copies(file.read_bytes(), 70, np.random.default_rng(0)):
+        file.write_bytes(damaged)
+        status, out, err = cli("scan", file)
+        assert (status, "90 NaN" in out) == (1, True) or f"scan: {file}: " in err
 
 
 def test_what_it_cannot_judge_is_not_called_clean(cli, tmp_path):

@@ -11,6 +11,8 @@ from typing import Any
 
 MAX_HEADER_BYTES = 64 << 20
 """Also of an index or a config. A tensor takes about 130 bytes in a header or an index."""
+MAX_JSON_VALUES = 1 << 21
+"""A tensor takes about 8 in a header, and 1 in an index. Parsed, each takes up to 200 bytes."""
 MAX_AXES = 32
 MAX_NAME = 1024
 
@@ -35,6 +37,12 @@ def past_limits(name: str, shape: Sequence[int]) -> str | None:
     return None
 
 
+def require_few_values(path: Path, text: bytes) -> None:
+    """Of JSON, before it is parsed: each value follows a comma or an opening bracket."""
+    if sum(map(text.count, b",[{")) > MAX_JSON_VALUES:
+        raise ValueError(f"{path}: expected JSON of at most {MAX_JSON_VALUES} values")
+
+
 def file_size(path: Path) -> int:
     """Refuses a pipe, on which `open` would wait."""
     if not path.exists():
@@ -55,8 +63,9 @@ def is_gguf(path: Path) -> bool:
 def read_json(path: Path) -> dict[str, Any]:
     if (size := file_size(path)) > MAX_HEADER_BYTES:
         raise ValueError(f"{path}: expected at most {MAX_HEADER_BYTES} bytes of JSON, got {size}")
+    require_few_values(path, text := path.read_bytes())
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path}: not readable JSON: {error}") from None
     if not isinstance(content, dict):

@@ -9,6 +9,7 @@ import gguf
 import numpy as np
 
 from tilewright._checkpoint.files import (
+    MAX_AXES,
     MAX_HEADER_BYTES,
     all_parts,
     escaped,
@@ -41,6 +42,8 @@ class _Reader(gguf.GGUFReader):
             raise ValueError(f"expected a header of at most {MAX_HEADER_BYTES} bytes")
 
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Array:
+        if dtype is np.uint64 and count > MAX_AXES:  # only a shape is read so
+            raise ValueError(f"expected tensors of at most {MAX_AXES} axes, got {count}")
         if self._in_header:
             self._require(offset + int(count) * np.dtype(dtype).itemsize)
         return super()._get(offset, dtype, count, override_order)
@@ -100,7 +103,10 @@ class _Reader(gguf.GGUFReader):
         super()._build_tensors(start_offs, wanted)
 
     def number(self, key: str, default: int) -> Any:
-        return self.fields[key].contents() if key in self.fields else default
+        """None for a string or an array."""
+        if (field := self.fields.get(key)) is None:
+            return default
+        return field.contents() if field.types[0] in self.gguf_scalar_to_np else None
 
 
 def _open(path: Path) -> _Reader:

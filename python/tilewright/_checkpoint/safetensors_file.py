@@ -12,7 +12,13 @@ import ml_dtypes
 import numpy as np
 import safetensors
 
-from tilewright._checkpoint.files import MAX_HEADER_BYTES, escaped, file_size, past_limits
+from tilewright._checkpoint.files import (
+    MAX_HEADER_BYTES,
+    escaped,
+    file_size,
+    past_limits,
+    require_few_values,
+)
 from tilewright._types import Array
 
 FLOATS = {
@@ -113,6 +119,7 @@ def read_header(path: Path) -> list[Entry]:
         if 8 + length > size:
             raise ValueError(f"{unreadable}: truncated in its header, at byte {size}")
         header = file.read(length)
+    require_few_values(path, header)
     try:
         with safetensors.safe_open(path, "numpy"):
             pass

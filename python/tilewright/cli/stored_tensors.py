@@ -8,10 +8,13 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tilewright._checkpoint.files import file_size
+from tilewright._checkpoint.files import escaped, file_size
 from tilewright._checkpoint.safetensors_file import FLOATS, read_header
 from tilewright._checkpoint.shards import INDEX_ENDING, is_index, read_index
 from tilewright.cli.command import UsageError
+
+MAX_NPY_HEADER_BYTES = 10_000
+"""NumPy's own limit, which it applies only after it has read up to 4 GiB."""
 
 
 @dataclass(frozen=True)
@@ -54,11 +57,22 @@ def shards_of(path: Path) -> list[Path]:
 
 
 def _npy_tensors(path: Path) -> list[StoredTensor]:
-    file_size(path)
+    size, unreadable = file_size(path), f"{path}: not a readable .npy file"
+    with path.open("rb") as file:
+        magic, length = file.read(8), file.read(4)
+    header_bytes = int.from_bytes(length[:2] if magic[6:7] == b"\1" else length, "little")
+    if magic.startswith(np.lib.format.MAGIC_PREFIX) and header_bytes > MAX_NPY_HEADER_BYTES:
+        raise UsageError(f"{unreadable}: expected a header of at most {MAX_NPY_HEADER_BYTES} bytes")
     try:
-        array = np.lib.format.open_memmap(path, mode="r")
+        with np.errstate(over="raise"):  # of the sizes' product
+            array = np.lib.format.open_memmap(path, mode="r")
     except Exception as error:  # NumPy evaluates the header, which can fail in many ways
-        raise UsageError(f"{path}: not a readable .npy file: {error}") from None
+        raise UsageError(f"{unreadable}: {escaped(error)}") from None
+    if (end := array.offset + array.nbytes) < size:
+        raise UsageError(
+            f"{path}: its array ends at byte {end}, but the file has {size}; "
+            "save each array to a file of its own"
+        )
     dtype = array.dtype
     if dtype.kind == "V" or dtype.char in "gG":
         raise UsageError(
