@@ -1,9 +1,12 @@
-"""Checkpoints that other libraries write, and ways to damage them."""
+"""Checkpoints that other libraries write, ways to damage them, and ways to compare them."""
 
 import json
 
+import numpy as np
 import torch
 from safetensors.torch import save_file
+
+import formulas
 
 INDEX = "model.safetensors.index.json"
 
@@ -44,3 +47,15 @@ def same_bytes(a, b):
     if (a.dtype, a.shape) != (b.dtype, b.shape):
         return False
     return torch.equal(a.flatten().view(torch.uint8), b.flatten().view(torch.uint8))
+
+
+def packed(weight):
+    """The bytes, the scales, and the values that they stand for."""
+    data, scale = formulas.mx_quantize(weight.detach().numpy(), "e2m1", "floor")
+    values = formulas.mx_dequantize(data, scale, "e2m1", weight.shape[-1]).astype(np.float32)
+    return [torch.from_numpy(np.ascontiguousarray(part)) for part in (data, scale, values)]
+
+
+def assert_near(got, want, error=1e-4):
+    """Each element, relative to the largest: sums through many layers cancel."""
+    torch.testing.assert_close(got, want, rtol=0, atol=error * want.abs().max().item())

@@ -3,12 +3,11 @@
 import json
 import re
 
-import numpy as np
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-import formulas
+from checkpoints import packed
 
 VOCABULARY = 96
 TILE = 32
@@ -58,13 +57,6 @@ def dense_model(kind, **settings):
         else:  # DeepSeek's table of experts for each token
             tensor.copy_(torch.rand(len(tensor), config.num_local_experts).topk(3).indices)
     return model.eval()
-
-
-def packed(weight):
-    """The bytes, the scales, and the values that they stand for."""
-    data, scale = formulas.mx_quantize(weight.detach().numpy(), "e2m1", "floor")
-    values = formulas.mx_dequantize(data, scale, "e2m1", weight.shape[-1]).astype(np.float32)
-    return [torch.from_numpy(np.ascontiguousarray(part)) for part in (data, scale, values)]
 
 
 def _compressed_tensors(key, weight):
@@ -157,8 +149,3 @@ def logits_and_gradient(model):
     out = model(TOKENS.to(model.device), labels=TOKENS.to(model.device), use_cache=False)
     hook.remove()
     return out.logits.detach().cpu(), torch.autograd.grad(out.loss, seen)[0].cpu()
-
-
-def assert_near(got, want, error=1e-4):
-    """Each element, relative to the largest: sums through many layers cancel."""
-    torch.testing.assert_close(got, want, rtol=0, atol=error * want.abs().max().item())

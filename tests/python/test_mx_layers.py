@@ -9,7 +9,7 @@ from torch import nn
 
 import tilewright as tw
 from backends import GPUS
-from small_models import assert_near, packed
+from checkpoints import assert_near, packed
 from tilewright.torch import MXExperts, MXLinear, quantize_
 
 GATING = {"alpha": 1.7, "limit": 2.0, "up_offset": 1.0}

@@ -1,6 +1,7 @@
 """from_pretrained and quantize_, against transformers running the dequantised weights."""
 
 import copy
+import os
 import pickle
 import re
 import runpy
@@ -11,13 +12,16 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from packaging.version import Version
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import small_models
 from backends import GPUS
+from checkpoints import assert_near, packed
+from extras import needs
 from processes import run_python
-from small_models import KINDS, TOKENS, assert_near, dense_model, load_dense, logits_and_gradient
+from small_models import KINDS, TOKENS, dense_model, load_dense, logits_and_gradient
 from tilewright import mx_matmul
 from tilewright._experts import mx_experts
 from tilewright.torch import MXExperts, MXLinear, accelerate, from_pretrained, quantize_
@@ -155,6 +159,8 @@ def test_no_packed_weight_is_ever_expanded(kind_, tmp_path, monkeypatch):
     [("llama", torch.float16), ("gpt_oss", "bfloat16"), ("deepseek_v4", torch.bfloat16)],
 )
 def test_dtypes_are_those_that_transformers_chooses(saved, kind_, dtype):
+    if kind_ == "deepseek_v4" and Version(transformers.__version__) < Version("5.20"):
+        pytest.skip("transformers' own DeepSeek-V4 runs only in float32")  # on a GPU machine
     model = from_pretrained(saved / kind_, dtype=dtype)
     twin = load_dense(saved / f"{kind_}-twin", dtype=dtype)
     ours, theirs = model.state_dict(), twin.state_dict()
@@ -209,6 +215,50 @@ def test_settings_come_from_the_folder_and_from_the_caller(copy_of):
         from_pretrained(folder, device_map="auto")
     with pytest.raises(TypeError, match="dtype must be"):
         from_pretrained(folder, dtype=torch.float64)
+
+
+@pytest.mark.parametrize(
+    "option", ["cache_dir", "local_files_only", "subfolder", "quantization_config"]
+)
+def test_an_option_of_transformers_loader_is_not_silently_dropped(saved, option):
+    with pytest.raises(TypeError, match=f"no option '{option}'"):
+        from_pretrained(saved / "llama", **{option: ""})
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_configs_saved_on_windows(saved, copy_of, encoding):
+    folder = copy_of("llama")
+    transformers.GenerationConfig(max_new_tokens=3).save_pretrained(folder)
+    for file in folder.glob("*config.json"):
+        file.write_text(file.read_text(), encoding, newline="\r\n")
+    model = from_pretrained(folder)
+    assert model.generation_config.max_new_tokens == 3
+    assert torch.equal(logits(model), logits(from_pretrained(saved / "llama")))
+
+
+@pytest.mark.parametrize("name", ["config.json", "generation_config.json", "model.safetensors"])
+def test_a_truncated_or_oversized_file_is_named(copy_of, name):
+    file = copy_of("llama") / name
+    for size in (file.stat().st_size // 2, 0, 2**33):
+        os.truncate(file, size)
+        with pytest.raises(ValueError, match=f"^{re.escape(str(file))}: "):
+            from_pretrained(file.parent)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"vocab_size": 2**20}, r"embed_tokens\.weight \(\[96, 64\], not \[1048576, 64\]\)"),
+        ({"num_hidden_layers": 40}, r"missing: model\.layers\.10\."),
+        ({"num_hidden_layers": 2**40}, "num_hidden_layers must be at most 1024"),
+    ],
+)
+def test_a_config_for_a_far_larger_model_is_refused_before_allocating(copy_of, changes, message):
+    folder = copy_of("llama")
+    small_models.edit_config(folder, **changes)
+    with LargestFloats() as largest, pytest.raises(ValueError, match=message):
+        from_pretrained(folder)
+    assert largest.bytes < 1000
 
 
 def test_a_name_that_is_no_folder_comes_from_the_hub(saved, monkeypatch):
@@ -276,6 +326,16 @@ def test_an_unexpected_tensor_is_named(copy_of, added, message):
         ("llama", {"intermediate_size": 128}, r"_proj\.weight_packed.* config\.json implies"),
         ("llama", {"vocab_size": 97}, r"embed_tokens\.weight \(\[96, 64\], not \[97, 64\]\)"),
         ("llama", {"model_type": "novel"}, "model_type must be one of transformers"),
+        ("llama", {"model_type": ["llama"]}, "model_type must be one of transformers"),
+        ("llama", {"hidden_size": "64"}, r"config\.json: transformers cannot use .*hidden_size"),
+        ("llama", {"hidden_act": "sliu"}, r"config\.json: transformers cannot use .*sliu"),
+        ("llama", {"num_key_value_heads": 0}, r"config\.json: transformers cannot use"),
+        ("llama", {"quantization_config": "mxfp4"}, r"config\.json: "),
+        (
+            "deepseek_v4",
+            {"quantization_config": {"quant_method": "fp8", "weight_block_size": [32, 0]}},
+            "weight_block_size must be two sizes",
+        ),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, "'awq', not MXFP4"),
         (
             "llama",
@@ -334,7 +394,7 @@ def test_quantize_matches_rounded_weights_and_saves(kind_, tmp_path):
             if "bias" not in leaf:
                 is_turned = kind_ == "gpt2" or (kind_ == "gpt_oss" and leaf != "weight")
                 rows = weight.detach().mT if is_turned else weight.detach()
-                rows.copy_(small_models.packed(rows)[2])
+                rows.copy_(packed(rows)[2])
     assert_near(logits(model), logits(twin))
     assert quantize_(model) == []
     model.save_pretrained(tmp_path)
@@ -350,12 +410,25 @@ def test_the_command_makes_the_model_that_quantize_does(kind_, cli, tmp_path):
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
+def test_mamba_runs_though_it_reads_a_layers_weight(cli, tmp_path):
+    config = transformers.MambaConfig(
+        vocab_size=96, hidden_size=32, num_hidden_layers=1, time_step_rank=32
+    )
+    model = transformers.MambaForCausalLM(config).eval()
+    model.save_pretrained(tmp_path / "dense")
+    assert cli("quantize", tmp_path / "dense", tmp_path / "packed")[0] == 0
+    assert [name.split(".")[-1] for name in quantize_(model)] == ["in_proj", "x_proj", "out_proj"]
+    assert torch.equal(logits(from_pretrained(tmp_path / "packed")), logits(model))
+
+
 @pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
 @pytest.mark.parametrize(
     ("kind_", "skip", "config"),
     [("gpt_oss", "self_attn", "Mxfp4Config"), ("llama", "layers.1.mlp", "CompressedTensorsConfig")],
 )
 def test_transformers_loads_what_was_saved(kind_, skip, config, tmp_path):
+    if config == "CompressedTensorsConfig":
+        needs("compressed_tensors")
     model = dense_model(kind_)
     quantize_(model, skip=skip)
     model.save_pretrained(tmp_path)
@@ -364,7 +437,9 @@ def test_transformers_loads_what_was_saved(kind_, skip, config, tmp_path):
 
 
 def test_peft_trains_adapters_as_on_the_dequantised_twin(saved):
-    peft = pytest.importorskip("peft")
+    needs("peft")
+    import peft
+
     gradients = []
     for model in (from_pretrained(saved / "llama"), load_dense(saved / "llama-twin")):
         torch.manual_seed(0)
@@ -375,6 +450,16 @@ def test_peft_trains_adapters_as_on_the_dequantised_twin(saved):
     assert len(gradients[0]) == 28
     for got, want in zip(*gradients, strict=True):
         assert_near(got, want)
+
+
+def test_quantize_leaves_adapters_trainable():
+    needs("peft")
+    import peft
+
+    model = peft.get_peft_model(dense_model("llama"), peft.LoraConfig(target_modules=["q_proj"]))
+    assert len(quantize_(model)) == 14
+    model(TOKENS, labels=TOKENS).loss.backward()
+    assert sum(parameter.grad is not None for parameter in model.parameters()) == 4
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")

@@ -21,6 +21,7 @@ _EMBEDDING = (
     r"(.*\.)?(wte|wpe|shared|[^.]*(emb|relative_\w*bias)[^.]*)$|.*embed\w*(\.layers)?\.[0-9]+$"
 )
 _NORM = r"(.*\.)?([^.]*[nN]orm[^.]*|ln(_\w+)?)$"
+_TIME_STEP = r"(.*\.)?dt_proj$"  # Mamba multiplies with its weight, and never calls it
 _EXPERT = r"(.*\.experts)\.[0-9]+\."
 _CONV1D = r"(.*\.)?(c_attn|q_attn|c_fc|c_proj)$"
 
@@ -96,6 +97,7 @@ def _reason_in_name(module: str, has_blocks: bool) -> str | None:
         (_EMBEDDING, "embedding"),
         (_NORM, "norm"),
         (_ROUTER, "router"),
+        (_TIME_STEP, "Mamba's time step"),
     ):
         if re.match(pattern, module):
             return reason

@@ -4,7 +4,7 @@ transformers loads all else in its usual way, with a placeholder for each packed
 modules that have placeholders are replaced.
 """
 
-import copy
+import importlib.util
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import distributed
 
-from tilewright._checkpoint.files import read_json
 from tilewright.torch._models.dense import EXPERT_WEIGHTS, expert_biases, expert_settings
 from tilewright.torch._models.experts import MXExperts
 from tilewright.torch._models.linear import MXLinear
@@ -23,7 +22,9 @@ from tilewright.torch._models.saving import prepare_saving
 if TYPE_CHECKING:
     from tilewright.torch._models.stored import PackedWeight
 
-_METHODS = ("mxfp4", "compressed-tensors", "fp8", "tilewright")
+# AutoConfig would take these, and the weights would come from the usual place all the same.
+_HUB_OPTIONS = {"cache_dir", "force_download", "local_files_only", "proxies", "subfolder", "token"}
+_OTHER_LOADERS = {"code_revision", "gguf_file", "quantization_config", "trust_remote_code"}
 _NAMES_SHOWN = 8
 
 
@@ -32,6 +33,12 @@ class _Placeholder(torch.Tensor):
 
     def to(self, *_: Any, **__: Any) -> "_Placeholder":
         return self
+
+
+def _require_settings(overrides: dict[str, Any]) -> None:
+    for name in sorted(overrides.keys() & (_HUB_OPTIONS | _OTHER_LOADERS)):
+        advice = "; pass the folder that snapshot_download returns" if name in _HUB_OPTIONS else ""
+        raise TypeError(f"from_pretrained: has no option {name!r}{advice}")
 
 
 def _folder(path: str | os.PathLike[str], revision: str | None) -> Path:
@@ -49,41 +56,6 @@ def _folder(path: str | os.PathLike[str], revision: str | None) -> Path:
     return Path(found)
 
 
-def _config(folder: Path, overrides: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The model's and, taken out of it so that transformers does not act on it, the quantiser's."""
-    from transformers import CONFIG_MAPPING, AutoConfig, __version__
-
-    file = folder / "config.json"
-    if (kind := read_json(file).get("model_type")) not in CONFIG_MAPPING:
-        raise ValueError(
-            f"{file}: model_type must be one of transformers {__version__}, got {kind!r}"
-        )
-    config, unused = AutoConfig.from_pretrained(folder, return_unused_kwargs=True, **overrides)
-    if unknown := sorted(unused.keys() & overrides.keys()):
-        raise TypeError(f"from_pretrained: {type(config).__name__} has no setting {unknown[0]!r}")
-    quantization: dict[str, Any] = {}
-    for part in (config.get_text_config(), config):
-        quantization = vars(part).pop("quantization_config", None) or quantization
-    if quantization and (method := quantization.get("quant_method")) not in _METHODS:
-        raise ValueError(f"{file}: the model is quantised with {method!r}, not MXFP4")
-    if quantization.get("transform_config"):
-        raise ValueError(f"{file}: its transform_config rotates activations, which we cannot do")
-    return config, quantization
-
-
-def _model_class(config: Any) -> Any:
-    import transformers
-
-    for name in config.architectures or ():
-        if hasattr(transformers, name):
-            return getattr(transformers, name)
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise ValueError(
-            f"{config.name_or_path}: config.json names no architecture of transformers"
-        )
-    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-
-
 def _require_a_fit(folder: Path, model: Any, report: dict[str, Any]) -> None:
     misshapen = [
         f"{name} ({list(given)}, not {list(wanted)})"
@@ -91,7 +63,7 @@ def _require_a_fit(folder: Path, model: Any, report: dict[str, Any]) -> None:
     ]
     found = {
         "missing": report["missing_keys"],
-        "unexpected": report["unexpected_keys"],
+        "unexpected": report.get("unexpected_keys"),
         "of the wrong shape": misshapen,
     }
     faults = [
@@ -150,37 +122,34 @@ def from_pretrained(
 
     Raises:
         FileNotFoundError: The folder, its config or a shard is missing.
-        ValueError: A tensor is missing, unexpected or misshapen, or the model is not one that
-            MXLinear and MXExperts can run.
+        ValueError: A file is damaged, a tensor is missing, unexpected or misshapen, or the model
+            is not one that MXLinear and MXExperts can run.
     """
-    try:
-        from transformers import GenerationConfig
-    except ImportError as error:
-        raise ImportError("from_pretrained needs: pip install 'tilewright[models]'") from error
+    if importlib.util.find_spec("transformers") is None:
+        raise ImportError("from_pretrained needs: pip install 'tilewright[models]'")
+    from tilewright.torch._models.config import read_config, read_generation_config, skeleton_of
     from tilewright.torch._models.stored import StoredModel
 
     checked_precision("from_pretrained", precision)
+    _require_settings(overrides)
     folder = _folder(path, revision)
-    config, quantization = _config(folder, overrides)
+    config, tile = read_config(folder / "config.json", overrides)
+    generation = read_generation_config(folder / "generation_config.json")
     asked = (config.dtype or torch.bfloat16) if dtype in (None, "auto") else dtype
     floats: Any = getattr(torch, asked, None) if isinstance(asked, str) else asked
     if floats not in FLOATS:
         raise TypeError(f"from_pretrained: dtype must be float32, float16 or bfloat16, got {asked}")
 
-    model_class = _model_class(config)
-    with torch.device("meta"):
-        skeleton = model_class(copy.deepcopy(config))
-    stored = StoredModel(folder, skeleton, quantization.get("weight_block_size"))
+    skeleton = skeleton_of(folder / "config.json", config)
+    stored = StoredModel(folder, skeleton, tile)
     if not stored.packed:
         raise ValueError(
             f"{folder}: holds no MXFP4 weights; make them with `tilewright quantize` or quantize_"
         )
+    _require_a_fit(folder, skeleton, stored.shortfall())
     nothing = torch.zeros((), dtype=floats).as_subclass(_Placeholder)
     placeholders = {name: nothing.expand_as(skeleton.get_parameter(name)) for name in stored.packed}
-    generation = None
-    if (folder / "generation_config.json").exists():
-        generation = GenerationConfig.from_pretrained(folder)
-    model, report = model_class.from_pretrained(
+    model, report = type(skeleton).from_pretrained(
         None,
         config=config,
         state_dict=stored.dense(floats) | placeholders,

@@ -23,6 +23,8 @@ from tilewright.torch._models.saving import prepare_saving
 
 _HEADS = {"lm_head", "head", "classifier", "score", "embed_out"}
 _ROUTERS = {"gate", "router", "shared_expert_gate"}
+_TIME_STEPS = {"dt_proj"}  # Mamba multiplies with its weight, and never calls it
+_ADAPTERS = {"lora_A", "lora_B"}  # packing would freeze them
 
 # These multiply with their children's weights themselves.
 _READ_WEIGHTS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
@@ -60,7 +62,7 @@ def _chosen(model: nn.Module, skip: Iterable[str]) -> list[str]:
         parts = name.split(".")
         if isinstance(module, _READ_WEIGHTS):
             kept.update(module.modules())
-        if module in kept or _HEADS.intersection(parts) or _ROUTERS.intersection(parts):
+        if module in kept or (_HEADS | _ROUTERS | _TIME_STEPS | _ADAPTERS).intersection(parts):
             continue
         is_tied = any(uses[id(weight)] > 1 for weight in module.parameters(recurse=False))
         has_hooks = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
@@ -80,8 +82,9 @@ def quantize_(
 ) -> list[str]:
     """Replaces a model's linear layers with MXLinear and its experts with MXExperts, in place.
 
-    Embeddings, norms, routers, tied weights and the head stay as they are. So does a layer that
-    has forward hooks or a `forward` of its own, or whose K is no multiple of 32.
+    Embeddings, norms, routers, tied weights, the head, LoRA adapters and Mamba's `dt_proj` stay as
+    they are. So does a layer that has forward hooks or a `forward` of its own, or whose K is no
+    multiple of 32.
 
     Args:
         model: Any module, on any device.

@@ -112,6 +112,30 @@ class StoredModel:
             dense[key] = _dequantized(weight, scale, self._tile).to(dtype)
         return dense | {key: as_torch(stored) for key, stored in tensors.items()}
 
+    def shortfall(self) -> dict[str, list[Any]]:
+        """The missing and misshapen tensors, if the model needs far more than is stored.
+
+        transformers finds every one, but only after it has allocated them all.
+        """
+        optional = self._skeleton._keys_to_ignore_on_load_missing or ()
+        wanted = {
+            name: tensor.shape
+            for name, tensor in self._parameters.items()
+            if name not in self.packed
+            and name not in self._skeleton.all_tied_weights_keys
+            and not any(re.search(pattern, name) for pattern in optional)
+        }
+        elements = sum(stored.array.size for stored in self._tensors.values())
+        if sum(map(math.prod, wanted.values())) <= 2 * elements:
+            return {"missing_keys": [], "mismatched_keys": []}
+        misshapen = []
+        for key, stored in self._tensors.items():
+            name, pattern = self._place(key)
+            given = stored.array.shape
+            if (shape := wanted.pop(name, given)) != given and pattern is None:
+                misshapen.append((name, given, shape))
+        return {"missing_keys": list(wanted), "mismatched_keys": misshapen}
+
     def _place(self, key: str) -> tuple[str, str | None]:
         """The parameter's name and, if many tensors make it, the pattern that fits this one."""
         if key in self._parameters:

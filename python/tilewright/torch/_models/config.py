@@ -1,0 +1,105 @@
+"""A model's config.json and generation_config.json, as transformers understands them."""
+
+import copy
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+import transformers
+
+from tilewright._checkpoint.files import escaped, read_json
+
+MAX_LAYERS = 1024
+
+_METHODS = ("mxfp4", "compressed-tensors", "fp8", "tilewright")
+_LAYER_COUNT = re.compile(r"(n|num)_\w*layers?|(en|de)coder_layers")
+
+
+@contextmanager
+def _blaming(file: Path) -> Iterator[None]:
+    """transformers computes with the settings unchecked, so a bad one can raise anything."""
+    try:
+        yield
+    except ImportError:
+        raise
+    except Exception as error:
+        reason = f"{type(error).__name__}: {escaped(error)}"
+        raise ValueError(f"{file}: transformers cannot use its settings: {reason}") from error
+
+
+def _parsed(kind: Any, file: Path, content: dict[str, Any], **options: Any) -> Any:
+    """From a copy, since transformers reads no file that has a byte order mark."""
+    with TemporaryDirectory() as folder, _blaming(file):
+        Path(folder, file.name).write_text(json.dumps(content))
+        return kind.from_pretrained(folder, **options)
+
+
+def _require_few_layers(file: Path, content: dict[str, Any]) -> None:
+    """Each takes time and memory before any tensor is looked at."""
+    parts = [content]
+    while parts:
+        for key, value in parts.pop().items():
+            if isinstance(value, dict):
+                parts.append(value)
+            elif isinstance(value, int) and value > MAX_LAYERS and _LAYER_COUNT.fullmatch(key):
+                raise ValueError(f"{file}: {key} must be at most {MAX_LAYERS}, got {value}")
+
+
+def _tile_of(file: Path, quantization: Any) -> list[int] | None:
+    if not isinstance(quantization, dict):
+        raise ValueError(f"{file}: quantization_config must be a JSON object")
+    if quantization and (method := quantization.get("quant_method")) not in _METHODS:
+        raise ValueError(f"{file}: the model is quantised with {method!r}, not MXFP4")
+    if quantization.get("transform_config"):
+        raise ValueError(f"{file}: its transform_config rotates activations, which we cannot do")
+    match tile := quantization.get("weight_block_size"):
+        case None:
+            return None
+        case [int(rows), int(columns)] if min(rows, columns) > 0:
+            return [rows, columns]
+    raise ValueError(f"{file}: weight_block_size must be two sizes above 0, got {tile!r}")
+
+
+def read_config(file: Path, overrides: dict[str, Any]) -> tuple[Any, list[int] | None]:
+    """Also returns the size of the tiles that share a scale in FP8 weights.
+
+    The quantiser's settings are taken out, so that transformers does not act on them.
+    """
+    content = read_json(file)
+    kind = content.get("model_type")
+    if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
+        version = transformers.__version__
+        raise ValueError(f"{file}: model_type must be one of transformers {version}, got {kind!r}")
+    _require_few_layers(file, content)
+    config, unused = _parsed(
+        transformers.AutoConfig, file, content, return_unused_kwargs=True, **overrides
+    )
+    if unknown := sorted(unused.keys() & overrides.keys()):
+        raise TypeError(f"from_pretrained: {type(config).__name__} has no setting {unknown[0]!r}")
+    quantization: Any = {}
+    for part in (config.get_text_config(), config):
+        quantization = vars(part).pop("quantization_config", None) or quantization
+    return config, _tile_of(file, quantization)
+
+
+def read_generation_config(file: Path) -> Any:
+    return _parsed(transformers.GenerationConfig, file, read_json(file)) if file.exists() else None
+
+
+def skeleton_of(file: Path, config: Any) -> Any:
+    """The model that `config` describes, with no memory behind its tensors."""
+    with _blaming(file):
+        names = [name for name in config.architectures or () if hasattr(transformers, name)]
+    if names:
+        model_class = getattr(transformers, names[0])
+    elif type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    else:
+        raise ValueError(f"{file}: names no architecture of transformers")
+    with _blaming(file), torch.device("meta"):
+        return model_class(copy.deepcopy(config))
