@@ -23,6 +23,7 @@ rm -f "$logs"/{summary,setup,cpp,python,memcheck,racecheck,bench}.log
 
 export PYTHONPATH="$work/site" PYTHONUNBUFFERED=1
 export PYTEST_DISABLE_PLUGIN_AUTOLOAD=1  # the machine's plugins may warn, and warnings are errors
+export TILEWRIGHT_SKIP_MISSING=1  # of transformers, gguf and the like: see tests/python/extras.py
 export OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=2  # steps share the cores
 tilewright=(python3 -m tilewright)
 pytest=(python3 -m pytest -p xdist -p hypothesispytest -p no:cacheprovider -q --tb=short

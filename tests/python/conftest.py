@@ -7,6 +7,7 @@ import torch
 
 import tilewright as tw
 from backends import GPUS, TIERS, Backend
+from extras import SkippableModule
 from tilewright import _core
 from tilewright.cli import main
 
@@ -23,6 +24,10 @@ hypothesis.settings.load_profile("seeded")
 _MACHINE = _core.machine_info()
 _CUDA = [f"cuda-{tier}" for tier in TIERS]
 _NO_GPU = pytest.mark.skip(reason="needs a GPU")
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    return SkippableModule.from_parent(parent, path=module_path)
 
 
 def _using(kernels):

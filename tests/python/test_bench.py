@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from extras import needs
 from tilewright.bench import FAMILIES, GPU_FAMILIES, mhc
 from tilewright.bench.environment import Environment
 from tilewright.bench.timing import Contest, Peer, Workload
@@ -59,6 +60,7 @@ def test_it_shows_a_wrong_result_and_a_failing_peer(cli, monkeypatch):
 
 
 def test_it_marks_a_less_precise_peer_and_draws_the_best_of_the_others(cli, monkeypatch, tmp_path):
+    needs("matplotlib")
     peers = {
         "coarse": Peer(lambda: [dict], share_of_job=1e6, less_precise="a short weight"),
         "mark": Peer(lambda: [dict], share_of_job=1e6, is_yardstick=True),

@@ -16,6 +16,7 @@ from safetensors.torch import load_file, save_file
 import formulas
 import tilewright as tw
 from checkpoints import INDEX, as_hub_snapshot, same_bytes, save_sharded
+from extras import needs
 from processes import run_python
 
 UP = "model.layers.0.mlp.up_proj.weight"
@@ -90,6 +91,7 @@ def load_model(folder, **options):
 
 def assert_decodes_alike(**options):
     """`out`, as transformers and compressed-tensors load it, against `in` with rounded weights."""
+    needs("compressed_tensors")
     tensors, packed = stored("in"), tw.load_mx("out")
     for name, tensor in packed.items():
         tensors[name] = rounded(tensors[name]).float()
@@ -117,6 +119,7 @@ def test_compressed_tensors_decodes_the_same_model(quantize, settings, count):
 
 @pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
 def test_experts_are_packed_all_alike_and_routers_stay(quantize):
+    needs("compressed_tensors")
     save_model("mixtral", intermediate_size=32, num_key_value_heads=2, num_local_experts=3)
     assert len(quantize("in", "out")["layers"]) == 2 * (4 + 9)
     assert_decodes_alike(quantization_config=transformers.CompressedTensorsConfig(dequantize=True))

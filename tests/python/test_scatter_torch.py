@@ -1,7 +1,6 @@
 """The scatter family as PyTorch operators."""
 
 import runpy
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -9,6 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tilewright as tw
+from extras import needs
 
 
 def every_kind(x, index, indptr, size):
@@ -153,7 +153,6 @@ def test_div_has_gradients_to_both_even_in_place(device):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")  # PyG's own
 def test_the_graphsage_example_follows_the_stock_model(capsys):
-    if not find_spec("torch_geometric"):
-        pytest.skip("needs torch_geometric")
+    needs("torch_geometric")
     runpy.run_path(Path(__file__).parents[2] / "examples/graphsage.py", run_name="__main__")
     assert "follows the stock model" in capsys.readouterr().out
