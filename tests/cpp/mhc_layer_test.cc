@@ -282,6 +282,22 @@ TEST_P(MhcPre, NormalisesTokensWhoseSquaresDoNotFitFloat32) {
   }
 }
 
+TEST_P(MhcPre, NormalisesTokensAtTheEndsOfTheRange) {
+  for (const DType dtype : {f32, DType::bfloat16}) {
+    Random random(0);
+    random.dtype = dtype;
+    Layer layer(random, {4}, 2, 20);
+    layer.options.norm_eps = 0;
+    layer.x.fill(
+        [&](int64_t i) { return random.normal() * std::array{2e37, 1e-37, 1.0, 0.0}[i / 40]; });
+    layer.x.set(90, INFINITY);
+    for (const double size : {30.0, 1e-5}) {  // so that products overflow, and vanish
+      layer.weight.fill([&](int64_t) { return size * random.normal(); });
+      check_forward(random, layer);
+    }
+  }
+}
+
 TEST_P(MhcPre, KeepsNanToItsToken) {
   Random random(0);
   random.layout = Layout::aligned;
@@ -315,18 +331,6 @@ TEST_P(MhcPreOnGpu, MatchesReferenceOnSeveralTilesOfTokens) {
   layer.options.iters = 1;
   check_post_pre(random, layer);
   check_backward(random, layer);
-}
-
-TEST_P(MhcPreOnGpu, NormalisesTokensAtTheEndsOfTheRange) {
-  Random random(0);
-  random.dtype = f32;
-  Layer layer(random, {4}, 2, 20);
-  layer.options.norm_eps = 0;
-  layer.weight.fill([&](int64_t) { return 1 + random.normal(); });  // so that products overflow too
-  layer.x.fill(
-      [&](int64_t i) { return random.normal() * std::array{2e37, 1e-37, 1.0, 0.0}[i / 40]; });
-  layer.x.set(90, INFINITY);
-  check_forward(random, layer);
 }
 
 TEST_P(MhcPreOnGpu, AlignmentChangesNoBit) {

@@ -104,15 +104,36 @@ class PreRun {
     call_.kernels<ProjectionKernels>().project(operands_, tile, buffers_ + worker, totals);
   }
 
+  /// For a token whose products with the weight may overflow or vanish in float32, which a sigmoid
+  /// would hide. No float16 is that large or small.
+  void project_in_float64(int64_t token, double* totals) const {
+    const Streams x = streams_.at(token);
+    std::fill_n(totals, shape_.mixes, 0.0);
+    for (int64_t k = 0; k < x.count * x.width; ++k) {
+      const void* element =
+          advanced(x.first, ((k / x.width * x.stride) + (k % x.width)) * size_of(x.dtype));
+      const double value = x.dtype == DType::float32
+                               ? read<float>(element)
+                               : formats::bfloat16.decode(read<std::uint16_t>(element));
+      for (int64_t r = 0; r < shape_.mixes; ++r) {
+        totals[r] += value * read<float>(operands_.weight + (r * operands_.weight_stride) + k);
+      }
+    }
+  }
+
   /// From a block's projections to all its results.
-  void finish(Range tokens, const double* totals) const {
+  void finish(Range tokens, double* totals) const {
     const int64_t n = shape_.streams;
     const int64_t mixes = shape_.mixes;
     const auto flat = static_cast<double>(std::max<int64_t>(n * shape_.width, 1));
     PerToken values[max_mixes + 1];
     std::fill_n(values, mixes + 1, PerToken{});
     for (int64_t t = 0; t < tokens.size(); ++t, totals += totals_per_token()) {
-      const double factor = 1 / std::sqrt((totals[mixes] / flat) + options_.norm_eps);
+      const double mean_square = totals[mixes] / flat;
+      const double factor = 1 / std::sqrt(mean_square + options_.norm_eps);
+      if (std::isnormal(mean_square) && (mean_square > 0x1p180 || factor > 0x1p90)) {
+        project_in_float64(tokens.begin + t, totals);
+      }
       for (int64_t r = 0; r < mixes; ++r) values[r].of[t] = static_cast<float>(totals[r] * factor);
       values[mixes].of[t] = static_cast<float>(factor);
     }
