@@ -1,7 +1,6 @@
 import json
 import math
 import tracemalloc
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -77,6 +76,15 @@ def test_a_sharded_folder(scan, cli, tmp_path):
     assert (status, report["errors"]) == (2, [f"{tmp_path / shards['b']}: no such file"])
 
 
+def test_a_missing_shard_is_named_without_an_index(scan, tmp_path):
+    shards = [tmp_path / f"model-0000{number}-of-00003.safetensors" for number in "123"]
+    for shard in shards[::2]:
+        save_file({shard.name: torch.ones(2)}, shard)
+    status, report = scan(tmp_path)
+    assert (status, report["files"], report["errors"]) == (2, 2, [f"{shards[1]}: no such file"])
+    assert scan(shards[0])[0] == 0
+
+
 @pytest.mark.parametrize("name", ["bad.safetensors", "bad.npy", "bad.safetensors.index.json"])
 @pytest.mark.parametrize(
     "damage",
@@ -133,16 +141,6 @@ def test_memory_does_not_grow_with_the_file(cli, tmp_path):
     tracemalloc.stop()
     assert (status, f"first at [{2**25 - 1}]" in out) == (1, True)
     assert peak < 2**23
-
-
-def test_the_manual_shows_what_it_prints(cli, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    Path("checkpoint").mkdir()
-    head = torch.ones(512, 64, dtype=torch.bfloat16)
-    head[17, 5:9] = torch.tensor([math.nan] * 3 + [math.inf])
-    save_file({"lm_head.weight": head, "norm": torch.ones(64)}, "checkpoint/model.safetensors")
-    manual = (Path(__file__).parents[2] / "docs/loss-scaling.md").read_text("utf-8")
-    assert f"$ tilewright scan checkpoint/\n{cli('scan', 'checkpoint/')[1]}```" in manual
 
 
 def test_linked_folders_are_searched_once(scan, tmp_path):

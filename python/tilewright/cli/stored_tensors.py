@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tilewright._checkpoint.files import escaped, file_size
+from tilewright._checkpoint.files import all_parts, escaped, file_size
 from tilewright._checkpoint.safetensors_file import FLOATS, read_header
 from tilewright._checkpoint.shards import INDEX_ENDING, is_index, read_index
 from tilewright.cli.command import UsageError
@@ -42,13 +42,24 @@ def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:
             yield from _walk(path, visited)
 
 
+def _missing_shards(files: list[Path]) -> Iterator[Path]:
+    """Where no index lists them, names such as model-00001-of-00003 do."""
+    indexed = {file.parent for file in files if is_index(file)}
+    for file in files:
+        if file.parent not in indexed:
+            try:
+                all_parts(file)
+            except FileNotFoundError as error:
+                yield Path(error.filename)
+
+
 def files_in(folder: Path) -> list[Path]:
     """At any depth and through links, without hidden ones such as caches."""
     endings = ".safetensors", ".npy", INDEX_ENDING
     found = [file for file in _walk(folder, set()) if file.name.lower().endswith(endings)]
     if not found:
         raise UsageError(f"{folder}: expected .safetensors or .npy files in this folder, got none")
-    return found
+    return [*found, *_missing_shards(found)]
 
 
 def shards_of(path: Path) -> list[Path]:
