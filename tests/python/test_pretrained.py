@@ -22,7 +22,7 @@ from checkpoints import assert_near, packed
 from extras import needs
 from processes import run_python
 from small_models import KINDS, TOKENS, dense_model, load_dense, logits_and_gradient
-from tilewright import mx_matmul
+from tilewright import load_mx, mx_matmul
 from tilewright._experts import mx_experts
 from tilewright.torch import MXExperts, MXLinear, accelerate, from_pretrained, quantize_
 
@@ -408,6 +408,31 @@ def test_the_command_makes_the_model_that_quantize_does(kind_, cli, tmp_path):
     model, loaded = dense_model(kind_), from_pretrained(tmp_path / "packed")
     quantize_(model)
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_the_command_makes_a_deepseek_that_runs(cli, tmp_path):
+    dense_model("deepseek_v4").save_pretrained(tmp_path / "dense")
+    assert cli("quantize", tmp_path / "dense", tmp_path / "packed")[0] == 0
+    tensors = small_models.read(tmp_path / "dense")
+    for name in load_mx(tmp_path / "packed"):
+        tensors[name] = packed(tensors[name])[2]
+    small_models.write(tmp_path / "dense", tensors)
+    assert_near(
+        logits(from_pretrained(tmp_path / "packed")), logits(load_dense(tmp_path / "dense"))
+    )
+
+
+def test_a_layer_that_overflows_float16_is_never_packed_in_it(cli, tmp_path):
+    config = transformers.T5Config(vocab_size=8, d_model=32, d_ff=32, d_kv=4, num_layers=1)
+    model = transformers.T5ForConditionalGeneration(config)
+    model.save_pretrained(tmp_path / "dense")
+    assert cli("quantize", tmp_path / "dense", tmp_path / "packed")[0] == 0
+    with pytest.raises(ValueError, match=r"wo\.weight' can overflow float16"):
+        from_pretrained(tmp_path / "packed", dtype="float16")
+    half = model.from_pretrained(tmp_path / "dense", dtype="float16")
+    all_layers = packed_layers(from_pretrained(tmp_path / "packed", dtype="bfloat16"))
+    assert quantize_(model) == all_layers
+    assert {name.split(".")[-1] for name in {*all_layers} - {*quantize_(half)}} == {"wo"}
 
 
 def test_mamba_runs_though_it_reads_a_layers_weight(cli, tmp_path):

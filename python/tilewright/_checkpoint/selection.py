@@ -22,6 +22,7 @@ _EMBEDDING = (
 )
 _NORM = r"(.*\.)?([^.]*[nN]orm[^.]*|ln(_\w+)?)$"
 _TIME_STEP = r"(.*\.)?dt_proj$"  # Mamba multiplies with its weight, and never calls it
+_GROUPED = r"(.*\.)?(wo_a|o_a_proj)$"  # DeepSeek-V4's: each group of rows has its own input
 _EXPERT = r"(.*\.experts)\.[0-9]+\."
 _CONV1D = r"(.*\.)?(c_attn|q_attn|c_fc|c_proj)$"
 
@@ -98,6 +99,7 @@ def _reason_in_name(module: str, has_blocks: bool) -> str | None:
         (_NORM, "norm"),
         (_ROUTER, "router"),
         (_TIME_STEP, "Mamba's time step"),
+        (_GROUPED, "grouped projection"),
     ):
         if re.match(pattern, module):
             return reason

@@ -25,6 +25,15 @@ def linear_weight(module: Any) -> Any:
     return module.weight.T if _runs_as(module, "transformers.pytorch_utils", "Conv1D") else None
 
 
+def overflows_float16(model: Any, name: str) -> bool:
+    """Whether transformers runs this layer of a float16 model in float32, as it does T5's `wo`.
+
+    A packed layer would return float16, and the model would clamp the Inf without a word.
+    """
+    kept = getattr(model, "_keep_in_fp32_modules", None) or ()
+    return any(f".{part}." in f".{name}." for part in kept)
+
+
 def expert_weights(module: Any) -> list[Any]:
     """[E, 2 I, H] and [E, H, I]."""
     weights = [getattr(module, name) for name in EXPERT_WEIGHTS]

@@ -12,7 +12,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import distributed
 
-from tilewright.torch._models.dense import EXPERT_WEIGHTS, expert_biases, expert_settings
+from tilewright.torch._models.dense import (
+    EXPERT_WEIGHTS,
+    expert_biases,
+    expert_settings,
+    overflows_float16,
+)
 from tilewright.torch._models.experts import MXExperts
 from tilewright.torch._models.linear import MXLinear
 from tilewright.torch._models.packed import FLOATS, PackedLayer, Precision, checked_precision
@@ -146,6 +151,12 @@ def from_pretrained(
         raise ValueError(
             f"{folder}: holds no MXFP4 weights; make them with `tilewright quantize` or quantize_"
         )
+    for name in stored.packed if floats == torch.float16 else ():
+        if overflows_float16(skeleton, name):
+            raise ValueError(
+                f"{folder}: the results of {name!r} can overflow float16; "
+                "pass dtype=torch.bfloat16 or torch.float32"
+            )
     _require_a_fit(folder, skeleton, stored.shortfall())
     nothing = torch.zeros((), dtype=floats).as_subclass(_Placeholder)
     placeholders = {name: nothing.expand_as(skeleton.get_parameter(name)) for name in stored.packed}

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Any, Literal
 
+import torch
 from torch import distributed, nn
 
 from tilewright._adapter import dtype_name
@@ -15,6 +16,7 @@ from tilewright.torch._models.dense import (
     expert_settings,
     expert_weights,
     linear_weight,
+    overflows_float16,
 )
 from tilewright.torch._models.experts import MXExperts
 from tilewright.torch._models.linear import MXLinear
@@ -57,12 +59,15 @@ def _head(model: Any) -> set[Any]:
 def _chosen(model: nn.Module, skip: Iterable[str]) -> list[str]:
     kept = _skipped(model, skip) | _head(model)
     uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
+    is_half = any(weight.dtype == torch.float16 for weight in model.parameters())
     chosen = []
     for name, module in model.named_modules():
         parts = name.split(".")
         if isinstance(module, _READ_WEIGHTS):
             kept.update(module.modules())
         if module in kept or (_HEADS | _ROUTERS | _TIME_STEPS | _ADAPTERS).intersection(parts):
+            continue
+        if is_half and overflows_float16(model, name):
             continue
         is_tied = any(uses[id(weight)] > 1 for weight in module.parameters(recurse=False))
         has_hooks = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
@@ -83,8 +88,8 @@ def quantize_(
     """Replaces a model's linear layers with MXLinear and its experts with MXExperts, in place.
 
     Embeddings, norms, routers, tied weights, the head, LoRA adapters and Mamba's `dt_proj` stay as
-    they are. So does a layer that has forward hooks or a `forward` of its own, or whose K is no
-    multiple of 32.
+    they are. So does a layer that has forward hooks or a `forward` of its own, whose K is no
+    multiple of 32, or that transformers keeps in float32 in a float16 model.
 
     Args:
         model: Any module, on any device.
