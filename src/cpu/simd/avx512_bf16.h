@@ -12,10 +12,23 @@ TILEWRIGHT_INLINE F32 dot_pairs(U32 a, U32 b, F32 sum) {
   return _mm512_dpbf16_ps(sum, as<__m512bh>(a), as<__m512bh>(b));
 }
 
-struct alignas(32) PairTable {
-  std::uint16_t values[16];
+/// With one pair for every lane.
+TILEWRIGHT_INLINE F32 dot_pairs(const std::uint32_t& pair, U32 b, F32 sum) {
+#ifdef __AVX512BF16__  // GCC 12 would broadcast it first, on a unit that the products need
+  asm("vdpbf16ps %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(b), "m"(pair));
+  return sum;
+#else
+  return dot_pairs(U32{} + pair, b, sum);
+#endif
+}
 
-  constexpr void set(int nibble, std::uint16_t bfloat16) { values[nibble] = bfloat16; }
+/// Twice over, since a broadcasting load would take the shuffle unit's turn.
+struct alignas(64) PairTable {
+  std::uint16_t values[32];
+
+  constexpr void set(int nibble, std::uint16_t bfloat16) {
+    values[nibble] = values[nibble + 16] = bfloat16;
+  }
 };
 
 // Each quarter of the vector shifts a different nibble of the same eight words into place. vpermw
@@ -23,8 +36,7 @@ struct alignas(32) PairTable {
 TILEWRIGHT_INLINE U32 look_up_pairs(const void* nibbles, const PairTable& table) {
   const U32 words = as<U32>(_mm512_broadcast_i32x4(load_vector<__m128i>(nibbles)));
   const U32 index = words >> U32{0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8, 12, 12, 12, 12};
-  const __m512i values = _mm512_broadcast_i64x4(load_vector<__m256i>(table.values));
-  return as<U32>(_mm512_permutexvar_epi16(as<__m512i>(index), values));
+  return as<U32>(_mm512_permutexvar_epi16(as<__m512i>(index), load_vector<__m512i>(table.values)));
 }
 
 constexpr int looked_up_pair_nibble(int slot) { return (slot % 8 * 4) + (slot / 8); }

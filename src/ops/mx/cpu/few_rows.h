@@ -47,11 +47,14 @@ template <class Engine, int tokens, int rows>
           by_shortcut && Engine::shortcut(codes, scales, whole_steps, a, a_stride, partial);
     }
     for (int64_t step = by_shortcut ? whole_steps : 0; step < whole_steps; ++step) {
+      const int64_t at = step * step_bytes;
+      if (at % cache_line == 0) {  // the hardware alone does not run far enough ahead
+        TILEWRIGHT_UNROLL
+        for (int r = 0; r < rows; ++r) prefetch(codes[r], at + 512);
+      }
       TILEWRIGHT_UNROLL
       for (int r = 0; r < rows; ++r) {
-        add_step(r,
-                 Engine::decode(codes[r] + (step * step_bytes), scales[r] + (step * step_scales)),
-                 step);
+        add_step(r, Engine::decode(codes[r] + at, scales[r] + (step * step_scales)), step);
       }
     }
     if (const int64_t rest = weights.depth % Engine::step; rest > 0) {

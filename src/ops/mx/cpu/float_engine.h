@@ -118,6 +118,12 @@ template <F32 (*multiply_add)(F32, F32, F32), int rows, int vectors, class Row>
     }
     TILEWRIGHT_UNROLL
     for (int r = 0; r < rows; ++r) {
+#ifdef TILEWRIGHT_HAS_BF16_DOT
+      if constexpr (vectors == 1 && multiply_add == multiply_pairs) {
+        partial[r][0] = dot_pairs(weights[r][word], as<U32>(tokens[0]), partial[r][0]);
+        continue;
+      }
+#endif
       const F32 weight = as<F32>(U32{} + weights[r][word]);
       TILEWRIGHT_UNROLL
       for (int v = 0; v < vectors; ++v) {
