@@ -12,7 +12,7 @@ struct Operands {
   Rows y;
   MutableRows out;
   bool streaming;
-  bool rows_stay_cached;  ///< From their sums to their gradient, so that the next can be fetched.
+  bool fetches_ahead;  ///< For a gradient whose rows stay in the cache between its two passes.
 };
 
 /// What `columns` needs beyond that: the summed axis, with its strides in elements.

@@ -8,8 +8,14 @@ namespace {
 
 using namespace simd;
 
+/// A gradient takes two passes over a tile in the cache, which would leave memory idle. So the
+/// first fetches the next tile's `dy`, and the second its `y`. Returns the bytes to there, or zero.
+int64_t next_tile(const Operands& operands, const Rows& rows, Tile tile) {
+  return operands.fetches_ahead ? tile.rows.size() * rows.offsets().stride() : 0;
+}
+
 template <class T>
-TILEWRIGHT_INLINE float chunk_dot(const T* dy, const T* y, int64_t length) {
+TILEWRIGHT_INLINE float chunk_dot(const T* dy, const T* y, int64_t length, int64_t dy_ahead = 0) {
   // 64 partial sums (32 in 128-bit vectors) hide the latency of the additions, and keep the error
   // of a chunk well inside the tolerance that one running sum misses.
   constexpr int packs = lanes == 16 ? 2 : 4;
@@ -19,6 +25,7 @@ TILEWRIGHT_INLINE float chunk_dot(const T* dy, const T* y, int64_t length) {
     TILEWRIGHT_UNROLL
     for (int i = 0; i < packs; ++i) {
       const int64_t at = col + (i * pack_size);
+      if (dy_ahead != 0) prefetch_pack<Cache::l2>(dy + at, dy_ahead);
       sums[i] = fma(load<Order::any>(dy + at), load<Order::any>(y + at), sums[i]);
     }
   }
@@ -44,11 +51,12 @@ template <class T>
   if (tile.cols.end == 64) return add_heads(std::integral_constant<int64_t, 64>{});
   if (tile.cols.end == 128) return add_heads(std::integral_constant<int64_t, 128>{});
 
+  const int64_t dy_ahead = next_tile(operands, operands.dy, tile);
   for (int64_t row = 0; row < tile.rows.size(); ++row) {
     const T* dy = dy_rows.next();
     const T* y = y_rows.next();
     for (int64_t col = tile.cols.begin; col < tile.cols.end; col += chunk_columns) {
-      sums[row] += chunk_dot(dy + col, y + col, min(chunk_columns, tile.cols.end - col));
+      sums[row] += chunk_dot(dy + col, y + col, min(chunk_columns, tile.cols.end - col), dy_ahead);
     }
   }
 }
@@ -58,19 +66,14 @@ template <class T>
   auto dy_rows = operands.dy.from<T>(tile.rows.begin);
   auto y_rows = operands.y.from<T>(tile.rows.begin);
   auto out_rows = operands.out.from<T>(tile.rows.begin);
-
-  // This pass reads from the cache, which would leave memory idle: fetch the next tile meanwhile.
-  const int64_t rows_ahead = operands.rows_stay_cached ? tile.rows.size() : 0;
-  const int64_t dy_ahead = rows_ahead * operands.dy.offsets().stride();
-  const int64_t y_ahead = rows_ahead * operands.y.offsets().stride();
+  const int64_t y_ahead = next_tile(operands, operands.y, tile);
   for (int64_t row = 0; row < tile.rows.size(); ++row) {
     const T* dy = dy_rows.next() + tile.cols.begin;
     const T* y = y_rows.next() + tile.cols.begin;
     const Pack z = splat_pack(static_cast<float>(sums[row]));
     write_row<Order::any>(out_rows.next() + tile.cols.begin, tile.cols.size(), operands.streaming,
                           [&](int64_t at, auto count) {
-                            prefetch_pack(dy + at, dy_ahead);
-                            prefetch_pack(y + at, y_ahead);
+                            prefetch_pack<Cache::l2>(y + at, y_ahead);
                             return load<Order::any>(y + at, count) *
                                    (load<Order::any>(dy + at, count) - z);
                           });

@@ -71,12 +71,13 @@ void run_on_cpu(const Problem& problem, const Context& context) {
       call.output(problem.out, along_rows && result == Result::front ? 0 : dense_axes);
 
   const Kernels& kernels = call.kernels<Kernels>();
-  const Operands operands{dy.dtype,
-                          Rows(dy, outer),
-                          Rows(y, outer),
-                          MutableRows(out.view, outer),
-                          call.should_stream(out) && out.view.data != dy.data,
-                          problem.shape.length * size_of(dy.dtype) <= (1 << 20)};
+  const Operands operands{
+      dy.dtype,
+      Rows(dy, outer),
+      Rows(y, outer),
+      MutableRows(out.view, outer),
+      call.should_stream(out) && out.view.data != dy.data,
+      result == Result::gradient && problem.shape.length * size_of(dy.dtype) <= (1 << 20)};
   const RowPlan plan = make_plan(result, problem.shape, dy.dtype,
                                  call.hardware((2 * byte_count(dy)) + byte_count(out.view)));
   if (!along_rows) {
