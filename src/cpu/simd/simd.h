@@ -33,6 +33,9 @@ namespace TILEWRIGHT_SIMD_NAMESPACE {
 inline constexpr cpu::Isa isa = cpu::Isa::TILEWRIGHT_ISA;
 inline constexpr int64_t cache_line = 64;
 
+/// Streaming stores can take turns between rows only if each fills a cache line.
+inline constexpr bool streams_interleave = vector_bytes == cache_line;
+
 TILEWRIGHT_INLINE Pack splat_pack(float value) { return {splat(value), splat(value)}; }
 TILEWRIGHT_INLINE Pack operator+(Pack a, Pack b) { return {a.low + b.low, a.high + b.high}; }
 TILEWRIGHT_INLINE Pack operator-(Pack a, Pack b) { return {a.low - b.low, a.high - b.high}; }

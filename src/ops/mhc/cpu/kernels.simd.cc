@@ -26,7 +26,7 @@ TILEWRIGHT_INLINE Pack coefficient(const float* at) { return splat_pack(load_vec
 /// them.
 template <int outputs, int fixed_streams = 0, class T>
 [[gnu::flatten, gnu::noinline]] void mix(const Token<T>& inputs, int64_t first, Range cols, T* out,
-                                         int64_t out_stride) {
+                                         int64_t out_stride, bool streaming) {
   const Token<T> token = inputs;  // a copy that the stores cannot alias
   const int64_t streams = fixed_streams > 0 ? fixed_streams : token.streams;
   const auto mix_pack = [&](int64_t at, auto count, bool starts_line) {
@@ -45,7 +45,12 @@ template <int outputs, int fixed_streams = 0, class T>
     }
     TILEWRIGHT_UNROLL
     for (int i = 0; i < outputs; ++i) {
-      store<Order::any>(out + ((first + i) * out_stride) + at, sums[i], count);
+      T* to = out + ((first + i) * out_stride) + at;
+      if (streams_interleave && std::is_same_v<decltype(count), Whole> && streaming) {
+        stream<Order::any>(static_cast<T*>(__builtin_assume_aligned(to, cache_line)), sums[i]);
+      } else {
+        store<Order::any>(to, sums[i], count);
+      }
     }
   };
   if constexpr (fixed_streams > 0) {
@@ -59,14 +64,15 @@ template <int outputs, int fixed_streams = 0, class T>
 }
 
 template <class T>
-void mix_all(const Token<T>& token, Range cols, T* out, int64_t out_stride) {
-  if (token.streams == 4) return mix<4, 4>(token, 0, cols, out, out_stride);
+void mix_all(const Token<T>& token, Range cols, T* out, int64_t out_stride,
+             bool streaming = false) {
+  if (token.streams == 4) return mix<4, 4>(token, 0, cols, out, out_stride, streaming);
   for (int64_t first = 0; first < token.streams; first += 4) {
     switch (token.streams - first) {
-      case 1: mix<1>(token, first, cols, out, out_stride); break;
-      case 2: mix<2>(token, first, cols, out, out_stride); break;
-      case 3: mix<3>(token, first, cols, out, out_stride); break;
-      default: mix<4>(token, first, cols, out, out_stride);
+      case 1: mix<1>(token, first, cols, out, out_stride, streaming); break;
+      case 2: mix<2>(token, first, cols, out, out_stride, streaming); break;
+      case 3: mix<3>(token, first, cols, out, out_stride, streaming); break;
+      default: mix<4>(token, first, cols, out, out_stride, streaming);
     }
   }
 }
@@ -142,19 +148,28 @@ void mix_tile(const Operands& operands, Tile tile, T* buffer) {
   previous.write(operands, 0, 1);
 }
 
+/// With up to four streams one pass reads a column before it writes it, and needs no buffer.
+template <class T>
+void mix_directly(Token<T> token, int64_t width, T* out, int64_t out_stride, bool streaming) {
+  const int64_t head = -reinterpret_cast<std::intptr_t>(out) & (cache_line - 1);
+  if (!streaming || head % bytes_of<T> != 0) return mix_all(token, {0, width}, out, out_stride);
+  const int64_t first_line = min(head / bytes_of<T>, width);
+  mix_all(token, {0, first_line}, out, out_stride);
+  mix_all(token, {first_line, width}, out, out_stride, /*streaming=*/true);
+}
+
 template <class T>
 void post(const Operands& operands, Tile tile, void* buffer) {
-  // One pass reads a column before it writes it, so results that stay in the cache need no buffer.
-  const bool is_direct = operands.streams <= 4 && !operands.streaming;
+  const bool lines_agree = operands.out_stride * bytes_of<T> % cache_line == 0;
+  const bool is_direct =
+      operands.streams <= 4 && (!operands.streaming || (streams_interleave && lines_agree));
   if (!operands.identity && !is_direct) return mix_tile(operands, tile, static_cast<T*>(buffer));
   for (int64_t t = tile.rows.begin; t < tile.rows.end; ++t) {
     const Token<T> token = token_at<T>(operands, t, tile.cols.begin, tile.cols);
     T* out = operands.out.at<T>(t) + tile.cols.begin;
-    if (operands.identity) {
-      add_to_streams(token, tile.cols.size(), out, operands.out_stride, operands.streaming);
-    } else {
-      mix_all(token, {0, tile.cols.size()}, out, operands.out_stride);
-    }
+    (operands.identity ? add_to_streams<T> : mix_directly<T>)(token, tile.cols.size(), out,
+                                                              operands.out_stride,
+                                                              operands.streaming);
   }
 }
 
