@@ -27,20 +27,30 @@ TILEWRIGHT_INLINE Pack coefficient(const float* at) { return splat_pack(load_vec
 template <int outputs, int fixed_streams = 0, class T>
 [[gnu::flatten, gnu::noinline]] void mix(const Token<T>& inputs, int64_t first, Range cols, T* out,
                                          int64_t out_stride, bool streaming) {
-  const Token<T> token = inputs;  // a copy that the stores cannot alias
+  // Copies that the stores cannot alias, so that they can stay in registers.
+  const Token<T> token = inputs;
+  const float* h_res = token.h_res + first;
+  const float* h_post = token.h_post + first;
+  [[maybe_unused]] float own_res[outputs * outputs];
+  [[maybe_unused]] float own_post[outputs];
+  if constexpr (fixed_streams == outputs && registers >= 32) {
+    h_res = static_cast<const float*>(__builtin_memcpy(own_res, h_res, sizeof own_res));
+    h_post = static_cast<const float*>(__builtin_memcpy(own_post, h_post, sizeof own_post));
+  }
+
   const int64_t streams = fixed_streams > 0 ? fixed_streams : token.streams;
   const auto mix_pack = [&](int64_t at, auto count, bool starts_line) {
     Pack sums[outputs];
     const Pack h_out = load<Order::any>(token.h_out + at, count);
     if (starts_line) prefetch_pack(token.h_out + at, token.h_out_ahead);
     TILEWRIGHT_UNROLL
-    for (int i = 0; i < outputs; ++i) sums[i] = coefficient(token.h_post + first + i) * h_out;
+    for (int i = 0; i < outputs; ++i) sums[i] = coefficient(h_post + i) * h_out;
     for (int64_t j = 0; j < streams; ++j) {
       const Pack x = load<Order::any>(token.x + (j * token.x_stride) + at, count);
       if (starts_line) prefetch_pack(token.x + (j * token.x_stride) + at, token.x_ahead);
       TILEWRIGHT_UNROLL
       for (int i = 0; i < outputs; ++i) {
-        sums[i] = fma(coefficient(token.h_res + (j * streams) + first + i), x, sums[i]);
+        sums[i] = fma(coefficient(h_res + (j * streams) + i), x, sums[i]);
       }
     }
     TILEWRIGHT_UNROLL
