@@ -58,8 +58,8 @@ TILEWRIGHT_INLINE float sum_lanes(F32 value) {
 
 enum class Cache : std::uint8_t { l2 = 2, l1 = 3 };  // as __builtin_prefetch numbers them
 
-/// The address need not be valid.
-template <Cache cache = Cache::l1>
+/// The address need not be valid. Fetching into L1 made most kernels slower, by up to a fifth.
+template <Cache cache = Cache::l2>
 TILEWRIGHT_INLINE void prefetch(const void* base, int64_t bytes = 0) {
   const std::intptr_t address = reinterpret_cast<std::intptr_t>(base) + bytes;
   // NOLINTNEXTLINE(performance-no-int-to-ptr): pointer arithmetic may not leave the object
@@ -67,7 +67,7 @@ TILEWRIGHT_INLINE void prefetch(const void* base, int64_t bytes = 0) {
 }
 
 /// Prefetches as much as a pack of T takes up.
-template <Cache cache = Cache::l1, class T>
+template <Cache cache = Cache::l2, class T>
 TILEWRIGHT_INLINE void prefetch_pack(const T* base, int64_t bytes) {
   prefetch<cache>(base, bytes);
   if constexpr (pack_size * bytes_of<T> > cache_line) prefetch<cache>(base, bytes + cache_line);

@@ -54,8 +54,8 @@ template <class T>
     weights[i] = splat_pack(load_vector<float>(source.weights + i));
   }
   for_each_pack({0, source.width}, [&](int64_t at, auto count) {
-    prefetch_pack<Cache::l2>(source.values + at, source.values_ahead);
-    prefetch_pack<Cache::l2>(source.grad + at, source.grad_ahead);
+    prefetch_pack(source.values + at, source.values_ahead);
+    prefetch_pack(source.grad + at, source.grad_ahead);
     const Pack values = load<Order::any>(source.values + at, count);
     Pack sum{};
     TILEWRIGHT_UNROLL
@@ -74,8 +74,8 @@ template <class T>
 [[gnu::flatten, gnu::noinline]] void with_any_streams(const Source<T>& original) {
   const Source<T> source = original;
   for_each_pack({0, source.width}, [&](int64_t at, auto count) {
-    prefetch_pack<Cache::l2>(source.values + at, source.values_ahead);
-    prefetch_pack<Cache::l2>(source.grad + at, source.grad_ahead);
+    prefetch_pack(source.values + at, source.values_ahead);
+    prefetch_pack(source.grad + at, source.grad_ahead);
     Pack sum{};
     for (int64_t i = 0; i < source.streams; ++i) {
       sum = fma(splat_pack(load_vector<float>(source.weights + i)),

@@ -25,7 +25,7 @@ class Fetcher {
 
   TILEWRIGHT_INLINE void step() {
     for (int64_t i = 0; i < quota_ && row_ < count_; ++i) {
-      prefetch<Cache::l2>(rows_[row_], offset_);
+      prefetch(rows_[row_], offset_);
       offset_ += cache_line;
       if (offset_ < row_bytes_) continue;
       offset_ = 0;

@@ -76,7 +76,7 @@ template <int tokens, int rows>
   const int64_t width = strip.width;
   int64_t at = 0;
   for (; at + line <= width; at += line) {
-    prefetch<Cache::l2>(x_ahead, at * x_size);
+    prefetch(x_ahead, at * x_size);
     TILEWRIGHT_UNROLL
     for (int r = 0; r < rows; ++r) prefetch(weight[r] + at, weight_ahead);
     TILEWRIGHT_UNROLL

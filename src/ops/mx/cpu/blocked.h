@@ -36,7 +36,7 @@ template <class Engine>
     // These pieces of rows are too short for the hardware to prefetch.
     prefetch(scales, Engine::panel_rows * weights.scale_stride);
     for (int64_t at = 0; at <= whole_steps * step_bytes; at += cache_line) {
-      prefetch<Cache::l2>(codes, next_panel + at);
+      prefetch(codes, next_panel + at);
     }
 
     mx::Word* words = panel[r];

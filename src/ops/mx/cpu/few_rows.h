@@ -50,7 +50,7 @@ template <class Engine, int tokens, int rows>
       const int64_t at = step * step_bytes;
       if (at % cache_line == 0) {  // the hardware alone does not run far enough ahead
         TILEWRIGHT_UNROLL
-        for (int r = 0; r < rows; ++r) prefetch(codes[r], at + 512);
+        for (int r = 0; r < rows; ++r) prefetch<Cache::l1>(codes[r], at + 512);
       }
       TILEWRIGHT_UNROLL
       for (int r = 0; r < rows; ++r) {

@@ -11,11 +11,13 @@ using namespace simd;
 constexpr int64_t tile_capacity = MeanPlan::max_tile_elements + spare_doubles;
 static_assert(spare_doubles >= pack_size);
 
+constexpr int64_t rows_ahead = 16;
+
 /// Fetches the start of a row; on a long one the hardware then takes over.
 template <class T>
-TILEWRIGHT_INLINE void prefetch_start(const T* row, int64_t width) {
+TILEWRIGHT_INLINE void prefetch_start(const T* base, int64_t offset, int64_t width) {
   const int64_t bytes = min<int64_t>(width * bytes_of<T>, 1024);
-  for (int64_t at = 0; at < bytes; at += cache_line) prefetch(row, at);
+  for (int64_t at = 0; at < bytes; at += cache_line) prefetch(base, (offset * bytes_of<T>)+at);
 }
 
 // ---- Segments
@@ -29,7 +31,7 @@ TILEWRIGHT_INLINE void add_rows(const SortedRows& src, int64_t position, double*
   for (int i = 0; i < group; ++i) {
     rows[i] = first + ((gathered ? src.rows[position + i] : position + i) * src.stride);
     if constexpr (gathered) {
-      prefetch_start(first + (src.rows[min(position + i + 8, src.length - 1)] * src.stride),
+      prefetch_start(first, src.rows[min(position + i + rows_ahead, src.length - 1)] * src.stride,
                      src.width);
     }
   }
@@ -93,8 +95,9 @@ TILEWRIGHT_INLINE void add_indexed(const IndexedRows& src, Table table, Width wi
     for (int64_t row = 0, rows = src.rows; row < rows; ++row) {
       const int64_t segment = load_vector<Index>(index + row);
       if (width > MeanPlan::max_narrow_width) {
-        const int64_t ahead = load_vector<Index>(index + min(row + 8, src.indices_left - 1));
-        prefetch_start(table.recent + (ahead * width), width);
+        const int64_t ahead =
+            load_vector<Index>(index + min(row + rows_ahead, src.indices_left - 1));
+        prefetch_start(table.recent, ahead * width, width);
       }
       add(table.recent + (segment * width), row);
       if ((++table.counts[segment] & (MeanPlan::spill_rows - 1)) == 0)
@@ -149,6 +152,7 @@ template <class T>
   }
   add_indexed(src, table, table.width, [&](float* sums, int64_t row) {
     const T* values = first + (row * src.stride);
+    prefetch_start(values, rows_ahead * src.stride, table.width);
     for_each_pack({0, table.width}, [&](int64_t at, auto count) {
       const Pack sum =
           load<Order::natural>(sums + at, count) + load<Order::natural>(values + at, count);

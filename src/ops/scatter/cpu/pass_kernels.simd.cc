@@ -196,7 +196,7 @@ TILEWRIGHT_INLINE void for_each_group(const TermColumns& terms, int64_t segment,
       (reinterpret_cast<std::intptr_t>(x.first) & (x.size - 1)) == 0) {
     // Read where they lie, rows arrive while earlier ones are being used.
     return visit_all(positions, [&](int64_t at) {
-      const int64_t ahead = min(at + 8, length - 1);
+      const int64_t ahead = min(at + 24, length - 1);
       prefetch_row(x, rows != nullptr ? rows[ahead] : ahead, width * x.size);
       return reinterpret_cast<const Real*>(x.first +
                                            ((rows != nullptr ? rows[at] : at) * x.stride));
@@ -228,10 +228,10 @@ TILEWRIGHT_INLINE void keep_best(const RowGroup<Real>& group, int64_t offset, in
     TILEWRIGHT_UNROLL
     for (int i = 0; i < group.capacity; ++i) {
       const auto challenger = load_vector<Values>(group.rows[i] + col);
-      const Offsets holds = (largest ? challenger <= holder : challenger >= holder) |
-                            (holder != holder);  // NOLINT(misc-redundant-expression)
-      holder = holds ? holder : challenger;
-      holder_at = holds ? holder_at : first + i;
+      const Offsets wins = ~(largest ? challenger <= holder : challenger >= holder) &
+                           (holder == holder);  // NOLINT(misc-redundant-expression)
+      holder = wins ? challenger : holder;
+      holder_at = wins ? first + i : holder_at;
     }
     store_vector(best + col, holder);
     store_vector(where + col, holder_at);

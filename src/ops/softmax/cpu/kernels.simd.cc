@@ -25,7 +25,7 @@ TILEWRIGHT_INLINE float chunk_dot(const T* dy, const T* y, int64_t length, int64
     TILEWRIGHT_UNROLL
     for (int i = 0; i < packs; ++i) {
       const int64_t at = col + (i * pack_size);
-      if (dy_ahead != 0) prefetch_pack<Cache::l2>(dy + at, dy_ahead);
+      if (dy_ahead != 0) prefetch_pack(dy + at, dy_ahead);
       sums[i] = fma(load<Order::any>(dy + at), load<Order::any>(y + at), sums[i]);
     }
   }
@@ -73,7 +73,7 @@ template <class T>
     const Pack z = splat_pack(static_cast<float>(sums[row]));
     write_row<Order::any>(out_rows.next() + tile.cols.begin, tile.cols.size(), operands.streaming,
                           [&](int64_t at, auto count) {
-                            prefetch_pack<Cache::l2>(y + at, y_ahead);
+                            prefetch_pack(y + at, y_ahead);
                             return load<Order::any>(y + at, count) *
                                    (load<Order::any>(dy + at, count) - z);
                           });
