@@ -129,7 +129,8 @@ void reduce_backward(const char* op, const TensorView& src, const ScatterIndex& 
   const Grouping grouping = group(op, index, out.shape, axis, src.shape[axis]);
   if (element_count(out) == 0) {
     // Bad pointers can be the very reason that there are no rows. A CPU's engine checks them first.
-    if (index.is_indptr && !is_gpu(out.device)) make_engine(grouping, context);
+    const bool has_pointers = index.is_indptr && element_count(index.tensor) > 0;
+    if (has_pointers && !is_gpu(out.device)) make_engine(grouping, context);
     return;
   }
   const std::unique_ptr<Engine> engine = make_engine(grouping, context);
