@@ -261,6 +261,25 @@ TEST_P(ByteMatmul, IsExactOnOperandsThatFitBytes) {
   });
 }
 
+TEST_P(ByteMatmul, IgnoresTheScaleOfABlockOfZeros) {
+  Random random(0);
+  Packed b = random_packed(MXFormat::e2m1, {4}, 128, random);
+  const int64_t columns = b.scale.view().shape[1];
+  for (int64_t row = 0; row < 4; ++row) {
+    b.scale.set(row * (columns + 1), 140);
+    for (int64_t i = 0; i < 16; ++i) b.data.set((row * 80) + i, random.pick({0x00, 0x08, 0x88}));
+    for (int64_t block = 1; block < 4; ++block)
+      b.scale.set((row * columns) + ((row + block) % 4), 120);
+  }
+  Tensor a(DType::float32, {13, 128});
+  a.fill([&](int64_t i) {
+    return static_cast<double>(i % 32 == 0 ? 127 : random.between(-127, 127));
+  });
+  const mx::MatmulInputs inputs{TensorView(a), b.view, {.precision = Precision::fast}};
+  expect_result(random, DType::float32, {13, 4}, mx::matmul_reference(inputs),
+                [&](Tensor& out, const Context& context) { mx::matmul(inputs, out, context); });
+}
+
 TEST_P(ByteMatmul, NeverHidesAnInfinityAndKeepsZeros) {
   Random random(0);
   const Packed b = random_packed(MXFormat::e2m1, {1}, 200, random);

@@ -21,8 +21,8 @@ struct RunBytes {
 };
 
 /// A block's *drop* is how many powers of two its scale lies below the one that the bytes count in.
-/// Up to two are exact.
 struct alignas(16) WeightBytes {
+  static constexpr int exact_drop = 2;
   static constexpr int vanishing_drop = 7;
   std::uint8_t by_drop[vanishing_drop + 1][16] = {};
 
@@ -57,6 +57,11 @@ TILEWRIGHT_INLINE RunBytes decode_run(const std::uint8_t* codes, Drop drop_of_bl
   const auto pairs = load_vector<U8>(codes);
   return {shuffle_bytes(tables, pairs & 15),
           shuffle_bytes(tables, as<U8>(as<U32>(pairs) >> 4) & 15)};
+}
+
+TILEWRIGHT_INLINE bool is_zero_block(const std::uint8_t* codes) {
+  const auto halves = load_vector<Vector<std::uint64_t, 2>>(codes);
+  return ((halves[0] | halves[1]) & 0x7777777777777777) == 0;
 }
 
 /// Rounds activations to signed bytes that share a scale. Returns that scale over `weight_unit`, or
@@ -181,8 +186,17 @@ struct BlockedByteEngine {
 
   TILEWRIGHT_INLINE static void decode_to(const std::uint8_t* codes, const std::uint8_t* scales,
                                           mx::Word* words) {
-    const int own[] = {scales[0], scales[1], scales[2], scales[3]};
-    const int top = max(max(own[0], own[1]), max(own[2], own[3]));
+    int own[] = {scales[0], scales[1], scales[2], scales[3]};
+    const auto largest = [&] { return max(max(own[0], own[1]), max(own[2], own[3])); };
+    if (largest() - min(min(own[0], own[1]), min(own[2], own[3])) > WeightBytes::exact_drop)
+        [[unlikely]] {
+      // Some quantisers give a block of zeros the scale 1, which must not round its neighbours.
+      TILEWRIGHT_UNROLL
+      for (int64_t block = 0; block < 4; ++block) {
+        if (own[block] != mx::nan_scale && is_zero_block(codes + (16 * block))) own[block] = 0;
+      }
+    }
+    const int top = largest();
     TILEWRIGHT_UNROLL
     for (int64_t at = 0; at < step; at += run_size) {
       const RunBytes run = decode_run(codes + (at / 2), [&](int block) {
