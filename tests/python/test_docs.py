@@ -1,13 +1,19 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import os
 import re
 import shlex
 import shutil
 import subprocess
+import sys
 import textwrap
 from pathlib import Path
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
+
+from extras import needs
 
 ROOT = Path(__file__).parents[2]
 PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
@@ -40,9 +46,7 @@ def test_python_examples(page):
     run_python(page)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/samples.md", "docs/loss-scaling.md"])
-def test_command_examples(page, cli):
-    run_python(page)  # which writes the files that commands read
+def check_commands(page, cli):
     commands = re.findall(
         r"^\$ tilewright (.*)\n((?:[^$].*\n)*)", "".join(blocks(page, "console")), re.M
     )
@@ -51,6 +55,51 @@ def test_command_examples(page, cli):
         status, out, _ = cli(*shlex.split(command))
         assert status == (1 if "NaN or Inf in" in shown else 0)
         assert out.startswith(shown.partition("...")[0])
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/samples.md", "docs/loss-scaling.md"])
+def test_command_examples(page, cli):
+    run_python(page)  # which writes the files that commands read
+    check_commands(page, cli)
+
+
+def test_quantize_example(cli):
+    random = np.random.default_rng(0)
+    shapes = {"embed_tokens": (512, 256), "layers.0.mlp.down_proj": (256, 1024)}
+    shapes["layers.0.mlp.up_proj"] = (1024, 256)
+    Path("tiny").mkdir()
+    save_file(
+        {
+            f"{name}.weight": random.standard_normal(shape).astype("f2")
+            for name, shape in shapes.items()
+        },
+        "tiny/model.safetensors",
+    )
+    check_commands("docs/checkpoints.md", cli)
+
+
+@pytest.mark.filterwarnings("ignore")  # transformers' and PEFT's advice
+def test_model_examples(cli):
+    """On small random models under the same names, in place of downloads."""
+    needs("transformers")
+    needs("peft")
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast
+
+    import small_models
+
+    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(small_models.VOCABULARY)}, "w3"))
+    PreTrainedTokenizerFast(tokenizer_object=words, chat_template="w4").save_pretrained("smol")
+    small_models.dense_model("llama").save_pretrained("smol")
+    oss = small_models.dense_model("gpt_oss")
+    small_models.save_with_twin(oss, Path("openai/gpt-oss-20b"), Path("twin"))
+    (command,) = re.findall(r"^tilewright (.*)", blocks("docs/models.md", "sh")[0], re.M)
+    assert cli(*shlex.split(command))[0] == 0
+
+    Path("examples.py").write_text("\n".join(blocks("docs/models.md", "py")))
+    one_rank = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    shown = subprocess.check_output([sys.executable, "examples.py"], env=os.environ | one_rank)
+    assert b"'role': 'assistant', 'content': 'w" in shown
 
 
 @pytest.mark.parametrize("page", pages_with("cpp"))
