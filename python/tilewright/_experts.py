@@ -1,9 +1,9 @@
 import math
-from typing import Any, Literal
+from typing import Any
 
 from tilewright import _core
 from tilewright._dispatch import with_torch_operator
-from tilewright._mx import MXTensor, require_mx
+from tilewright._mx import MXTensor, Precision, require_mx
 from tilewright._types import SameKind, Tensor
 
 
@@ -25,7 +25,7 @@ def mx_experts(
     first_expert: int = 0,
     total_experts: int | None = None,
     out_dtype: Any = None,
-    precision: Literal["exact", "fast"] = "exact",
+    precision: Precision = "exact",
 ) -> SameKind:
     """A mixture-of-experts block. Slot s sends token t to expert e = index[t, s]:
 

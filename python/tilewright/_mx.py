@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     import torch
 
 Format: TypeAlias = Literal["e4m3", "e5m2", "e2m1"]
+Rounding: TypeAlias = Literal["floor", "ceil", "rceil", "even"]
+Precision: TypeAlias = Literal["exact", "fast"]
 
 
 @with_torch_operator
@@ -81,7 +83,7 @@ def mx_quantize(
     x: SameKind,
     format: Format,
     *,
-    scale_rounding: Literal["floor", "ceil", "rceil", "even"] = "floor",
+    scale_rounding: Rounding = "floor",
 ) -> MXTensor[SameKind]:
     """Quantises each 32 elements along the last axis to a shared power-of-two scale.
 
@@ -127,7 +129,7 @@ def mx_matmul(
     *,
     bias: Tensor | None = None,
     out_dtype: Any = None,
-    precision: Literal["exact", "fast"] = "exact",
+    precision: Precision = "exact",
     out: SameKind | None = None,
 ) -> SameKind:
     """Multiplies activations with MX weights, which stay packed.
@@ -161,7 +163,7 @@ def mx_grouped_matmul(
     *,
     bias: Tensor | None = None,
     out_dtype: Any = None,
-    precision: Literal["exact", "fast"] = "exact",
+    precision: Precision = "exact",
     out: SameKind | None = None,
 ) -> SameKind:
     """`mx_matmul` with a matrix for each group of rows, such as the experts of a layer.

@@ -167,6 +167,10 @@ def test_bad_weights_are_refused():
         (lambda: MXLinear(mx(2, 32), torch.ones(3)), r"bias must have shape \[2\]"),
         (lambda: MXLinear(mx(2, 32), group=2), "group must be a ProcessGroup"),
         (lambda: MXExperts(mx(2, 32, 32), mx(2, 32, 32)), r"must have shape \[2, 64, 32\]"),
+        (
+            lambda: MXExperts(mx(2, 64, 32), mx(2, 32, 32), torch.ones(2, 64, requires_grad=True)),
+            "gate_up_bias gets no gradient",
+        ),
         (lambda: MXExperts(mx(2, 16, 32), mx(2, 32, 8)), "multiples of 32"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
@@ -184,15 +188,15 @@ def test_quantize_leaves_what_it_must():
     model["encoder"] = nn.TransformerEncoderLayer(32, 2, 32)
     model.tied.weight = model.embed.weight
     model.hooked.register_forward_hook(lambda *_: None)
-    with pytest.raises(ValueError, match="skip must name modules of the model, got 'sked'"):
-        quantize_(model, skip=["sked"])
+    with pytest.raises(ValueError, match="keep must name modules of the model, got 'sked'"):
+        quantize_(model, keep=["sked"])
     with pytest.raises(ValueError, match="lone layer"):
         quantize_(model.plain)
     model.asked.double()
     with pytest.raises(TypeError, match=r"asked must have .* weights, got float64"):
         quantize_(model)
     bias, weight = model.plain.bias, model.plain.weight.detach()
-    assert quantize_(model, skip=["ask*"], scale_rounding="ceil") == ["plain", "gate_proj"]
+    assert quantize_(model, keep=["ask*"], scale_rounding="ceil") == ["plain", "gate_proj"]
     assert model.plain.bias is bias
     scale = tw.mx_quantize(weight, "e2m1", scale_rounding="ceil").scale
     assert torch.equal(model.plain.weight_scale, scale)

@@ -448,14 +448,14 @@ def test_mamba_runs_though_it_reads_a_layers_weight(cli, tmp_path):
 
 @pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
 @pytest.mark.parametrize(
-    ("kind_", "skip", "config"),
+    ("kind_", "keep", "config"),
     [("gpt_oss", "self_attn", "Mxfp4Config"), ("llama", "layers.1.mlp", "CompressedTensorsConfig")],
 )
-def test_transformers_loads_what_was_saved(kind_, skip, config, tmp_path):
+def test_transformers_loads_what_was_saved(kind_, keep, config, tmp_path):
     if config == "CompressedTensorsConfig":
         needs("compressed_tensors")
     model = dense_model(kind_)
-    quantize_(model, skip=skip)
+    quantize_(model, keep=keep)
     model.save_pretrained(tmp_path)
     twin = load_dense(tmp_path, quantization_config=getattr(transformers, config)(dequantize=True))
     assert_near(logits(model), logits(twin.float()))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -18,10 +18,8 @@ from tilewright._checkpoint.safetensors_file import MappedTensor
 from tilewright._checkpoint.selection import Layer, select
 from tilewright._checkpoint.shards import INDEX, SINGLE, map_tensors
 from tilewright._finite import gradient_report
-from tilewright._mx import mx_dequantize, mx_quantize
+from tilewright._mx import Rounding, mx_dequantize, mx_quantize
 from tilewright._types import Array
-
-Rounding = Literal["floor", "ceil", "rceil", "even"]
 
 CONFIG = "config.json"
 FORMAT = "mxfp4-pack-quantized"

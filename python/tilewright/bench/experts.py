@@ -8,9 +8,9 @@ import numpy as np
 import tilewright as tw
 from tilewright._adapter import to_numpy
 from tilewright._experts import mx_experts
+from tilewright._mx import Precision
 from tilewright._types import Array
 from tilewright.bench.environment import Environment
-from tilewright.bench.mx import Precision
 from tilewright.bench.timers import Call, over
 from tilewright.bench.timing import Contest, Peer, Workload
 

@@ -1,5 +1,5 @@
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -7,12 +7,11 @@ import tilewright as tw
 from tilewright import _core
 from tilewright._adapter import to_numpy
 from tilewright._compare import Reference, Tolerance
+from tilewright._mx import Precision
 from tilewright.bench.environment import Environment
 from tilewright.bench.peers import humming_matmul, torchao_matmul, torchao_quantize
 from tilewright.bench.timers import Call, over
 from tilewright.bench.timing import Contest, Peer, Workload, matches
-
-Precision = Literal["exact", "fast"]
 
 
 def _quantize(side: int, env: Environment) -> Contest:

@@ -9,8 +9,9 @@ from typing import Any, get_args
 
 from rich.filesize import decimal
 
-from tilewright._checkpoint.conversion import CONFIG, FORMAT, Conversion, Rounding
+from tilewright._checkpoint.conversion import CONFIG, FORMAT, Conversion
 from tilewright._checkpoint.staging import staged_folder
+from tilewright._mx import Rounding
 from tilewright.cli.command import FileProgress, UsageError, counted, print_json, printable
 
 SUMMARY = "write a safetensors checkpoint again with MXFP4 weights, in compressed-tensors' layout"

@@ -41,7 +41,8 @@ def expert_weights(module: Any) -> list[Any]:
 
 
 def expert_biases(module: Any) -> list[Any]:
-    return [getattr(module, name, None) for name in EXPERT_BIASES]
+    biases = (getattr(module, name, None) for name in EXPERT_BIASES)
+    return [None if bias is None else bias.detach() for bias in biases]
 
 
 def _first_of(module: Any, names: tuple[str, ...], default: float) -> float:

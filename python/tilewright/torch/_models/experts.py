@@ -6,11 +6,10 @@ from torch import distributed
 
 from tilewright._checkpoint.layouts import BLOCK
 from tilewright._experts import mx_experts
-from tilewright._mx import MXTensor
+from tilewright._mx import MXTensor, Precision
 from tilewright._types import Tensor
 from tilewright.torch._models.packed import (
     PackedLayer,
-    Precision,
     as_bytes,
     checked_bias,
     checked_precision,
@@ -88,7 +87,9 @@ class MXExperts(PackedLayer):
                 f"{name}_proj_scales", as_bytes(share.of(weight.scale[..., :blocks]))
             )
             own = share.of(checked_bias("MXExperts", f"{name}_bias", bias, weight))
-            self.register_buffer(f"{name}_proj_bias", None if own is None else own.detach())
+            if getattr(bias, "requires_grad", False):
+                raise ValueError(f"MXExperts: {name}_bias gets no gradient, so detach it first")
+            self.register_buffer(f"{name}_proj_bias", own)
 
     def _halves(self, gate_up: Any) -> Any:
         if gate_up is None:

@@ -6,11 +6,10 @@ import torch
 from torch import distributed, nn
 
 from tilewright._checkpoint.layouts import BLOCK
-from tilewright._mx import MXTensor, mx_matmul
+from tilewright._mx import MXTensor, Precision, mx_matmul
 from tilewright._types import Tensor
 from tilewright.torch._models.packed import (
     PackedLayer,
-    Precision,
     as_bytes,
     checked_bias,
     checked_precision,

@@ -1,16 +1,14 @@
 """What the modules with packed weights have in common."""
 
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, get_args
 
 import torch
 from torch import nn
 
 from tilewright._adapter import dtype_name, to_torch
-from tilewright._mx import MXTensor, require_mx
+from tilewright._mx import MXTensor, Precision, require_mx
 from tilewright.torch._library import tensor
 from tilewright.torch._models.ranks import Share
-
-Precision: TypeAlias = Literal["exact", "fast"]
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import distributed
 
+from tilewright._mx import Precision
 from tilewright.torch._models.dense import (
     EXPERT_WEIGHTS,
     expert_biases,
@@ -20,7 +21,7 @@ from tilewright.torch._models.dense import (
 )
 from tilewright.torch._models.experts import MXExperts
 from tilewright.torch._models.linear import MXLinear
-from tilewright.torch._models.packed import FLOATS, PackedLayer, Precision, checked_precision
+from tilewright.torch._models.packed import FLOATS, PackedLayer, checked_precision
 from tilewright.torch._models.ranks import Share
 from tilewright.torch._models.saving import prepare_saving
 

@@ -3,14 +3,14 @@
 from collections import Counter
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import distributed, nn
 
 from tilewright._adapter import dtype_name
 from tilewright._checkpoint.layouts import BLOCK
-from tilewright._mx import mx_quantize
+from tilewright._mx import Precision, Rounding, mx_quantize
 from tilewright.torch._models.dense import (
     expert_biases,
     expert_settings,
@@ -20,7 +20,7 @@ from tilewright.torch._models.dense import (
 )
 from tilewright.torch._models.experts import MXExperts
 from tilewright.torch._models.linear import MXLinear
-from tilewright.torch._models.packed import FLOATS, Precision, checked_precision
+from tilewright.torch._models.packed import FLOATS, checked_precision
 from tilewright.torch._models.saving import prepare_saving
 
 _HEADS = {"lm_head", "head", "classifier", "score", "embed_out"}
@@ -39,14 +39,14 @@ def _weights(module: nn.Module) -> list[Any]:
     return expert_weights(module) if expert_settings(module) else []
 
 
-def _skipped(model: nn.Module, skip: Iterable[str]) -> set[nn.Module]:
-    skipped: set[nn.Module] = set()
-    for pattern in [skip] if isinstance(skip, str) else skip:
+def _named(model: nn.Module, keep: Iterable[str]) -> set[nn.Module]:
+    found: set[nn.Module] = set()
+    for pattern in [keep] if isinstance(keep, str) else keep:
         named = [m for name, m in model.named_modules() if fnmatchcase(f".{name}", f"*.{pattern}")]
         if not named:
-            raise ValueError(f"quantize_: skip must name modules of the model, got {pattern!r}")
-        skipped.update(*(module.modules() for module in named))
-    return skipped
+            raise ValueError(f"quantize_: keep must name modules of the model, got {pattern!r}")
+        found.update(*(module.modules() for module in named))
+    return found
 
 
 def _head(model: Any) -> set[Any]:
@@ -56,8 +56,8 @@ def _head(model: Any) -> set[Any]:
     return set(model.modules()) - set(body.modules()) | {output}
 
 
-def _chosen(model: nn.Module, skip: Iterable[str]) -> list[str]:
-    kept = _skipped(model, skip) | _head(model)
+def _chosen(model: nn.Module, keep: Iterable[str]) -> list[str]:
+    kept = _named(model, keep) | _head(model)
     uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
     is_half = any(weight.dtype == torch.float16 for weight in model.parameters())
     chosen = []
@@ -80,8 +80,8 @@ def _chosen(model: nn.Module, skip: Iterable[str]) -> list[str]:
 def quantize_(
     model: nn.Module,
     *,
-    skip: Iterable[str] = (),
-    scale_rounding: Literal["floor", "ceil", "rceil", "even"] = "floor",
+    keep: Iterable[str] = (),
+    scale_rounding: Rounding = "floor",
     precision: Precision = "exact",
     group: "distributed.ProcessGroup | None" = None,
 ) -> list[str]:
@@ -93,7 +93,7 @@ def quantize_(
 
     Args:
         model: Any module, on any device.
-        skip: More modules to leave, with all that they hold. Each is a glob for the last parts
+        keep: More modules to leave, with all that they hold. Each is a glob for the last parts
             of a name, such as "self_attn" or "layers.0.*_proj".
         scale_rounding: As for `mx_quantize`.
         precision: As for `mx_matmul`.
@@ -105,7 +105,7 @@ def quantize_(
     if not isinstance(model, nn.Module):
         raise TypeError(f"quantize_: model must be an nn.Module, got {type(model).__name__}")
     checked_precision("quantize_", precision)
-    names = _chosen(model, skip)
+    names = _chosen(model, keep)
     if "" in names:
         raise ValueError("quantize_: a lone layer cannot be replaced in place; see MXLinear")
     for name in names:  # before anything changes
