@@ -38,7 +38,8 @@ void check_results(Checks& check, std::initializer_list<Expected> results,
     }
     check.writable(written, {}, in_place);
     for (const Expected* other = results.begin(); other != &result; ++other) {
-      if (other->tensor.view) check.separate(written, {other->tensor.name, *other->tensor.view});
+      const Named& earlier = other->tensor;
+      if (earlier.view) check.separate(written, {earlier.name, *earlier.view});
     }
   }
 }

@@ -63,8 +63,8 @@ void multiply_blocked(const mx::Weights& weights, const mx::Word* a, int64_t a_s
   for (int64_t row = 0; row < weights.rows; row += Engine::panel_rows) {
     decode_panel<Engine>(weights, row, panel);
     for (int64_t token = 0; token < tokens; token += panel_tokens) {
-      const auto multiply =
-          tokens - token > lanes ? Engine::template multiply<2> : Engine::template multiply<1>;
+      auto multiply = Engine::template multiply<2>;
+      if (tokens - token <= lanes) multiply = Engine::template multiply<1>;
       multiply(panel, a + (token / panel_tokens * a_stride), steps,
                sums + (row * sums_stride) + token, sums_stride);
     }

@@ -206,7 +206,9 @@ class Leftovers {
       store_vector(block + at,
                    at < length ? load_bytes(x + at, (length - at) * bytes_of<T>) : U8{});
     }
-    targets_[count_] = {data, scale, data_bytes(format, length)};
+    targets_[count_].data = data;
+    targets_[count_].scale = scale;
+    targets_[count_].bytes = data_bytes(format, length);
     if (++count_ == lanes) flush();
   }
 
