@@ -33,14 +33,20 @@ struct ScaledTables {
 template <class Table>
 inline constexpr ScaledTables<Table> e2m1_tables;
 
-TILEWRIGHT_INLINE F32 multiply_floats(F32 a, F32 b, F32 sum) { return fma(a, b, sum); }
+/// Adds a product to `sum`. A lone word stands for every lane.
+struct FloatProducts {
+  TILEWRIGHT_INLINE static F32 add(F32 a, F32 b, F32 sum) { return fma(a, b, sum); }
+  TILEWRIGHT_INLINE static F32 add(const mx::Word& a, F32 b, F32 sum) {
+    return fma(as<F32>(U32{} + a), b, sum);
+  }
+};
 
 template <MXFormat weights>
 struct Float32Words {
   static constexpr MXFormat format = weights;
   static constexpr int block_vectors = mx::block_size / lanes;
   using Block = std::array<F32, block_vectors>;
-  static constexpr auto multiply_add = multiply_floats;
+  using Products = FloatProducts;
 
   TILEWRIGHT_INLINE static Block decode(const std::uint8_t* codes, std::uint8_t scale) {
 #ifdef TILEWRIGHT_HAS_LOOKUP
@@ -73,9 +79,14 @@ struct Float32Words {
 
 #ifdef TILEWRIGHT_HAS_BF16_DOT
 
-TILEWRIGHT_INLINE F32 multiply_pairs(F32 a, F32 b, F32 sum) {
-  return dot_pairs(as<U32>(a), as<U32>(b), sum);
-}
+struct PairProducts {
+  TILEWRIGHT_INLINE static F32 add(F32 a, F32 b, F32 sum) {
+    return dot_pairs(as<U32>(a), as<U32>(b), sum);
+  }
+  TILEWRIGHT_INLINE static F32 add(const mx::Word& a, F32 b, F32 sum) {
+    return dot_pairs(a, as<U32>(b), sum);
+  }
+};
 
 /// Twice the rate, for activations that are bfloat16 exactly, as MX values are. Each lane of an F32
 /// here holds two of them.
@@ -85,7 +96,7 @@ struct BFloat16Words {
   static constexpr int block_vectors = 1;
   using Block = std::array<F32, block_vectors>;
   static_assert(pack_size == mx::block_size);
-  static constexpr auto multiply_add = multiply_pairs;
+  using Products = PairProducts;
 
   TILEWRIGHT_INLINE static Block decode(const std::uint8_t* codes, std::uint8_t scale) {
     if constexpr (format == MXFormat::e2m1) {
@@ -104,7 +115,7 @@ struct BFloat16Words {
 #endif
 
 /// Apart from the engine, so that all formats share it.
-template <F32 (*multiply_add)(F32, F32, F32), int rows, int vectors, class Row>
+template <class Products, int rows, int vectors, class Row>
 [[gnu::flatten, gnu::noinline]] void multiply_panels(const Row* weights, const mx::Word* a,
                                                      int64_t words, float* sums,
                                                      int64_t sums_stride) {
@@ -118,16 +129,14 @@ template <F32 (*multiply_add)(F32, F32, F32), int rows, int vectors, class Row>
     }
     TILEWRIGHT_UNROLL
     for (int r = 0; r < rows; ++r) {
-#ifdef TILEWRIGHT_HAS_BF16_DOT
-      if constexpr (vectors == 1 && multiply_add == multiply_pairs) {
-        partial[r][0] = dot_pairs(weights[r][word], as<U32>(tokens[0]), partial[r][0]);
-        continue;
-      }
-#endif
-      const F32 weight = as<F32>(U32{} + weights[r][word]);
-      TILEWRIGHT_UNROLL
-      for (int v = 0; v < vectors; ++v) {
-        partial[r][v] = multiply_add(weight, tokens[v], partial[r][v]);
+      if constexpr (vectors == 1) {
+        partial[r][0] = Products::add(weights[r][word], tokens[0], partial[r][0]);
+      } else {
+        const F32 weight = as<F32>(U32{} + weights[r][word]);
+        TILEWRIGHT_UNROLL
+        for (int v = 0; v < vectors; ++v) {
+          partial[r][v] = Products::add(weight, tokens[v], partial[r][v]);
+        }
       }
     }
   }
@@ -169,7 +178,7 @@ struct FloatEngine {
                                    F32 sum) {
     TILEWRIGHT_UNROLL
     for (int v = 0; v < Words::block_vectors; ++v) {
-      sum = Words::multiply_add(weights[v], load_vector<F32>(a + (v * lanes)), sum);
+      sum = Words::Products::add(weights[v], load_vector<F32>(a + (v * lanes)), sum);
     }
     return sum;
   }
@@ -184,8 +193,8 @@ struct FloatEngine {
   template <int vectors>
   static void multiply(const Row* weights, const mx::Word* a, int64_t steps, float* sums,
                        int64_t sums_stride) {
-    multiply_panels<Words::multiply_add, panel_rows, vectors>(weights, a, steps * step_words, sums,
-                                                              sums_stride);
+    multiply_panels<typename Words::Products, panel_rows, vectors>(weights, a, steps * step_words,
+                                                                   sums, sums_stride);
   }
 };
 
