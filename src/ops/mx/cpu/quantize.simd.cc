@@ -117,7 +117,7 @@ constexpr int min_integer_scale = 3;
 TILEWRIGHT_INLINE U8 look_up_codes(const BFloat16* packs, I16 origin, I16 second_origin) {
   const auto a = load_vector<I16>(packs);
   const auto b = load_vector<I16>(packs + pack_size);
-  const auto quarters = [](I16 bits) { return as<I16>(as<U16>(bits + bits) >> 6); };
+  const auto quarters = [](I16 bits) { return as<I16>((as<U16>(bits) + as<U16>(bits)) >> 6); };
 
   // A tie that goes down to even joins the quarter below it.
   const I8 ties_down = saturate_to_bytes(a & 0x5f, b & 0x5f) == 0;
