@@ -42,6 +42,14 @@ TEST_P(Mhc, MatchesReferenceForEveryNumberOfStreams) {
   });
 }
 
+// Only such streams are written past the cache.
+TEST_P(Mhc, MatchesReferenceOnLongStreamsOfWholeCacheLines) {
+  for_each_dtype_and_alignment([](Random& random) {
+    for (const int64_t n : {3, 4, 5}) check_post(random, {2}, n, 1056, /*identity=*/false);
+    check_post(random, {2}, 2, 1056, /*identity=*/true);
+  });
+}
+
 // GPUs write NaN as 0x7fffffff, which careless rounding to bfloat16 turns into zero.
 TEST_P(Mhc, KeepsNanWhateverItsPayload) {
   for (const std::uint32_t bits : {0x7fffffffU, 0xffffffffU, 0x7f800001U, 0xffff8000U}) {

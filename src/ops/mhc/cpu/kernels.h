@@ -16,8 +16,8 @@ struct Operands {
   Rows h_post;
   MutableRows out;
   int64_t out_stride;
-  bool streaming;
-  int64_t strip;  ///< Columns that a worker's buffer holds of each stream.
+  bool streaming;  ///< Only if `out_stride` is whole cache lines.
+  int64_t strip;   ///< Columns that a worker's buffer holds of each stream.
 };
 
 struct Kernels {

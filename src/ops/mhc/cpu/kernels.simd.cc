@@ -170,9 +170,7 @@ void mix_directly(Token<T> token, int64_t width, T* out, int64_t out_stride, boo
 
 template <class T>
 void post(const Operands& operands, Tile tile, void* buffer) {
-  const bool lines_agree = operands.out_stride * bytes_of<T> % cache_line == 0;
-  const bool is_direct =
-      operands.streams <= 4 && (!operands.streaming || (streams_interleave && lines_agree));
+  const bool is_direct = operands.streams <= 4 && (!operands.streaming || streams_interleave);
   if (!operands.identity && !is_direct) return mix_tile(operands, tile, static_cast<T*>(buffer));
   for (int64_t t = tile.rows.begin; t < tile.rows.end; ++t) {
     const Token<T> token = token_at<T>(operands, t, tile.cols.begin, tile.cols);

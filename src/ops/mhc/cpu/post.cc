@@ -11,6 +11,10 @@ Operands operands_of(cpu::Call& call, const Inputs& inputs, const MutableTensorV
   const int64_t strips = std::max<int64_t>(piece * size_of(out.dtype) / 1024, 1);
   const int axes = inputs.token_axes();
   const TensorView x = call.input(inputs.x, 1);
+
+  // In shorter or uneven streams, the partial cache lines cost more than streaming saves.
+  const bool whole_lines = x.shape[axes + 1] * size_of(x.dtype) >= 2048 &&
+                           out.strides[axes] * size_of(x.dtype) % 64 == 0;
   return {
       .dtype = x.dtype,
       .streams = x.shape[axes],
@@ -22,7 +26,7 @@ Operands operands_of(cpu::Call& call, const Inputs& inputs, const MutableTensorV
       .h_post = Rows(call.input(inputs.h_post, 1), axes),
       .out = MutableRows(out, axes),
       .out_stride = out.strides[axes],
-      .streaming = streaming && out.data != x.data,
+      .streaming = streaming && whole_lines && out.data != x.data,
       .strip = round_up(ceil_div(piece, strips), 32),
   };
 }
