@@ -1,4 +1,4 @@
-"""Every row of a run as a bar, those that we lose included."""
+"""Every row that has a peer or a ceiling as a bar, those that we lose included."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +12,7 @@ _AHEAD, _BEHIND, _NEUTRAL = "#2a6f97", "#c8553d", "#9aa5ad"
 
 
 def draw(rows: Sequence[Measurement], title: str, path: Path) -> None:
+    rows = [row for row in rows if row.best_peer or row.share_of_ceiling] or rows
     figure = Figure(figsize=(11, 1.3 + 0.21 * len(rows)), layout="constrained")
     figure.suptitle(title, fontsize=10, parse_math=False)
     against_peer, against_ceiling = figure.subplots(1, 2, sharey=True, width_ratios=[2, 1])

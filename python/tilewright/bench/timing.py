@@ -79,7 +79,7 @@ class Measurement:
     less_precise_peers: dict[str, str]
     failed_peers: dict[str, str]
     best_peer: str | None
-    """The fastest that does the job, at our precision if any does."""
+    """The fastest that does the job, even if it is less precise."""
 
 
 def measure(workload: Workload, env: Environment) -> Measurement:
@@ -122,5 +122,5 @@ def measure(workload: Workload, env: Environment) -> Measurement:
         speedups={name: seconds / like_theirs.seconds for name, seconds in peer_seconds.items()},
         less_precise_peers=less_precise,
         failed_peers=failed,
-        best_peer=min(rivals, key=lambda n: (n in less_precise, peer_seconds[n]), default=None),
+        best_peer=min(rivals, key=peer_seconds.__getitem__, default=None),
     )
