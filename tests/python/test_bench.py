@@ -59,11 +59,13 @@ def test_it_shows_a_wrong_result_and_a_failing_peer(cli, monkeypatch):
     assert "broken failed: ZeroDivisionError" in out
 
 
-def test_it_marks_a_less_precise_peer_and_draws_the_best_of_the_others(cli, monkeypatch, tmp_path):
+def test_it_marks_a_less_precise_peer_and_draws_the_fastest_that_does_the_job(
+    cli, monkeypatch, tmp_path
+):
     needs("matplotlib")
     peers = {
         "coarse": Peer(lambda: [dict], share_of_job=1e6, less_precise="a short weight"),
-        "mark": Peer(lambda: [dict], share_of_job=1e6, is_yardstick=True),
+        "mark": Peer(lambda: [dict], share_of_job=1e12, is_yardstick=True),
         "equal": [dict],
     }
     contest = Contest([dict], lambda result: True, peers=peers, rounds=1)
@@ -71,7 +73,8 @@ def test_it_marks_a_less_precise_peer_and_draws_the_best_of_the_others(cli, monk
     status, out, _ = cli("bench", "calls", "--plot", tmp_path / "chart.svg")
     assert (status, out.count("less precise: a short weight")) == (0, 1)
     chart = (tmp_path / "chart.svg").read_text()
-    assert [f"x {name}" in chart for name in peers] == [False, False, True]
+    assert [f"x {name}" in chart for name in peers] == [True, False, False]
+    assert "x coarse (less precise)" in chart
 
 
 @pytest.mark.parametrize("name", ["chart.txt", "missing/chart.png"])

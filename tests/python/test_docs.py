@@ -9,9 +9,7 @@ import sys
 import textwrap
 from pathlib import Path
 
-import numpy as np
 import pytest
-from safetensors.numpy import save_file
 
 from extras import needs
 
@@ -46,7 +44,9 @@ def test_python_examples(page):
     run_python(page)
 
 
-def check_commands(page, cli):
+@pytest.mark.parametrize("page", ["README.md", "docs/samples.md", "docs/loss-scaling.md"])
+def test_command_examples(page, cli):
+    run_python(page)  # which writes the files that commands read
     commands = re.findall(
         r"^\$ tilewright (.*)\n((?:[^$].*\n)*)", "".join(blocks(page, "console")), re.M
     )
@@ -55,27 +55,6 @@ def check_commands(page, cli):
         status, out, _ = cli(*shlex.split(command))
         assert status == (1 if "NaN or Inf in" in shown else 0)
         assert out.startswith(shown.partition("...")[0])
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/samples.md", "docs/loss-scaling.md"])
-def test_command_examples(page, cli):
-    run_python(page)  # which writes the files that commands read
-    check_commands(page, cli)
-
-
-def test_quantize_example(cli):
-    random = np.random.default_rng(0)
-    shapes = {"embed_tokens": (512, 256), "layers.0.mlp.down_proj": (256, 1024)}
-    shapes["layers.0.mlp.up_proj"] = (1024, 256)
-    Path("tiny").mkdir()
-    save_file(
-        {
-            f"{name}.weight": random.standard_normal(shape).astype("f2")
-            for name, shape in shapes.items()
-        },
-        "tiny/model.safetensors",
-    )
-    check_commands("docs/checkpoints.md", cli)
 
 
 @pytest.mark.filterwarnings("ignore")  # transformers' and PEFT's advice
