@@ -192,13 +192,20 @@ template <MXFormat format, class T>
   }
 }
 
+/// Where a block's codes and scale go.
+struct Target {
+  std::uint8_t* data;
+  std::uint8_t* scale;
+  int64_t bytes;
+};
+
 /// Collects the blocks that rows have left over into whole runs.
 template <MXFormat format, class T>
 class Leftovers {
  public:
   explicit Leftovers(int carry) : carry_(carry) {}
 
-  TILEWRIGHT_INLINE void add(const T* x, int64_t length, std::uint8_t* data, std::uint8_t* scale) {
+  TILEWRIGHT_INLINE void add(const T* x, int64_t length, Target target) {
     T* block = values_ + (count_ * block_size);
     prefetch(x, 2048);
     TILEWRIGHT_UNROLL
@@ -206,9 +213,7 @@ class Leftovers {
       store_vector(block + at,
                    at < length ? load_bytes(x + at, (length - at) * bytes_of<T>) : U8{});
     }
-    targets_[count_].data = data;
-    targets_[count_].scale = scale;
-    targets_[count_].bytes = data_bytes(format, length);
+    targets_[count_] = target;
     if (++count_ == lanes) flush();
   }
 
@@ -232,12 +237,6 @@ class Leftovers {
   }
 
  private:
-  struct Target {
-    std::uint8_t* data;
-    std::uint8_t* scale;
-    int64_t bytes;
-  };
-
   int carry_;
   int64_t count_ = 0;
   alignas(cache_line) T values_[run_size];
@@ -265,8 +264,10 @@ void quantize(const QuantizeOperands& operands, Tile tile) {
                              scale + (at / block_size));
       }
       for (; at < length; at += block_size) {
-        leftovers.add(x + at, min(block_size, length - at), data + data_bytes(format, at),
-                      scale + (at / block_size));
+        const int64_t rest = min(block_size, length - at);
+        leftovers.add(
+            x + at, rest,
+            {data + data_bytes(format, at), scale + (at / block_size), data_bytes(format, rest)});
       }
     }
     leftovers.flush();
