@@ -1,4 +1,4 @@
-"""Random models in the layouts of released checkpoints, written without tilewright."""
+"""Random models in released layouts, written without tilewright, and ways to inspect a model."""
 
 import json
 import re
@@ -8,6 +8,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from checkpoints import packed
+from tilewright.torch import MXExperts, MXLinear
 
 VOCABULARY = 96
 TILE = 32
@@ -140,6 +141,15 @@ def load_dense(folder, **options):
     model, report = load(folder, use_kernels=False, output_loading_info=True, **options)
     assert not any(report.values())
     return model
+
+
+@torch.no_grad()
+def logits(model):
+    return model(TOKENS.to(model.device)).logits.cpu()
+
+
+def packed_layers(model):
+    return [name for name, m in model.named_modules() if isinstance(m, MXLinear | MXExperts)]
 
 
 def logits_and_gradient(model):

@@ -1,4 +1,4 @@
-"""from_pretrained and quantize_, against transformers running the dequantised weights."""
+"""from_pretrained, against transformers running the dequantised weights."""
 
 import copy
 import os
@@ -18,13 +18,21 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import small_models
 from backends import GPUS
-from checkpoints import assert_near, packed
+from checkpoints import assert_near
 from extras import needs
 from processes import run_python
-from small_models import KINDS, TOKENS, dense_model, load_dense, logits_and_gradient
-from tilewright import load_mx, mx_matmul
+from small_models import (
+    KINDS,
+    TOKENS,
+    dense_model,
+    load_dense,
+    logits,
+    logits_and_gradient,
+    packed_layers,
+)
+from tilewright import mx_matmul
 from tilewright._experts import mx_experts
-from tilewright.torch import MXExperts, MXLinear, accelerate, from_pretrained, quantize_
+from tilewright.torch import MXExperts, accelerate, from_pretrained, quantize_
 
 each_kind = pytest.mark.parametrize("kind_", KINDS)
 DEVICES = ["cpu", "cuda"] if GPUS else ["cpu"]
@@ -42,15 +50,6 @@ def saved(tmp_path_factory):
 @pytest.fixture
 def copy_of(saved, tmp_path):
     return lambda kind: shutil.copytree(saved / kind, tmp_path / kind)
-
-
-@torch.no_grad()
-def logits(model):
-    return model(TOKENS.to(model.device)).logits.cpu()
-
-
-def packed_layers(model):
-    return [name for name, m in model.named_modules() if isinstance(m, MXLinear | MXExperts)]
 
 
 @pytest.mark.parametrize("place", DEVICES)
@@ -376,91 +375,6 @@ def test_only_from_pretrained_needs_transformers():
     assert "pip install 'tilewright[models]'" in result.stderr
 
 
-@each_kind
-def test_quantize_matches_rounded_weights_and_saves(kind_, tmp_path):
-    model, twin = dense_model(kind_), dense_model(kind_)
-    names = quantize_(model)
-    assert names == packed_layers(model)
-    attention = {"q_proj", "k_proj", "v_proj", "o_proj"}
-    mlp = {"gate_proj", "up_proj", "down_proj"}
-    leaves = {
-        "llama": attention | mlp,
-        "gpt2": {"c_attn", "c_proj", "c_fc"},
-        "deepseek_v4": mlp | {"experts", "q_a_proj", "kv_proj", "o_b_proj", "weights_proj"},
-    }
-    assert {name.split(".")[-1] for name in names} == leaves.get(kind_, {*attention, "experts"})
-    for name in names:
-        for leaf, weight in twin.get_submodule(name).named_parameters():
-            if "bias" not in leaf:
-                is_turned = kind_ == "gpt2" or (kind_ == "gpt_oss" and leaf != "weight")
-                rows = weight.detach().mT if is_turned else weight.detach()
-                rows.copy_(packed(rows)[2])
-    assert_near(logits(model), logits(twin))
-    assert quantize_(model) == []
-    model.save_pretrained(tmp_path)
-    assert torch.equal(logits(from_pretrained(tmp_path)), logits(model))
-
-
-@pytest.mark.parametrize("kind_", ["llama", "gpt2", "mixtral"])
-def test_the_command_makes_the_model_that_quantize_does(kind_, cli, tmp_path):
-    dense_model(kind_).save_pretrained(tmp_path / "dense", max_shard_size="200kB")
-    assert cli("quantize", tmp_path / "dense", tmp_path / "packed")[0] == 0
-    model, loaded = dense_model(kind_), from_pretrained(tmp_path / "packed")
-    quantize_(model)
-    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
-
-
-def test_the_command_makes_a_deepseek_that_runs(cli, tmp_path):
-    dense_model("deepseek_v4").save_pretrained(tmp_path / "dense")
-    assert cli("quantize", tmp_path / "dense", tmp_path / "packed")[0] == 0
-    tensors = small_models.read(tmp_path / "dense")
-    for name in load_mx(tmp_path / "packed"):
-        tensors[name] = packed(tensors[name])[2]
-    small_models.write(tmp_path / "dense", tensors)
-    assert_near(
-        logits(from_pretrained(tmp_path / "packed")), logits(load_dense(tmp_path / "dense"))
-    )
-
-
-def test_a_layer_that_overflows_float16_is_never_packed_in_it(cli, tmp_path):
-    config = transformers.T5Config(vocab_size=8, d_model=32, d_ff=32, d_kv=4, num_layers=1)
-    model = transformers.T5ForConditionalGeneration(config)
-    model.save_pretrained(tmp_path / "dense")
-    assert cli("quantize", tmp_path / "dense", tmp_path / "packed")[0] == 0
-    with pytest.raises(ValueError, match=r"wo\.weight' can overflow float16"):
-        from_pretrained(tmp_path / "packed", dtype="float16")
-    half = model.from_pretrained(tmp_path / "dense", dtype="float16")
-    all_layers = packed_layers(from_pretrained(tmp_path / "packed", dtype="bfloat16"))
-    assert quantize_(model) == all_layers
-    assert {name.split(".")[-1] for name in {*all_layers} - {*quantize_(half)}} == {"wo"}
-
-
-def test_mamba_runs_though_it_reads_a_layers_weight(cli, tmp_path):
-    config = transformers.MambaConfig(
-        vocab_size=96, hidden_size=32, num_hidden_layers=1, time_step_rank=32
-    )
-    model = transformers.MambaForCausalLM(config).eval()
-    model.save_pretrained(tmp_path / "dense")
-    assert cli("quantize", tmp_path / "dense", tmp_path / "packed")[0] == 0
-    assert [name.split(".")[-1] for name in quantize_(model)] == ["in_proj", "x_proj", "out_proj"]
-    assert torch.equal(logits(from_pretrained(tmp_path / "packed")), logits(model))
-
-
-@pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
-@pytest.mark.parametrize(
-    ("kind_", "keep", "config"),
-    [("gpt_oss", "self_attn", "Mxfp4Config"), ("llama", "layers.1.mlp", "CompressedTensorsConfig")],
-)
-def test_transformers_loads_what_was_saved(kind_, keep, config, tmp_path):
-    if config == "CompressedTensorsConfig":
-        needs("compressed_tensors")
-    model = dense_model(kind_)
-    quantize_(model, keep=keep)
-    model.save_pretrained(tmp_path)
-    twin = load_dense(tmp_path, quantization_config=getattr(transformers, config)(dequantize=True))
-    assert_near(logits(model), logits(twin.float()))
-
-
 def test_peft_trains_adapters_as_on_the_dequantised_twin(saved):
     needs("peft")
     import peft
@@ -477,16 +391,6 @@ def test_peft_trains_adapters_as_on_the_dequantised_twin(saved):
         assert_near(got, want)
 
 
-def test_quantize_leaves_adapters_trainable():
-    needs("peft")
-    import peft
-
-    model = peft.get_peft_model(dense_model("llama"), peft.LoraConfig(target_modules=["q_proj"]))
-    assert len(quantize_(model)) == 14
-    model(TOKENS, labels=TOKENS).loss.backward()
-    assert sum(parameter.grad is not None for parameter in model.parameters()) == 4
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_the_benchmark_runs_on_a_small_gpt_oss(tmp_path, monkeypatch, capsys):
     def run(script, *arguments):
@@ -498,12 +402,3 @@ def test_the_benchmark_runs_on_a_small_gpt_oss(tmp_path, monkeypatch, capsys):
     assert "tokens a second" in capsys.readouterr().out
     monkeypatch.setattr(MXExperts, "forward", lambda self, x, *_: torch.zeros_like(x))
     assert run("compare_models.py", "--decode=0") == 1
-
-
-def test_quantize_leaves_an_untied_head_of_any_name():
-    config = transformers.BertConfig(
-        vocab_size=8, hidden_size=32, num_hidden_layers=1, num_attention_heads=1
-    )
-    names = quantize_(transformers.BertForMaskedLM(config))
-    assert len(names) == 6
-    assert all(name.startswith("bert.encoder") for name in names)
