@@ -30,7 +30,8 @@ target_compile_options(tilewright_internal INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow;-ffp-contract=off;-fno-fast-math>")
 target_link_libraries(tilewright_internal INTERFACE tilewright_isa_list)
 
-# An operator's folder is found, not listed. `.simd.cc` files are compiled once per instruction set.
+# An operator's folder is found, not listed. `.simd.cc` files are compiled once per instruction set,
+# and `.amx.cc` files once, on x86.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} src/*.cc src/*.cu)
 list(FILTER sources EXCLUDE REGEX "^src/python/|^src/cpu/detect\\.cc$")
 function(tilewright_take_sources name pattern)
@@ -42,6 +43,7 @@ function(tilewright_take_sources name pattern)
   set(sources ${sources} PARENT_SCOPE)
 endfunction()
 tilewright_take_sources(simd_sources "\\.simd\\.cc$")
+tilewright_take_sources(amx_sources "\\.amx\\.cc$")
 tilewright_take_sources(cuda_kernel_sources "\\.cu$")
 tilewright_take_sources(pure_sources "(plan|reference|format)\\.cc$")
 tilewright_take_sources(dispatch_sources "^src/ops/[^/]+/[^/]+$|/checks\\.cc$|/cuda/devices\\.cc$")
@@ -68,7 +70,8 @@ if(TILEWRIGHT_CUDA)
   tilewright_add_cuda_kernels(tilewright ${cuda_kernel_sources})
 endif()
 foreach(isa IN LISTS TILEWRIGHT_ISAS)
-  tilewright_add_kernels(tilewright_${isa} ${isa} ${simd_sources})
+  tilewright_kernel_sources(kernel_sources ${isa})
+  tilewright_add_kernels(tilewright_${isa} ${isa} ${kernel_sources})
   target_compile_options(tilewright_${isa} PRIVATE ${TILEWRIGHT_FLAGS_${isa}})
   target_sources(tilewright PRIVATE $<TARGET_OBJECTS:tilewright_${isa}>)
 endforeach()

@@ -1,7 +1,7 @@
 # The instruction sets, narrowest first. Each has a header in src/cpu/simd, a row of flags here, and a
 # line in src/cpu/detect.cc.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
-  set(TILEWRIGHT_ISAS baseline avx2 avx512 avx512_bf16)
+  set(TILEWRIGHT_ISAS baseline avx2 avx512 avx512_bf16 amx)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   set(TILEWRIGHT_ISAS neon)
 else()
@@ -11,6 +11,7 @@ endif()
 set(TILEWRIGHT_FLAGS_avx2 -mavx2 -mfma -mf16c)
 set(TILEWRIGHT_FLAGS_avx512 ${TILEWRIGHT_FLAGS_avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 set(TILEWRIGHT_FLAGS_avx512_bf16 ${TILEWRIGHT_FLAGS_avx512} -mavx512bf16 -mavx512vnni)
+set(TILEWRIGHT_FLAGS_amx ${TILEWRIGHT_FLAGS_avx512_bf16} -mamx-tile -mamx-bf16)
 
 list(TRANSFORM TILEWRIGHT_ISAS REPLACE ".+" "X(\\0)" OUTPUT_VARIABLE isa_calls)
 list(JOIN isa_calls " " isa_calls)
@@ -22,6 +23,15 @@ target_include_directories(tilewright_isa_list INTERFACE ${PROJECT_BINARY_DIR}/g
 # inline functions, and the linker might hand an AVX-512 one to everybody.
 set(TILEWRIGHT_KERNEL_OPTIMIZATION -O3 CACHE STRING "How to optimise the CPU kernels")
 mark_as_advanced(TILEWRIGHT_KERNEL_OPTIMIZATION)
+
+# `amx` compiles the `.amx.cc` files alone, and borrows the other kernels from avx512_bf16.
+function(tilewright_kernel_sources result isa)
+  if(isa STREQUAL amx)
+    set(${result} ${amx_sources} PARENT_SCOPE)
+  else()
+    set(${result} ${simd_sources} PARENT_SCOPE)
+  endif()
+endfunction()
 
 function(tilewright_add_kernels target isa)
   add_library(${target} OBJECT ${ARGN})

@@ -1,4 +1,5 @@
 // Alone in its file so that the tests can link one that admits emulated instruction sets.
+#include "cpu/amx_support.h"
 #include "cpu/isa.h"
 
 #ifdef __x86_64__
@@ -20,6 +21,11 @@ bool has_f16c() {
   return __get_cpuid(1, &eax, &ebx, &ecx, &edx) != 0 && (ecx & bit_F16C) != 0;
 }
 
+bool has_amx() {
+  static const bool usable = can_use_amx(read_amx_report(), ask_linux_for_tiles);
+  return usable;
+}
+
 }  // namespace
 
 bool is_supported(Isa isa) {
@@ -28,19 +34,29 @@ bool is_supported(Isa isa) {
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
                       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                       __builtin_cpu_supports("avx512vl");
+  const bool avx512_bf16 =
+      avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni");
   switch (isa) {
     case Isa::baseline: return true;
     case Isa::avx2: return avx2;
     case Isa::avx512: return avx512;
-    case Isa::avx512_bf16:
-      return avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni");
+    case Isa::avx512_bf16: return avx512_bf16;
+    case Isa::amx: return avx512_bf16 && has_amx();
   }
   return false;
+}
+
+// On Intel's cores a whole matrix product takes 1.7 times as long with it.
+bool has_fast_bfloat16_dot(Isa isa) {
+  __builtin_cpu_init();
+  return vector_isa(isa) == Isa::avx512_bf16 && __builtin_cpu_is("amd");
 }
 
 #else
 
 bool is_supported(Isa isa) { return isa == Isa::neon; }
+
+bool has_fast_bfloat16_dot(Isa /*isa*/) { return false; }
 
 #endif
 

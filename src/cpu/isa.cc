@@ -25,11 +25,19 @@ std::vector<Isa> supported_isas() {
   return supported;
 }
 
-Isa supported_isa_named(std::string_view name, std::string_view source) {
+Isa widest_supported_isa(IsSupported supported) {
+  std::size_t index = names.size() - 1;
+  while (index > 0 && !supported(static_cast<Isa>(index))) --index;
+  return static_cast<Isa>(index);
+}
+
+Isa supported_isa_named(std::string_view name, std::string_view source, IsSupported supported) {
+  for (std::size_t i = 0; i < names.size(); ++i) {
+    if (names[i] == name && supported(static_cast<Isa>(i))) return static_cast<Isa>(i);
+  }
   std::string choices;
-  for (const Isa isa : supported_isas()) {
-    if (name_of(isa) == name) return isa;
-    choices += text(choices.empty() ? "" : ", ", name_of(isa));
+  for (std::size_t i = 0; i < names.size(); ++i) {
+    if (supported(static_cast<Isa>(i))) choices += text(choices.empty() ? "" : ", ", names[i]);
   }
   throw ValueError(text(source, " must name an instruction set that this CPU has (", choices,
                         "), got '", name, "'"));

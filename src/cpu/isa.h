@@ -15,26 +15,56 @@ enum class Isa : std::uint8_t { TILEWRIGHT_FOR_EACH_ISA(TILEWRIGHT_ENUMERATOR) }
 
 std::string_view name_of(Isa isa);
 
-/// Whether this CPU and its operating system run `isa`.
+/// Whether this CPU and its operating system run `isa`. For `amx` this asks Linux for the tile
+/// registers, which makes the whole process's signal frames larger, so call it only for a set that
+/// may be used.
 bool is_supported(Isa isa);
+
+/// Whether vdpbf16ps beats float32 multiply-adds when this CPU runs `isa`.
+bool has_fast_bfloat16_dot(Isa isa);
 
 /// Narrowest first.
 std::vector<Isa> supported_isas();
 
-/// Throws, naming `source` as where the name came from, unless this CPU runs that set.
-Isa supported_isa_named(std::string_view name, std::string_view source);
+/// `is_supported`, or a test's stand-in for it.
+using IsSupported = bool (*)(Isa);
 
-/// A table of kernels. Its `.simd.cc` file, compiled once for each set, defines this.
+Isa widest_supported_isa(IsSupported supported = is_supported);
+
+/// Throws, naming `source` as where the name came from, unless this CPU runs that set. It asks
+/// about other sets only to list them in that error.
+Isa supported_isa_named(std::string_view name, std::string_view source,
+                        IsSupported supported = is_supported);
+
+/// The set whose `.simd.cc` kernels `isa` uses. AMX adds tiles, and nothing for vectors.
+constexpr Isa vector_isa(Isa isa) {
+#ifdef __x86_64__
+  if (isa == Isa::amx) return Isa::avx512_bf16;
+#endif
+  return isa;
+}
+
+/// A table of kernels. Its `.simd.cc` file, compiled once for each set, defines this, or its
+/// `.amx.cc` file does.
 template <class Kernels, Isa isa>
 const Kernels& kernels_for();
 
 template <class Kernels>
 const Kernels& kernels_for(Isa isa) {
 #define TILEWRIGHT_CASE(name) \
-  case Isa::name: return kernels_for<Kernels, Isa::name>();
+  case Isa::name: return kernels_for<Kernels, vector_isa(Isa::name)>();
   switch (isa) { TILEWRIGHT_FOR_EACH_ISA(TILEWRIGHT_CASE) }
 #undef TILEWRIGHT_CASE
   __builtin_unreachable();
+}
+
+/// The table that an `.amx.cc` file exports, or null unless `isa` is `amx`.
+template <class Kernels>
+const Kernels* amx_kernels([[maybe_unused]] Isa isa) {
+#ifdef __x86_64__
+  if (isa == Isa::amx) return &kernels_for<Kernels, Isa::amx>();
+#endif
+  return nullptr;
 }
 
 }  // namespace tilewright::cpu

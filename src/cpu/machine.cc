@@ -10,7 +10,7 @@ namespace {
 
 Isa chosen_isa() {
   const char* forced = std::getenv("TILEWRIGHT_ISA");
-  if (forced == nullptr || *forced == '\0') return supported_isas().back();
+  if (forced == nullptr || *forced == '\0') return widest_supported_isa();
   return supported_isa_named(forced, "TILEWRIGHT_ISA");
 }
 
@@ -38,7 +38,12 @@ bool is_zen5_or_later() noexcept {
 const bool prefetches_make_streams = !is_zen5_or_later();
 
 Machine& machine() {
-  static Machine detected{.isa = chosen_isa(), .fast_memory = l2_cache_bytes()};
+  static Machine detected = [] {
+    const Isa isa = chosen_isa();
+    return Machine{.isa = isa,
+                   .fast_bfloat16_dot = has_fast_bfloat16_dot(isa),
+                   .fast_memory = l2_cache_bytes()};
+  }();
   return detected;
 }
 

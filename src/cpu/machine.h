@@ -5,9 +5,14 @@
 
 namespace tilewright::cpu {
 
-/// What the kernels assume about this CPU. Only `isa` can change a result's bits.
+/// What the kernels assume about this CPU. Only `isa` and `fast_bfloat16_dot` can change a
+/// result's bits.
 struct Machine {
   Isa isa;
+
+  /// Whether vdpbf16ps beats float32 multiply-adds. It does on AMD's cores, and not on Intel's.
+  bool fast_bfloat16_dot;
+
   int64_t fast_memory;  ///< One core's L2 cache.
 
   /// Below this much traffic, waking another thread costs more than it saves.

@@ -52,7 +52,9 @@ const Exports exports([](nb::module_& module) {
 
   // For tests.
   module.def("use_isa", [](const std::string& name) {
-    cpu::machine().isa = cpu::supported_isa_named(name, "use_isa");
+    cpu::Machine& machine = cpu::machine();
+    machine.isa = cpu::supported_isa_named(name, "use_isa");
+    machine.fast_bfloat16_dot = cpu::has_fast_bfloat16_dot(machine.isa);
   });
   module.def("set_bytes_per_worker",
              [](int64_t bytes) { return std::exchange(cpu::machine().bytes_per_worker, bytes); });

@@ -27,6 +27,8 @@ std::string name_of(const ::testing::TestParamInfo<Target>& target) {
 void KernelTest::SetUp() {
   if (const auto* isa = std::get_if<cpu::Isa>(&GetParam())) {
     cpu::machine().isa = *isa;
+    // Whatever the host is, one set runs the kernels that use vdpbf16ps, and `amx` runs without.
+    cpu::machine().fast_bfloat16_dot = name_of(*isa) == "avx512_bf16";
   } else {
     cuda::chosen_tier() = std::get<cuda::Tier>(GetParam());
     device = {DeviceKind::cuda, 0};
