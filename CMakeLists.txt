@@ -46,7 +46,7 @@ tilewright_take_sources(simd_sources "\\.simd\\.cc$")
 tilewright_take_sources(amx_sources "\\.amx\\.cc$")
 tilewright_take_sources(cuda_kernel_sources "\\.cu$")
 tilewright_take_sources(pure_sources "(plan|reference|format)\\.cc$")
-tilewright_take_sources(dispatch_sources "^src/ops/[^/]+/[^/]+$|/checks\\.cc$|/cuda/devices\\.cc$")
+tilewright_take_sources(dispatch_sources "^src/ops/[^/]+/[^/]+$|/mx_[^/]+\\.cc$|/checks\\.cc$|/cuda/devices\\.cc$")
 tilewright_take_sources(cuda_host_sources "/cuda/")
 
 add_library(tilewright_common OBJECT ${sources} ${pure_sources})

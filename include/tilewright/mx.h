@@ -9,8 +9,12 @@
 
 namespace tilewright {
 
-/// The element types of OCP Microscaling: two kinds of MXFP8, and MXFP4.
-enum class MXFormat : std::uint8_t { e4m3, e5m2, e2m1 };
+enum class MXFormat : std::uint8_t {
+  e4m3,   ///< MXFP8 of OCP Microscaling: every 32 elements share a power-of-two scale.
+  e5m2,   ///< The other kind of MXFP8.
+  e2m1,   ///< MXFP4, with the same blocks and scales.
+  nvfp4,  ///< e2m1 elements, an e4m3 scale for every 16, and a float32 tensor scale.
+};
 
 /// How a block's scale follows from its largest magnitude; docs/operators.md has the table.
 enum class ScaleRounding : std::uint8_t { floor, ceil, rceil, even };
@@ -18,13 +22,14 @@ enum class ScaleRounding : std::uint8_t { floor, ceil, rceil, even };
 /// `fast` allows narrower arithmetic where a device has it: 1e-2 in relative norm for each product.
 enum class Precision : std::uint8_t { exact, fast };
 
-/// A [..., K] tensor in which every 32 elements along K share a power-of-two scale.
+/// A [..., K] tensor in which each block of elements along K shares a scale.
 template <class Void>
 struct BasicMXTensor {
-  /// Bytes, [..., K]; for e2m1 [..., ceil(K / 2)], with even k in the low nibble.
+  /// Bytes, [..., K]; for e2m1 and nvfp4 [..., ceil(K / 2)], with even k in the low nibble.
   BasicTensorView<Void> data;
 
   /// Bytes, [..., ceil(K / 32) or more]. s means 2^(s - 127), and 255 means NaN.
+  /// For nvfp4 they are e4m3 numbers, [..., K / 16 or more], and K is a multiple of 16.
   BasicTensorView<Void> scale;
 
   MXFormat format = MXFormat::e2m1;
@@ -32,10 +37,14 @@ struct BasicMXTensor {
   /// K, which defaults to all that a row of `data` holds. An odd e2m1 row must state it.
   std::optional<std::int64_t> k = std::nullopt;
 
+  /// For nvfp4 alone, which must have it: float32, broadcast against the rows [..., N]. It
+  /// multiplies.
+  std::optional<BasicTensorView<Void>> tensor_scale = std::nullopt;
+
   /// An output can be read, too.
   template <std::same_as<const void> Const>
   operator BasicMXTensor<Const>() const {
-    return {data, scale, format, k};
+    return {data, scale, format, k, tensor_scale};
   }
 };
 

@@ -1,6 +1,8 @@
-#include "ops/mx/cuda/plan.h"
-#include "ops/mx/grouped.h"
-#include "ops/mx/plan.h"
+#include "ops/mx/convert/convert_plan.h"
+#include "ops/mx/convert/cuda/convert_cuda_plan.h"
+#include "ops/mx/experts/experts.h"
+#include "ops/mx/matmul/cuda/plan.h"
+#include "ops/mx/matmul/matmul_plan.h"
 #include "python/exports.h"
 
 namespace tilewright::python {
@@ -22,7 +24,7 @@ MXTensor tensor_of(Call& call, const PartNames& names, nb::handle parts) {
 
 /// Returns K.
 int64_t check_parts(nb::handle parts) {
-  constexpr PartNames names{"data", "scale", "k"};
+  constexpr PartNames names{"data", "scale", "k", "tensor_scale"};
   Call call("MXTensor");
   Checks check = call.check();
   const Dims shape = check_tensor(check, names, tensor_of(call, names, parts));
@@ -51,7 +53,7 @@ nb::tuple quantize(nb::handle x_object, nb::handle format_object, nb::handle rou
 }
 
 nb::object dequantize(nb::handle parts, nb::handle dtype) {
-  constexpr PartNames names{"t.data", "t.scale", "t.k"};
+  constexpr PartNames names = TILEWRIGHT_PARTS_OF("t");
   Call call(dequantize_name);
   const MXTensor t = tensor_of(call, names, parts);
   Checks check = call.check();
@@ -66,8 +68,8 @@ nb::object dequantize(nb::handle parts, nb::handle dtype) {
 MatmulInputs inputs_of(Call& call, nb::handle a, nb::handle a_parts, nb::handle b,
                        nb::handle bias) {
   return {a_parts.is_none() ? Activations(call.input("a", a))
-                            : Activations(tensor_of(call, {"a.data", "a.scale", "a.k"}, a_parts)),
-          tensor_of(call, {"b.data", "b.scale", "b.k"}, b),
+                            : Activations(tensor_of(call, TILEWRIGHT_PARTS_OF("a"), a_parts)),
+          tensor_of(call, TILEWRIGHT_PARTS_OF("b"), b),
           {.bias = call.optional_input("bias", bias)}};
 }
 
@@ -124,7 +126,7 @@ nb::tuple multiply_backward(nb::handle grad_object, nb::handle b_parts, nb::hand
                             nb::handle a_dtype, nb::handle bias_dtype) {
   Call call(offsets_object.is_none() ? backward_name : grouped_backward_name);
   const TensorView grad = call.input("grad", grad_object);
-  const MXTensor b = tensor_of(call, {"b.data", "b.scale", "b.k"}, b_parts);
+  const MXTensor b = tensor_of(call, TILEWRIGHT_PARTS_OF("b"), b_parts);
   const std::optional<TensorView> offsets = call.optional_input("offsets", offsets_object);
   const GradientShapes shapes =
       offsets ? grouped_gradient_shapes(grad, b, *offsets) : gradient_shapes(grad, b);
@@ -152,9 +154,9 @@ ExpertsInputs block_of(Call& call, nb::handle block) {
   return {call.input("x", block[0]),
           call.input("index", block[1]),
           call.input("weight", block[2]),
-          {tensor_of(call, {"gate.data", "gate.scale", "gate.k"}, block[3]),
-           tensor_of(call, {"up.data", "up.scale", "up.k"}, block[4]),
-           tensor_of(call, {"down.data", "down.scale", "down.k"}, block[5]),
+          {tensor_of(call, TILEWRIGHT_PARTS_OF("gate"), block[3]),
+           tensor_of(call, TILEWRIGHT_PARTS_OF("up"), block[4]),
+           tensor_of(call, TILEWRIGHT_PARTS_OF("down"), block[5]),
            call.optional_input("gate_bias", block[6]),
            call.optional_input("up_bias", block[7]),
            call.optional_input("down_bias", block[8]),

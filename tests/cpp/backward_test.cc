@@ -1,5 +1,5 @@
 #include "ops/mhc/backward.h"
-#include "ops/mx/backward.h"
+#include "ops/mx/matmul/backward.h"
 #include "ops/softmax/backward.h"
 #include "support/packed.h"
 #include "support/results.h"

@@ -5,7 +5,7 @@
 #include "ops/mhc/cuda/layer_plan.h"
 #include "ops/mhc/cuda/pre_backward_kernels.h"
 #include "ops/mhc/cuda/pre_kernels.h"
-#include "ops/mx/cuda/grouped_plan.h"
+#include "ops/mx/matmul/cuda/grouped_plan.h"
 #include "ops/scatter/cuda/plan.h"
 #include "ops/softmax/cuda/kernels.h"
 #include "ops/softmax/cuda/plan.h"

@@ -1,7 +1,7 @@
 // mx_grouped_matmul and mx_experts, forward and backward.
-#include "ops/mx/cuda/plan.h"
-#include "ops/mx/cuda/route_kernels.h"
-#include "ops/mx/grouped.h"
+#include "ops/mx/experts/cuda/route_kernels.h"
+#include "ops/mx/experts/experts.h"
+#include "ops/mx/matmul/cuda/plan.h"
 #include "support/harness.h"
 #include "support/packed.h"
 

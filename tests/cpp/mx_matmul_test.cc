@@ -1,6 +1,6 @@
 #include "cuda/devices.h"
-#include "ops/mx/cuda/plan.h"
-#include "ops/mx/plan.h"
+#include "ops/mx/matmul/cuda/plan.h"
+#include "ops/mx/matmul/matmul_plan.h"
 #include "support/harness.h"
 #include "support/packed.h"
 

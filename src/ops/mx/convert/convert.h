@@ -1,0 +1,37 @@
+// mx_quantize and mx_dequantize, between the public functions and the back ends.
+#pragma once
+
+#include "core/reference.h"
+#include "ops/mx/format/tensor_checks.h"
+
+namespace tilewright::mx {
+
+inline constexpr const char* quantize_name = "mx_quantize";
+inline constexpr const char* dequantize_name = "mx_dequantize";
+
+struct QuantizedSpec {
+  ResultSpec data;
+  ResultSpec scale;
+};
+
+/// Checks the input.
+QuantizedSpec quantized_spec(const TensorView& x, MXFormat format);
+
+void quantize_on_cpu(const TensorView& x, const MutableMXTensor& out, ScaleRounding rounding,
+                     const Context& context);
+void dequantize_on_cpu(const MXTensor& t, const MutableTensorView& out, const Context& context);
+
+void quantize_on_cuda(const TensorView& x, const MutableMXTensor& out, ScaleRounding rounding,
+                      const Context& context);
+void dequantize_on_cuda(const MXTensor& t, const MutableTensorView& out, const Context& context);
+
+/// Dense, as mx_quantize writes them.
+struct QuantizedBytes {
+  Array<std::uint8_t> data;
+  Array<std::uint8_t> scale;
+};
+
+QuantizedBytes quantize_reference(const TensorView& x, MXFormat format, ScaleRounding rounding);
+Array<double> dequantize_reference(const MXTensor& t);
+
+}  // namespace tilewright::mx

@@ -1,0 +1,16 @@
+#include "ops/mx/convert/convert_plan.h"
+
+namespace tilewright::mx {
+
+RowPlan make_conversion_plan(const char* op, int64_t rows, int64_t k, DType dtype,
+                             const Hardware& hardware) {
+  const int64_t code_and_scale = 2;  // rounded up
+  return plan_elementwise({.op = op,
+                           .rows = rows,
+                           .cols = k,
+                           .column_bytes = size_of(dtype) + code_and_scale,
+                           .granule = block_size},
+                          hardware);
+}
+
+}  // namespace tilewright::mx

@@ -1,0 +1,25 @@
+// Which rows meet which matrix. Both check what they read, and throw an IndexError.
+#pragma once
+
+#include "cpu/call.h"
+#include "ops/mx/experts/experts.h"
+
+namespace tilewright::mx {
+
+std::vector<int64_t> read_offsets(const char* op, const TensorView& offsets, int64_t rows);
+
+/// Each slot whose expert is held gets a row. Rows go by expert, and then by slot.
+struct Routing {
+  static constexpr int64_t elsewhere = -1;
+
+  Routing(const char* op, cpu::Call& call, const TensorView& index, const ExpertsShape& shape);
+
+  int64_t rows() const { return offsets.back(); }
+
+  std::vector<int64_t> offsets;
+  int64_t* row_of_slot;  ///< [tokens, slots]; perhaps `elsewhere`.
+  int64_t* slot_of_row;
+  int64_t* token_of_row;
+};
+
+}  // namespace tilewright::mx

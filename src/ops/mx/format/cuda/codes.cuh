@@ -1,0 +1,71 @@
+// One MX element or scale at a time, to and from float32.
+#pragma once
+
+#include "cuda/kernel.cuh"
+#include "ops/mx/convert/scale_rules.h"
+
+namespace tilewright::mx {
+
+using std::uint16_t;
+using std::uint32_t;
+using std::uint64_t;
+using std::uint8_t;
+
+/// Device code may use constants of class type only through their scalar members.
+template <MXFormat format>
+struct Element {
+  static constexpr int bits = element_format(format).bits();
+  static constexpr int mantissa_bits = element_format(format).mantissa_bits;
+  static constexpr int bias = element_format(format).bias();
+  static constexpr int max_exponent = element_format(format).max_exponent();
+  static constexpr uint32_t sign_bit = element_format(format).sign_bit();
+  static constexpr uint32_t max_code = element_format(format).max_code();
+  static constexpr int dropped = float_mantissa_bits - mantissa_bits;
+};
+
+/// 2^exponent, for a normal one.
+__device__ inline float power_of_two(int exponent) {
+  return __int_as_float((exponent + 127) << float_mantissa_bits);
+}
+
+__device__ inline float scale_value(uint32_t scale) {
+  const float power = __uint_as_float(max(scale << 23, 0x00400000U));  // 2^-127 is subnormal
+  return fmaf(power, 0.0F, power);  // turns the Inf of `nan_scale` into NaN
+}
+
+/// The fields go where a float's lowest exponents lie, so that subnormals need no case of their
+/// own.
+template <MXFormat format>
+__device__ float element_value(uint32_t code) {
+  using E = Element<format>;
+  const uint32_t magnitude = code & (E::sign_bit - 1);
+  const uint32_t special = magnitude > E::max_code ? 0x7f800000U : 0;
+  const uint32_t sign = (code & E::sign_bit) << (32 - E::bits);
+  return __uint_as_float(sign | special | (magnitude << E::dropped)) * power_of_two(127 - E::bias);
+}
+
+/// The code of a finite value's magnitude, rounded to nearest even and saturated.
+template <MXFormat format>
+__device__ uint32_t magnitude_code(float value) {
+  using E = Element<format>;
+  const float magnitude = fabsf(value);
+  if constexpr (format == MXFormat::e2m1) {
+    // The code is the least of three lines and a cap. Adding 2^23 rounds each to an integer.
+    constexpr float integers = 0x1p23F;
+    const float low = fminf(fmaf(magnitude, 2.0F, integers), magnitude + (integers + 2));
+    const float high = fminf(fmaf(magnitude, 0.5F, integers + 4), integers + 7);
+    return __float_as_uint(fminf(low, high)) - __float_as_uint(integers);
+  } else {
+    // Adding a float whose last place is the element's rounds, and leaves a count of last places.
+    constexpr uint32_t smallest_normal = (128 - E::bias) << float_mantissa_bits;
+    constexpr uint32_t largest = smallest_normal - float_one + (E::max_code << E::dropped);
+    const uint32_t bits = min(__float_as_uint(magnitude), largest);
+    const uint32_t binade = max(bits & 0x7f800000U, smallest_normal);
+    const uint32_t rounder = binade + (E::dropped << float_mantissa_bits);
+    const uint32_t places =
+        __float_as_uint(__uint_as_float(bits) + __uint_as_float(rounder)) - rounder;
+    return ((binade - smallest_normal) >> E::dropped) + places;
+  }
+}
+
+}  // namespace tilewright::mx

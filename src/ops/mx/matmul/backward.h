@@ -1,0 +1,31 @@
+// mx_matmul_backward, between the public function and the back ends.
+#pragma once
+
+#include "ops/mx/matmul/matmul.h"
+
+namespace tilewright::mx {
+
+inline constexpr const char* backward_name = "mx_matmul_backward";
+
+struct GradientShapes {
+  Dims a;
+  Dims bias;
+};
+
+/// Checks the inputs.
+GradientShapes gradient_shapes(const TensorView& grad, const MXTensor& b);
+
+/// Whatever `out` holds has elements.
+void backward_on_cpu(const TensorView& grad, const MXTensor& b, const Shape& shape,
+                     const MatmulGradients& out, const Context& context);
+void backward_on_cuda(const TensorView& grad, const MXTensor& b, const Shape& shape,
+                      const MatmulGradients& out, const Context& context);
+
+struct ReferenceGradients {
+  Array<Sum> a;
+  Array<Sum> bias;
+};
+
+ReferenceGradients backward_reference(const TensorView& grad, const MXTensor& b);
+
+}  // namespace tilewright::mx

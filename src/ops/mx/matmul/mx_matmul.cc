@@ -1,0 +1,51 @@
+#include "core/build.h"
+#include "ops/mx/matmul/product_checks.h"
+
+namespace tilewright {
+namespace mx {
+namespace {
+
+/// Returns the shape of the result.
+Dims check_inputs(Checks& check, const MatmulInputs& inputs) {
+  const Dims a = check_activations(check, inputs.a);
+  return appended(slice(a, 0, a.size() - 1), check_weights(check, inputs, /*grouped=*/false)[0]);
+}
+
+}  // namespace
+
+Dims activations_shape(const Activations& a) {
+  const auto* plain = std::get_if<TensorView>(&a);
+  return plain != nullptr ? plain->shape : logical_shape(std::get<MXTensor>(a));
+}
+
+Dims matmul_result_shape(const MatmulInputs& inputs) {
+  Checks check(matmul_name);
+  return check_inputs(check, inputs);
+}
+
+void matmul(const MatmulInputs& inputs, const MutableTensorView& out, const Context& context) {
+  Checks check(matmul_name);
+  check_result(check, inputs, check_inputs(check, inputs), out);
+  if (element_count(out) == 0) return;
+
+  const Dims b = logical_shape(inputs.b);
+  const Shape sizes{element_count(out) / b[0], b[0], b[1]};
+  if constexpr (has_cuda) {
+    if (is_gpu(out.device)) return matmul_on_cuda(inputs, sizes, out, context);
+  }
+  matmul_on_cpu(inputs, sizes, out, context);
+}
+
+}  // namespace mx
+
+void mx_matmul(const MXTensor& a, const MXTensor& b, const MutableTensorView& out,
+               const MatmulOptions& options, const Context& context) {
+  mx::matmul({a, b, options}, out, context);
+}
+
+void mx_matmul(const TensorView& a, const MXTensor& b, const MutableTensorView& out,
+               const MatmulOptions& options, const Context& context) {
+  mx::matmul({a, b, options}, out, context);
+}
+
+}  // namespace tilewright
