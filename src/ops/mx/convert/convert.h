@@ -12,6 +12,7 @@ inline constexpr const char* dequantize_name = "mx_dequantize";
 struct QuantizedSpec {
   ResultSpec data;
   ResultSpec scale;
+  std::optional<ResultSpec> tensor_scale = std::nullopt;  ///< If the format has one.
 };
 
 /// Checks the input.
@@ -29,6 +30,7 @@ void dequantize_on_cuda(const MXTensor& t, const MutableTensorView& out, const C
 struct QuantizedBytes {
   Array<std::uint8_t> data;
   Array<std::uint8_t> scale;
+  Array<float> tensor_scale{0};  ///< One for each matrix, if the format has them.
 };
 
 QuantizedBytes quantize_reference(const TensorView& x, MXFormat format, ScaleRounding rounding);

@@ -6,20 +6,6 @@
 
 namespace tilewright::mx {
 
-struct QuantizeOperands {
-  DType dtype;
-  Rows x;
-  MXFormat format;
-  ScaleRounding rounding;
-  MutableRows data;
-  MutableRows scale;
-  bool rows_join;  ///< Each row is whole blocks, and starts where the one before ends.
-};
-
-struct QuantizeKernels {
-  void (*quantize)(const QuantizeOperands& operands, Tile tile);
-};
-
 /// Part of a row that starts at a block.
 struct PackedRow {
   MXFormat format;

@@ -1,5 +1,5 @@
 #include "cpu/simd/simd.h"
-#include "ops/mx/convert/cpu/convert_kernels.h"
+#include "ops/mx/convert/cpu/quantize_kernels.h"
 
 namespace tilewright::mx {
 namespace {
