@@ -101,10 +101,11 @@ TEST_P(MhcBackward, GivesZeroForAnEmptySum) {
 }
 
 void check_matmul(Random& random, const Dims& rows, int64_t n, int64_t k) {
-  SCOPED_TRACE(text(rows, " x ", n, " x ", k));
-  Packed b = random_packed(random.pick(all_formats), {n}, k, random);
-  const int64_t scales = element_count(b.scale);
-  if (scales > 0 && random.one_in(6)) b.scale.set(random.between(0, scales - 1), mx::nan_scale);
+  const MXFormat format = random.pick(all_formats);
+  k = allowed_length_from(format, k);
+  SCOPED_TRACE(text(rows, " x ", n, " x ", k, ", ", mx::name_of(format)));
+  Packed b = random_packed(format, {n}, k, random);
+  now_and_then_a_nan_scale(b, random, 6);
   const Tensor grad =
       now_and_then_with_nan(normal_tensor(random.float_dtype(), appended(rows, n), random), random);
 

@@ -32,34 +32,31 @@ void expect_gradient(Random& random, const Dims& shape, const Array<Sum>& want,
       });
 }
 
-void now_and_then_a_nan_scale(Packed& packed, Random& random) {
-  const int64_t scales = element_count(packed.scale);
-  if (scales > 0 && random.one_in(8))
-    packed.scale.set(random.between(0, scales - 1), mx::nan_scale);
-}
-
 Tensor index_tensor(const Dims& shape, Random& random) {
   return {random.pick({DType::int32, DType::int64}), shape, random, Tensor::Use::output};
 }
 
-void check_grouped(Random& random, const std::vector<int64_t>& sizes, int64_t n, int64_t k) {
+void check_grouped(Random& random, const std::vector<int64_t>& sizes, int64_t n, int64_t k,
+                   std::optional<MXFormat> format = std::nullopt) {
+  const MXFormat of_b = format.value_or(random_weight_format(random));
+  const MXFormat of_a = random.pick(all_formats);
+  const bool is_packed = random.one_in(3);
+  k = allowed_length_from(of_b, is_packed ? allowed_length_from(of_a, k) : k);
   const int64_t groups = std::ssize(sizes);
   Tensor offsets = index_tensor({groups + 1}, random);
   int64_t m = random.pick({0, 0, 3});
   offsets.set(0, static_cast<double>(m));
   for (int64_t e = 0; const int64_t size : sizes) offsets.set(++e, static_cast<double>(m += size));
   m += random.pick({0, 0, 2});
-  SCOPED_TRACE(text(groups, " groups, ", m, " x ", n, " x ", k));
+  SCOPED_TRACE(text(groups, " groups, ", m, " x ", n, " x ", k, ", ", mx::name_of(of_b)));
 
-  const MXFormat format = random.one_in(2) ? MXFormat::e2m1 : random.pick(all_formats);
-  Packed b = random_packed(format, {groups, n}, k, random);
-  now_and_then_a_nan_scale(b, random);
-  const Packed packed = random_packed(random.pick(all_formats), {m}, k, random);
+  Packed b = random_packed(of_b, {groups, n}, k, random);
+  now_and_then_a_nan_scale(b, random, 8);
+  const Packed packed = random_packed(of_a, {m}, is_packed ? k : 0, random);
   const Tensor plain = normal_tensor(random.float_dtype(), {m, k}, random);
   const Tensor bias = normal_tensor(random.float_dtype(), {groups, n}, random);
   const mx::MatmulInputs product{
-      random.one_in(3) ? mx::Activations(MXTensor(packed.view))
-                       : mx::Activations(TensorView(plain)),
+      is_packed ? mx::Activations(MXTensor(packed.view)) : mx::Activations(TensorView(plain)),
       b.view,
       {.bias = random.one_in(2) ? std::optional<TensorView>(bias) : std::nullopt}};
   expect_result(random, random.one_in(2) ? DType::float32 : random.float_dtype(), {m, n},
@@ -143,15 +140,19 @@ struct Sizes {
   int64_t inner;
 };
 
-void check_experts(Random& random, const Sizes& sizes) {
+void check_experts(Random& random, Sizes sizes, std::optional<MXFormat> format = std::nullopt) {
+  const MXFormat of_gate_up = format.value_or(random_weight_format(random));
+  const MXFormat of_down = format.value_or(random_weight_format(random));
+  sizes.width = allowed_length_from(of_gate_up, sizes.width);
+  sizes.inner = allowed_length_from(of_down, sizes.inner);
   const int64_t held = sizes.experts;
   const int64_t inner = sizes.inner;
   SCOPED_TRACE(text(sizes.tokens, " tokens, ", sizes.slots, " slots, ", held, " experts of ", inner,
-                    " x ", sizes.width));
-  const auto format = [&] { return random.one_in(2) ? MXFormat::e2m1 : random.pick(all_formats); };
-  Packed gate_up = random_packed(format(), {held, 2 * inner}, sizes.width, random);
-  Packed down = random_packed(format(), {held, sizes.width}, inner, random);
-  now_and_then_a_nan_scale(random.one_in(2) ? gate_up : down, random);
+                    " x ", sizes.width, ", ", mx::name_of(of_gate_up), " and ",
+                    mx::name_of(of_down)));
+  Packed gate_up = random_packed(of_gate_up, {held, 2 * inner}, sizes.width, random);
+  Packed down = random_packed(of_down, {held, sizes.width}, inner, random);
+  now_and_then_a_nan_scale(random.one_in(2) ? gate_up : down, random, 8);
   const Tensor gate_up_bias = normal_tensor(random.float_dtype(), {held, 2 * inner}, random);
   const Tensor down_bias = normal_tensor(random.float_dtype(), {held, sizes.width}, random);
 
@@ -160,9 +161,12 @@ void check_experts(Random& random, const Sizes& sizes) {
     return interleaved ? some_rows(view, which, 2, inner)
                        : some_rows(view, which * inner, 1, inner);
   };
-  const auto matrix = [&](int64_t which) {
-    return MXTensor{half(gate_up.data, which), half(gate_up.scale, which), gate_up.view.format,
-                    sizes.width};
+  // Of these, only the tensor scales are used, so that gate and up each have their own.
+  const std::array own{random_packed(of_gate_up, {held, inner}, 0, random),
+                       random_packed(of_gate_up, {held, inner}, 0, random)};
+  const auto matrix = [&](int which) {
+    return MXTensor{half(gate_up.data, which), half(gate_up.scale, which), of_gate_up, sizes.width,
+                    own[static_cast<std::size_t>(which)].view.tensor_scale};
   };
   const auto perhaps = [&](const TensorView& bias) {
     return random.one_in(3) ? std::nullopt : std::optional(bias);

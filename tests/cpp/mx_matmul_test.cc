@@ -1,7 +1,7 @@
-#include "cuda/devices.h"
-#include "ops/mx/matmul/cuda/plan.h"
+// mx_matmul on every back end, and what only a CPU does for it.
 #include "ops/mx/matmul/matmul_plan.h"
 #include "support/harness.h"
+#include "support/matmul_checks.h"
 #include "support/packed.h"
 
 namespace tilewright::test {
@@ -10,50 +10,6 @@ namespace {
 TILEWRIGHT_KERNEL_SUITE(Matmul, cuda::Tier::hopper);
 TILEWRIGHT_CPU_SUITE(ByteMatmul);
 TILEWRIGHT_CPU_SUITE(CpuMatmul);
-TILEWRIGHT_GPU_SUITE(PortableMatmul, cuda::Tier::portable);
-TILEWRIGHT_GPU_SUITE(HopperMatmul, cuda::Tier::hopper);
-
-void multiply_on_tile(const mx::MatmulInputs& inputs, const Tensor& out, mx::ForcedTile tile) {
-  mx::forced_tile = tile;
-  mx::matmul(inputs, out, {});
-  mx::forced_tile.reset();
-}
-
-/// What a test leaves out is random.
-struct Case {
-  std::optional<MXFormat> format = std::nullopt;
-  std::optional<mx::ForcedTile> tile = std::nullopt;
-};
-
-void check_matmul(Random& random, const Dims& rows, int64_t n, int64_t k, const Case& wanted = {}) {
-  SCOPED_TRACE(text(rows, " x ", n, " x ", k));
-  const MXFormat format = random.one_in(2) ? MXFormat::e2m1 : random.pick(all_formats);
-  Packed b = random_packed(wanted.format.value_or(format), {n}, k, random);
-  Packed packed = random_packed(random.pick(all_formats), rows, k, random);
-  for (Packed* operand : {&b, &packed}) {
-    const int64_t scales = element_count(operand->scale);
-    if (scales > 0 && random.one_in(6))
-      operand->scale.set(random.between(0, scales - 1), mx::nan_scale);
-  }
-  const Tensor plain = normal_tensor(random.float_dtype(), appended(rows, k), random);
-  const Tensor bias = normal_tensor(random.float_dtype(), {n}, random);
-  const mx::MatmulInputs inputs{
-      random.one_in(2) ? mx::Activations(MXTensor(packed.view))
-                       : mx::Activations(TensorView(plain)),
-      b.view,
-      {.bias = random.one_in(2) ? std::optional<TensorView>(bias) : std::nullopt}};
-  Array<Sum> want = mx::matmul_reference(inputs);
-  // Tensor cores truncate, and so may lose a last place of the sum at each step of 16 along K.
-  const double slack = on_gpu() ? 2 + (static_cast<double>(k) / 64) : 1;
-  for (int64_t i = 0; i < want.size(); ++i) want[i].magnitude *= slack;
-  expect_result(random, random.one_in(2) ? DType::float32 : random.float_dtype(), appended(rows, n),
-                want, [&](Tensor& out, const Context& context) {
-                  if (wanted.tile) return multiply_on_tile(inputs, out, *wanted.tile);
-                  std::visit(
-                      [&](const auto& a) { mx_matmul(a, inputs.b, out, inputs.options, context); },
-                      inputs.a);
-                });
-}
 
 /// The fewest that are not few, whatever the weights.
 constexpr int64_t many_rows = mx::MatmulPlan::max_few_rows(MXFormat::e2m1) + 1;
@@ -135,18 +91,23 @@ TEST_P(CpuMatmul, GivesTheSameBitsWhereverAScaleIsPastFloat16) {
   });
 }
 
-// Scales from 2^-127 to 2^127 on either side, NaN, and elements that are not finite.
+// Every scale byte on either side, NaN among them, and elements that are not finite.
 TEST_P(Matmul, SeesEveryCodeAndScaleOfEitherOperand) {
   for (const MXFormat format : all_formats) {
     const int64_t bytes = mx::data_bytes(format, 32);
     Tensor data(DType::uint8, {512, bytes});
-    Tensor scale(DType::uint8, {512, 1});
+    const int64_t blocks = mx::block_count(format, 32);
+    Tensor scale(DType::uint8, {512, blocks});
     data.fill(
         [&](int64_t i) { return static_cast<double>(i % bytes == 5 ? i / bytes * 7 % 256 : 0); });
-    scale.fill([](int64_t i) { return static_cast<double>(i < 256 ? 127 : i - 256); });
+    scale.fill([&](int64_t i) {
+      return static_cast<double>(i / blocks < 256 ? unit_scale_of(format) : (i / blocks) - 256);
+    });
     const Tensor one_data(DType::uint8, {1, 16}, std::vector(16, 0x22 * 1.0));
     const Tensor one_scale(DType::uint8, {1, 1}, {127});
-    const MXTensor all{data, scale, format};
+    const Tensor tensor_scale(DType::float32, {}, {0.375});
+    MXTensor all{data, scale, format};
+    if (mx::describe(format).has_tensor_scale) all.tensor_scale = tensor_scale.view();
     const MXTensor ones{one_data, one_scale, MXFormat::e2m1};
     const Tensor threes(DType::float32, {1, 32}, std::vector(32, 0.75));
     for (const mx::MatmulInputs& inputs :
@@ -167,79 +128,16 @@ TEST_P(Matmul, MatchesReferenceOnAlignedWeights) {
   for_each_seed(24, [](Random& random) {
     random.layout = Layout::aligned;
     check_matmul(random, {random.size(40)}, random.size(150), 32 * random.between(1, 24),
-                 {.format = MXFormat::e2m1});
+                 MXFormat::e2m1);
+    check_matmul(random, {random.size(20)}, random.size(50), 16 * random.between(1, 48));
   });
-}
-
-TEST_P(PortableMatmul, EveryTileMatchesReference) {
-  Random random(0);
-  for (const MXFormat format : all_formats) {
-    for (int tile = 0; tile < std::ssize(mx::portable_tiles); ++tile) {
-      const mx::PortableTile& shape = mx::portable_tiles[static_cast<std::size_t>(tile)];
-      random.layout = tile % 2 == 0 ? Layout::aligned : Layout::any;
-      check_matmul(random, {shape.tokens + 1}, shape.rows() + random.between(1, 2), 288,
-                   {format, {{tile, 1}}});
-      check_matmul(random, {3}, 19, random.between(1100, 1300), {format, {{tile, 3}}});
-    }
-  }
-}
-
-TEST_P(PortableMatmul, ManyRowsTakeSeveralRounds) {
-  Random random(0);
-  random.layout = Layout::aligned;
-  ASSERT_LT(mx::make_cuda_matmul_plan({.shape = {65600, 1, 1}}, cuda::Gpu::h100()).round_rows,
-            65600);
-  const Tensor a = normal_tensor(DType::bfloat16, {65600, 1}, random);
-  const Packed b = random_packed(MXFormat::e2m1, {1}, 1, random);
-  const Tensor out(DType::float32, {65600, 1});
-  mx_matmul(a, b.view, out);
-  EXPECT_TRUE(
-      close(out.values(), mx::matmul_reference({TensorView(a), b.view, {}}), DType::float32));
-}
-
-/// Gaussian values, quantised.
-Packed gaussian(MXFormat format, int64_t rows, int64_t k, Random& random) {
-  Packed packed(format, {rows}, k, random, Tensor::Use::output, random.between(0, 1));
-  mx_quantize(normal_tensor(DType::float32, {rows, k}, random), packed.view);
-  synchronize();
-  return packed;
-}
-
-void check_fast(Random& random, int64_t m, int64_t n, int64_t k,
-                std::optional<mx::ForcedTile> tile) {
-  SCOPED_TRACE(text(m, " x ", n, " x ", k));
-  const Packed a = gaussian(MXFormat::e4m3, m, k, random);
-  Packed b = gaussian(MXFormat::e2m1, n, k, random);
-  b.scale.set(0, mx::nan_scale);
-  const Tensor bias = normal_tensor(DType::float32, {n}, random);
-  const mx::MatmulInputs inputs{MXTensor(a.view), b.view, {bias, Precision::fast}};
-  const Tensor out(DType::float32, {m, n});
-  if (tile) {
-    multiply_on_tile(inputs, out, *tile);
-  } else {
-    mx::matmul(inputs, out, {});
-  }
-  const std::vector<double> got = out.values();
-  const Array<Sum> want = mx::matmul_reference(inputs);
-  double errors = 0;
-  double squares = 0;
-  for (int64_t i = 0; i < want.size(); ++i) {
-    const double value = got[static_cast<std::size_t>(i)];
-    ASSERT_EQ(std::isnan(value), i % n == 0) << i;
-    if (i % n == 0) continue;
-    // Relative to a typical result. A GPU rounds only the sums, and a CPU the activations.
-    ASSERT_NEAR(value, want[i].value, (on_gpu() ? 1e-2 : 4e-2) * std::sqrt(k)) << i;
-    errors += std::pow(value - want[i].value, 2);
-    squares += std::pow(want[i].value, 2);
-  }
-  EXPECT_LE(std::sqrt(errors), 1e-2 * std::sqrt(squares));
 }
 
 TEST_P(Matmul, FastStaysWithinItsBound) {
   Random random(0);
   random.layout = Layout::aligned;
-  check_fast(random, 70, 9, 2208, std::nullopt);
-  check_fast(random, 5, 40, 300, std::nullopt);
+  check_fast(random, 70, 9, 2208);
+  check_fast(random, 5, 40, 300);
 }
 
 // Whole numbers with a 127 in every block, and weights whose scales are near, lose nothing.
@@ -251,7 +149,7 @@ TEST_P(ByteMatmul, IsExactOnOperandsThatFitBytes) {
     Packed b = random_packed(MXFormat::e2m1, {n}, k, random);
     const int64_t columns = b.scale.view().shape[1];
     b.scale.fill([&](int64_t i) {
-      const bool is_nan = i % columns >= mx::block_count(k) || random.one_in(200);
+      const bool is_nan = i % columns >= mx::block_count(MXFormat::e2m1, k) || random.one_in(200);
       return is_nan ? mx::nan_scale
                     : 120 + (i / columns) + (i % columns / 4 % 5) + random.between(0, 2);
     });
@@ -297,32 +195,6 @@ TEST_P(ByteMatmul, NeverHidesAnInfinityAndKeepsZeros) {
     EXPECT_FALSE(std::isfinite(out.values()[0]));
     EXPECT_EQ(out.values()[1], 0);
   }
-}
-
-// Several tiles each way, more stages than the ring holds, and clusters of any size.
-TEST_P(HopperMatmul, EveryTileMatchesReference) {
-  Random random(0);
-  random.layout = Layout::aligned;
-  random.dtype = DType::bfloat16;
-  for (int tile = 0; tile < std::ssize(mx::hopper_tiles); ++tile) {
-    SCOPED_TRACE(text("tile ", tile));
-    const mx::HopperTile& shape = mx::hopper_tiles[static_cast<std::size_t>(tile)];
-    const auto check = [&](int64_t m, int64_t n, int64_t stages, int split) {
-      const int64_t k = (stages * shape.chunks * mx::chunk_size) - (32 * random.between(0, 3));
-      if (shape.folded) return check_fast(random, m, n, k, {{tile, split}});
-      check_matmul(random, {m}, n, k, {MXFormat::e2m1, {{tile, split}}});
-    };
-    check(shape.tokens + 1, shape.rows() + random.between(1, 2), 1, 1);
-    check(shape.tokens - 3, 7, shape.stages() + 2, 1);
-    check(shape.tokens - 1, 10, 9 - (tile % 7), 8 - (tile % 7));
-  }
-}
-
-TEST_P(HopperMatmul, BlocksPersistOverSeveralTiles) {
-  Random random(0);
-  random.layout = Layout::aligned;
-  const int64_t tiles = cuda::installation().gpus[0].multiprocessors + 3;
-  check_matmul(random, {(16 * tiles) - 5}, 30, 288, {MXFormat::e2m1, {{2, 1}}});
 }
 
 }  // namespace

@@ -8,10 +8,26 @@ namespace tilewright::test {
 
 inline constexpr auto all_formats = {MXFormat::e4m3, MXFormat::e5m2, MXFormat::e2m1};
 
+/// Most often one of four bits, as weights are.
+inline MXFormat random_weight_format(Random& random) {
+  const MXFormat first = random.pick(all_formats);
+  return mx::describe(first).bits() == 4 ? first : random.pick(all_formats);
+}
+
 /// The longest row, of at most `k` elements, that a format allows.
 inline int64_t allowed_length(MXFormat format, int64_t k) {
   const mx::Format description = mx::describe(format);
   return description.allows_partial_block ? k : round_down(k, description.block);
+}
+
+/// The shortest such row of at least `k`, for a test that means to pass some boundary.
+inline int64_t allowed_length_from(MXFormat format, int64_t k) {
+  return allowed_length(format, k) == k ? k : round_up(k, mx::describe(format).block);
+}
+
+/// The scale byte that means 1.
+inline int unit_scale_of(MXFormat format) {
+  return mx::describe(format).scale == mx::ScaleType::e8m0 ? mx::scale_bias : 0x38;
 }
 
 /// A scale byte that means NaN.
@@ -69,6 +85,13 @@ inline Packed random_packed(MXFormat format, const Dims& rows, int64_t k, Random
         [&](int64_t) { return static_cast<double>(random.between(300, 1000)) * 1e-6; });
   }
   return packed;
+}
+
+/// Makes one scale NaN, once in `cases` calls.
+inline void now_and_then_a_nan_scale(Packed& packed, Random& random, int64_t cases) {
+  const int64_t scales = element_count(packed.scale);
+  if (scales == 0 || !random.one_in(cases)) return;
+  packed.scale.set(random.between(0, scales - 1), nan_scale_of(packed.view.format));
 }
 
 }  // namespace tilewright::test
