@@ -77,6 +77,27 @@ def to_torch(value: Any, device: Any) -> Any:
     return bits.to(device).view(getattr(torch, array.dtype.name))
 
 
+def scalar_beside(value: Any, neighbour: Any) -> Any:
+    """A lone number as a 0-d tensor where `neighbour` is. Anything else is returned as it came.
+
+    A Python or NumPy number becomes float32. A PyTorch tensor keeps its dtype and its gradient.
+    """
+    torch: Any = sys.modules.get("torch")
+    beside_torch = is_torch_tensor(neighbour)
+    if is_torch_tensor(value):
+        is_movable = beside_torch and value.ndim == 0 and value.is_cpu
+        return value.to(neighbour.device) if is_movable else value
+    # torch.compile sees a NumPy scalar as an array, and cannot trace a union of NumPy's types.
+    if isinstance(value, (np.ndarray, np.generic)) and value.ndim == 0:
+        number = np.asarray(value, np.float32)
+        return torch.asarray(number, device=neighbour.device, copy=True) if beside_torch else number
+    if not isinstance(value, int | float):
+        return value
+    if beside_torch:
+        return neighbour.new_full((), value, dtype=torch.float32)
+    return np.asarray(value, np.float32)
+
+
 def to_numpy(value: Any) -> Array:
     """A view of host memory, or a copy of a GPU's."""
     if isinstance(value, np.ndarray):

@@ -3,8 +3,8 @@ from typing import Any, TypeAlias
 
 from tilewright._types import Array, SameKind, Tensor
 
-# data, scale, format, k
-_Parts: TypeAlias = tuple[SameKind, SameKind, Any, Any]
+# data, scale, format, k, tensor_scale
+_Parts: TypeAlias = tuple[SameKind, SameKind, Any, Any, SameKind | None]
 # weight, scale, bias, iters, eps, norm_eps
 _Connection: TypeAlias = tuple[Tensor, Tensor, Tensor, int, float, float]
 _Plan: TypeAlias = dict[str, Any]
@@ -78,6 +78,7 @@ def scatter_softmax_backward(
     grad: SameKind, result: Tensor, groups: tuple[Any, ...], log: bool, /
 ) -> SameKind: ...
 def scatter_plan(index: Tensor, dim_size: int | None, /) -> tuple[int, Any]: ...
+def mx_formats() -> list[dict[str, Any]]: ...
 def mx_check(parts: _Parts[Any], /) -> int: ...
 def mx_quantize(
     x: SameKind, format: str, scale_rounding: str, data: Tensor | None, scale: Tensor | None, /
@@ -154,7 +155,9 @@ def scatter_mean_reference(src: Array, index: Array, segments: int, /) -> bytes:
 def mhc_post_backward_reference(
     grad: Array, x: Array, h_res: Array | None, h_out: Array, h_post: Array, /
 ) -> tuple[bytes, ...]: ...
-def mx_quantize_reference(x: Array, format: str, rounding: str, /) -> tuple[bytes, bytes]: ...
+def mx_quantize_reference(
+    x: Array, format: str, rounding: str, /
+) -> tuple[bytes, bytes, bytes]: ...
 def mx_matmul_reference(
     a: Array | None, a_parts: _Parts[Any] | None, b_parts: _Parts[Any], bias: Array | None, /
 ) -> bytes: ...

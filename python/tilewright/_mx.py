@@ -1,44 +1,56 @@
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias
 
 from tilewright import _core
-from tilewright._adapter import to_torch
+from tilewright._adapter import is_torch_tensor, scalar_beside, to_torch
 from tilewright._dispatch import with_torch_operator
+from tilewright._formats import Format as Format
 from tilewright._types import SameKind, Tensor
 
 if TYPE_CHECKING:
+    import numpy as np
     import torch
 
-Format: TypeAlias = Literal["e4m3", "e5m2", "e2m1"]
 Rounding: TypeAlias = Literal["floor", "ceil", "rceil", "even"]
 Precision: TypeAlias = Literal["exact", "fast"]
 
 
 @with_torch_operator
-def mx_length(data: Tensor, scale: Tensor, format: Format, k: int | None) -> int:
+def mx_length(data: Tensor, scale: Tensor, format: Format, k: int | None, tensor_scale: Any) -> int:
     """Checks the parts of an MXTensor, and returns K."""
-    return _core.mx_check((data, scale, format, k))
+    return _core.mx_check((data, scale, format, k, tensor_scale))
 
 
 class MXTensor(Generic[SameKind]):
-    """A [..., K] tensor in an OCP Microscaling format. It wraps stored bytes and copies nothing.
+    """A [..., K] tensor in a block-scaled format. It wraps stored bytes and copies nothing.
 
         value[..., k] = element[..., k] * 2 ** (scale[..., k // 32] - 127)
+        value[..., k] = element[..., k] * scale[..., k // 16] * tensor_scale[...]    for "nvfp4"
 
     Args:
-        data: The elements: [..., K] bytes, or for "e2m1" [..., ceil(K / 2)], with even k in the low
-            nibble. uint8, int8, or the framework's dtype for the format.
-        scale: [..., ceil(K / 32) or more] bytes, where 255 means NaN. uint8, int8 or e8m0.
-        format: "e4m3" or "e5m2" (MXFP8), or "e2m1" (MXFP4).
+        data: The elements: [..., K] bytes, or for "e2m1" and "nvfp4" [..., ceil(K / 2)], with even
+            k in the low nibble. uint8, int8, or the framework's dtype for the format.
+        scale: [..., ceil(K / 32) or more] bytes, where 255 means NaN. uint8, int8 or e8m0. For
+            "nvfp4" they are [..., K / 16 or more] e4m3 numbers, and K is a multiple of 16.
+        format: "e4m3" or "e5m2" (MXFP8), "e2m1" (MXFP4), or "nvfp4".
         k: K. It is needed only where an "e2m1" row has an odd length.
+        tensor_scale: For "nvfp4" alone, which must have it. It multiplies: a number, or a float32
+            tensor that broadcasts against the rows [..., N]. It gets no gradient.
     """
 
     __slots__ = ("_parts",)
-    _parts: tuple[SameKind, SameKind, Format, int]
+    _parts: tuple[SameKind, SameKind, Format, int, SameKind | None]
 
     def __init__(
-        self, data: SameKind, scale: SameKind, format: Format, *, k: int | None = None
+        self,
+        data: SameKind,
+        scale: SameKind,
+        format: Format,
+        *,
+        k: int | None = None,
+        tensor_scale: "Tensor | np.floating[Any] | float | None" = None,
     ) -> None:
-        self._parts = (data, scale, format, mx_length(data, scale, format, k))
+        factor = None if tensor_scale is None else scalar_beside(tensor_scale, data)
+        self._parts = (data, scale, format, mx_length(data, scale, format, k, factor), factor)
 
     @property
     def data(self) -> SameKind:
@@ -57,6 +69,11 @@ class MXTensor(Generic[SameKind]):
         return self._parts[3]
 
     @property
+    def tensor_scale(self) -> SameKind | None:
+        """None, unless the format has one."""
+        return self._parts[4]
+
+    @property
     def shape(self) -> tuple[int, ...]:
         """The shape that the bytes stand for, [..., K]."""
         return (*self.data.shape[:-1], self.k)
@@ -67,7 +84,10 @@ class MXTensor(Generic[SameKind]):
         Tensors that are there already are shared. NumPy arrays are always copied.
         """
         data, scale = to_torch(self.data, device), to_torch(self.scale, device)
-        return MXTensor(data, scale, self.format, k=self.k)
+        factor: Any = self.tensor_scale
+        if factor is not None:  # `to_torch` moves bits, which would cut a tensor from its gradient
+            factor = factor.to(device) if is_torch_tensor(factor) else to_torch(factor, device)
+        return MXTensor(data, scale, self.format, k=self.k, tensor_scale=factor)
 
     def __repr__(self) -> str:
         return f"MXTensor(format={self.format!r}, shape={self.shape})"
@@ -93,15 +113,19 @@ def mx_quantize(
     emax is 8 for "e4m3", 15 for "e5m2" and 2 for "e2m1". A block of zeros gets scale 0, and one
     with a NaN or an Inf gets 255.
 
+    "nvfp4" has blocks of 16, and K is a multiple of that. Each matrix gets a tensor scale, its
+    largest magnitude over 6 * 448, and each block the e4m3 scale that brings its own nearest to 6.
+
     Args:
         x: The values, [..., K]. Rounding has no gradient, so they must not require one.
-        format: "e4m3", "e5m2" or "e2m1".
+        format: "e4m3", "e5m2", "e2m1" or "nvfp4".
         scale_rounding: When to take the next larger scale. "floor": never, as in the OCP standard.
             "ceil": unless the largest magnitude is a power of two. "rceil": if it would saturate.
             "even": if it rounds up to a power of two.
 
     Returns:
-        An MXTensor whose `data` and `scale` are uint8.
+        An MXTensor whose `data` and `scale` are uint8. The `tensor_scale` of "nvfp4" has the shape
+        x.shape[:-2] + (1,), or () for a vector.
     """
     result: MXTensor[SameKind] = MXTensor.__new__(MXTensor)  # the parts need no second check
     result._parts = _core.mx_quantize(x, format, scale_rounding, None, None)
@@ -112,7 +136,7 @@ def mx_quantize(
 def mx_dequantize(t: MXTensor[SameKind], *, dtype: Any = None) -> SameKind:
     """The values that an MXTensor stands for.
 
-        value[..., k] = element[..., k] * 2 ** (scale[..., k // 32] - 127)
+        value[..., k] = element[..., k] * its block's scale, times the tensor scale if there is one
 
     Args:
         t: The tensor, [..., K].

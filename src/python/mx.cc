@@ -1,3 +1,7 @@
+// The MX family's exports to Python.
+#include <array>
+#include <tuple>
+
 #include "ops/mx/convert/convert_plan.h"
 #include "ops/mx/convert/cuda/convert_cuda_plan.h"
 #include "ops/mx/experts/experts.h"
@@ -10,16 +14,61 @@ namespace {
 
 using namespace mx;
 
-MXFormat format_of(const Call& call, nb::handle format) {
-  return call.choice<MXFormat>("format", format, {"e4m3", "e5m2", "e2m1"});
+/// The items of a tuple that the package itself has built. The tuple keeps them alive.
+template <std::size_t count>
+std::array<nb::handle, count> items_of(nb::handle tuple) {
+  std::array<nb::handle, count> items;
+  for (std::size_t i = 0; i < count; ++i) {
+    items[i] = PyTuple_GetItem(tuple.ptr(), static_cast<Py_ssize_t>(i));
+    if (!items[i].is_valid()) throw nb::python_error();
+  }
+  return items;
 }
 
-/// An MXTensor crosses as the tuple (data, scale, format, k).
+MXFormat format_of(const Call& call, nb::handle name) {
+  const auto position = [&](auto... formats) {
+    return call.choice<std::size_t>("format", name, {describe(formats).name...});
+  };
+  return all_formats[std::apply(position, all_formats)];
+}
+
+const char* scale_type_name(ScaleType type) {
+  switch (type) {
+    case ScaleType::e8m0: return "e8m0";
+    case ScaleType::e4m3: return "e4m3";
+  }
+  __builtin_unreachable();
+}
+
+/// The description of each format, as the keywords of Python's `FormatDescription`.
+nb::list format_table() {
+  nb::list table;
+  for (const MXFormat each : all_formats) {
+    const Format format = describe(each);
+    nb::dict row;
+    row["name"] = format.name;
+    row["bits"] = format.bits();
+    row["block"] = format.block;
+    row["scale_type"] = scale_type_name(format.scale);
+    row["has_tensor_scale"] = format.has_tensor_scale;
+    row["allows_partial_block"] = format.allows_partial_block;
+    table.append(row);
+  }
+  return table;
+}
+
+std::optional<int64_t> optional_integer(const Call& call, const char* name, nb::handle object) {
+  return object.is_none() ? std::nullopt : std::optional(call.integer(name, object));
+}
+
+/// An MXTensor crosses as a tuple of its parts.
 MXTensor tensor_of(Call& call, const PartNames& names, nb::handle parts) {
-  const nb::object k = parts[3];
-  return {call.input(names.data, parts[0]), call.input(names.scale, parts[1]),
-          format_of(call, parts[2]),
-          k.is_none() ? std::nullopt : std::optional(call.integer(names.k, k))};
+  const auto [data, scale, format, k, tensor_scale] = items_of<5>(parts);
+  return {.data = call.input(names.data, data),
+          .scale = call.input(names.scale, scale),
+          .format = format_of(call, format),
+          .k = optional_integer(call, names.k, k),
+          .tensor_scale = call.optional_input(names.tensor_scale, tensor_scale)};
 }
 
 /// Returns K.
@@ -46,10 +95,15 @@ nb::tuple quantize(nb::handle x_object, nb::handle format_object, nb::handle rou
   const Call::Output data = call.output(data_out, [&] { return spec.data; });
   const Call::Output scale = call.output(scale_out, [&] { return spec.scale; });
   const int64_t k = x.shape[x.rank() - 1];
-  call.run([&](const Context& context) {
-    mx_quantize(x, {data.view, scale.view, format, k}, rounding, context);
-  });
-  return nb::make_tuple(data.object, scale.object, format_object, k);
+  MutableMXTensor out{data.view, scale.view, format, k};
+  nb::object tensor_scale = nb::none();
+  if (spec.tensor_scale) {
+    const Call::Output allocated = call.allocate(*spec.tensor_scale);
+    tensor_scale = allocated.object;
+    out.tensor_scale = allocated.view;
+  }
+  call.run([&](const Context& context) { mx_quantize(x, out, rounding, context); });
+  return nb::make_tuple(data.object, scale.object, format_object, k, tensor_scale);
 }
 
 nb::object dequantize(nb::handle parts, nb::handle dtype) {
@@ -150,20 +204,21 @@ float real_of(const Call& call, const char* name, nb::handle object) {
 
 /// `block` is the arguments of the Python function, from x to total_experts.
 ExpertsInputs block_of(Call& call, nb::handle block) {
-  const nb::object total = block[13];
-  return {call.input("x", block[0]),
-          call.input("index", block[1]),
-          call.input("weight", block[2]),
-          {tensor_of(call, TILEWRIGHT_PARTS_OF("gate"), block[3]),
-           tensor_of(call, TILEWRIGHT_PARTS_OF("up"), block[4]),
-           tensor_of(call, TILEWRIGHT_PARTS_OF("down"), block[5]),
-           call.optional_input("gate_bias", block[6]),
-           call.optional_input("up_bias", block[7]),
-           call.optional_input("down_bias", block[8]),
-           {real_of(call, "alpha", block[9]), real_of(call, "limit", block[10]),
-            real_of(call, "up_offset", block[11])},
-           call.integer("first_expert", block[12]),
-           total.is_none() ? std::nullopt : std::optional(call.integer("total_experts", total))}};
+  const auto [x, index, weight, gate, up, down, gate_bias, up_bias, down_bias, alpha, limit,
+              up_offset, first_expert, total_experts] = items_of<14>(block);
+  return {call.input("x", x),
+          call.input("index", index),
+          call.input("weight", weight),
+          {.gate = tensor_of(call, TILEWRIGHT_PARTS_OF("gate"), gate),
+           .up = tensor_of(call, TILEWRIGHT_PARTS_OF("up"), up),
+           .down = tensor_of(call, TILEWRIGHT_PARTS_OF("down"), down),
+           .gate_bias = call.optional_input("gate_bias", gate_bias),
+           .up_bias = call.optional_input("up_bias", up_bias),
+           .down_bias = call.optional_input("down_bias", down_bias),
+           .activation = {real_of(call, "alpha", alpha), real_of(call, "limit", limit),
+                          real_of(call, "up_offset", up_offset)},
+           .first_expert = call.integer("first_expert", first_expert),
+           .total_experts = optional_integer(call, "total_experts", total_experts)}};
 }
 
 nb::object run_experts(nb::handle block, nb::handle out_dtype, nb::handle precision_object) {
@@ -207,11 +262,11 @@ nb::tuple run_quantize_reference(nb::handle x_object, nb::handle format, nb::han
   quantized_spec(x, format_of(call, format));
   const QuantizedBytes out =
       quantize_reference(x, format_of(call, format), rounding_of(call, rounding));
-  const auto bytes = [](const Array<std::uint8_t>& array) {
+  const auto bytes = [](const auto& array) {
     return nb::bytes(array.size() > 0 ? &array[0] : nullptr,
-                     static_cast<std::size_t>(array.size()));
+                     static_cast<std::size_t>(array.size()) * sizeof(array[0]));
   };
-  return nb::make_tuple(bytes(out.data), bytes(out.scale));
+  return nb::make_tuple(bytes(out.data), bytes(out.scale), bytes(out.tensor_scale));
 }
 
 template <const char* const& op>
@@ -235,6 +290,7 @@ nb::dict matmul_cuda_plan(int64_t m, int64_t n, int64_t k, Override multiprocess
 }
 
 const Exports exports([](nb::module_& module) {
+  module.def("mx_formats", format_table);
   module.def("mx_check", check_parts);
   define_operator(module, "mx_quantize", quantize);
   define_operator(module, "mx_dequantize", dequantize);

@@ -177,7 +177,7 @@ def test_opcheck(on, make):
 def test_opcheck_of_packed_operands(on):
     x, ops = on.put(normal(np.random.default_rng(0), (3, 37), "f")), torch.ops.tilewright
     t = tw.mx_quantize(x, "e2m1")
-    parts = (t.data, t.scale, t.format, t.k)
+    parts = t._parts
     torch.library.opcheck(ops.mx_quantize, (x, "e2m1", "floor"))
     torch.library.opcheck(ops.mx_dequantize, (*parts, torch.bfloat16))
     torch.library.opcheck(ops.mx_matmul, (*parts, *parts, None, None, torch.float32, "exact"))

@@ -84,7 +84,7 @@ CASES = [
     (lambda t: tw.scatter_mean(t(2, 0), t(2, dtype="i8"), 0, dim_size=1), IndexError,
      "scatter_mean: index[0] must be in [0, 1), got 1"),
     (lambda t: tw.mx_quantize(t(4), "fp4"), ValueError,
-     "mx_quantize: format must be one of 'e4m3', 'e5m2', 'e2m1', got 'fp4'"),
+     "mx_quantize: format must be one of 'e4m3', 'e5m2', 'e2m1', 'nvfp4', got 'fp4'"),
     (lambda t: tw.mx_quantize(t(4), "e2m1", scale_rounding=None), ValueError,
      "mx_quantize: scale_rounding must be one of 'floor', 'ceil', 'rceil', 'even', got None"),
     (lambda t: tw.MXTensor(t(2, 32, dtype="u1"), t(2, 1, dtype="u1"), "e2m1"), ValueError,

@@ -243,7 +243,7 @@ def test_one_graph_serves_any_number_of_tokens(on, activation):
 def test_opcheck(on):
     layer, arrays = small(on)
     x, index, weight = map(on.put, arrays)
-    matrices = [part for t in layer.matrices for part in (t.data, t.scale, t.format, t.k)]
+    matrices = [part for t in layer.matrices for part in t._parts]
     block = (x, index, weight, *matrices, *layer.biases.values(), 1.0, math.inf, 0.0, 0, None)
     ops = torch.ops.tilewright
     torch.library.opcheck(ops.mx_experts_backward, (x, *block, torch.float16, torch.float32))

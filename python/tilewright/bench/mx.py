@@ -24,7 +24,9 @@ def _quantize(side: int, env: Environment) -> Contest:
 
     def is_correct(parts: Any) -> bool:
         x, data, scale = env.some_rows(sets[0][0], *parts[:2])
-        return (data.tobytes(), scale.tobytes()) == _core.mx_quantize_reference(x, "e2m1", "floor")
+        return (data.tobytes(), scale.tobytes()) == _core.mx_quantize_reference(x, "e2m1", "floor")[
+            :2
+        ]
 
     ours, allocating = over(_core.mx_quantize, arguments), over(tw.mx_quantize, sets)
     contest = Contest(ours, is_correct, allocating, ceiling=("copy", size + size // 64 * 17))
@@ -36,8 +38,8 @@ def _quantize(side: int, env: Environment) -> Contest:
 def _is_product(
     result: Any, a: tw.MXTensor[Any], b: tw.MXTensor[Any], precision: Precision, env: Environment
 ) -> bool:
-    def some_rows(t: tw.MXTensor[Any], step: int) -> tuple[Any, Any, str, int]:
-        return to_numpy(t.data[::step]), to_numpy(t.scale[::step]), t.format, t.k
+    def some_rows(t: tw.MXTensor[Any], step: int) -> tuple[Any, Any, str, int, None]:
+        return to_numpy(t.data[::step]), to_numpy(t.scale[::step]), t.format, t.k, None
 
     a_step, b_step = 7 if a.shape[0] <= 512 else 61, env.sample_step
     got = to_numpy(result[::a_step, ::b_step])

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 
 from tilewright import _core
-from tilewright.torch._library import define, dispatched, tensor
-from tilewright.torch._mx import float_dtype, parts
+from tilewright.torch._library import define, dispatched, gradients_by_name, tensor
+from tilewright.torch._mx import any_requires_grad, float_dtype, parts, parts_schema, take_parts
 
 _MATRICES = ("gate", "up", "down")
 _BLOCK = ", ".join(
     [
         "Tensor x, Tensor index, Tensor weight",
-        *(f"Tensor {m}_data, Tensor {m}_scale, str {m}_format, SymInt {m}_k" for m in _MATRICES),
+        *map(parts_schema, _MATRICES),
         *(f"Tensor? {m}_bias" for m in _MATRICES),
         "float alpha, float limit, float up_offset, SymInt first_expert, SymInt? total_experts",
     ]
@@ -22,7 +22,8 @@ _BLOCK = ", ".join(
 
 def _nested(block: tuple[Any, ...]) -> tuple[Any, ...]:
     """With each matrix as one tuple, as the extension takes them."""
-    return (*block[:3], block[3:7], block[7:11], block[11:15], *block[15:])
+    x, index, weight, *experts = block
+    return x, index, weight, *take_parts(experts, len(_MATRICES))
 
 
 def _run_gradients(grad: Any, *arguments: Any) -> list[Any]:
@@ -51,19 +52,20 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     ctx.save_for_backward(*(value if torch.is_tensor(value) else None for value in block))
     ctx.settings = [None if torch.is_tensor(value) else value for value in block]
     ctx.dtypes = [t.dtype if t.requires_grad else None for t in (x, weight)]
-    ctx.experts_need_gradient = any(torch.is_tensor(t) and t.requires_grad for t in experts)
+    ctx.experts_need_gradient = any_requires_grad(experts)
 
 
 def _backward(ctx: Any, grad: Any) -> tuple[Any, ...]:
     if ctx.experts_need_gradient:
         raise NotImplementedError(
-            "mx_experts has no derivative for the experts' matrices and biases; freeze them"
+            "mx_experts has no derivative for the experts' matrices and biases, "
+            "or for a matrix's tensor_scale; freeze them"
         )
     pairs = zip(ctx.saved_tensors, ctx.settings, strict=True)
     block = [setting if saved is None else saved for saved, setting in pairs]
     gradients = iter(_GRADIENTS(grad, *block, *ctx.dtypes))
     x, weight = (None if dtype is None else next(gradients) for dtype in ctx.dtypes)
-    return x, None, weight, *[None] * (len(block) - 1)
+    return gradients_by_name(_EXPERTS, x=x, weight=weight)
 
 
 _EXPERTS = define(

@@ -62,6 +62,11 @@ def define(
     return operator
 
 
+def gradients_by_name(operator: Any, **gradients: Any) -> tuple[torch.Tensor | None, ...]:
+    """What a backward pass returns: these gradients, and None for each other argument."""
+    return tuple(gradients.get(argument.name) for argument in operator._schema.arguments)
+
+
 def refuse_func_grad(op: str, value: torch.Tensor) -> None:
     """PyTorch's own error asks for a `setup_context`, in a class that it has generated itself."""
     if torch.compiler.is_compiling() or not torch._C._are_functorch_transforms_active():

@@ -1,16 +1,51 @@
-"""The MX functions as PyTorch operators. An MXTensor crosses as its data, scale, format and k."""
+"""The MX functions as PyTorch operators. An MXTensor crosses as five arguments, its `Parts`."""
 
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from tilewright import _core
 from tilewright._adapter import dtype_name
+from tilewright._formats import FormatDescription, describe
 from tilewright._mx import MXTensor, require_mx
-from tilewright.torch._library import define, dispatched, into, tensor
+from tilewright.torch._library import define, dispatched, gradients_by_name, into, tensor
 
 _FLOATS = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
-_WEIGHTS = "Tensor b_data, Tensor b_scale, str b_format, SymInt b_k"
+
+
+class Parts(NamedTuple):
+    """An MXTensor as the extension takes it. Plain activations are `data` without a `scale`."""
+
+    data: torch.Tensor
+    scale: torch.Tensor | None
+    format: str
+    k: int
+    tensor_scale: torch.Tensor | None
+
+
+def parts_schema(name: str) -> str:
+    return (
+        f"Tensor {name}_data, Tensor? {name}_scale, str {name}_format, SymInt {name}_k, "
+        f"Tensor? {name}_tensor_scale"
+    )
+
+
+def take_parts(arguments: Sequence[Any], count: int) -> tuple[Any, ...]:
+    """Gathers the first arguments of an operator into `count` Parts, and keeps the rest."""
+    size = len(Parts._fields)
+    gathered = (Parts(*arguments[i * size : (i + 1) * size]) for i in range(count))
+    return *gathered, *arguments[count * size :]
+
+
+def any_requires_grad(values: Iterable[Any]) -> bool:
+    return any(isinstance(value, torch.Tensor) and value.requires_grad for value in values)
+
+
+def _refuse_gradient_of_parts(op: str) -> NoReturn:
+    raise NotImplementedError(
+        f"{op} has no derivative for the bytes of an MXTensor, or for its tensor_scale; detach them"
+    )
 
 
 def float_dtype(op: str, argument: str, dtype: Any) -> torch.dtype:
@@ -23,47 +58,65 @@ def float_dtype(op: str, argument: str, dtype: Any) -> torch.dtype:
 def parts(op: str, argument: str, t: Any) -> tuple[Any, ...]:
     require_mx(f"{op}: {argument}", t)
     data, scale = tensor(op, f"{argument}.data", t.data), tensor(op, f"{argument}.scale", t.scale)
-    return data, scale, t.format, t.k
+    tensor_scale = t.tensor_scale
+    if tensor_scale is not None:
+        tensor_scale = tensor(op, f"{argument}.tensor_scale", tensor_scale)
+    return data, scale, t.format, t.k, tensor_scale
 
 
-def _with_width(like: Any, width: Any, dtype: torch.dtype) -> Any:
+def _with_width(like: torch.Tensor, width: int, dtype: torch.dtype) -> torch.Tensor:
     return like.new_empty((*like.shape[:-1], width), dtype=dtype)
 
 
-def _fake_quantize(x: Any, format: str, scale_rounding: str) -> tuple[Any, Any]:
-    k = x.shape[-1]
-    data = _with_width(x, (k + 1) // 2 if format == "e2m1" else k, torch.uint8)
-    return data, _with_width(x, (k + 31) // 32, torch.uint8)
+def _run_quantize(x: torch.Tensor, format: str, scale_rounding: str) -> list[torch.Tensor]:
+    data, scale, _, _, tensor_scale = _core.mx_quantize(x, format, scale_rounding, None, None)
+    return [data, scale] if tensor_scale is None else [data, scale, tensor_scale]
 
 
+def _fake_quantize(x: torch.Tensor, format: str, scale_rounding: str) -> list[torch.Tensor]:
+    description, k = describe(format), x.shape[-1]
+    widths = description.data_bytes(k), description.block_count(k)
+    results = [_with_width(x, width, torch.uint8) for width in widths]
+    if description.has_tensor_scale:
+        results.append(x.new_empty((*x.shape[:-2], 1) if x.ndim > 1 else (), dtype=torch.float32))
+    return results
+
+
+# The data, the block scales, and the tensor scale if the format has one.
 _QUANTIZE = define(
-    "mx_quantize(Tensor x, str format, str scale_rounding) -> (Tensor, Tensor)",
-    lambda x, format, rounding: _core.mx_quantize(x, format, rounding, None, None)[:2],
+    "mx_quantize(Tensor x, str format, str scale_rounding) -> Tensor[]",
+    _run_quantize,
     _fake_quantize,
 )
 
+
+def _fake_dequantize(*arguments: Any) -> torch.Tensor:
+    t, dtype = take_parts(arguments, 1)
+    return _with_width(t.data, t.k, dtype)
+
+
 _DEQUANTIZE = define(
-    "mx_dequantize(Tensor data, Tensor scale, str format, SymInt k, ScalarType dtype) -> Tensor",
-    lambda data, scale, format, k, dtype: _core.mx_dequantize((data, scale, format, k), dtype),
-    lambda data, scale, format, k, dtype: _with_width(data, k, dtype),
+    f"mx_dequantize({parts_schema('t')}, ScalarType dtype) -> Tensor",
+    lambda *arguments: _core.mx_dequantize(*take_parts(arguments, 1)),
+    _fake_dequantize,
+    lambda ctx, grad: _refuse_gradient_of_parts("mx_dequantize"),
 )
 
 
-def _run_gradients(grad: Any, *arguments: Any) -> list[Any]:
-    *b, offsets, a_dtype, bias_dtype = arguments
-    gradients = _core.mx_matmul_backward(grad, tuple(b), offsets, a_dtype, bias_dtype)
+def _run_gradients(grad: torch.Tensor, *arguments: Any) -> list[torch.Tensor]:
+    gradients = _core.mx_matmul_backward(grad, *take_parts(arguments, 1))
     return [gradient for gradient in gradients if gradient is not None]
 
 
-def _fake_gradients(grad: Any, *arguments: Any) -> list[Any]:
-    b_data, _, _, k, _, a_dtype, bias_dtype = arguments
-    wanted = [((*grad.shape[:-1], k), a_dtype), (b_data.shape[:-1], bias_dtype)]
+def _fake_gradients(grad: torch.Tensor, *arguments: Any) -> list[torch.Tensor]:
+    b, _, a_dtype, bias_dtype = take_parts(arguments, 1)
+    wanted = [((*grad.shape[:-1], b.k), a_dtype), (b.data.shape[:-1], bias_dtype)]
     return [grad.new_empty(shape, dtype=dtype) for shape, dtype in wanted if dtype is not None]
 
 
 # The gradients of a and of bias, or those of them that have a dtype.
 _GRADIENTS = define(
-    f"mx_matmul_backward(Tensor grad, {_WEIGHTS}, Tensor? offsets, ScalarType? a_dtype,"
+    f"mx_matmul_backward(Tensor grad, {parts_schema('b')}, Tensor? offsets, ScalarType? a_dtype,"
     " ScalarType? bias_dtype) -> Tensor[]",
     _run_gradients,
     _fake_gradients,
@@ -71,41 +124,40 @@ _GRADIENTS = define(
 
 
 def _run_matmul(*arguments: Any) -> Any:
-    a, b, (offsets, *options) = arguments[:4], arguments[4:8], arguments[8:]
-    bias, out_dtype, precision = options
-    a_parts = None if a[1] is None else a
+    a, b, offsets, bias, out_dtype, precision = take_parts(arguments, 2)
+    a_parts = None if a.scale is None else a
     if offsets is None:
-        return _core.mx_matmul(a[0], a_parts, b, bias, out_dtype, precision, None)
-    return _core.mx_grouped_matmul(a[0], a_parts, b, offsets, bias, out_dtype, precision, None)
+        return _core.mx_matmul(a.data, a_parts, b, bias, out_dtype, precision, None)
+    return _core.mx_grouped_matmul(a.data, a_parts, b, offsets, bias, out_dtype, precision, None)
 
 
-def _fake_matmul(*arguments: Any) -> Any:
-    a, _, _, _, b_data, *_, offsets, _, out_dtype, _ = arguments
-    return _with_width(a, b_data.shape[0 if offsets is None else 1], out_dtype)
+def _fake_matmul(*arguments: Any) -> torch.Tensor:
+    a, b, offsets, _, out_dtype, _ = take_parts(arguments, 2)
+    return _with_width(a.data, b.data.shape[0 if offsets is None else 1], out_dtype)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    a, a_scale, _, _, b_data, b_scale, ctx.format, ctx.k, offsets, bias, _, _ = inputs
-    ctx.save_for_backward(b_data, b_scale, offsets)
-    ctx.dtypes = [t.dtype if t is not None and t.requires_grad else None for t in (a, bias)]
-    packed = [b_data, b_scale] if a_scale is None else [a, a_scale, b_data, b_scale]
-    ctx.packed_needs_gradient = any(t.requires_grad for t in packed)
+def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    a, b, offsets, bias, _, _ = take_parts(inputs, 2)
+    ctx.save_for_backward(b.data, b.scale, b.tensor_scale, offsets)
+    ctx.format, ctx.k = b.format, b.k
+    ctx.dtypes = [t.dtype if t is not None and t.requires_grad else None for t in (a.data, bias)]
+    ctx.parts_need_gradient = any_requires_grad(b if a.scale is None else (*a, *b))
 
 
-def _backward(ctx: Any, grad: Any) -> tuple[Any, ...]:
-    *b, offsets = ctx.saved_tensors
-    if ctx.packed_needs_gradient:
-        op = "mx_matmul" if offsets is None else "mx_grouped_matmul"
-        raise NotImplementedError(f"{op} has no derivative for the bytes of an MXTensor")
-    gradients = iter(_GRADIENTS(grad, *b, ctx.format, ctx.k, offsets, *ctx.dtypes))
+def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    data, scale, tensor_scale, offsets = ctx.saved_tensors
+    if ctx.parts_need_gradient:
+        _refuse_gradient_of_parts("mx_matmul" if offsets is None else "mx_grouped_matmul")
+    b = Parts(data, scale, ctx.format, ctx.k, tensor_scale)
+    gradients = iter(_GRADIENTS(grad, *b, offsets, *ctx.dtypes))
     a, bias = (None if dtype is None else next(gradients) for dtype in ctx.dtypes)
-    return a, *[None] * 8, bias, None, None
+    return gradients_by_name(_MATMUL, a_data=a, bias=bias)
 
 
-# Without `a_scale`, `a` is plain floats. With `offsets`, the product is grouped.
+# With `offsets`, the product is grouped.
 _MATMUL = define(
-    f"mx_matmul(Tensor a, Tensor? a_scale, str a_format, SymInt a_k, {_WEIGHTS}, Tensor? offsets,"
-    " Tensor? bias, ScalarType out_dtype, str precision) -> Tensor",
+    f"mx_matmul({parts_schema('a')}, {parts_schema('b')}, Tensor? offsets, Tensor? bias,"
+    " ScalarType out_dtype, str precision) -> Tensor",
     _run_matmul,
     _fake_matmul,
     _backward,
@@ -113,23 +165,58 @@ _MATMUL = define(
 )
 
 
+def _check_whole_blocks(argument: str, format: FormatDescription, k: int) -> None:
+    if not format.allows_partial_block and k % format.block != 0:
+        raise ValueError(
+            f"{argument} must be a multiple of {format.block} for {format.name}, got {k}"
+        )
+
+
+def _check_tensor_scale(format: FormatDescription, data: torch.Tensor, tensor_scale: Any) -> None:
+    argument = "MXTensor: tensor_scale"
+    if tensor_scale is None:
+        if format.has_tensor_scale:
+            raise ValueError(f"{argument} must be given for {format.name}")
+        return
+    if not format.has_tensor_scale:
+        raise ValueError(f"{argument} must not be given for {format.name}, which has none")
+    given = tensor("MXTensor", "tensor_scale", tensor_scale)
+    if given.dtype != torch.float32:
+        raise TypeError(f"{argument} must be float32, got {dtype_name(given.dtype)}")
+    rows = data.shape[:-1]
+    axes = zip(reversed(given.shape), reversed(rows), strict=False)
+    if given.ndim > len(rows) or any(own != 1 and own != wanted for own, wanted in axes):
+        raise ValueError(
+            f"{argument} must broadcast to {list(rows)}, the rows of data {list(data.shape)}, "
+            f"got {list(given.shape)}"
+        )
+
+
 @dispatched
-def mx_length(data: Any, scale: Any, format: str, k: Any) -> Any:
+def mx_length(data: Any, scale: Any, format: str, k: int | None, tensor_scale: Any) -> int:
     """The operators check the rest, when the parts have memory."""
     for argument, part in (("data", data), ("scale", scale)):
         dtype = tensor("MXTensor", argument, part).dtype
         if dtype.itemsize != 1:
             raise TypeError(f"MXTensor: {argument} must hold bytes, got {dtype_name(dtype)}")
-    return data.shape[-1] * (2 if format == "e2m1" else 1) if k is None else k
+    description = describe(format)
+    length = description.elements_in(data.shape[-1]) if k is None else k
+    _check_whole_blocks("MXTensor: k", description, length)
+    _check_tensor_scale(description, data, tensor_scale)
+    return length
 
 
 @dispatched
 def mx_quantize(x: Any, format: Any, *, scale_rounding: str = "floor") -> Any:
-    x = tensor("mx_quantize", "x", x)
+    op = "mx_quantize"
+    x = tensor(op, "x", x)
     if x.requires_grad and torch.is_grad_enabled():
-        raise ValueError("mx_quantize: x must not require a gradient; detach it")
-    data, scale = _QUANTIZE(x, format, scale_rounding)
-    return MXTensor(data, scale, format, k=x.shape[-1])
+        raise ValueError(f"{op}: x must not require a gradient; detach it")
+    description = describe(format, op)
+    _check_whole_blocks(f"{op}: K", description, x.shape[-1])
+    data, scale, *rest = _QUANTIZE(x, format, scale_rounding)
+    tensor_scale = rest[0] if description.has_tensor_scale else None
+    return MXTensor(data, scale, format, k=x.shape[-1], tensor_scale=tensor_scale)
 
 
 @dispatched
@@ -141,7 +228,8 @@ def mx_dequantize(t: Any, *, dtype: Any = None) -> Any:
 def _multiply(
     op: str, a: Any, b: Any, offsets: Any, bias: Any, out_dtype: Any, precision: str, out: Any
 ) -> Any:
-    a_parts = parts(op, "a", a) if isinstance(a, MXTensor) else (tensor(op, "a", a), None, "", 0)
+    is_packed = isinstance(a, MXTensor)
+    a_parts = parts(op, "a", a) if is_packed else Parts(tensor(op, "a", a), None, "", 0, None)
     bias = None if bias is None else tensor(op, "bias", bias)
     if out_dtype is None and isinstance(out, torch.Tensor):
         dtype = float_dtype(op, "out", out.dtype)

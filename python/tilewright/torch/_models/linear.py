@@ -25,7 +25,7 @@ class _Weight(MXTensor[torch.Tensor]):
     """Models and adapter libraries ask a layer's weight where and how to hold their own tensors."""
 
     def __init__(self, layer: "MXLinear") -> None:
-        self._parts = (layer.weight_packed, layer.weight_scale, "e2m1", layer.in_features)
+        self._parts = (layer.weight_packed, layer.weight_scale, "e2m1", layer.in_features, None)
         self.device, self.dtype = layer.weight_packed.device, layer._dtype
 
     @property

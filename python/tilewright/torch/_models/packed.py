@@ -54,7 +54,7 @@ def result_dtype(x: torch.Tensor) -> torch.dtype:
 def unchecked(data: Any, scale: Any, k: int) -> MXTensor[torch.Tensor]:
     """The operators check their arguments anyway, and decoding feels every microsecond."""
     weight: MXTensor[torch.Tensor] = MXTensor.__new__(MXTensor)
-    weight._parts = (data, scale, "e2m1", k)
+    weight._parts = (data, scale, "e2m1", k, None)
     return weight
 
 
