@@ -52,11 +52,18 @@ using MXTensor = BasicMXTensor<const void>;
 using MutableMXTensor = BasicMXTensor<void>;
 
 /// Quantises `x` [..., K] (float32, float16 or bfloat16) to `out.format`. Elements round to nearest
-/// even and saturate. A block with NaN or Inf gets scale 255. Spare scale bytes are left alone.
+/// even and saturate. A block with NaN or Inf gets a NaN scale and zero codes. Spare scale bytes
+/// are left alone.
+///
+/// For nvfp4, `out.tensor_scale` gets a number for each matrix: it is [..., 1] for `x` [..., N, K],
+/// and [] for a vector. The bytes are those of compressed-tensors, and `scale_rounding` must be
+/// left at its default.
 void mx_quantize(const TensorView& x, const MutableMXTensor& out,
                  ScaleRounding scale_rounding = ScaleRounding::floor, const Context& context = {});
 
-/// Writes the values of `t` to `out` [..., K] (float32, float16 or bfloat16).
+/// Writes the values of `t` to `out` [..., K] (float32, float16 or bfloat16). A value is its
+/// element times its block's scale, times any tensor scale, rounded once to float32 and then to
+/// that dtype.
 void mx_dequantize(const MXTensor& t, const MutableTensorView& out, const Context& context = {});
 
 struct MatmulOptions {

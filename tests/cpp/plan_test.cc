@@ -193,7 +193,7 @@ TEST(Plan, ScatterMeanDivAndConversions) {
     expect_sound(scatter::make_div_plan(rows, cols, dtype, hardware), hardware, rows, cols,
                  2 * size_of(dtype));
     expect_sound(mx::make_conversion_plan("op", rows, cols, dtype, hardware), hardware, rows, cols,
-                 size_of(dtype) + 1, mx::block_size);
+                 size_of(dtype) + 1, mx::conversion_granule);
   });
 }
 

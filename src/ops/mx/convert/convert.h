@@ -15,9 +15,13 @@ struct QuantizedSpec {
   std::optional<ResultSpec> tensor_scale = std::nullopt;  ///< If the format has one.
 };
 
+/// How many rows share a tensor scale: those of a matrix, or the only one of a vector.
+inline int64_t matrix_rows(const TensorView& x) { return x.rank() > 1 ? x.shape[x.rank() - 2] : 1; }
+
 /// Checks the input.
 QuantizedSpec quantized_spec(const TensorView& x, MXFormat format);
 
+// An empty `x` reaches a quantiser only if it has tensor scales to write.
 void quantize_on_cpu(const TensorView& x, const MutableMXTensor& out, ScaleRounding rounding,
                      const Context& context);
 void dequantize_on_cpu(const MXTensor& t, const MutableTensorView& out, const Context& context);

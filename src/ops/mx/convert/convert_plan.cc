@@ -9,7 +9,7 @@ RowPlan make_conversion_plan(const char* op, int64_t rows, int64_t k, DType dtyp
                            .rows = rows,
                            .cols = k,
                            .column_bytes = size_of(dtype) + code_and_scale,
-                           .granule = block_size},
+                           .granule = conversion_granule},
                           hardware);
 }
 

@@ -36,41 +36,135 @@ bool rounds_scale_up(double f, const FloatFormat& element, ScaleRounding roundin
   return false;
 }
 
-int scale_byte(double largest, const FloatFormat& element, ScaleRounding rounding) {
-  if (largest == 0) return 0;
-  const int e = std::ilogb(largest);
-  const int up = rounds_scale_up(std::ldexp(largest, -e), element, rounding) ? 1 : 0;
-  return std::clamp(e - element.max_exponent() + scale_bias + up, 0, nan_scale - 1);
+/// A block's scale byte, and what its values are divided by.
+struct BlockScale {
+  int byte;
+  double divisor;
+};
+
+BlockScale power_of_two_scale(double largest, const FloatFormat& element, ScaleRounding rounding) {
+  int byte = 0;
+  if (largest > 0) {
+    const int e = std::ilogb(largest);
+    const int up = rounds_scale_up(std::ldexp(largest, -e), element, rounding) ? 1 : 0;
+    byte = std::clamp(e - element.max_exponent() + scale_bias + up, 0, nan_scale - 1);
+  }
+  return {byte, scale_value(ScaleType::e8m0, byte)};
+}
+
+/// As PyTorch computes in a dtype: the nearest float32, and then the nearest of `dtype`.
+double rounded(double value, DType dtype) {
+  const double single = static_cast<float>(value);
+  if (dtype == DType::float32) return single;
+  const FloatFormat format = dtype == DType::float16 ? formats::float16 : formats::bfloat16;
+  return format.decode(format.encode(single));
+}
+
+/// compressed-tensors' arithmetic for one matrix. Its global scale divides the stored values.
+class TwoLevelScales {
+ public:
+  TwoLevelScales(double largest, const FloatFormat& element, DType dtype)
+      : largest_element_(element.decode(element.max_code())), dtype_(dtype) {
+    if (largest == 0) return;
+    const double range = largest_element_ * formats::e4m3.decode(formats::e4m3.max_code());
+    const auto global_scale = [&] { return rounded(rounded(1 / largest, dtype_) * range, dtype_); };
+    global_ = global_scale();
+    if (std::isfinite(global_) && std::isfinite(rounded(range / global_, dtype_))) return;
+
+    // The library would lose the small values here, or turn the largest into Inf.
+    dtype_ = DType::float32;
+    global_ = std::clamp(global_scale(), range * 0x1.00002p-128, 0x1p126);
+  }
+
+  float tensor_scale() const { return static_cast<float>(1 / global_); }
+
+  BlockScale block_scale(double largest) const {
+    const double wanted = static_cast<float>(global_ * rounded(largest / largest_element_, dtype_));
+    std::uint32_t byte = formats::e4m3.encode(wanted, /*saturate=*/true);
+    if (byte == 0) byte = formats::e4m3.encode(0.125);
+    return {static_cast<int>(byte), static_cast<float>(formats::e4m3.decode(byte) / global_)};
+  }
+
+ private:
+  double largest_element_;
+  DType dtype_;
+  double global_ = 1;
+};
+
+/// The largest magnitude of each block, or NaN if it holds a NaN or an Inf.
+Array<double> largest_of_blocks(const Array<double>& x, int64_t rows, int64_t k, MXFormat format) {
+  Array<double> largest(rows * block_count(format, k));
+  for (int64_t i = 0; i < x.size(); ++i) {
+    double& own = largest[(i / k * block_count(format, k)) + (i % k / describe(format).block)];
+    own = std::isfinite(x[i]) && !std::isnan(own) ? std::max(own, std::abs(x[i])) : NAN;
+  }
+  return largest;
+}
+
+/// Fills `tensor_scales` too, if the format has them.
+Array<BlockScale> choose_scales(const Array<double>& largest, const Format& format, DType dtype,
+                                ScaleRounding rounding, Array<float>& tensor_scales) {
+  Array<BlockScale> scales(largest.size());
+  switch (format.scale) {
+    case ScaleType::e8m0:
+      for (int64_t i = 0; i < largest.size(); ++i) {
+        scales[i] = std::isnan(largest[i])
+                        ? BlockScale{nan_scale, NAN}
+                        : power_of_two_scale(largest[i], format.element, rounding);
+      }
+      break;
+    case ScaleType::e4m3:
+      for (int64_t matrix = 0; matrix < tensor_scales.size(); ++matrix) {
+        const int64_t count = largest.size() / tensor_scales.size();
+        const Range blocks{matrix * count, (matrix + 1) * count};
+        double of_matrix = 0;  // fmax passes over NaN.
+        for (int64_t i = blocks.begin; i < blocks.end; ++i) {
+          of_matrix = std::fmax(of_matrix, largest[i]);
+        }
+        const TwoLevelScales rule(of_matrix, format.element, dtype);
+        tensor_scales[matrix] = rule.tensor_scale();
+        for (int64_t i = blocks.begin; i < blocks.end; ++i) {
+          scales[i] = std::isnan(largest[i]) ? BlockScale{0x7f, NAN} : rule.block_scale(largest[i]);
+        }
+      }
+      break;
+  }
+  return scales;
+}
+
+std::uint32_t element_code(double value, double divisor, const Format& format) {
+  double quotient = value / divisor;
+  switch (format.scale) {
+    case ScaleType::e8m0: break;  // The quotient is exact.
+    case ScaleType::e4m3:  // compressed-tensors divides in float32, and drops the sign of -0.
+      quotient = static_cast<float>(quotient) + 0.0F;
+      break;
+  }
+  return format.element.encode(quotient, /*saturate=*/true);
 }
 
 }  // namespace
 
-QuantizedBytes quantize_reference(const TensorView& x_view, MXFormat format,
+QuantizedBytes quantize_reference(const TensorView& x_view, MXFormat format_name,
                                   ScaleRounding rounding) {
-  const FloatFormat element = element_format(format);
+  const Format format = describe(format_name);
+  const QuantizedSpec spec = quantized_spec(x_view, format_name);
+  QuantizedBytes out{Array<std::uint8_t>(product(spec.data.shape)),
+                     Array<std::uint8_t>(product(spec.scale.shape)),
+                     Array<float>(spec.tensor_scale ? product(spec.tensor_scale->shape) : 0)};
   const Array<double> x = to_doubles(x_view);
   const int64_t k = x_view.shape[x_view.rank() - 1];
   const int64_t rows = product(slice(x_view.shape, 0, x_view.rank() - 1));
-  QuantizedBytes out{Array<std::uint8_t>(rows * data_bytes(format, k)),
-                     Array<std::uint8_t>(rows * block_count(k))};
-  for (int64_t block = 0; block < out.scale.size(); ++block) {
-    const int64_t row = block / block_count(k);
-    const Range cols = nth_part(block % block_count(k), block_size, k);
-    double largest = 0;
-    bool finite = true;
-    for (int64_t col = cols.begin; col < cols.end; ++col) {
-      largest = std::max(largest, std::abs(x[(row * k) + col]));
-      finite = finite && std::isfinite(x[(row * k) + col]);
-    }
-    const int scale = finite ? scale_byte(largest, element, rounding) : nan_scale;
-    out.scale[block] = static_cast<std::uint8_t>(scale);
-    for (int64_t col = cols.begin; finite && col < cols.end; ++col) {
-      const std::uint32_t code =
-          element.encode(std::ldexp(x[(row * k) + col], scale_bias - scale), /*saturate=*/true);
-      const int64_t bit = col * element.bits();
-      out.data[(row * data_bytes(format, k)) + (bit / 8)] |=
-          static_cast<std::uint8_t>(code << (bit % 8));
-    }
+  const Array<BlockScale> scales = choose_scales(largest_of_blocks(x, rows, k, format_name), format,
+                                                 x_view.dtype, rounding, out.tensor_scale);
+  for (int64_t i = 0; i < x.size(); ++i) {
+    const int64_t row = i / k;
+    const int64_t block = (row * block_count(format_name, k)) + (i % k / format.block);
+    out.scale[block] = static_cast<std::uint8_t>(scales[block].byte);
+    if (std::isnan(scales[block].divisor)) continue;
+    const int64_t bit = i % k * format.bits();
+    out.data[(row * data_bytes(format_name, k)) + (bit / 8)] |=
+        static_cast<std::uint8_t>(element_code(x[i], scales[block].divisor, format) << (bit % 8));
   }
   return out;
 }

@@ -1,3 +1,4 @@
+// The public mx_quantize and mx_dequantize: their checks, and the choice of back end.
 #include "core/build.h"
 #include "ops/mx/convert/convert.h"
 
@@ -10,14 +11,52 @@ void check_input(Checks& check, const TensorView& x) {
   check.min_rank({"x", x}, 1, "[..., K]");
 }
 
+void check_whole_blocks(const Checks& check, const TensorView& x, const Format& format) {
+  if (!format.allows_partial_block && x.shape[x.rank() - 1] % format.block != 0) {
+    check.fail("the last axis of x must be a multiple of ", format.block, " for ", format.name,
+               ", got shape ", x.shape);
+  }
+}
+
+void check_rounding(const Checks& check, ScaleRounding rounding, const Format& format) {
+  if (format.scale != ScaleType::e8m0 && rounding != ScaleRounding::floor) {
+    check.fail("scale_rounding must be left at its default for ", format.name,
+               ", whose scales are not powers of two and always round to nearest");
+  }
+}
+
+/// One number for each matrix, in a shape that broadcasts against the rows.
+Dims tensor_scale_shape(const TensorView& x) {
+  return x.rank() > 1 ? appended(slice(x.shape, 0, x.rank() - 2), 1) : Dims{};
+}
+
+void check_output(Checks& check, const TensorView& x, const MXTensor& out) {
+  const Dims shape = check_tensor(check, TILEWRIGHT_PARTS_OF("out"), out);
+  if (shape != x.shape) check.fail("out must stand for the shape of x ", x.shape, ", got ", shape);
+  const Argument data{"out.data", out.data};
+  const Argument scale{"out.scale", out.scale};
+  check.writable(data, {{"x", x}});
+  check.writable(scale, {{"x", x}, data});
+  if (out.tensor_scale) {
+    const Argument tensor_scale{"out.tensor_scale", *out.tensor_scale};
+    check.shape(tensor_scale, tensor_scale_shape(x), {"x", x});
+    check.writable(tensor_scale, {{"x", x}, data, scale});
+  }
+}
+
 }  // namespace
 
 QuantizedSpec quantized_spec(const TensorView& x, MXFormat format) {
   Checks check(quantize_name);
   check_input(check, x);
+  check_whole_blocks(check, x, describe(format));
   const int64_t k = x.shape[x.rank() - 1];
-  return {{DType::uint8, narrowed(x, data_bytes(format, k)).shape},
-          {DType::uint8, narrowed(x, block_count(k)).shape}};
+  QuantizedSpec spec{{DType::uint8, narrowed(x, data_bytes(format, k)).shape},
+                     {DType::uint8, narrowed(x, block_count(format, k)).shape}};
+  if (describe(format).has_tensor_scale) {
+    spec.tensor_scale = {DType::float32, tensor_scale_shape(x)};
+  }
+  return spec;
 }
 
 }  // namespace mx
@@ -26,12 +65,9 @@ void mx_quantize(const TensorView& x, const MutableMXTensor& out, ScaleRounding 
                  const Context& context) {
   Checks check(mx::quantize_name);
   mx::check_input(check, x);
-  const MXTensor written = out;
-  const Dims shape = mx::check_tensor(check, TILEWRIGHT_PARTS_OF("out"), written);
-  if (shape != x.shape) check.fail("out must stand for the shape of x ", x.shape, ", got ", shape);
-  check.writable({"out.data", written.data}, {{"x", x}});
-  check.writable({"out.scale", written.scale}, {{"x", x}, {"out.data", written.data}});
-  if (element_count(x) == 0) return;
+  mx::check_output(check, x, out);
+  mx::check_rounding(check, scale_rounding, mx::describe(out.format));
+  if (element_count(out.tensor_scale ? TensorView(*out.tensor_scale) : x) == 0) return;
   if constexpr (has_cuda) {
     if (is_gpu(x.device)) return mx::quantize_on_cuda(x, out, scale_rounding, context);
   }

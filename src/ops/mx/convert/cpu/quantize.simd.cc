@@ -1,3 +1,5 @@
+// The CPU's quantiser. It works in *runs* of as many blocks as a vector has lanes, so that their
+// scales are worked out together, a block to a lane.
 #include "cpu/simd/simd.h"
 #include "ops/mx/convert/cpu/quantize_kernels.h"
 
@@ -6,92 +8,191 @@ namespace {
 
 using namespace simd;
 
-/// As many blocks as a vector has lanes, so that their scales are worked out together.
-constexpr int64_t run_size = lanes * block_size;
-constexpr int packs_per_block = block_size / pack_size;
+template <MXFormat format>
+constexpr int64_t block_of = describe(format).block;
 
-/// The bits of a block's magnitudes, reduced to one vector. As integers, NaN and Inf are the
-/// largest. A lane holds two of bfloat16.
+template <MXFormat format>
+constexpr int64_t run_of = lanes * block_of<format>;
+
 template <class T>
-TILEWRIGHT_INLINE I32 largest_bits(const T* block) {
-  if constexpr (std::is_same_v<T, BFloat16>) {
-    I16 largest{};
-    TILEWRIGHT_UNROLL
-    for (int64_t at = 0; at < block_size; at += pack_size) {
-      largest = max(largest, load_vector<I16>(block + at) & INT16_MAX);
-    }
-    return as<I32>(largest);
+constexpr int64_t per_vector = vector_bytes / bytes_of<T>;
+
+// ---- Largest magnitudes. They are compared as integers, which makes NaN and Inf the largest.
+
+template <class T>
+using Bits = std::conditional_t<std::is_same_v<T, float>, I32, I16>;
+
+template <class T>
+TILEWRIGHT_INLINE Bits<T> magnitudes(U8 values) {
+  if constexpr (std::is_same_v<T, float>) {
+    return as<I32>(values) & INT32_MAX;
   } else {
-    I32 largest{};
+    return as<I16>(values) & INT16_MAX;
+  }
+}
+
+/// The float32 bits of the largest magnitude in each lane, which holds two of a 16-bit type.
+template <class T>
+TILEWRIGHT_INLINE I32 to_float_bits(Bits<T> magnitudes) {
+  const I32 bits = as<I32>(magnitudes);
+  if constexpr (std::is_same_v<T, float>) return bits;
+  const I32 upper = max(bits, bits << 16) & ~0xffff;
+  if constexpr (std::is_same_v<T, BFloat16>) return upper;
+  return as<I32>(widen_halves(as<U16>(narrow(upper >> 16, I32{}))).low);
+}
+
+/// Reduces `count` stretches of `length` elements together, by merging halves: one shuffle pair for
+/// each stretch, where reducing each on its own would take log(lanes). In every `count` lanes, lane
+/// i gets the largest that stretch i has in those lanes of its vectors.
+template <int count, int64_t length, class T>
+TILEWRIGHT_INLINE Bits<T> largest_of_each(const T* first) {
+  if constexpr (count == 1) {
+    Bits<T> largest = magnitudes<T>(load_vector<U8>(first));
     TILEWRIGHT_UNROLL
-    for (int64_t at = 0; at < block_size; at += pack_size) {
-      const Pack values = load<Order::any>(block + at);
-      largest =
-          max(largest, max(as<I32>(values.low) & INT32_MAX, as<I32>(values.high) & INT32_MAX));
+    for (int64_t at = per_vector<T>; at < length; at += per_vector<T>) {
+      largest = max(largest, magnitudes<T>(load_vector<U8>(first + at)));
     }
     return largest;
-  }
-}
-
-/// Lane i gets the largest bits of block i, by merging halves: one shuffle pair for each block,
-/// where reducing each on its own would take log(lanes).
-template <int blocks, class T>
-TILEWRIGHT_INLINE I32 largest_of_each(const T* first) {
-  if constexpr (blocks == 1) {
-    return largest_bits(first);
   } else {
-    constexpr int half = blocks / 2;
-    using Lanes = std::conditional_t<std::is_same_v<T, BFloat16>, I16, I32>;
-    const auto [near, far] = exchange_lanes<half>(
-        largest_of_each<half>(first), largest_of_each<half>(first + (half * block_size)));
-    return as<I32>(max(as<Lanes>(near), as<Lanes>(far)));
+    constexpr int half = count / 2;
+    const auto [near, far] =
+        exchange_lanes<half>(as<I32>(largest_of_each<half, length>(first)),
+                             as<I32>(largest_of_each<half, length>(first + (half * length))));
+    return max(as<Bits<T>>(near), as<Bits<T>>(far));
   }
 }
 
-/// The code of each value times `factor`, in the low byte of its lane.
-template <MXFormat format>
-TILEWRIGHT_INLINE I32 encode(F32 value, F32 factor) {
-  constexpr FloatFormat element = element_format(format);
-  constexpr int dropped = float_mantissa_bits - element.mantissa_bits;
-  constexpr int smallest_normal = (128 - element.bias()) << float_mantissa_bits;
-  constexpr int largest =
-      smallest_normal - float_one + static_cast<int>(element.max_code() << dropped);
-  const I32 magnitude = min(as<I32>(value * factor) & INT32_MAX, I32{} + largest);
+/// Lane i gets the float32 bits of the largest magnitude in block i of a run.
+template <int64_t block, class T>
+TILEWRIGHT_INLINE I32 largest_of_blocks(const T* run) {
+  if constexpr (block >= per_vector<T>) {
+    return to_float_bits<T>(largest_of_each<lanes, block>(run));
+  } else {  // A vector holds two blocks, so even blocks end up in the low lanes.
+    static_assert(2 * block == per_vector<T>);
+    const I32 halves = to_float_bits<T>(largest_of_each<lanes / 2, per_vector<T>>(run));
+    return [&]<int... i>(std::integer_sequence<int, i...>) {
+      return __builtin_shufflevector(halves, halves, ((i % 2 * (lanes / 2)) + (i / 2))...);
+    }(std::make_integer_sequence<int, lanes>{});
+  }
+}
+
+/// The float32 bits of the largest of `length` magnitudes.
+template <class T>
+TILEWRIGHT_INLINE int largest_of(const T* x, int64_t length, ReadAhead ahead) {
+  constexpr int64_t step = 2 * cache_line / bytes_of<T>;
+  Bits<T> largest[2] = {};
+  int64_t at = 0;
+  for (; at + step <= length; at += step) {
+    ahead.lines(x + at, step * bytes_of<T>);
+    TILEWRIGHT_UNROLL
+    for (int64_t i = 0; i < step / per_vector<T>; ++i) {
+      const U8 values = load_vector<U8>(x + at + (i * per_vector<T>));
+      largest[i % 2] = max(largest[i % 2], magnitudes<T>(values));
+    }
+  }
+  for (; at < length; at += per_vector<T>) {
+    largest[0] = max(largest[0], magnitudes<T>(load_bytes(x + at, (length - at) * bytes_of<T>)));
+  }
+  return across_lanes(to_float_bits<T>(max(largest[0], largest[1])),
+                      [](I32 a, I32 b) { return max(a, b); })[0];
+}
+
+// ---- Elements
+
+struct Rounded {
+  I32 code;
+  F32 value;
+};
+
+/// Rounds magnitudes to the nearest even FP8 number, and saturates.
+template <FloatFormat fp8>
+TILEWRIGHT_INLINE Rounded round_to_fp8(I32 magnitude) {
+  constexpr int dropped = float_mantissa_bits - fp8.mantissa_bits;
+  constexpr int smallest_normal = (128 - fp8.bias()) << float_mantissa_bits;
+  constexpr int largest = std::bit_cast<int>(largest_value(fp8));
+  magnitude = min(magnitude, I32{} + largest);
 
   // Add a float whose last place is the element's: the sum rounds to nearest even, and its low bits
   // count last places. Its exponent, shifted down, is the rest of the code, give or take a constant
   // that those low bits cancel in advance.
   constexpr int offset = (smallest_normal + (dropped << float_mantissa_bits)) >> dropped;
-  const I32 binade = max(magnitude & 0x7f800000, I32{} + smallest_normal);
-  const I32 rounder = binade + ((dropped << float_mantissa_bits) + (-offset & 0xff));
-  const I32 sum = as<I32>(as<F32>(magnitude) + as<F32>(rounder));
-  return ((sum + (sum >> dropped)) & 0xff) | as<I32>(as<U32>(value) >> 31 << (element.bits() - 1));
+  const I32 binade = max(magnitude & float_infinity, I32{} + smallest_normal);
+  const F32 rounder = as<F32>(binade + ((dropped << float_mantissa_bits) + (-offset & 0xff)));
+  const F32 sum = as<F32>(magnitude) + rounder;
+  return {(as<I32>(sum) + (as<I32>(sum) >> dropped)) & 0xff, sum - rounder};
+}
+
+/// The e2m1 codes of magnitudes below 2^14. A code is the least of three lines and a cap, and
+/// adding 2^23 leaves each line in the low bits, rounded to nearest even. The cap clears the high
+/// bits.
+TILEWRIGHT_INLINE I32 e2m1_codes(F32 magnitude) {
+  constexpr float integers = 0x1p23F;
+  const I16 below_two = as<I16>(fma(magnitude, splat(2), splat(integers)));
+  const I16 below_four = as<I16>(magnitude + (integers + 2));
+  const I16 above_four = as<I16>(fma(magnitude, splat(0.5F), splat(integers + 4)));
+  return as<I32>(min(min(below_two, below_four), min(above_four, as<I16>(I32{} + 7))));
+}
+
+/// The code of each value under its block's scale, in the low byte of its lane.
+template <MXFormat format>
+TILEWRIGHT_INLINE I32 encode(F32 value, F32 scaling) {
+  constexpr FloatFormat element = describe(format).element;
+  F32 scaled;
+  I32 negative;
+  if constexpr (describe(format).scale == ScaleType::e8m0) {
+    scaled = value * scaling;
+    negative = as<I32>(value) >> 31;
+  } else {  // Ties are common, and multiplying by a reciprocal would send some the other way.
+    scaled = value / scaling;
+    negative = scaled < 0;
+  }
+  const I32 magnitude = as<I32>(scaled) & INT32_MAX;
+  const I32 sign = negative & static_cast<int>(element.sign_bit());
+  if constexpr (element.bits() == 4) {
+    return e2m1_codes(as<F32>(magnitude)) | sign;
+  } else {
+    return round_to_fp8<element>(magnitude).code | sign;
+  }
 }
 
 /// The codes of a pack, with two neighbours side by side in the low bits of each lane.
 template <MXFormat format, class T>
-TILEWRIGHT_INLINE I32 encode_pairs(const T* pack, int scale) {
-  constexpr int bits = element_format(format).bits();
+TILEWRIGHT_INLINE I32 encode_pairs(const T* pack, Pack scaling) {
+  constexpr int bits = describe(format).bits();
   const Pack values = load<Order::any>(pack);
-  const F32 factor = splat(as<float>(((2 * scale_bias) - scale) << float_mantissa_bits));
-  const I32 low = encode<format>(values.low, factor);
-  const I32 high = encode<format>(values.high, factor);
+  const I32 low = encode<format>(values.low, scaling.low);
+  const I32 high = encode<format>(values.high, scaling.high);
   if constexpr (std::is_same_v<T, BFloat16>) return low | (high << bits);
   const I32 halves = as<I32>(narrow(low, high));
   return (halves | (halves >> (16 - bits))) & ((1 << (2 * bits)) - 1);
 }
 
+/// Gives each element of a pack, as `load` orders them, the number of its block.
+template <int64_t block, class T>
+TILEWRIGHT_INLINE Pack spread_over_pack(const float* of_block, unsigned pack) {
+  if constexpr (block >= pack_size) {
+    return splat_pack(of_block[pack / (block / pack_size)]);
+  } else {
+    static_assert(block == lanes);
+    const Pack natural{splat(of_block[2 * pack]), splat(of_block[(2 * pack) + 1])};
+    if constexpr (!std::is_same_v<T, BFloat16>) return natural;
+    const F32 even_or_odd = lanes_of<lanes / 2, lanes>(natural.low, natural.high);
+    return {even_or_odd, even_or_odd};
+  }
+}
+
 template <MXFormat format, class T>
-TILEWRIGHT_INLINE void encode_run(const T* x, ReadAhead ahead, I32 scales, std::uint8_t* data) {
-  constexpr int packs_per_vector = 16 / element_format(format).bits();
-  int scale_of[lanes];
-  store_vector(scale_of, scales);
+TILEWRIGHT_INLINE void encode_run(const T* x, ReadAhead ahead, F32 scalings, std::uint8_t* data) {
+  constexpr int packs_per_vector = 16 / describe(format).bits();
+  float scaling_of[lanes];
+  store_vector(scaling_of, scalings);
 #pragma GCC unroll 1
-  for (unsigned first = 0; first < lanes * packs_per_block; first += packs_per_vector) {
+  for (unsigned first = 0; first < run_of<format> / pack_size; first += packs_per_vector) {
     const auto pairs = [&](unsigned i) {
       const T* pack = x + ((first + i) * pack_size);
       ahead.pack(pack);
-      return encode_pairs<format>(pack, scale_of[(first + i) / packs_per_block]);
+      return encode_pairs<format>(pack,
+                                  spread_over_pack<block_of<format>, T>(scaling_of, first + i));
     };
     if constexpr (packs_per_vector == 4) {
       store_vector(data, narrow(narrow(pairs(0), pairs(1)), narrow(pairs(2), pairs(3))));
@@ -128,9 +229,11 @@ TILEWRIGHT_INLINE U8 look_up_codes(const BFloat16* packs, I16 origin, I16 second
   return magnitude | (as<U8>(as<U16>(saturate_to_bytes(a, b)) >> 4) & 8);
 }
 
-/// A checkpoint's usual case, bfloat16 to e2m1, at four times the lanes: all in bytes.
+/// A checkpoint's usual case, bfloat16 to MXFP4, at four times the lanes: all in bytes.
+template <int64_t block>
 TILEWRIGHT_INLINE void encode_run_in_bytes(const BFloat16* x, ReadAhead ahead, I32 scales,
                                            std::uint8_t* data) {
+  constexpr int packs_per_block = block / pack_size;
   const I32 origins = (max(scales, I32{} + min_integer_scale) - 2) << 2;
   int origin_of[lanes];
   store_vector(origin_of, origins | (origins << 16));
@@ -153,38 +256,78 @@ TILEWRIGHT_INLINE void encode_run_in_bytes(const BFloat16* x, ReadAhead ahead, I
 
 #endif
 
+// ---- Block scales
+
+/// What decides a block's scale, besides its largest magnitude. A scale type uses one of the two.
+struct ScaleRule {
+  int carry;
+  GlobalScale global;
+};
+
+struct BlockScales {
+  I32 bytes;
+  F32 scalings;  ///< Values are multiplied by those of e8m0, and divided by those of e4m3.
+};
+
+template <class T>
+TILEWRIGHT_INLINE F32 nearest(F32 value) {
+  if constexpr (std::is_same_v<T, float>) return value;
+  const U8 rounded = round_to<Order::any, T>({value, value});
+  return load<Order::any>(reinterpret_cast<const T*>(&rounded)).low;
+}
+
+template <MXFormat format, class T>
+TILEWRIGHT_INLINE BlockScales choose_scales(I32 largest, const ScaleRule& rule) {
+  constexpr Format description = describe(format);
+  if constexpr (description.scale == ScaleType::e8m0) {
+    const I32 exponent = (largest + rule.carry) >> float_mantissa_bits;
+    const I32 bytes = max(exponent - description.element.max_exponent(), I32{});
+    return {bytes, as<F32>(((2 * scale_bias) - bytes) << float_mantissa_bits)};
+  } else {
+    static_assert(description.scale == ScaleType::e4m3);
+    constexpr float largest_element = largest_value(description.element);
+    F32 wanted = as<F32>(largest) / largest_element;
+    if (!rule.global.in_float32) wanted = nearest<T>(wanted);
+    wanted *= rule.global.value;
+    wanted = wanted > largest_zero_scale ? wanted : splat(zero_block_scale);
+    const Rounded scale = round_to_fp8<formats::e4m3>(as<I32>(wanted));
+    return {scale.code, scale.value / rule.global.value};
+  }
+}
+
+// ---- Runs and rows
+
 TILEWRIGHT_INLINE bool any_lane(I32 mask) {
   return across_lanes(mask, [](I32 a, I32 b) { return a | b; })[0] != 0;
 }
 
 template <MXFormat format, class T>
-[[gnu::flatten, gnu::noinline]] void quantize_run(const T* x, ReadAhead ahead, int carry,
-                                                  std::uint8_t* data, std::uint8_t* scale) {
-  constexpr FloatFormat element = element_format(format);
-  constexpr int infinity = 0x7f800000;
-  I32 largest = largest_of_each<lanes>(x);
-  if constexpr (std::is_same_v<T, BFloat16>) largest = max(largest, largest << 16) & ~0xffff;
-  largest = min(largest, I32{} + infinity);
-  const I32 scales =
-      max(((largest + carry) >> float_mantissa_bits) - element.max_exponent(), I32{});
-  const I32 not_finite = largest == infinity;
-  store_vector(scale,
-               lanes_of<0, lanes>(narrow(narrow(scales | (not_finite & nan_scale), I32{}), I16{})));
+[[gnu::flatten, gnu::noinline]] void quantize_run(const T* x, ReadAhead ahead,
+                                                  const ScaleRule& rule, std::uint8_t* data,
+                                                  std::uint8_t* scale) {
+  constexpr Format description = describe(format);
+  constexpr int nan = nan_byte(description.scale);
+  const I32 largest = min(largest_of_blocks<block_of<format>>(x), I32{} + float_infinity);
+  const I32 not_finite = largest == float_infinity;
+  const BlockScales scales = choose_scales<format, T>(largest, rule);
+  const I32 bytes = scales.bytes | (not_finite & nan);
+  store_vector(scale, lanes_of<0, lanes>(narrow(narrow(bytes, I32{}), I16{})));
 
 #ifdef TILEWRIGHT_HAS_BYTES
-  if constexpr (format == MXFormat::e2m1 && std::is_same_v<T, BFloat16>) {
-    if (!any_lane(not_finite | ((scales < min_integer_scale) & (largest != 0)))) {
-      return encode_run_in_bytes(x, ahead, scales, data);
+  if constexpr (description.bits() == 4 && description.scale == ScaleType::e8m0 &&
+                std::is_same_v<T, BFloat16>) {
+    if (!any_lane(not_finite | ((scales.bytes < min_integer_scale) & (largest != 0)))) {
+      return encode_run_in_bytes<block_of<format>>(x, ahead, scales.bytes, data);
     }
   }
 #endif
-  encode_run<format>(x, ahead, scales, data);
+  encode_run<format>(x, ahead, scales.scalings, data);
 
   // The codes of a NaN block mean nothing; zero them so that every instruction set agrees.
   if (!any_lane(not_finite)) return;
-  constexpr int64_t block_bytes = data_bytes(format, block_size);
+  constexpr int64_t block_bytes = data_bytes(format, block_of<format>);
   for (int block = 0; block < lanes; ++block) {
-    if (scale[block] == nan_scale) __builtin_memset(data + (block * block_bytes), 0, block_bytes);
+    if (scale[block] == nan) __builtin_memset(data + (block * block_bytes), 0, block_bytes);
   }
 }
 
@@ -199,14 +342,18 @@ struct Target {
 template <MXFormat format, class T>
 class Leftovers {
  public:
-  explicit Leftovers(int carry) : carry_(carry) {}
+  explicit Leftovers(const ScaleRule& rule) : rule_(rule) {}
 
   TILEWRIGHT_INLINE void add(const T* x, int64_t length, Target target) {
-    T* block = values_ + (count_ * block_size);
-    TILEWRIGHT_UNROLL
-    for (int64_t at = 0; at < block_size; at += vector_bytes / bytes_of<T>) {
-      store_vector(block + at,
-                   at < length ? load_bytes(x + at, (length - at) * bytes_of<T>) : U8{});
+    T* block = values_ + (count_ * block_length);
+    if constexpr (describe(format).allows_partial_block) {
+      TILEWRIGHT_UNROLL
+      for (int64_t at = 0; at < block_length; at += per_vector<T>) {
+        store_vector(block + at,
+                     at < length ? load_bytes(x + at, (length - at) * bytes_of<T>) : U8{});
+      }
+    } else {
+      __builtin_memcpy(block, x, block_length * sizeof(T));
     }
     targets_[count_] = target;
     if (++count_ == lanes) flush();
@@ -214,12 +361,12 @@ class Leftovers {
 
   [[gnu::noinline]] void flush() {
     if (count_ == 0) return;
-    constexpr int64_t block_bytes = data_bytes(format, block_size);
-    std::uint8_t codes[run_size];
+    constexpr int64_t block_bytes = data_bytes(format, block_length);
+    std::uint8_t codes[run_length];
     std::uint8_t scales[lanes];
-    for (int64_t at = count_ * block_size; at < run_size; ++at) values_[at] = {};
+    for (int64_t at = count_ * block_length; at < run_length; ++at) values_[at] = {};
     const ReadAhead nearby(0, cache_line);  // these values are in the cache already
-    quantize_run<format>(values_, nearby, carry_, codes, scales);
+    quantize_run<format>(values_, nearby, rule_, codes, scales);
     for (int64_t i = 0; i < count_; ++i) {
       const std::uint8_t* block = codes + (i * block_bytes);
       if (targets_[i].bytes == block_bytes) {
@@ -233,46 +380,93 @@ class Leftovers {
   }
 
  private:
-  int carry_;
+  static constexpr int64_t block_length = block_of<format>;
+  static constexpr int64_t run_length = run_of<format>;
+
+  const ScaleRule& rule_;
   int64_t count_ = 0;
-  alignas(cache_line) T values_[run_size];
+  alignas(cache_line) T values_[run_length];
   Target targets_[lanes];
 };
 
+/// Prefetches for a tile's rows as they are, before any are joined.
 template <class T>
-void quantize(const QuantizeOperands& operands, Tile tile) {
-  with_format(operands.format, [&]<MXFormat format>() {
-    const int carry = scale_carry(element_format(format), operands.rounding);
-    const int64_t col = tile.cols.begin;
-    const ReadAhead ahead(tile.cols.size() * bytes_of<T>, operands.x.offsets().stride());
-    if (operands.rows_join) {  // which spares copying their ends
-      tile = {{tile.rows.begin, tile.rows.begin + 1},
-              {col, col + (tile.rows.size() * tile.cols.size())}};
+TILEWRIGHT_INLINE ReadAhead read_ahead(const QuantizeOperands& operands, Tile tile) {
+  return {tile.cols.size() * bytes_of<T>, operands.x.offsets().stride()};
+}
+
+/// The tile as one long row if its rows join, which spares handling their ends.
+TILEWRIGHT_INLINE Tile with_rows_joined(const QuantizeOperands& operands, Tile tile) {
+  if (!operands.rows_join) return tile;
+  return {{tile.rows.begin, tile.rows.begin + 1},
+          {tile.cols.begin, tile.cols.begin + (tile.rows.size() * tile.cols.size())}};
+}
+
+template <class T>
+float largest_magnitude(const QuantizeOperands& operands, Tile tile) {
+  const ReadAhead ahead = read_ahead<T>(operands, tile);
+  tile = with_rows_joined(operands, tile);
+  const int64_t length = tile.cols.size();
+  const int64_t block =
+      with_format(operands.format, []<MXFormat format>() { return block_of<format>; });
+  int largest = 0;
+  for (int64_t row = tile.rows.begin; row < tile.rows.end; ++row) {
+    const T* x = operands.x.at<T>(row) + tile.cols.begin;
+    const int of_row = largest_of(x, length, ahead);
+    if (of_row < float_infinity) {
+      largest = max(largest, of_row);
+      continue;
     }
-    Leftovers<format, T> leftovers(carry);
+    // Blocks matter only here, where some must be left out.
+    for (int64_t at = 0; at < length; at += block) {
+      const int of_block = largest_of(x + at, min(block, length - at), ahead);
+      if (of_block < float_infinity) largest = max(largest, of_block);
+    }
+  }
+  return as<float>(largest);
+}
+
+template <class T>
+void quantize(const QuantizeOperands& operands, Tile tile, GlobalScale global) {
+  const ReadAhead ahead = read_ahead<T>(operands, tile);
+  tile = with_rows_joined(operands, tile);
+  with_format(operands.format, [&]<MXFormat format>() {
+    constexpr FloatFormat element = describe(format).element;
+    constexpr int64_t block_length = block_of<format>;
+    constexpr int64_t run_length = run_of<format>;
+    const ScaleRule rule{scale_carry(element, operands.rounding), global};
+    Leftovers<format, T> leftovers(rule);
+    const int64_t col = tile.cols.begin;
     const int64_t length = tile.cols.size();
     for (int64_t row = tile.rows.begin; row < tile.rows.end; ++row) {
       const T* x = operands.x.at<T>(row) + col;
       std::uint8_t* data = operands.data.at<std::uint8_t>(row) + data_bytes(format, col);
-      std::uint8_t* scale = operands.scale.at<std::uint8_t>(row) + (col / block_size);
+      std::uint8_t* scale = operands.scale.at<std::uint8_t>(row) + (col / block_length);
       int64_t at = 0;
-      for (; at + run_size <= length; at += run_size) {
-        quantize_run<format>(x + at, ahead, carry, data + data_bytes(format, at),
-                             scale + (at / block_size));
+      for (; at + run_length <= length; at += run_length) {
+        quantize_run<format>(x + at, ahead, rule, data + data_bytes(format, at),
+                             scale + (at / block_length));
       }
-      for (; at < length; at += block_size) {
-        const int64_t rest = min(block_size, length - at);
+      for (; at < length; at += block_length) {
+        const int64_t rest = min(block_length, length - at);
         ahead.lines(x + at, rest * bytes_of<T>);
         leftovers.add(
             x + at, rest,
-            {data + data_bytes(format, at), scale + (at / block_size), data_bytes(format, rest)});
+            {data + data_bytes(format, at), scale + (at / block_length), data_bytes(format, rest)});
       }
     }
     leftovers.flush();
   });
 }
 
-constexpr QuantizeKernels quantize_kernels{.quantize = TILEWRIGHT_BY_FLOAT_TYPE(quantize)};
+constexpr QuantizeKernels quantize_kernels{
+    .largest_magnitude =
+        [](const QuantizeOperands& operands, Tile tile) {
+          return with_float_type(operands.dtype,
+                                 [&]<class T>() { return largest_magnitude<T>(operands, tile); });
+        },
+    .quantize = TILEWRIGHT_BY_FLOAT_TYPE(quantize),
+};
 
 }  // namespace
 }  // namespace tilewright::mx

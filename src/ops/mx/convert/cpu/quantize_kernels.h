@@ -18,7 +18,11 @@ struct QuantizeOperands {
 };
 
 struct QuantizeKernels {
-  void (*quantize)(const QuantizeOperands& operands, Tile tile);
+  /// The largest magnitude in those blocks of a tile that hold no NaN or Inf.
+  float (*largest_magnitude)(const QuantizeOperands& operands, Tile tile);
+
+  /// In a format with a tensor scale, the tile lies in one matrix, which has this global scale.
+  void (*quantize)(const QuantizeOperands& operands, Tile tile, GlobalScale global);
 };
 
 }  // namespace tilewright::mx

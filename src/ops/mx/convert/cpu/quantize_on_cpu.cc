@@ -1,9 +1,70 @@
 // Carries out mx_quantize on the CPU.
+#include <atomic>
+#include <cstring>
+
 #include "cpu/call.h"
 #include "ops/mx/convert/convert_plan.h"
 #include "ops/mx/convert/cpu/quantize_kernels.h"
 
 namespace tilewright::mx {
+namespace {
+
+/// Calls `body(matrix, part)` for the part of each tile that lies in each matrix.
+template <class Body>
+void for_each_part(const RowPlan& plan, int64_t matrix_rows, const Body& body) {
+  cpu::for_each_tile(plan, [&](int64_t, Tile tile) {
+    for (int64_t row = tile.rows.begin; row < tile.rows.end;) {
+      const int64_t matrix = row / matrix_rows;
+      const int64_t end = std::min((matrix + 1) * matrix_rows, tile.rows.end);
+      body(matrix, Tile{{row, end}, tile.cols});
+      row = end;
+    }
+  });
+}
+
+void raise_to(float& shared, float value) {
+  const std::atomic_ref<float> largest(shared);
+  float seen = largest.load(std::memory_order_relaxed);
+  while (seen < value && !largest.compare_exchange_weak(seen, value, std::memory_order_relaxed)) {
+  }
+}
+
+template <class T>
+float nearest(float value) {
+  if constexpr (std::is_same_v<T, float>) return value;
+  constexpr FloatFormat format = std::is_same_v<T, Half> ? formats::float16 : formats::bfloat16;
+  return static_cast<float>(format.decode(format.encode(value)));
+}
+
+/// Reads x twice, since no block can be encoded until its matrix's largest magnitude is known.
+void quantize_matrices(cpu::Call& call, const QuantizeOperands& operands, const RowPlan& plan,
+                       int64_t matrix_rows, const MutableTensorView& tensor_scale) {
+  const QuantizeKernels& kernels = call.kernels<QuantizeKernels>();
+  const int64_t matrices = element_count(tensor_scale);
+  const Output out = call.output(tensor_scale, tensor_scale.rank());
+  float* largest = call.scratch().take<float>(matrices);
+  auto* globals = call.scratch().take<GlobalScale>(matrices);
+
+  std::fill_n(largest, matrices, 0.0F);
+  for_each_part(plan, matrix_rows, [&](int64_t matrix, Tile part) {
+    raise_to(largest[matrix], kernels.largest_magnitude(operands, part));
+  });
+  with_float_type(operands.dtype, [&]<class T>() {
+    const float range = scaled_range(operands.format);
+    for (int64_t matrix = 0; matrix < matrices; ++matrix) {
+      globals[matrix] = choose_global_scale<T>(largest[matrix], range, nearest<T>);
+      const float reciprocal = 1 / globals[matrix].value;
+      std::memcpy(advanced(out.view.data, matrix * bytes_of<float>), &reciprocal,
+                  sizeof reciprocal);
+    }
+  });
+  for_each_part(plan, matrix_rows, [&](int64_t matrix, Tile part) {
+    kernels.quantize(operands, part, globals[matrix]);
+  });
+  call.finish(out);
+}
+
+}  // namespace
 
 void quantize_on_cpu(const TensorView& x, const MutableMXTensor& out, ScaleRounding rounding,
                      const Context& context) {
@@ -11,7 +72,7 @@ void quantize_on_cpu(const TensorView& x, const MutableMXTensor& out, ScaleRound
   const int last = x.rank() - 1;
   const int64_t k = x.shape[last];
   const Output data = call.output(out.data, 1);
-  const Output scale = call.output(narrowed(out.scale, block_count(k)), 1);
+  const Output scale = call.output(narrowed(out.scale, block_count(out.format, k)), 1);
   const TensorView values = call.input(x, 1);
   const QuantizeOperands operands{
       .dtype = x.dtype,
@@ -20,13 +81,17 @@ void quantize_on_cpu(const TensorView& x, const MutableMXTensor& out, ScaleRound
       .rounding = rounding,
       .data = MutableRows(data.view, last),
       .scale = MutableRows(scale.view, last),
-      .rows_join =
-          k % block_size == 0 && is_dense(values) && is_dense(data.view) && is_dense(scale.view),
+      .rows_join = k % describe(out.format).block == 0 && is_dense(values) && is_dense(data.view) &&
+                   is_dense(scale.view),
   };
-  const RowPlan plan = make_conversion_plan(quantize_name, element_count(x) / k, k, x.dtype,
-                                            call.hardware(2 * byte_count(x)));
-  const QuantizeKernels& kernels = call.kernels<QuantizeKernels>();
-  cpu::for_each_tile(plan, [&](int64_t, Tile tile) { kernels.quantize(operands, tile); });
+  const RowPlan plan = make_conversion_plan(quantize_name, product(slice(x.shape, 0, last)), k,
+                                            x.dtype, call.hardware(2 * byte_count(x)));
+  if (out.tensor_scale) {
+    quantize_matrices(call, operands, plan, matrix_rows(x), *out.tensor_scale);
+  } else {
+    const QuantizeKernels& kernels = call.kernels<QuantizeKernels>();
+    cpu::for_each_tile(plan, [&](int64_t, Tile tile) { kernels.quantize(operands, tile, {}); });
+  }
   call.finish(data);
   call.finish(scale);
 }
