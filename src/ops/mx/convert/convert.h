@@ -1,6 +1,8 @@
 // mx_quantize and mx_dequantize, between the public functions and the back ends.
 #pragma once
 
+#include <numeric>
+
 #include "core/reference.h"
 #include "ops/mx/format/tensor_checks.h"
 
@@ -8,6 +10,13 @@ namespace tilewright::mx {
 
 inline constexpr const char* quantize_name = "mx_quantize";
 inline constexpr const char* dequantize_name = "mx_dequantize";
+
+/// Rows are cut at multiples of this, which is whole blocks in every format.
+inline constexpr int64_t conversion_granule = [] {
+  int64_t granule = 1;
+  for (const MXFormat format : all_formats) granule = std::lcm(granule, describe(format).block);
+  return granule;
+}();
 
 struct QuantizedSpec {
   ResultSpec data;

@@ -1,13 +1,16 @@
 #include "ops/mx/convert/cuda/convert_cuda_plan.h"
 
-#include <utility>
-
 #include "ops/mx/convert/cuda/convert_kernels.h"
 
 namespace tilewright::mx {
 
-CudaConversionPlan make_cuda_conversion_plan(const char* op, int64_t rows, int64_t k, bool dense) {
-  if (dense && k % block_size == 0) k *= std::exchange(rows, 1);  // so that no lanes are spare
+CudaConversionPlan make_cuda_conversion_plan(const char* op, int64_t rows, int64_t k,
+                                             std::optional<int64_t> joined) {
+  const int64_t count = joined.value_or(k % conversion_granule == 0 ? rows : 1);
+  if (count > 1) {
+    rows /= count;
+    k *= count;
+  }
   const int64_t threads = ceil_div(rows * round_up(k, convert_stretch), octet * convert_items);
   return {op, rows, k, cuda::per_thread("convert", threads, convert_threads)};
 }

@@ -1,3 +1,4 @@
+// The GPU's kernels for mx_quantize and mx_dequantize.
 #pragma once
 
 #include "cuda/rows.h"
@@ -6,25 +7,55 @@
 namespace tilewright::mx {
 
 // Eight lanes take a stretch of a row. Each converts a few octets, eight neighbouring elements, so
-// four neighbouring lanes hold a block, and one access of the eight covers whole cache lines.
+// two or four neighbouring lanes hold a block, and one access of the eight covers whole cache
+// lines.
 inline constexpr int octet = 8;
 inline constexpr int convert_items = 4;
 inline constexpr int convert_step = 8 * octet;
 inline constexpr int convert_stretch = convert_items * convert_step;
 inline constexpr int convert_threads = 256;
 
-struct ConvertArgs {
+/// Rows of values, and of the codes and block scales that stand for them.
+struct ConvertedRows {
   cuda::Rows values;
   cuda::Rows data;
   cuda::Rows scale;
-  int64_t rows;
+  int64_t count;
   int64_t k;
   cuda::Divisor padded_k;  ///< Whole stretches.
   bool aligned;            ///< Whether a whole octet of `values` or `data` can move at once.
-  int scale_carry;         ///< For quantising.
 };
 
-cuda::Kernel<ConvertArgs> quantize_kernel(DType dtype, MXFormat format);
-cuda::Kernel<ConvertArgs> dequantize_kernel(DType dtype, MXFormat format);
+/// What the kernels before `quantize` find out about a matrix. It starts as zeros.
+struct MatrixScale {
+  std::uint32_t largest;  ///< The bits of the largest magnitude in its finite blocks.
+  GlobalScale global;
+};
+
+struct QuantizeArgs {
+  ConvertedRows rows;
+  int scale_carry;            ///< For e8m0 scales.
+  MatrixScale* matrices;      ///< For a format with a tensor scale.
+  cuda::Divisor matrix_rows;  ///< How many of `rows` make a matrix.
+};
+
+struct TensorScaleArgs {
+  MatrixScale* matrices;
+  float* tensor_scales;
+  int64_t count;
+  float range;
+};
+
+struct DequantizeArgs {
+  ConvertedRows rows;
+  cuda::Rows tensor_scale;  ///< A float for each row, in a format that has them.
+};
+
+// A format with a tensor scale takes these three in turn, and the others only the last.
+cuda::Kernel<QuantizeArgs> largest_magnitude_kernel(DType dtype, MXFormat format);
+cuda::Kernel<TensorScaleArgs> tensor_scale_kernel(DType dtype);
+cuda::Kernel<QuantizeArgs> quantize_kernel(DType dtype, MXFormat format);
+
+cuda::Kernel<DequantizeArgs> dequantize_kernel(DType dtype, MXFormat format);
 
 }  // namespace tilewright::mx

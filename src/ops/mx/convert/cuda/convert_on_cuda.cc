@@ -1,3 +1,4 @@
+// Carries out mx_quantize and mx_dequantize on a GPU.
 #include "cuda/call.h"
 #include "ops/mx/convert/cuda/convert_cuda_plan.h"
 #include "ops/mx/convert/cuda/convert_kernels.h"
@@ -5,27 +6,49 @@
 namespace tilewright::mx {
 namespace {
 
-/// The last axis of each is dense.
-void convert(const cuda::Call& call, cuda::Kernel<ConvertArgs> kernel, const TensorView& values,
-             const MXTensor& packed, int carry) {
+/// How many leading axes number the kernels' rows. The others join into one long row, as far as
+/// they are whole blocks without gaps, and share a tensor scale.
+int row_axes(const TensorView& values, const MXTensor& packed) {
+  int axes = values.rank() - 1;
+  if (values.shape[axes] % describe(packed.format).block != 0) return axes;
+  const std::optional<TensorView> tensor_scales = row_scales(packed);
+  const auto joins = [&](int axis) {
+    const int tail = values.rank() - axis;
+    return has_dense_tail(values, tail) && has_dense_tail(packed.data, tail) &&
+           has_dense_tail(packed.scale, tail) &&
+           (!tensor_scales || tensor_scales->strides[axis] == 0);
+  };
+  while (axes > 0 && joins(axes - 1)) --axes;
+  return axes;
+}
+
+struct Conversion {
+  int axes;        ///< As `row_axes` counts them.
+  int64_t joined;  ///< How many of the tensors' rows make one of `rows`.
+  ConvertedRows rows;
+  cuda::Launch launch;
+};
+
+/// The last axis of each tensor is dense.
+Conversion arrange(const char* op, const TensorView& values, const MXTensor& packed) {
   const int last = values.rank() - 1;
-  const int64_t k = values.shape[last];
+  const int axes = row_axes(values, packed);
+  const int64_t joined = product(slice(values.shape, axes, last));
   const CudaConversionPlan plan = make_cuda_conversion_plan(
-      call.op(), element_count(values) / k, k,
-      is_dense(values) && is_dense(packed.data) && is_dense(packed.scale));
-  const cuda::Rows value_rows(values, last);
-  const cuda::Rows data_rows(packed.data, last);
-  const bool aligned =
-      value_rows.is_aligned() && data_rows.is_aligned(data_bytes(packed.format, octet));
-  call.launch(plan.launch, kernel,
-              {value_rows,
-               data_rows,
-               {packed.scale, last},
-               plan.rows,
-               plan.k,
-               round_up(plan.k, convert_stretch),
-               aligned,
-               carry});
+      op, product(slice(values.shape, 0, last)), values.shape[last], joined);
+  const cuda::Rows value_rows(values, axes);
+  const cuda::Rows data_rows(packed.data, axes);
+  return {axes,
+          joined,
+          {.values = value_rows,
+           .data = data_rows,
+           .scale = {packed.scale, axes},
+           .count = plan.rows,
+           .k = plan.k,
+           .padded_k = round_up(plan.k, convert_stretch),
+           .aligned =
+               value_rows.is_aligned() && data_rows.is_aligned(data_bytes(packed.format, octet))},
+          plan.launch};
 }
 
 }  // namespace
@@ -34,9 +57,34 @@ void quantize_on_cuda(const TensorView& x, const MutableMXTensor& out, ScaleRoun
                       const Context& context) {
   cuda::Call call(quantize_name, x.device, context);
   const Output data = call.output(out.data, 1);
-  const Output scale = call.output(narrowed(out.scale, block_count(x.shape[x.rank() - 1])), 1);
-  convert(call, quantize_kernel(x.dtype, out.format), call.input(x, 1),
-          {data.view, scale.view, out.format}, scale_carry(element_format(out.format), rounding));
+  const Output scale =
+      call.output(narrowed(out.scale, block_count(out.format, x.shape[x.rank() - 1])), 1);
+  MXTensor packed{data.view, scale.view, out.format, x.shape[x.rank() - 1]};
+  std::optional<Output> tensor_scale;
+  if (out.tensor_scale) {
+    tensor_scale = call.output(*out.tensor_scale, out.tensor_scale->rank());
+    packed.tensor_scale = TensorView(tensor_scale->view);
+  }
+  const Conversion conversion = arrange(quantize_name, call.input(x, 1), packed);
+  QuantizeArgs args{
+      .rows = conversion.rows,
+      .scale_carry = scale_carry(describe(out.format).element, rounding),
+      .matrices = nullptr,
+      .matrix_rows = ceil_div(matrix_rows(x), std::max<int64_t>(conversion.joined, 1))};
+
+  if (tensor_scale) {
+    const int64_t matrices = element_count(tensor_scale->view);
+    args.matrices = call.scratch().take<MatrixScale>(matrices);
+    call.zero(args.matrices, matrices * bytes_of<MatrixScale>);
+    cuda::Launch search = conversion.launch;
+    search.kernel = "largest_magnitude";
+    call.launch(search, largest_magnitude_kernel(x.dtype, out.format), args);
+    call.launch(cuda::per_thread("tensor_scale", matrices), tensor_scale_kernel(x.dtype),
+                {args.matrices, static_cast<float*>(tensor_scale->view.data), matrices,
+                 scaled_range(out.format)});
+    call.finish(*tensor_scale);
+  }
+  call.launch(conversion.launch, quantize_kernel(x.dtype, out.format), args);
   call.finish(data);
   call.finish(scale);
 }
@@ -44,10 +92,16 @@ void quantize_on_cuda(const TensorView& x, const MutableMXTensor& out, ScaleRoun
 void dequantize_on_cuda(const MXTensor& t, const MutableTensorView& out_view,
                         const Context& context) {
   cuda::Call call(dequantize_name, out_view.device, context);
-  const TensorView data = call.input(t.data, 1);
-  const TensorView scale = call.input(used_scales(t), 1);
+  MXTensor packed = t;
+  packed.data = call.input(t.data, 1);
+  packed.scale = call.input(used_scales(t), 1);
+  if (t.tensor_scale) packed.tensor_scale = call.input(*t.tensor_scale, 0);
   const Output out = call.output(out_view, 1);
-  convert(call, dequantize_kernel(out_view.dtype, t.format), out.view, {data, scale, t.format}, 0);
+  const Conversion conversion = arrange(dequantize_name, out.view, packed);
+  const std::optional<TensorView> tensor_scales = row_scales(packed);
+  call.launch(conversion.launch, dequantize_kernel(out_view.dtype, t.format),
+              {conversion.rows,
+               tensor_scales ? cuda::Rows(*tensor_scales, conversion.axes) : cuda::Rows()});
   call.finish(out);
 }
 

@@ -14,12 +14,12 @@ using std::uint8_t;
 /// Device code may use constants of class type only through their scalar members.
 template <MXFormat format>
 struct Element {
-  static constexpr int bits = element_format(format).bits();
-  static constexpr int mantissa_bits = element_format(format).mantissa_bits;
-  static constexpr int bias = element_format(format).bias();
-  static constexpr int max_exponent = element_format(format).max_exponent();
-  static constexpr uint32_t sign_bit = element_format(format).sign_bit();
-  static constexpr uint32_t max_code = element_format(format).max_code();
+  static constexpr int bits = describe(format).element.bits();
+  static constexpr int mantissa_bits = describe(format).element.mantissa_bits;
+  static constexpr int bias = describe(format).element.bias();
+  static constexpr int max_exponent = describe(format).element.max_exponent();
+  static constexpr uint32_t sign_bit = describe(format).element.sign_bit();
+  static constexpr uint32_t max_code = describe(format).element.max_code();
   static constexpr int dropped = float_mantissa_bits - mantissa_bits;
 };
 
@@ -44,13 +44,24 @@ __device__ float element_value(uint32_t code) {
   return __uint_as_float(sign | special | (magnitude << E::dropped)) * power_of_two(127 - E::bias);
 }
 
+/// The value of a format's scale byte.
+template <MXFormat format>
+__device__ float block_scale_value(uint32_t scale) {
+  if constexpr (describe(format).scale == ScaleType::e8m0) {
+    return scale_value(scale);
+  } else {
+    static_assert(describe(format).scale == ScaleType::e4m3);
+    return element_value<MXFormat::e4m3>(scale);
+  }
+}
+
 /// The code of a finite value's magnitude, rounded to nearest even and saturated.
 template <MXFormat format>
 __device__ uint32_t magnitude_code(float value) {
   using E = Element<format>;
   const float magnitude = fabsf(value);
-  if constexpr (format == MXFormat::e2m1) {
-    // The code is the least of three lines and a cap. Adding 2^23 rounds each to an integer.
+  if constexpr (E::bits == 4) {
+    // An e2m1 code is the least of three lines and a cap. Adding 2^23 rounds each to an integer.
     constexpr float integers = 0x1p23F;
     const float low = fminf(fmaf(magnitude, 2.0F, integers), magnitude + (integers + 2));
     const float high = fminf(fmaf(magnitude, 0.5F, integers + 4), integers + 7);
