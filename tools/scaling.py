@@ -16,6 +16,7 @@ import torch
 import tilewright as tw
 from tilewright import _adapter, _core
 from tilewright._experts import mx_experts
+from tilewright._formats import FORMATS
 
 GROWTH = 10
 LIMIT = 1.5 * GROWTH  # times drift, and a larger job may take another kernel with other buffers
@@ -37,8 +38,10 @@ def normal(dtype: torch.dtype, *shape: int) -> torch.Tensor:
 
 def packed(*shape: int) -> tw.MXTensor[torch.Tensor]:
     *rows, k = shape
-    data = repeated(lambda count: torch.randint(256, (count,), dtype=torch.uint8), *rows, k // 2)
-    return tw.MXTensor(data, torch.full((*rows, k // 32), 120, dtype=torch.uint8), "e2m1")
+    mxfp4 = FORMATS["e2m1"]
+    width, blocks = mxfp4.data_bytes(k), mxfp4.block_count(k)
+    data = repeated(lambda count: torch.randint(256, (count,), dtype=torch.uint8), *rows, width)
+    return tw.MXTensor(data, torch.full((*rows, blocks), 120, dtype=torch.uint8), mxfp4.name)
 
 
 def training(function: Callable[..., Any], *inputs: torch.Tensor) -> Call:

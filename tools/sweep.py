@@ -13,6 +13,7 @@ import numpy as np
 
 import tilewright as tw
 from tilewright import _core
+from tilewright._formats import FORMATS, Format
 
 ELEMENTS = 2**24
 WEIGHT_TOKENS = 2  # reading a weight takes about as long as multiplying it with so many
@@ -27,8 +28,8 @@ def around(*powers: int) -> list[int]:
     return [size + step for size in powers for step in (-1, 0, 1)]
 
 
-def whole_blocks(k: int) -> int:
-    return -(-k // 32) * 32
+def whole_blocks(k: int, format: Format) -> int:
+    return FORMATS[format].block_count(k) * FORMATS[format].block
 
 
 @cache
@@ -109,18 +110,24 @@ def divide(width: int) -> Job:
     return partial(tw.scatter_mean_div, src, count, out=out), 2 * src.nbytes + count.nbytes
 
 
-def quantize(width: int, gap: int = 0) -> Job:
+def quantize(width: int, gap: int = 0, format: Format = "e2m1") -> Job:
     x = values(0, BF16, ELEMENTS // width, width, gap=gap)
-    return partial(tw.mx_quantize, x, "e2m1"), 2 * len(x) * whole_blocks(width)
+    return partial(tw.mx_quantize, x, format), 2 * len(x) * whole_blocks(width, format)
 
 
-def matmul(m: int, n: int, k: int, precision: str = "exact") -> Job:
-    b = tw.mx_quantize(values(0, BF16, n, k), "e2m1")
+def matmul(m: int, n: int, k: int, precision: str = "exact", format: Format = "e2m1") -> Job:
+    b = tw.mx_quantize(values(0, BF16, n, k), format)
     call = partial(tw.mx_matmul, values(1, BF16, m, k), b, precision=precision)
-    return partial(call, out=values(2, "f", m, n)), 2 * (m + WEIGHT_TOKENS) * n * whole_blocks(k)
+    operations = 2 * (m + WEIGHT_TOKENS) * n * whole_blocks(k, format)
+    return partial(call, out=values(2, "f", m, n)), operations
+
+
+nvfp4_matmul = partial(matmul, format="nvfp4")
 
 
 WIDTHS = [*around(4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096), 8192]
+# A row of NVFP4 is whole blocks of 16, and may end in half of a 32.
+NVFP4_WIDTHS = [2**power + step for power in range(6, 13) for step in (-16, 0, 16)]
 NEAR_PAGES = [1920, 1984, 2016, 2048, 2080, 4032, 4064, 4096, 4128]
 LEADS = [0, 16, 48, 64, 128, 256, 512, 1024]
 ROWS = [1, 2, 3, 4, 5, 8, 9, 12, 13, 16, 20, 21, 32, 33, 64, 65, 128, 129, 256, 1024, 4096]
@@ -158,6 +165,13 @@ LADDERS: dict[str, tuple[Callable[[int], Job], Sequence[int]]] = {
     "mx_matmul M=1, K": (lambda k: matmul(1, ELEMENTS // k, k), WIDTHS[12:]),
     "mx_matmul M=64, K": (lambda k: matmul(64, ELEMENTS // 4 // k, k), WIDTHS[12:]),
     "mx_matmul M=512, N": (lambda n: matmul(512, n, 1024), WIDTHS[:24]),
+    "mx_quantize nvfp4, width": (partial(quantize, format="nvfp4"), [16, 32, *NVFP4_WIDTHS]),
+    "mx_quantize nvfp4 64 wide, gap": (partial(quantize, 64, format="nvfp4"), [0, 1, 32]),
+    "mx_matmul nvfp4, M": (partial(nvfp4_matmul, n=1024, k=4096), ROWS),
+    "mx_matmul nvfp4 fast, M": (partial(nvfp4_matmul, n=1024, k=4096, precision="fast"), ROWS),
+    "mx_matmul nvfp4 M=1, K": (lambda k: nvfp4_matmul(1, ELEMENTS // k, k), NVFP4_WIDTHS),
+    "mx_matmul nvfp4 M=64, K": (lambda k: nvfp4_matmul(64, ELEMENTS // 4 // k, k), NVFP4_WIDTHS),
+    "mx_matmul nvfp4 M=512, N": (lambda n: nvfp4_matmul(512, n, 1024), WIDTHS[:24]),
 }
 
 

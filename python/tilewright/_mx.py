@@ -1,4 +1,6 @@
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, cast
+
+import numpy as np
 
 from tilewright import _core
 from tilewright._adapter import is_torch_tensor, scalar_beside, to_torch
@@ -7,7 +9,6 @@ from tilewright._formats import Format as Format
 from tilewright._types import SameKind, Tensor
 
 if TYPE_CHECKING:
-    import numpy as np
     import torch
 
 Rounding: TypeAlias = Literal["floor", "ceil", "rceil", "even"]
@@ -96,6 +97,21 @@ class MXTensor(Generic[SameKind]):
 def require_mx(argument: str, value: object) -> None:
     if not isinstance(value, MXTensor):
         raise TypeError(f"{argument} must be an MXTensor, got {type(value).__name__}")
+
+
+def row_scales(t: MXTensor[Any]) -> Any:
+    """The tensor scale, if there is one, as a view with a value for each row: [..., N]."""
+    given, rows = t.tensor_scale, t.shape[:-1]
+    if given is None:
+        return None
+    return given.expand(rows) if is_torch_tensor(given) else np.broadcast_to(given, rows)
+
+
+def select_rows(t: MXTensor[SameKind], index: Any) -> MXTensor[SameKind]:
+    """`t[index]`, for an index of the leading axes that leaves K alone."""
+    factors = None if t.tensor_scale is None else row_scales(t)[index]
+    data, scale = cast(Any, t.data)[index], cast(Any, t.scale)[index]
+    return MXTensor(data, scale, t.format, k=t.k, tensor_scale=factors)
 
 
 @with_torch_operator

@@ -5,7 +5,7 @@ import importlib.util
 import os
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,8 @@ COLD_BYTES = 200_000_000
 
 # The plain job to compare with, and the fewest bytes, read and written together.
 Ceiling = tuple[Literal["read", "copy"], int]
+
+Inputs = TypeVar("Inputs")
 
 
 def installed(module: str) -> Any:
@@ -39,6 +41,16 @@ class Environment:
         self.torch_version = self.torch.__version__ if self.torch else None
         self.random = np.random.default_rng(0)
         self.compile_peers = compile_peers
+        self._shared: dict[tuple[Any, ...], Any] = {}
+
+    def shared(self, make: Callable[..., Inputs], *settings: Any) -> Inputs:
+        """`make(*settings, self)`, which is kept for as long as workloads ask for just that."""
+        key = (make, *settings)
+        if key not in self._shared:
+            self._shared.clear()  # first, so that the two are never in memory together
+            self._shared[key] = make(*settings, self)
+        inputs: Inputs = self._shared[key]
+        return inputs
 
     def copies(self, nbytes: int) -> int:
         """How many sets of inputs of this size keep each other out of the caches."""
@@ -82,6 +94,8 @@ class Environment:
         """The contenders for the plain job."""
         (job, nbytes), (source, target) = ceiling, self._memory
         length = nbytes // (4 if job == "read" else 8) // 16 * 16
+        if job == "read" and length > len(source):
+            source = self.tensor(np.resize(to_numpy(source), length))
         available = len(source if job == "read" else target)
         parts = [slice(at, at + length) for at in range(0, available - length + 1, length)]
         if job == "read":
@@ -92,5 +106,5 @@ class Environment:
 
     @cached_property
     def _memory(self) -> tuple[Any, Any]:
-        """Two float32 buffers for the ceilings, larger than any workload."""
+        """Two float32 buffers for the ceilings, larger than nearly every workload."""
         return self.normal((2**27,), "float32"), self.poisoned((2**27,), "float32")

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import tilewright as tw
+from tilewright._formats import FORMATS, Format
 from tilewright.bench.environment import Environment
 from tilewright.bench.timers import Call, over
 from tilewright.bench.timing import Peer
@@ -30,41 +31,53 @@ def torch_scatter(name: str, sets: Sets, segments: int) -> dict[str, Peer]:
     return _if_installed("torch_scatter", "torch_scatter", calls)
 
 
-_TORCHAO = "torchao.prototype.mx_formats.mx_tensor"
+_TORCHAO_MX = "torchao.prototype.mx_formats.mx_tensor"
+_TORCHAO_NVFP4 = "torchao.prototype.mx_formats.nvfp4_tensor"
 
 
-def torchao_quantize(inputs: Sequence[Any], env: Environment) -> dict[str, Peer]:
+def torchao_quantize(inputs: Sequence[Any], format: Format, env: Environment) -> dict[str, Peer]:
+    """To one of the two 4-bit formats."""
+    description = FORMATS[format]
+
     def calls(compiled: bool, module: Any) -> list[Call]:
         def quantize(x: Any) -> Any:
-            return module.to_mx(x, env.torch.float4_e2m1fn_x2, 32)
+            if not description.has_tensor_scale:
+                return module.to_mx(x, env.torch.float4_e2m1fn_x2, description.block)
+            tensor_scale = module.per_tensor_amax_to_scale(x.abs().max())
+            return module.nvfp4_quantize(x, description.block, tensor_scale), tensor_scale
 
         (function,) = env.compiled(quantize).values() if compiled else [quantize]
         return [partial(function, x) for x in inputs]
 
-    peers = _if_installed("torchao", _TORCHAO, partial(calls, False))
+    source = _TORCHAO_NVFP4 if description.has_tensor_scale else _TORCHAO_MX
+    peers = _if_installed("torchao", source, partial(calls, False))
     if env.compile_peers:
-        peers |= _if_installed("torchao, compiled", _TORCHAO, partial(calls, True))
+        peers |= _if_installed("torchao, compiled", source, partial(calls, True))
     return peers
 
 
-def torchao_matmul(sets: Sets, env: Environment) -> dict[str, Peer]:
-    """Without FP4 units, it expands the weights on every call."""
+def torchao_matmul(
+    a: tw.MXTensor[Any], weights: Sequence[tw.MXTensor[Any]], env: Environment
+) -> dict[str, Peer]:
+    """With MXFP4 weights. Without FP4 units, it expands them on every call."""
 
     def calls(module: Any) -> list[Call]:
         torch = env.torch
-        x = tw.mx_dequantize(sets[0][0])
+        x = tw.mx_dequantize(a)
 
         def multiply(b: tw.MXTensor[Any]) -> Any:
-            scale = b.scale.view(torch.float8_e8m0fnu)
-            return x @ module.to_dtype(b.data, scale, torch.float4_e2m1fn_x2, 32, x.dtype).T
+            scale, block = b.scale.view(torch.float8_e8m0fnu), FORMATS[b.format].block
+            return x @ module.to_dtype(b.data, scale, torch.float4_e2m1fn_x2, block, x.dtype).T
 
-        return [partial(multiply, b) for _, b in sets]
+        return [partial(multiply, b) for b in weights]
 
-    return _if_installed("torchao", _TORCHAO, calls)
+    return _if_installed("torchao", _TORCHAO_MX, calls)
 
 
-def humming_matmul(sets: Sets, env: Environment) -> dict[str, Peer]:
-    """On bfloat16 activations, with weights that it has repacked ahead of time."""
+def humming_matmul(
+    a: tw.MXTensor[Any], weights: Sequence[tw.MXTensor[Any]], env: Environment
+) -> dict[str, Peer]:
+    """On bfloat16 activations, with MXFP4 weights that it has repacked ahead of time."""
 
     def calls(module: Any) -> list[Call]:
         def layer_of(b: tw.MXTensor[Any]) -> Any:
@@ -74,8 +87,8 @@ def humming_matmul(sets: Sets, env: Environment) -> dict[str, Peer]:
             layer.transform()
             return layer
 
-        x = tw.mx_dequantize(sets[0][0], dtype="bfloat16")
-        return [partial(layer_of(b), x) for _, b in sets]
+        x = tw.mx_dequantize(a, dtype="bfloat16")
+        return [partial(layer_of(b), x) for b in weights]
 
     return _if_installed("humming", "humming.layer", calls) if env.is_gpu else {}
 
