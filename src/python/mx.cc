@@ -5,7 +5,7 @@
 #include "ops/mx/convert/convert_plan.h"
 #include "ops/mx/convert/cuda/convert_cuda_plan.h"
 #include "ops/mx/experts/experts.h"
-#include "ops/mx/matmul/cuda/plan.h"
+#include "ops/mx/matmul/cuda/matmul_cuda_plan.h"
 #include "ops/mx/matmul/matmul_plan.h"
 #include "python/exports.h"
 
@@ -286,7 +286,7 @@ nb::dict conversion_cuda_plan(int64_t rows, int64_t k, const std::string& /*dtyp
 nb::dict matmul_cuda_plan(int64_t m, int64_t n, int64_t k, Override multiprocessors,
                           Override shared_memory) {
   const cuda::Gpu gpu = gpu_to_plan_for(multiprocessors, shared_memory);
-  return to_python(make_cuda_matmul_plan({.shape = {m, n, k}}, gpu).summary(), gpu);
+  return to_python(mx::gpu::make_cuda_matmul_plan({.shape = {m, n, k}}, gpu).summary(), gpu);
 }
 
 const Exports exports([](nb::module_& module) {

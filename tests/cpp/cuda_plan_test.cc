@@ -5,7 +5,7 @@
 #include "ops/mhc/cuda/layer_plan.h"
 #include "ops/mhc/cuda/pre_backward_kernels.h"
 #include "ops/mhc/cuda/pre_kernels.h"
-#include "ops/mx/matmul/cuda/grouped_plan.h"
+#include "ops/mx/experts/cuda/experts_cuda_plan.h"
 #include "ops/scatter/cuda/plan.h"
 #include "ops/softmax/cuda/kernels.h"
 #include "ops/softmax/cuda/plan.h"
@@ -141,36 +141,39 @@ TEST(CudaPlan, MatmulFitsTheGpuAndGivesEveryPartOfKAStage) {
     const mx::Shape shape{any_size(random, 20), any_size(random, 18), 32 * any_size(random, 11)};
     const auto terms = static_cast<int>(random.between(1, 3));
     const bool fast = terms == 1 && random.one_in(2);
-    const mx::CudaMatmulPlan plan =
-        mx::make_cuda_matmul_plan({.shape = shape, .terms = terms, .may_fold = fast}, gpu);
+    const mx::gpu::CudaMatmulPlan plan =
+        mx::gpu::make_cuda_matmul_plan({.shape = shape, .terms = terms, .may_fold = fast}, gpu);
     expect_launchable(plan.summary(), gpu);
     EXPECT_EQ(plan.hopper, gpu.tier == cuda::Tier::hopper);
     EXPECT_TRUE(fast || !plan.folded());
-    EXPECT_TRUE(plan.split >= 1 && plan.split <= plan.stages());
+    EXPECT_TRUE(plan.split_k >= 1 && plan.split_k <= plan.stages());
     EXPECT_TRUE(plan.round_rows >= 1 && plan.round_rows <= shape.m);
   });
 }
 
-/// However the rows fall, their spans fit the list, and the worst way fills it.
-void expect_room_for_any_groups(Random& random, const mx::Cut& cut, int64_t rows, int64_t groups) {
-  const auto spans_of = [&](int64_t size) { return ceil_div(size * cut.terms, cut.tile_tokens); };
+/// However the rows fall, their bands fit the list, and the worst way fills it.
+void expect_room_for_any_groups(Random& random, const mx::gpu::Cut& cut, int64_t rows,
+                                int64_t groups) {
+  const auto bands_of = [&](int64_t size) { return ceil_div(size * cut.terms, cut.tile_tokens); };
   const int64_t mean = ceil_div(rows, groups);
   for (const int64_t size : {int64_t{1}, mean, any_size(random, 8)}) {
     const int64_t filled = std::min(rows / size, groups - 1);
-    const int64_t spans = (filled * spans_of(size)) + spans_of(rows - (filled * size));
-    EXPECT_LE(spans, cut.spans) << "groups of " << size;
+    const int64_t bands = (filled * bands_of(size)) + bands_of(rows - (filled * size));
+    EXPECT_LE(bands, cut.bands) << "groups of " << size;
     if (size == 1 && cut.terms == 1) {
-      EXPECT_EQ(spans, cut.spans);
+      EXPECT_EQ(bands, cut.bands);
     }
   }
 }
 
-void expect_covered(const mx::CudaGroupedProduct& product, int64_t matrices, int64_t n, int64_t k) {
-  const mx::PortableTile& tile = mx::portable_tile(product.tile);
+void expect_covered(const mx::gpu::CudaGroupedProduct& product, int64_t matrices, int64_t n,
+                    int64_t k) {
+  const mx::gpu::PortableTile& tile = mx::gpu::portable_tile(product.tile);
   EXPECT_EQ(product.cut.tile_tokens, tile.tokens);
   EXPECT_EQ(product.launch.blocks,
-            product.cut.spans * matrices * ceil_div(n, tile.rows()) * product.split);
-  EXPECT_TRUE(product.split >= 1 && product.split <= ceil_div(k, mx::chunk_size * tile.chunks()));
+            product.cut.bands * matrices * ceil_div(n, tile.rows()) * product.split_k);
+  EXPECT_TRUE(product.split_k >= 1 &&
+              product.split_k <= ceil_div(k, mx::gpu::chunk_size * tile.chunks()));
 }
 
 TEST(CudaPlan, GroupedProductsHaveRoomForAnyGroups) {
@@ -179,15 +182,17 @@ TEST(CudaPlan, GroupedProductsHaveRoomForAnyGroups) {
     const mx::Shape shape{any_size(random, 22), any_size(random, 16), any_size(random, 16)};
     const int64_t groups = any_size(random, 12);
     const auto terms = static_cast<int>(random.between(1, 3));
-    const mx::CudaGroupedPlan plan = mx::make_cuda_grouped_plan(shape, groups, terms, gpu);
-    expect_launchable({"", {}, {plan.prepare, plan.product.launch, plan.combine}}, gpu);
+    const mx::gpu::CudaGroupedPlan plan =
+        mx::gpu::make_cuda_grouped_plan(shape, groups, terms, gpu);
+    expect_launchable({"", {}, {plan.pack, plan.product.launch, plan.combine}}, gpu);
     expect_covered(plan.product, 1, shape.n, shape.k);
-    EXPECT_TRUE(plan.round_rows >= 1 && plan.round_rows <= std::min(shape.m, mx::max_round_rows));
-    EXPECT_EQ(plan.combine.blocks > 0, terms > 1 || plan.product.split > 1);
+    EXPECT_TRUE(plan.round_rows >= 1 &&
+                plan.round_rows <= std::min(shape.m, mx::gpu::max_round_rows));
+    EXPECT_EQ(plan.combine.blocks > 0, terms > 1 || plan.product.split_k > 1);
 
-    // Rows before the first group, and after the last, have spans too.
+    // Rows before the first group, and after the last, have bands too.
     expect_room_for_any_groups(random, plan.product.cut, plan.round_rows, groups + 2);
-    expect_room_for_any_groups(random, mx::make_cuda_backward_cut(shape.m, groups), shape.m,
+    expect_room_for_any_groups(random, mx::gpu::make_cuda_backward_cut(shape.m, groups), shape.m,
                                groups + 2);
   });
 }
@@ -200,7 +205,7 @@ TEST(CudaPlan, ExpertsHaveRoomForAnyRoutingInBoundedMemory) {
         any_size(random, 22), any_size(random, 5), any_size(random, 16),
         any_size(random, 16), {0, held},           held * any_size(random, 3)};
     const auto terms = static_cast<int>(random.between(1, 3));
-    const mx::CudaExpertsPlan plan = mx::make_cuda_experts_plan("", shape, terms, gpu);
+    const mx::gpu::CudaExpertsPlan plan = mx::gpu::make_cuda_experts_plan("", shape, terms, gpu);
     expect_launchable({"",
                        {},
                        {plan.route, plan.gate_and_up.launch, plan.activate, plan.down.launch,
@@ -212,8 +217,8 @@ TEST(CudaPlan, ExpertsHaveRoomForAnyRoutingInBoundedMemory) {
 
     const int64_t rows = plan.round_tokens * shape.slots;
     EXPECT_TRUE(plan.round_tokens >= 1 && plan.round_tokens <= shape.tokens);
-    EXPECT_LE(rows, mx::max_round_rows);
-    EXPECT_LE(rows * terms * std::max(2 * shape.inner, shape.width) * 4, mx::round_bytes);
+    EXPECT_LE(rows, mx::gpu::max_round_rows);
+    EXPECT_LE(rows * terms * std::max(2 * shape.inner, shape.width) * 4, mx::gpu::round_bytes);
     expect_room_for_any_groups(random, plan.down.cut, rows, held);
     expect_room_for_any_groups(random, plan.backward, rows, held);
   });
@@ -223,10 +228,10 @@ TEST(CudaPlan, OneTokenOfGptOssFillsAnH100InOneWave) {
   const cuda::Gpu gpu = cuda::Gpu::h100();
   for (const int64_t experts : {32, 128}) {
     const auto plan =
-        mx::make_cuda_experts_plan("", {1, 4, 2880, 2880, {0, experts}, experts}, 1, gpu);
-    for (const mx::CudaGroupedProduct& product : {plan.gate_and_up, plan.down}) {
-      const int64_t room = gpu.multiprocessors * mx::portable_tile(product.tile).resident;
-      EXPECT_EQ(product.cut.spans, 4);
+        mx::gpu::make_cuda_experts_plan("", {1, 4, 2880, 2880, {0, experts}, experts}, 1, gpu);
+    for (const mx::gpu::CudaGroupedProduct& product : {plan.gate_and_up, plan.down}) {
+      const int64_t room = gpu.multiprocessors * mx::gpu::portable_tile(product.tile).resident;
+      EXPECT_EQ(product.cut.bands, 4);
       EXPECT_TRUE(product.launch.blocks <= room && product.launch.blocks >= room * 9 / 10);
     }
   }

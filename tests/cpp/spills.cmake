@@ -16,7 +16,7 @@ foreach(object IN LISTS OBJECTS)
   endif()
   # The 256-token tiles trade registers between warpgroups, and would wait for ever with fewer.
   foreach(tile 7 10)
-    if(object MATCHES "/hopper/kernels" AND NOT printed MATCHES "TileILi${tile}E[^\n]+\n[^\n]+\n[^\n]+Used 168 ")
+    if(object MATCHES "/hopper/wgmma_matmul" AND NOT printed MATCHES "TileILi${tile}E[^\n]+\n[^\n]+\n[^\n]+Used 168 ")
       message(SEND_ERROR "Hopper tile ${tile} does not start with 168 registers")
     endif()
   endforeach()

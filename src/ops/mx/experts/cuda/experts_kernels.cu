@@ -1,10 +1,12 @@
+// The expert block's passes over its products' results: the activation, its derivative, and the sum
+// of each token's slots.
 #include "ops/mx/experts/cuda/experts_kernels.h"
 
+#include "ops/mx/experts/cuda/packed_words.cuh"
 #include "ops/mx/experts/gate.h"
-#include "ops/mx/matmul/cuda/fragment.cuh"
-#include "ops/mx/matmul/cuda/slabs.cuh"
+#include "ops/mx/matmul/cuda/result_tiles.cuh"
 
-namespace tilewright::mx {
+namespace tilewright::mx::gpu {
 namespace {
 
 using namespace cuda;
@@ -104,4 +106,4 @@ Kernel<ActivateArgs> activate_kernel() { return entry<activate>(); }
 Kernel<MixArgs> mix_kernel() { return entry<mix>(); }
 Kernel<DifferentiateArgs> differentiate_kernel() { return entry<differentiate>(); }
 
-}  // namespace tilewright::mx
+}  // namespace tilewright::mx::gpu

@@ -4,9 +4,9 @@
 // expert. Their order there varies from run to run, and no result depends on it.
 #pragma once
 
-#include "ops/mx/matmul/cuda/matmul_kernels.h"
+#include "ops/mx/matmul/cuda/matmul_kernel_args.h"
 
-namespace tilewright::mx {
+namespace tilewright::mx::gpu {
 
 /// Those of one round's tokens, numbered from its first in row-major order.
 struct Slots {
@@ -28,7 +28,7 @@ struct FloatRows {
 };
 
 /// Activations as the matrix kernel takes them. A word holds two elements.
-struct Slabs {
+struct Panels {
   std::uint32_t* words;
   int64_t k;
   cuda::Divisor row_words;
@@ -41,7 +41,7 @@ struct ActivateArgs {
   Slots slots;
   Partial gate_and_up;  ///< Side by side.
   GatedActivation activation;
-  Slabs hidden;
+  Panels hidden;
 };
 
 cuda::Kernel<ActivateArgs> activate_kernel();
@@ -79,4 +79,4 @@ struct DifferentiateArgs {
 
 cuda::Kernel<DifferentiateArgs> differentiate_kernel();
 
-}  // namespace tilewright::mx
+}  // namespace tilewright::mx::gpu

@@ -1,9 +1,12 @@
-#include "ops/mx/experts/cuda/route_kernels.h"
-#include "ops/mx/matmul/cuda/backward.h"
-#include "ops/mx/matmul/cuda/grouped_plan.h"
+// mx_experts and its backward pass on a GPU: their scratch memory and launches.
+#include "ops/mx/experts/cuda/experts_cuda_plan.h"
+#include "ops/mx/experts/cuda/route_slots.h"
+#include "ops/mx/matmul/cuda/backward_launches.h"
 
 namespace tilewright::mx {
 namespace {
+
+using namespace gpu;
 
 FloatRows rows_of(const TensorView& view) { return {{view, view.rank() - 1}, view.dtype}; }
 
@@ -13,7 +16,7 @@ MutableTensorView columns(MutableTensorView view, int64_t first, int64_t count) 
   return narrowed(view, count);
 }
 
-/// What the forward and the backward pass share: their inputs, and the first and last steps of a
+/// What the forward and the backward pass share: their inputs, and the first and last launches of a
 /// round.
 class Block {
  public:
@@ -31,25 +34,25 @@ class Block {
         weight_(call.input(inputs.weight, inputs.weight.rank())),
         finding_{call.op(), "index", inputs.index.shape, {0, shape.total_experts}, 0, 0} {
     const CudaGroupedProduct& product = plan.gate_and_up;
-    const auto [spans, integers, slabs, sums] =
-        take_together(call.scratch(), {product.cut.spans * bytes_of<Span>,
+    const auto [bands, integers, panels, sums] =
+        take_together(call.scratch(), {product.cut.bands * bytes_of<Band>,
                                        ((2 * rows) + shape.held.size() + 1) * bytes_of<int>,
                                        plan.round_tokens * terms * words_in(shape.width) * 4,
-                                       product.split * rows * terms * 2 * shape.inner * 4});
-    list_ = {product.cut, static_cast<Span*>(spans)};
+                                       product.split_k * rows * terms * 2 * shape.inner * 4});
+    list_ = {product.cut, static_cast<Band*>(bands)};
     integers_ = static_cast<int*>(integers);
-    x_slabs_ = slabs_at(slabs, plan.round_tokens, shape.width);
-    gate_and_up = {static_cast<float*>(sums), rows, 2 * shape.inner, product.split, terms};
+    x_panels_ = panels_at(panels, plan.round_tokens, shape.width);
+    gate_and_up = {static_cast<float*>(sums), rows, 2 * shape.inner, product.split_k, terms};
   }
 
   int64_t rounds() const { return ceil_div(shape_.tokens, plan.round_tokens); }
 
-  Slabs slabs_at(void* words, int64_t count, int64_t k) const {
+  Panels panels_at(void* words, int64_t count, int64_t k) const {
     return {static_cast<std::uint32_t*>(words), k, words_in(k), static_cast<int>(count), terms};
   }
 
   /// Routes the round's tokens, and fills `gate_and_up`.
-  Slots start(int64_t round, const SpanList& backward = {}) const {
+  Slots start(int64_t round, const BandList& backward = {}) const {
     const Range tokens = nth_part(round, plan.round_tokens, shape_.tokens);
     const Slots slots{.index = index_,
                       .first_token = tokens.begin,
@@ -60,13 +63,13 @@ class Block {
                       .token_of_row = integers_ + rows};
     call_.launch(
         plan.route, route_kernel(),
-        {slots, integers_ + (2 * rows), list_, backward, finding_, call_.report, x_, x_slabs_});
+        {slots, integers_ + (2 * rows), list_, backward, finding_, call_.report, x_, x_panels_});
 
     const auto factor = [&](const Matrices& matrices, int64_t first) {
       const MutableTensorView half = columns(view_of(gate_and_up), first, shape_.inner);
       return matrices.factor(result_of(half, 0, matrices.bias));
     };
-    multiply(plan.gate_and_up, gate.format, x_slabs_,
+    multiply(plan.gate_and_up, gate.format, x_panels_,
              {.factors = {factor(gate, 0), factor(up, shape_.inner)},
               .has_two_factors = true,
               .sources = slots.token_of_row});
@@ -74,15 +77,15 @@ class Block {
   }
 
   /// `args` need only say what the weights are, and where the activations come from.
-  void multiply(const CudaGroupedProduct& product, MXFormat format, const Slabs& slabs,
+  void multiply(const CudaGroupedProduct& product, MXFormat format, const Panels& panels,
                 PortableArgs args) const {
-    args.slabs = slabs.words;
-    args.slab_tokens = slabs.rows * terms;
+    args.panels = panels.words;
+    args.panel_tokens = panels.rows * terms;
     args.tokens = static_cast<int>(rows * terms);
     args.terms = terms;
-    args.chunks = static_cast<int>(ceil_div(slabs.k, chunk_size));
-    args.split = product.split;
-    args.spans = list_.spans;
+    args.chunks = static_cast<int>(ceil_div(panels.k, chunk_size));
+    args.split_k = product.split_k;
+    args.bands = list_.bands;
     call_.launch(product.launch, portable_kernel(format, product.tile), args);
   }
 
@@ -106,9 +109,9 @@ class Block {
   Integers index_;
   TensorView weight_;
   cuda::IndexReport::Finding finding_;
-  SpanList list_;
+  BandList list_;
   int* integers_;
-  Slabs x_slabs_{};
+  Panels x_panels_{};
 };
 
 }  // namespace
@@ -124,9 +127,9 @@ void experts_on_cuda(const ExpertsInputs& inputs, const ExpertsShape& shape,
   const int64_t tokens = block.rows * block.terms;
   const auto [words, sums] = take_together(
       call.scratch(),
-      {tokens * words_in(shape.inner) * 4, plan.down.split * tokens * shape.width * 4});
-  const Slabs hidden = block.slabs_at(words, block.rows, shape.inner);
-  const Partial results{static_cast<float*>(sums), block.rows, shape.width, plan.down.split,
+      {tokens * words_in(shape.inner) * 4, plan.down.split_k * tokens * shape.width * 4});
+  const Panels hidden = block.panels_at(words, block.rows, shape.inner);
+  const Partial results{static_cast<float*>(sums), block.rows, shape.width, plan.down.split_k,
                         block.terms};
   const Factor down = block.down.factor(result_of(view_of(results), 0, block.down.bias));
 
@@ -154,10 +157,10 @@ void experts_backward_on_cuda(const TensorView& grad_view, const ExpertsInputs& 
   const DType dtype = inputs.x.dtype == DType::bfloat16 ? DType::bfloat16 : DType::float32;
   const int64_t rows = block.rows;
   const int64_t x_rows = out.x ? rows : 0;
-  const auto [spans, backs, inner_gradients, sums] = take_together(
-      call.scratch(), {block.plan.backward.spans * bytes_of<Span>, rows * shape.inner * 4,
+  const auto [bands, backs, inner_gradients, sums] = take_together(
+      call.scratch(), {block.plan.backward.bands * bytes_of<Band>, rows * shape.inner * 4,
                        x_rows * 2 * shape.inner * size_of(dtype), 2 * x_rows * shape.width * 4});
-  const SpanList list{block.plan.backward, static_cast<Span*>(spans)};
+  const BandList list{block.plan.backward, static_cast<Band*>(bands)};
   const MutableTensorView back(backs, DType::float32, {rows, shape.inner});
   const MutableTensorView gradients(inner_gradients, dtype, {x_rows, 2 * shape.inner});
 

@@ -1,0 +1,27 @@
+// The launches of the expert block on a GPU, which are the same for any routing.
+#pragma once
+
+#include "ops/mx/experts/experts.h"
+#include "ops/mx/matmul/cuda/grouped_cuda_plan.h"
+
+namespace tilewright::mx::gpu {
+
+/// Route, multiply by gate and up, activate, multiply by down, and mix each token's slots.
+struct CudaExpertsPlan {
+  int64_t round_tokens = 0;
+  cuda::Launch route;
+  CudaGroupedProduct gate_and_up;
+  cuda::Launch activate;
+  CudaGroupedProduct down;  ///< With the same tile and cut.
+  cuda::Launch mix;
+
+  // The backward pass has these, and products of its own, in place of `activate` and `down`.
+  Cut backward;
+  cuda::Launch differentiate;
+};
+
+CudaExpertsPlan make_cuda_experts_plan(const char* op, const ExpertsShape& shape, int terms,
+                                       const cuda::Gpu& gpu,
+                                       std::optional<ForcedTile> forced = std::nullopt);
+
+}  // namespace tilewright::mx::gpu

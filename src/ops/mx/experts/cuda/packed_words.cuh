@@ -1,0 +1,29 @@
+// Writing activations in the order of bfloat16_decoder.cuh, a word at a time.
+#pragma once
+
+#include "ops/mx/experts/cuda/experts_kernels.h"
+#include "ops/mx/matmul/cuda/bfloat16_terms.cuh"
+
+namespace tilewright::mx::gpu {
+
+/// A word of a row holds this element and the fourth after it. Past K, both must be zero.
+__device__ inline int64_t first_element(int64_t word) {
+  const auto unit = static_cast<unsigned>(word) / 4 % 16;
+  const auto block = static_cast<unsigned>(word) % 4;
+  return (word / chunk_words * chunk_size) + (block * block_size) + (unit / 4 * 8) + (unit % 4);
+}
+
+/// The last term is rounded, so one is a bfloat16, two hold a float16 and three a float32.
+__device__ inline void store_word(const Panels& panels, int64_t row, int64_t word, float low,
+                                  float high) {
+  constexpr int panel_words = panel_bytes / 4;
+  const int64_t token = ((word / panel_words * panels.rows) + row) * panels.terms;
+  std::uint32_t* to = panels.words + (token * panel_words) + (word % panel_words);
+#pragma unroll 1
+  for (int term = 1; term < panels.terms; ++term, to += panel_words) {
+    *to = take_term(low) | (take_term(high) << 16);
+  }
+  *to = cuda::to_bfloat16_pair(low, high);
+}
+
+}  // namespace tilewright::mx::gpu

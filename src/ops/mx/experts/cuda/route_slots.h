@@ -1,0 +1,27 @@
+// The arguments of the kernel that sorts the expert block's slots, and lists their bands.
+#pragma once
+
+#include "cuda/index_report.h"
+#include "ops/mx/experts/cuda/experts_kernels.h"
+
+namespace tilewright::mx::gpu {
+
+/// With more experts than this, a block counts their slots in global memory.
+inline constexpr int shared_counters = 1024;
+
+/// The first block sorts the slots by expert. The others pack `x`, a thread for each word.
+struct RouteArgs {
+  Slots slots;
+  int* counters;  ///< One more than the held experts.
+  BandList forward;
+  BandList backward;  ///< May have no bands.
+  cuda::IndexReport::Finding finding;
+  cuda::IndexReport* report;
+
+  FloatRows x;
+  Panels panels;
+};
+
+cuda::Kernel<RouteArgs> route_kernel();
+
+}  // namespace tilewright::mx::gpu

@@ -1,0 +1,54 @@
+// Plans for products whose groups the host never sees. They allow for any sizes of the groups, and
+// choose tiles for even ones. Every round of a call has the same launches.
+#pragma once
+
+#include "ops/mx/matmul/cuda/bands.h"
+#include "ops/mx/matmul/cuda/matmul_cuda_plan.h"
+#include "ops/mx/matmul/grouped.h"
+
+namespace tilewright::mx::gpu {
+
+/// A launch of the portable matrix kernel.
+struct CudaGroupedProduct {
+  int tile = 0;
+  int split_k = 1;
+  Cut cut;
+  cuda::Launch launch;
+};
+
+/// List the bands, then as for mx_matmul.
+struct CudaGroupedPlan {
+  int64_t round_rows = 0;
+  cuda::Launch pack;
+  CudaGroupedProduct product;
+  cuda::Launch combine;  ///< None if the product writes the result itself.
+};
+
+CudaGroupedPlan make_cuda_grouped_plan(const Shape& shape, int64_t groups, int terms,
+                                       const cuda::Gpu& gpu,
+                                       std::optional<ForcedTile> forced = std::nullopt);
+
+/// For mx_grouped_matmul_backward, which has no rounds.
+Cut make_cuda_backward_cut(int64_t rows, int64_t groups);
+
+// What the experts' plan shares with these.
+
+/// The groups of one round.
+struct Groups {
+  int64_t rows;
+  int64_t count;
+  int terms;
+  int64_t even_rows;  ///< In each busy group, if they are even.
+  int64_t busy;       ///< How many of those there would be.
+};
+
+/// The most rows that a round may have.
+int64_t most_rows(const std::optional<ForcedTile>& forced);
+
+Cut cut_of(int64_t rows, int64_t groups, int terms, int tile_tokens);
+
+/// `matrices` of `n` rows each meet the same activations.
+CudaGroupedProduct product_of(const char* op, const Groups& groups, int matrices, int64_t n,
+                              int64_t k, const cuda::Gpu& gpu, std::optional<ForcedTile> forced);
+
+}  // namespace tilewright::mx::gpu

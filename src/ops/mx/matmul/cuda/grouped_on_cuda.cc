@@ -1,0 +1,100 @@
+// mx_grouped_matmul and its backward pass on a GPU: their scratch memory and launches.
+#include "ops/mx/matmul/cuda/backward_launches.h"
+#include "ops/mx/matmul/cuda/grouped_cuda_plan.h"
+#include "ops/mx/matmul/cuda/read_offsets.h"
+
+namespace tilewright::mx {
+namespace {
+
+using namespace gpu;
+
+class Offsets {
+ public:
+  Offsets(cuda::Call& call, const TensorView& view, int64_t rows)
+      : values(integers_of(call, view)),
+        call_(call),
+        finding_{call.op(), "offsets", view.shape, {0, rows + 1}, 0, 0} {}
+
+  int64_t groups() const { return finding_.shape[0] - 1; }
+
+  /// Only the first rows report a bad offset, or the host could throw it twice.
+  void list_bands(Range rows, const BandList& list) const {
+    call_.launch({"read_offsets", 1, list_threads}, offsets_kernel(),
+                 {values, static_cast<int>(groups()), rows, list, finding_,
+                  rows.begin == 0 ? call_.report : nullptr});
+  }
+
+  Integers values;
+
+ private:
+  const cuda::Call& call_;
+  cuda::IndexReport::Finding finding_;
+};
+
+}  // namespace
+
+void grouped_on_cuda(const GroupedInputs& inputs, const Shape& shape,
+                     const MutableTensorView& out_view, const Context& context) {
+  cuda::throw_deferred_error();
+  cuda::Call call(grouped_name, out_view.device, context);
+  const Source a = source_of(call, inputs.product.a);
+  const Matrices b(call, inputs.product.b, inputs.product.options.bias);
+  const Offsets offsets(call, inputs.offsets, shape.m);
+  const Output out = call.output(out_view, 1);
+
+  const CudaGroupedPlan plan =
+      make_cuda_grouped_plan(shape, offsets.groups(), a.terms, call.gpu, forced_tile);
+  const CudaGroupedProduct& product = plan.product;
+  const bool combines = plan.combine.blocks > 0;
+  const int64_t most_tokens = plan.round_rows * a.terms;
+  const auto [bands, panels, sums] = take_together(
+      call.scratch(), {product.cut.bands * bytes_of<Band>, most_tokens * words_in(shape.k) * 4,
+                       combines ? product.split_k * most_tokens * shape.n * 4 : 0});
+  const BandList list{product.cut, static_cast<Band*>(bands)};
+  const auto chunks = static_cast<int>(ceil_div(shape.k, chunk_size));
+
+  for (int64_t round = 0; round < ceil_div(shape.m, plan.round_rows); ++round) {
+    const Range rows = nth_part(round, plan.round_rows, shape.m);
+    const auto tokens = static_cast<int>(rows.size() * a.terms);
+    const Partial partial{static_cast<float*>(sums), rows.size(), shape.n, product.split_k,
+                          a.terms};
+    const Result result =
+        combines ? result_of(view_of(partial), 0, b.bias) : result_of(out.view, rows.begin, b.bias);
+    offsets.list_bands(rows, list);
+    call.launch(plan.pack, a.pack,
+                {a.data, a.scale, rows.begin, shape.k, a.terms, tokens, chunks, panels});
+    call.launch(product.launch, portable_kernel(b.format, product.tile),
+                {.factors = {b.factor(result)},
+                 .panels = panels,
+                 .panel_tokens = tokens,
+                 .tokens = tokens,
+                 .terms = a.terms,
+                 .chunks = chunks,
+                 .split_k = product.split_k,
+                 .bands = list.bands});
+    call.launch(plan.combine, combine_kernel(),
+                {partial, shape.n, result_of(out.view, rows.begin)});
+  }
+  call.finish(out);
+}
+
+void grouped_backward_on_cuda(const TensorView& grad_view, const MXTensor& b,
+                              const TensorView& offsets_view, const Shape& shape,
+                              const MatmulGradients& out, const Context& context) {
+  cuda::throw_deferred_error();
+  cuda::Call call(grouped_backward_name, grad_view.device, context);
+  const TensorView grad = as_matrix(call, grad_view);
+  const Offsets offsets(call, offsets_view, shape.m);
+  const Output out_a = out.a ? call.output(*out.a, 1) : Output{};
+  const Output out_bias = out.bias ? call.output(*out.bias, 1) : Output{};
+
+  const Cut cut = make_cuda_backward_cut(out.a ? shape.m : 0, offsets.groups());
+  const BandList list{cut, call.scratch().take<Band>(cut.bands)};
+  offsets.list_bands({0, shape.m}, list);
+  if (out.a) multiply_by_weights(call, grad, Matrices(call, b), out_a.view, list);
+  if (out.bias) sum_rows(call, grad, out_bias.view, offsets.values);
+  call.finish(out_a);
+  call.finish(out_bias);
+}
+
+}  // namespace tilewright::mx

@@ -1,0 +1,192 @@
+// mx_matmul on Hopper: a warpgroup loads stages with the copy engine, and the others decode weights
+// in registers and multiply with wgmma.
+#include "ops/mx/format/cuda/bfloat16_decoder.cuh"
+#include "ops/mx/matmul/cuda/hopper/fp8_fold_decoder.cuh"
+#include "ops/mx/matmul/cuda/hopper/split_k_reduction.cuh"
+#include "ops/mx/matmul/cuda/hopper/stage_loaders.cuh"
+
+namespace tilewright::mx::gpu {
+namespace hopper {
+namespace {
+
+/// Where, in a stage, block `quad_lane` of `chunk` lies for `row`.
+template <class T>
+__device__ uint32_t weights_offset(uint32_t row, uint32_t chunk, uint32_t quad_lane) {
+  if constexpr (T::box_width == 64) {
+    return T::weights_at + (row * 64) + (quad_lane * 16);
+  } else {
+    return T::weights_at + (((chunk / 2 * T::rows) + row) * 128) +
+           ((((chunk % 2 * 4) + quad_lane) ^ (row % 8)) * 16);
+  }
+}
+
+/// And its scale.
+template <class T>
+__device__ uint32_t scale_offset(const HopperArgs& args, int row, int chunk, int quad_lane) {
+  return T::scales_at + (((row * T::scale_words) + chunk) * 4) + scale_skew(args, row) + quad_lane;
+}
+
+/// Opaque to the assembler, which then keeps the value in a register and does not work it out anew.
+__device__ uint32_t kept(uint32_t value) { return __shfl_xor_sync(all_lanes, value, 0); }
+
+/// Accumulates this warpgroup's chunks of every stage. A batch is decoded while the last one runs.
+template <class T, class Decoder>
+__device__ void accumulate(const HopperArgs& args, const Work& work, Ring<T>& ring,
+                           Decoder& decoder, Fragment<T>& fragment) {
+  constexpr int own_chunks = T::chunks / T::k_groups;
+  constexpr int batch_octets = 2;
+  constexpr int batch_steps = batch_octets * Decoder::steps_per_octet;
+  const int first_chunk = fragment.k_group * own_chunks;
+  uint32_t weights_at[2];
+  uint32_t scales_at[2];
+#pragma unroll
+  for (int r = 0; r < 2; ++r) {
+    weights_at[r] = kept(weights_offset<T>(fragment.row + r, first_chunk, fragment.quad_lane));
+    scales_at[r] = kept(scale_offset<T>(args, fragment.row + r, first_chunk, fragment.quad_lane));
+  }
+  const bool signals = lane_number() == 0;
+  uint32_t previous_stage = 0;  // its `empty` barrier, signalled once its last wgmma is done
+
+  for (int stage = work.first_stage; stage < work.end_stage; ++stage, ring.advance()) {
+    ring.wait_until_full();
+#pragma unroll
+    for (int i = 0; i < own_chunks; ++i) {
+      uint32_t words[2][4];
+      uint32_t scales[2];
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        scales[r] = load_shared_byte(ring.stage() + scales_at[r] + (4 * i));
+        // An odd chunk is the other half of the even one's swizzled row; each pair is a box.
+        load_shared(words[r],
+                    ring.stage() + (weights_at[r] ^ (i % 2 * 64)) + (i / 2 * T::rows * 128));
+      }
+      decoder.set_scales(scales);
+      const uint64_t activations = wgmma_descriptor(
+          ring.stage() + ((first_chunk + i) * (T::panels / T::chunks) * T::panel_pitch));
+
+#pragma unroll
+      for (int octet = 0; octet < 4; octet += batch_octets) {
+        uint32_t a[batch_steps][4];
+        decoder.decode(a, words, octet);
+        pin(a);
+        wgmma_fence();
+#pragma unroll
+        for (int s = 0; s < batch_steps; ++s) {
+          const int step = (octet * Decoder::steps_per_octet) + s;  // four make a panel
+          const uint64_t b = activations + (((step / 4 * T::panel_pitch) + (step % 4 * 32)) / 16);
+          if constexpr (T::folded) {
+            wgmma_e4m3(fragment.sums, a[s], b);
+          } else {
+            wgmma_bfloat16(fragment.sums, a[s], b);
+          }
+        }
+        wgmma_commit();
+        wgmma_wait<1>();
+        if (i == 0 && octet == 0 && signals && previous_stage != 0) mbarrier_arrive(previous_stage);
+      }
+    }
+    previous_stage = ring.empty();
+  }
+  wgmma_wait<0>();
+  if (signals) mbarrier_arrive(previous_stage);
+  pin(fragment.sums);
+}
+
+template <class T>
+__device__ void multiply(const HopperArgs& args, Ring<T> ring, int warp) {
+  for_each_work<T>(args, [&](const Work& work) {
+    Fragment<T> fragment(warp, lane_number());
+    const int row = work.row + fragment.row;
+    wait_for_previous_kernel();
+    auto decoder = [&] {
+      if constexpr (T::folded) {
+        return FoldingDecoder(args, row, ring.base + HopperTile::tables_at);
+      } else {
+        return ExactDecoder<MXFormat::e2m1>();
+      }
+    }();
+    const bool adds_bias = work.rank == 0 && fragment.k_group == 0;
+    float bias[2];
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      bias[r] = adds_bias && row + r < args.n ? bias_of(args.result.bias, row + r) : 0.0F;
+    }
+    pin(fragment.sums);
+
+    accumulate(args, work, ring, decoder, fragment);
+
+#pragma unroll
+    for (int i = 0; i < 4 * Fragment<T>::octets; ++i) {
+      if constexpr (T::folded) {
+        const auto* pairs = reinterpret_cast<const float2*>(args.row_scales.of_tokens + work.token);
+        const float2 tokens = pairs[(i / 4 * 4) + fragment.quad_lane];
+        const float scale = decoder.row_scale(i / 2 % 2) * (i % 2 == 1 ? tokens.y : tokens.x);
+        fragment.sums[i] = fmaf(fragment.sums[i], scale, bias[i / 2 % 2]);
+      } else {
+        fragment.sums[i] += bias[i / 2 % 2];
+      }
+    }
+    if (T::k_groups > 1 || args.split_k > 1) {
+      reduce_and_store(args, work, fragment, ring.base);
+    } else {
+      store_sums(args.result, fragment.corner(args, work), fragment.sums);
+    }
+  });
+}
+
+template <class T>
+__global__ void __launch_bounds__(T::threads, 1) product(const __grid_constant__ HopperArgs args) {
+  const Ring<T> ring{dynamic_shared()};
+  // The shuffle tells the compiler that it is the same across the warp.
+  const int warp = __shfl_sync(all_lanes, static_cast<int>(threadIdx.x / warp_size), 0);
+  constexpr int copy_warp = T::multipliers / warp_size;
+
+  if (warp == copy_warp && elect_one()) {
+    prefetch_map(args.weights);
+    prefetch_map(args.activations);
+    for (Ring<T> each = ring; each.parity == 0; each.advance()) {
+      mbarrier_init(each.full(), full_arrivals);
+      mbarrier_init(each.empty(), T::multipliers / warp_size);
+    }
+    mbarrier_init(ring.base + HopperTile::reduction_barrier_at, 1);
+    fence_barrier_init();
+  }
+  if (T::folded && threadIdx.x <= fold_depth) {
+    store_shared(ring.base + HopperTile::tables_at + (8 * threadIdx.x),
+                 fold_table(static_cast<int>(threadIdx.x)));
+  }
+  __syncthreads();
+  allow_next_kernel();
+
+  // Large accumulators borrow registers from the loading warpgroup.
+  constexpr bool borrows = T::tokens > 128;
+  static_assert(!borrows || T::multipliers == 2 * warpgroup);
+  if (warp >= copy_warp) {
+    if constexpr (borrows) shrink_registers<56>();
+    if (warp > copy_warp) {
+      load_scales(args, ring, static_cast<int>(threadIdx.x) - T::multipliers - warp_size);
+    } else if (elect_one()) {
+      load_operands(args, ring);
+    }
+    __syncwarp();
+    if (args.split_k > 1) cluster_sync();  // see reduce_and_store
+  } else {
+    if constexpr (borrows) grow_registers<224>();
+    multiply(args, ring, warp);
+  }
+}
+
+template <int index = 0>
+Kernel<HopperArgs> kernel_for(int tile) {
+  if constexpr (index + 1 < std::ssize(hopper_tiles)) {
+    if (tile > index) return kernel_for<index + 1>(tile);
+  }
+  return entry<product<Tile<index>>>();
+}
+
+}  // namespace
+}  // namespace hopper
+
+cuda::Kernel<HopperArgs> hopper_kernel(int tile) { return hopper::kernel_for(tile); }
+
+}  // namespace tilewright::mx::gpu

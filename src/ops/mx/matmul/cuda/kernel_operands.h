@@ -1,0 +1,64 @@
+// A product's tensors, as its kernels take them.
+#pragma once
+
+#include "cuda/call.h"
+#include "ops/mx/matmul/cuda/matmul_kernel_args.h"
+#include "ops/mx/matmul/matmul.h"
+
+namespace tilewright::mx::gpu {
+
+/// Either kind of activations, ready for the pass that packs them.
+struct Source {
+  cuda::Rows data;
+  cuda::Rows scale;
+  cuda::Kernel<PackArgs> pack;
+  int terms;
+  bool can_fold;
+};
+
+Source source_of(cuda::Call& call, const Activations& a);
+
+/// `view`, or a copy of it, with dense rows that lie one stride apart.
+TensorView as_matrix(cuda::Call& call, const TensorView& view);
+
+Integers integers_of(cuda::Call& call, const TensorView& view);
+
+/// Weights [N, K] with a bias [N], or one of each for every group.
+class Matrices {
+ public:
+  Matrices(cuda::Call& call, const MXTensor& b, const std::optional<TensorView>& given_bias = {});
+
+  /// Whether every row of every matrix starts at a multiple of `bytes`.
+  bool is_aligned(int64_t bytes) const;
+
+  /// For the portable kernel.
+  Factor factor(const Result& result) const;
+
+  MXFormat format;
+  WeightRows weights{};  ///< The first group's.
+  GroupStrides strides;
+  Bias bias;
+
+ private:
+  cuda::Rows rows_;
+};
+
+/// Rows [first, ...) of a matrix whose rows are linear.
+Result result_of(const MutableTensorView& view, int64_t first = 0, const Bias& bias = {});
+
+/// As the matrix kernels write it: a row for each token of each part.
+MutableTensorView view_of(const Partial& partial);
+
+/// All of them in one allocation: through Python, each costs as much as a launch.
+template <std::size_t count>
+std::array<void*, count> take_together(Scratch& scratch, const int64_t (&bytes)[count]) {
+  constexpr auto alignment = static_cast<int64_t>(Scratch::alignment);
+  int64_t total = 0;
+  for (const int64_t size : bytes) total += round_up(size, alignment);
+  auto* next = scratch.take<std::byte>(total);
+  std::array<void*, count> parts{};
+  for (std::size_t i = 0; i < count; next += round_up(bytes[i++], alignment)) parts[i] = next;
+  return parts;
+}
+
+}  // namespace tilewright::mx::gpu

@@ -1,0 +1,97 @@
+// The launches of mx_matmul on a GPU, as a pure function of its shape and the GPU.
+#pragma once
+
+#include "cuda/plan.h"
+#include "ops/mx/matmul/cuda/tile_shapes.h"
+#include "ops/mx/matmul/matmul.h"
+
+namespace tilewright::mx::gpu {
+
+/// What decides a product's plan, beside the GPU.
+struct CudaProduct {
+  Shape shape;
+  MXFormat format = MXFormat::e2m1;  ///< Of the weights.
+
+  /// How many bfloat16 values add up to an activation exactly: 2 for float16, 3 for float32.
+  int terms = 1;
+
+  bool weights_suit_tma = true;  ///< Their addresses and strides do.
+  bool may_fold = false;         ///< `fast` was asked for, on dense e4m3 activations.
+};
+
+/// A pass rewrites the activations in the order in which weights decode, and the matrix kernel
+/// follows. Terms count as tokens of their own there; a last pass adds them up, and on the portable
+/// tier the parts of split-K too.
+struct CudaMatmulPlan {
+  struct Launches {
+    cuda::Launch pack;
+    cuda::Launch multiply;
+    cuda::Launch combine;
+  };
+
+  CudaProduct product;
+  bool hopper = false;
+  int tile = 0;     ///< In `hopper_tiles` or `portable_tiles`.
+  int split_k = 1;  ///< Blocks that divide K.
+  int64_t multiprocessors = 1;
+
+  /// Rows of `a` in one round of those launches, which bounds the scratch memory.
+  int64_t round_rows = 0;
+
+  bool folded() const { return hopper && hopper_tile().folded; }
+  const HopperTile& hopper_tile() const { return hopper_tiles[static_cast<std::size_t>(tile)]; }
+  int tile_tokens() const;
+  int tile_rows() const;
+  int64_t chunks() const { return ceil_div(product.shape.k, chunk_size); }
+  int64_t stages() const;
+
+  /// Partial results that meet in memory, for each term.
+  int parts() const { return hopper ? 1 : split_k; }
+  bool combines() const { return parts() * product.terms > 1; }
+
+  Launches launches(int64_t rows) const;
+  cuda::PlanSummary summary() const;
+};
+
+/// What bounds a round's scratch memory, and keeps its tokens within 32 bits.
+inline constexpr int64_t round_bytes = int64_t{1} << 28;
+inline constexpr int64_t max_round_rows = 1 << 16;
+
+struct ForcedTile {
+  int tile;
+  int split_k;
+  int64_t round_rows = max_round_rows;  ///< For the grouped products.
+};
+
+/// Tests set it, while no operator runs, to reach every kernel with small tensors.
+inline std::optional<ForcedTile> forced_tile;
+
+CudaMatmulPlan make_cuda_matmul_plan(const CudaProduct& product, const cuda::Gpu& gpu,
+                                     std::optional<ForcedTile> forced = std::nullopt);
+
+// What the grouped products' plans share with it.
+
+/// Chunks of K are counted in 32 bits.
+inline constexpr int depth_bits = 34;
+
+/// Throws unless `value` is less than 2^`bits`.
+void require_below(const char* op, const char* name, int64_t value, int bits);
+
+/// For equal rounds, whose packed activations and whose terms' results each take up to about
+/// `round_bytes`.
+int64_t rows_per_round(const Shape& shape, int terms);
+
+inline const PortableTile& portable_tile(int tile) {
+  return portable_tiles[static_cast<std::size_t>(tile)];
+}
+
+/// The smallest that holds `tokens`, or else the largest that the GPU has room for.
+int portable_tile_for(const char* op, int64_t tokens, const cuda::Gpu& gpu);
+
+/// Splits K until that many tiles fill the GPU.
+int portable_split_k(const PortableTile& tile, int64_t tiles, int64_t k, const cuda::Gpu& gpu);
+
+cuda::Launch portable_launch(const PortableTile& tile, int64_t blocks);
+cuda::Launch pack_launch(int64_t k, int64_t tokens, int64_t multiprocessors);
+
+}  // namespace tilewright::mx::gpu

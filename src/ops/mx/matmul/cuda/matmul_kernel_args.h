@@ -1,0 +1,141 @@
+// The arguments of mx_matmul's kernels on both tiers, and how the host finds each kernel.
+#pragma once
+
+#include "cuda/rows.h"
+#include "cuda/tensor_map.h"
+#include "ops/mx/matmul/cuda/bands.h"
+#include "ops/mx/matmul/cuda/tile_shapes.h"
+
+namespace tilewright::mx::gpu {
+
+/// Rows of bytes, one stride apart.
+struct ByteRows {
+  const std::uint8_t* first;
+  int64_t stride;
+};
+
+struct WeightRows {
+  ByteRows data;
+  ByteRows scale;
+  int64_t n;
+  int64_t k;
+};
+
+/// Bytes from one group's weights to the next one's.
+struct GroupStrides {
+  int64_t data = 0;
+  int64_t scale = 0;
+};
+
+struct Bias {
+  const void* data = nullptr;  ///< May be null.
+  DType dtype = DType::float32;
+  int64_t stride = 0;
+  int64_t group_stride = 0;
+};
+
+/// A [tokens, n] matrix to write, and the bias to add to it.
+struct Result {
+  void* data;
+  int64_t stride;
+  DType dtype;
+  bool has_pairs;  ///< Two neighbours from an even column can be stored at once.
+  Bias bias;
+};
+
+struct PackArgs {
+  cuda::Rows data;
+  cuda::Rows scale;  ///< Unused for plain floats.
+  int64_t first_row;
+  int64_t k;
+  int terms;
+  int tokens;  ///< Token `row * terms + term` is one term of a row.
+  int chunks;
+  void* panels;
+};
+
+cuda::Kernel<PackArgs> pack_kernel(DType dtype);
+cuda::Kernel<PackArgs> pack_kernel(MXFormat format);
+
+/// Weights, and where their product with the activations goes.
+struct Factor {
+  WeightRows weights;
+  GroupStrides strides;
+  int aligned_blocks;  ///< The first so many of each row can be loaded as vectors.
+  Result result;
+};
+
+/// Each part of split-K writes `tokens` rows of the result, below those of the part before. The
+/// first term of the first part gets the bias.
+struct PortableArgs {
+  Factor factors[2] = {};  ///< Of one shape.
+  bool has_two_factors = false;
+  const void* panels = nullptr;
+  int panel_tokens = 0;
+  int tokens = 0;
+  int terms = 1;
+  int chunks = 0;
+  int split_k = 1;
+  const Band* bands = nullptr;   ///< Without them, all tokens meet one matrix.
+  const int* sources = nullptr;  ///< If given, row r takes row sources[r] of the panels.
+};
+
+cuda::Kernel<PortableArgs> portable_kernel(MXFormat format, int tile);
+
+/// A product that has yet to be added up.
+struct Partial {
+  float* sums;  ///< [parts, rows, terms, n]
+  int64_t rows;
+  int64_t n;
+  int parts;
+  int terms;
+};
+
+struct CombineArgs {
+  Partial partial;
+  cuda::Divisor n;
+  Result result;
+};
+
+cuda::Kernel<CombineArgs> combine_kernel();
+
+// The Hopper tier.
+
+/// What the folded route divides out of each row, and the epilogue multiplies back in.
+struct RowScales {
+  std::uint8_t* of_weights;  ///< The largest scale byte.
+  float* of_tokens;          ///< Its value; readable up to a whole tile.
+};
+
+struct FoldArgs {
+  WeightRows weights;
+  ByteRows data;
+  ByteRows scale;
+  void* panels;
+  RowScales row_scales;
+  int tokens;
+  int chunks;
+};
+
+cuda::Kernel<FoldArgs> fold_kernel();
+
+struct HopperArgs {
+  cuda::TensorMap weights;
+  cuda::TensorMap activations;
+  const std::uint8_t* scales;
+  Result result;
+  RowScales row_scales;
+  int scale_stride;
+  int tokens;
+  int n;
+  int blocks;  ///< Along K.
+  int row_tiles;
+  int token_tiles;
+  int stages;
+  int box_tokens;  ///< In one load: a tile's, or all if there are fewer.
+  int split_k;     ///< The blocks of a cluster share a tile and divide K.
+};
+
+cuda::Kernel<HopperArgs> hopper_kernel(int tile);
+
+}  // namespace tilewright::mx::gpu

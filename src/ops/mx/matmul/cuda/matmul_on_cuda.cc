@@ -1,0 +1,147 @@
+// mx_matmul and its backward pass on a GPU: their scratch memory and launches.
+#include "ops/mx/matmul/backward.h"
+#include "ops/mx/matmul/cuda/backward_launches.h"
+#include "ops/mx/matmul/cuda/kernel_operands.h"
+#include "ops/mx/matmul/cuda/matmul_cuda_plan.h"
+
+namespace tilewright::mx {
+namespace {
+
+using namespace gpu;
+
+ByteRows byte_rows(const cuda::Rows& rows, int64_t first = 0) {
+  return {reinterpret_cast<const std::uint8_t*>(rows.base) + (first * rows.stride), rows.stride};
+}
+
+/// Scales are copied as the aligned words that cover them, at offsets that take 32 bits.
+bool suit_tma(const Matrices& b) {
+  const WeightRows& weights = b.weights;
+  return b.is_aligned(cuda::vector_bytes) && weights.data.stride >= weights.k / 2 &&
+         weights.data.stride < int64_t{1} << 40 && is_aligned(weights.scale.first, 4) &&
+         weights.scale.stride >= 0 && weights.scale.stride < 1 << 22;
+}
+
+struct Workspace {
+  void* panels;
+  RowScales row_scales;
+  float* partial;
+
+  Workspace(Scratch& scratch, const CudaMatmulPlan& plan) {
+    const int64_t n = plan.product.shape.n;
+    const int64_t tokens = plan.round_rows * plan.product.terms;
+    const auto [packed, of_tokens, of_weights, sums] = take_together(
+        scratch, {plan.chunks() * (plan.folded() ? 1 : 2) * tokens * panel_bytes,
+                  plan.folded() ? round_up(tokens, max_tile_tokens) * 4 : 0, plan.folded() ? n : 0,
+                  plan.combines() ? plan.parts() * tokens * n * 4 : 0});
+    panels = packed;
+    row_scales = {static_cast<std::uint8_t*>(of_weights), static_cast<float*>(of_tokens)};
+    partial = static_cast<float*>(sums);
+  }
+};
+
+HopperArgs hopper_args(const cuda::Call& call, const CudaMatmulPlan& plan,
+                       const WeightRows& weights, const Workspace& workspace, const Result& result,
+                       int tokens) {
+  const HopperTile& tile = plan.hopper_tile();
+  const int box_tokens = std::min(tokens, tile.tokens);
+  const int64_t panels = plan.chunks() * tile.panels() / tile.chunks;
+  return {
+      .weights = call.tensor_map({.data = weights.data.first,
+                                  .rank = 2,
+                                  .shape = {weights.k / 2, weights.n},
+                                  .strides = {weights.data.stride},
+                                  .box = {tile.box_width(), tile.rows()}}),
+      .activations = call.tensor_map(
+          {.data = workspace.panels,
+           .rank = 3,
+           .shape = {panel_bytes, tokens, panels},
+           .strides = {panel_bytes, int64_t{tokens} * panel_bytes},
+           .box = {panel_bytes, box_tokens, tokens < tile.tokens ? 1 : tile.panels()}}),
+      .scales = weights.scale.first,
+      .result = result,
+      .row_scales = workspace.row_scales,
+      .scale_stride = static_cast<int>(weights.scale.stride),
+      .tokens = tokens,
+      .n = static_cast<int>(weights.n),
+      .blocks = static_cast<int>(block_count(weights.k)),
+      .row_tiles = static_cast<int>(ceil_div(weights.n, tile.rows())),
+      .token_tiles = static_cast<int>(ceil_div(tokens, tile.tokens)),
+      .stages = static_cast<int>(plan.stages()),
+      .box_tokens = box_tokens,
+      .split_k = plan.split_k,
+  };
+}
+
+void run_round(const cuda::Call& call, const CudaMatmulPlan& plan, const Source& a,
+               const Matrices& b, const Workspace& workspace, Range rows, const Result& result) {
+  const WeightRows& weights = b.weights;
+  const CudaMatmulPlan::Launches launches = plan.launches(rows.size());
+  const auto tokens = static_cast<int>(rows.size() * a.terms);
+  const auto chunks = static_cast<int>(plan.chunks());
+  if (plan.folded()) {
+    call.launch(launches.pack, fold_kernel(),
+                {weights, byte_rows(a.data, rows.begin), byte_rows(a.scale, rows.begin),
+                 workspace.panels, workspace.row_scales, tokens, chunks});
+  } else {
+    call.launch(
+        launches.pack, a.pack,
+        {a.data, a.scale, rows.begin, weights.k, a.terms, tokens, chunks, workspace.panels});
+  }
+
+  const Partial partial{workspace.partial, rows.size(), weights.n, plan.parts(), a.terms};
+  const Result product = plan.combines() ? result_of(view_of(partial)) : result;
+  if (plan.hopper) {
+    call.launch(launches.multiply, hopper_kernel(plan.tile),
+                hopper_args(call, plan, weights, workspace, product, tokens));
+  } else {
+    call.launch(launches.multiply, portable_kernel(b.format, plan.tile),
+                {.factors = {b.factor(product)},
+                 .panels = workspace.panels,
+                 .panel_tokens = tokens,
+                 .tokens = tokens,
+                 .terms = a.terms,
+                 .chunks = chunks,
+                 .split_k = plan.split_k});
+  }
+  call.launch(launches.combine, combine_kernel(), {partial, weights.n, result});
+}
+
+}  // namespace
+
+void matmul_on_cuda(const MatmulInputs& inputs, const Shape& shape,
+                    const MutableTensorView& out_view, const Context& context) {
+  cuda::Call call(matmul_name, out_view.device, context);
+  const Source a = source_of(call, inputs.a);
+  const Matrices b(call, inputs.b, inputs.options.bias);
+  const Output out = cuda::Rows(out_view, out_view.rank() - 1).is_linear()
+                         ? call.output(out_view, 1)
+                         : call.separate_output(out_view);
+
+  const CudaMatmulPlan plan =
+      make_cuda_matmul_plan({.shape = shape,
+                             .format = inputs.b.format,
+                             .terms = a.terms,
+                             .weights_suit_tma = suit_tma(b),
+                             .may_fold = a.can_fold && inputs.options.precision == Precision::fast},
+                            call.gpu, forced_tile);
+  const Workspace workspace(call.scratch(), plan);
+  for (int64_t round = 0; round < ceil_div(shape.m, plan.round_rows); ++round) {
+    const Range rows = nth_part(round, plan.round_rows, shape.m);
+    run_round(call, plan, a, b, workspace, rows, result_of(out.view, rows.begin, b.bias));
+  }
+  call.finish(out);
+}
+
+void backward_on_cuda(const TensorView& grad_view, const MXTensor& b, const Shape& /*shape*/,
+                      const MatmulGradients& out, const Context& context) {
+  cuda::Call call(backward_name, grad_view.device, context);
+  const TensorView grad = as_matrix(call, grad_view);
+  const Output out_a = out.a ? call.output(*out.a, 1) : Output{};
+  const Output out_bias = out.bias ? call.output(*out.bias, 1) : Output{};
+  if (out.a) multiply_by_weights(call, grad, Matrices(call, b), out_a.view);
+  if (out.bias) sum_rows(call, grad, out_bias.view);
+  call.finish(out_a);
+  call.finish(out_bias);
+}
+
+}  // namespace tilewright::mx

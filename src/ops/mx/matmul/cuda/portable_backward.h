@@ -1,0 +1,47 @@
+// The tile and the arguments of the products' backward kernels, which serve both tiers.
+#pragma once
+
+#include "ops/mx/matmul/cuda/matmul_kernel_args.h"
+
+namespace tilewright::mx::gpu {
+
+/// A block takes a square tile of the activations' gradient, over all of N.
+inline constexpr int backward_tile = 128;
+inline constexpr int backward_threads = 256;
+
+struct BackwardArgs {
+  const void* grad;
+  int64_t grad_stride;  ///< In elements.
+  WeightRows weights;
+  GroupStrides strides;
+  MXFormat format;
+  int64_t row_bytes;  ///< Of the weights.
+  bool aligned;       ///< Whether their rows start at multiples of four bytes.
+  cuda::Rows out;
+  DType out_dtype;
+  int64_t m;
+  const Band* bands;   ///< Without them, all `m` rows meet one matrix.
+  const int* sources;  ///< If given, row r takes row sources[r] of `grad`.
+  cuda::Divisor tiles_across;
+};
+
+cuda::Kernel<BackwardArgs> backward_kernel(DType grad_dtype);
+
+/// A block takes a warp's width of one group's columns, and this many rows at a time.
+inline constexpr int bias_groups = 16;
+
+struct BiasArgs {
+  const void* grad;
+  DType grad_dtype;
+  int64_t grad_stride;
+  Integers offsets;  ///< Without them, there is one group.
+  cuda::Rows out;
+  DType out_dtype;
+  int64_t m;
+  int64_t n;
+  cuda::Divisor blocks_across;
+};
+
+cuda::Kernel<BiasArgs> bias_backward_kernel();
+
+}  // namespace tilewright::mx::gpu

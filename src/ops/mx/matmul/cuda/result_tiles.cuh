@@ -1,0 +1,91 @@
+// Which tile a block takes, and how a thread's sums reach the result.
+#pragma once
+
+#include "cuda/pack.cuh"
+#include "ops/mx/matmul/cuda/matmul_kernel_args.h"
+
+namespace tilewright::mx::gpu {
+
+struct TilePosition {
+  std::uint32_t row_tile;
+  std::uint32_t token_tile;
+};
+
+/// Tiles are numbered in strips of eight along the tokens, so that those in flight together share
+/// weights and activations in the L2 cache.
+__device__ inline TilePosition tile_position(std::uint32_t tile, std::uint32_t row_tiles,
+                                             std::uint32_t token_tiles) {
+  constexpr std::uint32_t strip_width = 8;
+  const std::uint32_t strip = tile / (strip_width * row_tiles);
+  const std::uint32_t index = tile % (strip_width * row_tiles);
+  const std::uint32_t width = min(strip_width, token_tiles - (strip * strip_width));
+  return {index / width, (strip * strip_width) + (index % width)};
+}
+
+__device__ inline float bias_of(const Bias& bias, int64_t row, int64_t group = 0) {
+  if (bias.data == nullptr) return 0;
+  return cuda::load_float(bias.data, bias.dtype, (group * bias.group_stride) + (row * bias.stride));
+}
+
+/// A thread's sums are two adjacent weight rows by two adjacent tokens, of every eight tokens.
+struct Corner {
+  int64_t token;
+  int64_t row;
+  int tokens_left;  ///< None if the row does not exist.
+  bool has_second_row;
+};
+
+template <class T>
+__device__ void store_pair(T* to, float first, float second) {
+  if constexpr (std::is_same_v<T, float>) {
+    cuda::store_vector(to, uint2{__float_as_uint(first), __float_as_uint(second)});
+  } else {
+    *reinterpret_cast<std::uint32_t*>(to) = cuda::round_pair<T>(first, second);
+  }
+}
+
+/// Calls `body(store)`, where `store(i, sums)` writes what exists of the i-th four sums: the first
+/// row's two tokens, then the second's. Dtype and alignment are tested outside the body's loop.
+template <class Body>
+__device__ void with_store(const Result& result, const Corner& corner, Body body) {
+  const int64_t stride = result.stride;
+  const auto store_with = [&](auto* to, auto write) {
+    body([&](int i, float4 sums) {
+      if (8 * i < corner.tokens_left) write(to + (8 * i * stride), sums.x, sums.z);
+      if ((8 * i) + 1 < corner.tokens_left) write(to + (((8 * i) + 1) * stride), sums.y, sums.w);
+    });
+  };
+  const auto store_as = [&]<class T>(T* data) {
+    T* first = data + (corner.token * stride) + corner.row;
+    if (result.has_pairs) {
+      store_with(first, [](T* to, float a, float b) { store_pair(to, a, b); });
+    } else {
+      store_with(first, [&](T* to, float a, float b) {
+        to[0] = cuda::round_to<T>(a);
+        if (corner.has_second_row) to[1] = cuda::round_to<T>(b);
+      });
+    }
+  };
+  if (result.dtype == DType::bfloat16) {
+    store_as(static_cast<BFloat16*>(result.data));
+  } else if (result.dtype == DType::float16) {
+    store_as(static_cast<Half*>(result.data));
+  } else {
+    store_as(static_cast<float*>(result.data));
+  }
+}
+
+template <int count>
+__device__ float4 four_of(const float (&sums)[count], int i) {
+  return {sums[4 * i], sums[(4 * i) + 1], sums[(4 * i) + 2], sums[(4 * i) + 3]};
+}
+
+template <int count>
+__device__ void store_sums(const Result& result, const Corner& corner, const float (&sums)[count]) {
+  with_store(result, corner, [&](auto store) {
+#pragma unroll
+    for (int i = 0; i < count / 4; ++i) store(i, four_of(sums, i));
+  });
+}
+
+}  // namespace tilewright::mx::gpu
