@@ -1,5 +1,6 @@
 // The steps of a hyper-connection before a sublayer.
 #include "ops/mhc/pre_backward.h"
+#include "ops/mhc/pre_plan.h"
 #include "ops/mhc/reduce.h"
 #include "support/results.h"
 
@@ -9,6 +10,7 @@ namespace {
 TILEWRIGHT_KERNEL_SUITE(MhcSinkhorn);
 TILEWRIGHT_KERNEL_SUITE(MhcReduce);
 TILEWRIGHT_KERNEL_SUITE(MhcPre);
+TILEWRIGHT_AMX_SUITE(MhcPreOnTiles);
 TILEWRIGHT_GPU_SUITE(MhcPreOnGpu, cuda::Tier::portable);
 
 constexpr DType f32 = DType::float32;
@@ -213,16 +215,22 @@ void check_post_pre(Random& random, const Layer& layer, bool identity = false) {
       });
 }
 
-void check_backward(Random& random, const Layer& layer) {
+/// The incoming gradients are of about `size`.
+void check_backward(Random& random, const Layer& layer, double size = 1) {
   const Tensor projection(f32, layer.shape({layer.mixes + 1}));
   mhc_coefficients(layer.x, layer.parameters(), {.projection = projection}, layer.options);
   synchronize();
 
-  const Tensor grad_x = normal_tensor(layer.dtype, layer.x.view().shape, random);
-  const Tensor h_in = normal_tensor(layer.dtype, layer.shape({layer.width}), random);
-  const Tensor h_pre = normal_tensor(f32, layer.shape({layer.n}), random);
-  const Tensor h_post = normal_tensor(f32, layer.shape({layer.n}), random);
-  const Tensor h_res = normal_tensor(f32, layer.shape({layer.n, layer.n}), random);
+  const auto gradient = [&](DType dtype, const Dims& tail) {
+    Tensor tensor(dtype, layer.shape(tail), random);
+    tensor.fill([&](int64_t) { return size * random.normal(); });
+    return tensor;
+  };
+  const Tensor grad_x = gradient(layer.dtype, {layer.n, layer.width});
+  const Tensor h_in = gradient(layer.dtype, {layer.width});
+  const Tensor h_pre = gradient(f32, {layer.n});
+  const Tensor h_post = gradient(f32, {layer.n});
+  const Tensor h_res = gradient(f32, {layer.n, layer.n});
   const auto mostly = [&](const Tensor& tensor, bool allowed = true) {
     return allowed && !random.one_in(4) ? std::optional<TensorView>(tensor) : std::nullopt;
   };
@@ -332,6 +340,144 @@ TEST_P(MhcPre, KeepsNanToItsToken) {
   Layer layer(random, {6}, 4, 40);
   layer.x.set(200, NAN);
   check_all(random, layer);
+}
+
+/// A layer that tiles take. Its inputs are not broadcast, so each value can be set.
+Layer tile_layer(Random& random, int64_t tokens, int64_t n, int64_t width) {
+  random.layout = Layout::shifted;
+  Layer layer(random, {tokens}, n, width);
+  EXPECT_TRUE(mhc::suits_amx({{tokens, n, width}, layer.mixes}));
+  layer.options.iters = 1;
+  return layer;
+}
+
+void for_each_dtype(const std::function<void(Random&)>& body) {
+  for (const DType dtype : {f32, DType::float16, DType::bfloat16}) {
+    Random random(0);
+    random.dtype = dtype;
+    body(random);
+  }
+}
+
+// Tokens, mixes and columns on both sides of 16 and 32, in any layout.
+TEST_P(MhcPreOnTiles, MatchesReferenceAtTheEdgesOfTiles) {
+  int64_t turn = 0;
+  for_each_seed(18, [&](Random& random) {
+    random.dtype = std::array{f32, DType::float16, DType::bfloat16}[turn / 6];
+    const int64_t n = (turn++ % 6) + 3;
+    const Dims tokens = random.pick<Dims>({{32}, {33}, {47}, {3, 16}, {7, 7}, {63}});
+    check_all(random, {random, tokens, n, random.pick({1, 15, 16, 17, 31, 32, 33, 65})});
+  });
+}
+
+TEST_P(MhcPreOnTiles, MatchesReferenceOnSeveralPiecesBlocksAndParts) {
+  for_each_dtype([](Random& random) {
+    check_all(random, tile_layer(random, 33, 3, 530));
+    check_all(random, tile_layer(random, 257 + 128, 3, 9));
+  });
+  Random random(0);
+  check_all(random, tile_layer(random, 32, 4, 0));
+  random.dtype = DType::bfloat16;
+  check_forward(random, tile_layer(random, 258, 3, 513));  // two workers get a block each
+}
+
+// Random signs would let a missing term hide. Here every value's later terms are large and
+// positive.
+TEST_P(MhcPreOnTiles, LosesNoTerm) {
+  for_each_dtype([](Random& random) {
+    Layer layer = tile_layer(random, 32, 4, 3);
+    const auto value = [&](int64_t) {
+      return 1 + 0x1.cp-9 + std::ldexp(random.between(48, 63), -24);
+    };
+    layer.x.fill(value);
+    layer.weight.fill([&](int64_t i) { return value(i) / 16; });
+    check_all(random, layer);
+  });
+}
+
+// Subnormal values, values whose later terms are subnormal, and products that are.
+TEST_P(MhcPreOnTiles, KeepsWhatTilesWouldFlush) {
+  for (const DType dtype : {f32, DType::bfloat16}) {
+    for (const auto& [x, weight] : {std::pair{0x1p-126, 0x1p100},
+                                    {0x1p100, 0x1p-126},
+                                    {0x1p-115, 0x1p100},
+                                    {0x1p100, 0x1p-115},
+                                    {0x1p-60, 0x1p-58}}) {
+      SCOPED_TRACE(text(dtype, ", x of ", x, ", weight of ", weight));
+      Random random(0);
+      random.dtype = dtype;
+      Layer layer = tile_layer(random, 33, 3, 5);
+      layer.options.norm_eps = x < 0x1p-100 ? 1 : 0;
+      const auto near = [&](double size) {
+        return size * (random.one_in(2) ? 0.001 : -0.001) *
+               static_cast<double>(random.between(500, 1500));
+      };
+      layer.x.fill([&](int64_t) { return near(x); });
+      layer.weight.fill([&](int64_t) { return near(weight); });
+      check_forward(random, layer);
+    }
+  }
+}
+
+TEST_P(MhcPreOnTiles, KeepsGradientsThatTilesWouldFlush) {
+  for (const DType dtype : {f32, DType::bfloat16}) {
+    Random random(0);
+    random.dtype = dtype;
+    Layer layer = tile_layer(random, 70, 3, 5);
+    for (int turn = 0; turn < 3; ++turn) check_backward(random, layer, 0x1p-112);
+    layer.options.norm_eps = 1;
+    layer.x.fill([&](int64_t) { return 0x1p-126 * random.normal(); });
+    for (int turn = 0; turn < 3; ++turn) check_backward(random, layer, 0x1p60);
+  }
+}
+
+/// The projection, and the gradients of x and the weight if h_pre's is `grad`.
+std::vector<std::vector<double>> results_on(const char* isa, const Layer& layer,
+                                            const Tensor& grad) {
+  cpu::machine().isa = cpu::supported_isa_named(isa, "isa");
+  const Tensor projection(f32, layer.shape({layer.mixes + 1}));
+  const Tensor x(layer.dtype, layer.x.view().shape);
+  const Tensor weight(f32, layer.weight.view().shape);
+  const Tensor scale(f32, {3});
+  const Tensor bias(f32, {layer.mixes});
+  mhc_coefficients(layer.x, layer.parameters(), {.projection = projection}, layer.options);
+  mhc_pre_backward({.h_pre = grad}, layer.x, layer.parameters(), projection,
+                   {x, weight, scale, bias}, layer.options);
+  return {projection.values(), x.values(), weight.values()};
+}
+
+TEST_P(MhcPreOnTiles, HasInfAndNanWhereVectorsDo) {
+  for_each_dtype([](Random& random) {
+    for (const int spoiled : {0, 1, 2}) {
+      for (const double value : {HUGE_VAL, double{NAN}}) {
+        SCOPED_TRACE(text(*random.dtype, ", ", value, " in input ", spoiled));
+        Layer layer = tile_layer(random, 40, 4, 9);
+        Tensor grad = normal_tensor(f32, {40, 4}, random);
+        std::array{&layer.x, &layer.weight, &grad}[spoiled]->set(39, value);
+        auto want = results_on("avx512_bf16", layer, grad);
+        auto got = results_on("amx", layer, grad);
+        for (std::size_t i = 0; i < got.size(); ++i) {
+          for (auto* values : {&got[i], &want[i]}) {
+            std::ranges::replace_if(*values, [](double v) { return std::isfinite(v); }, 0);
+          }
+          EXPECT_TRUE(identical(got[i], want[i])) << "result " << i;
+        }
+      }
+    }
+  });
+}
+
+// Tiles and vectors add in different orders, so their bits tell which of them multiplied.
+TEST_P(MhcPreOnTiles, ATokenThatTilesRefuseChangesNoOther) {
+  Random random(0);
+  random.dtype = DType::bfloat16;
+  Layer layer = tile_layer(random, 32, 4, 40);
+  const Tensor grad = normal_tensor(f32, {32, 4}, random);
+  std::vector<double> before = results_on("amx", layer, grad)[0];
+  EXPECT_FALSE(identical(before, results_on("avx512_bf16", layer, grad)[0]));
+  layer.x.set((31 * 160) + 7, NAN);
+  std::fill(before.end() - 25, before.end(), NAN);
+  EXPECT_TRUE(identical(results_on("amx", layer, grad)[0], before));
 }
 
 TEST_P(MhcPreOnGpu, MatchesReferenceOnEveryKernel) {

@@ -181,6 +181,24 @@ TEST(Plan, MhcPreBackward) {
   });
 }
 
+TEST(Plan, MhcPreOnAmx) {
+  for_each_hardware([](Random& random, const Hardware& hardware) {
+    const mhc::PreShape shape = random_pre_shape(random);
+    const mhc::PrePlan plan = mhc::make_amx_pre_plan(shape, hardware);
+    expect_balanced(plan.split, hardware);
+    EXPECT_LE(plan.block, mhc::amx_block);
+    EXPECT_EQ(plan.block % mhc::amx_side, 0);
+    EXPECT_GE(plan.split.workers,
+              std::min(hardware.workers, ceil_div(shape.tokens, mhc::amx_side) * plan.pieces));
+
+    const mhc::PreBackwardPlan backward = mhc::make_amx_pre_backward_plan(shape, hardware);
+    const mhc::PreBackwardPlan alone = mhc::make_amx_pre_backward_plan(shape, {1, 1 << 20});
+    expect_balanced(backward.split, hardware);
+    EXPECT_EQ(backward.part, alone.part);
+    EXPECT_EQ(backward.slice, alone.slice);
+  });
+}
+
 TEST(Plan, OneTokenFillsAllWorkers) {
   EXPECT_EQ(mhc::make_plan({1, 4, 4096}, DType::bfloat16, {40, 192 << 10}).split.workers, 40);
 }

@@ -19,6 +19,12 @@ std::vector<Target> targets(bool on_cpu, std::initializer_list<cuda::Tier> tiers
   return found;
 }
 
+std::vector<Target> amx_targets() {
+  const cpu::Isa widest = cpu::widest_supported_isa();
+  if (name_of(widest) != "amx") return {};
+  return {widest};
+}
+
 std::string name_of(const ::testing::TestParamInfo<Target>& target) {
   if (const auto* isa = std::get_if<cpu::Isa>(&target.param)) return text(name_of(*isa));
   return text("cuda_", name_of(std::get<cuda::Tier>(target.param)));

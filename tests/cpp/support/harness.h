@@ -18,6 +18,7 @@ using Target = std::variant<cpu::Isa, cuda::Tier>;
 
 /// Those that this binary can run, of the kinds wanted.
 std::vector<Target> targets(bool on_cpu, std::initializer_list<cuda::Tier> tiers);
+std::vector<Target> amx_targets();
 std::string name_of(const ::testing::TestParamInfo<Target>& target);
 
 inline bool on_gpu() { return device.kind == DeviceKind::cuda; }
@@ -32,11 +33,14 @@ class KernelTest : public ::testing::TestWithParam<Target> {
   cpu::Machine saved_ = cpu::machine();
 };
 
-#define TILEWRIGHT_SUITE(Suite, on_cpu, ...)            \
+#define TILEWRIGHT_SUITE_ON(Suite, targets)             \
   using Suite = KernelTest;                             \
   GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(Suite); \
-  INSTANTIATE_TEST_SUITE_P(, Suite, ::testing::ValuesIn(targets(on_cpu, {__VA_ARGS__})), name_of)
+  INSTANTIATE_TEST_SUITE_P(, Suite, ::testing::ValuesIn(targets), name_of)
 
+#define TILEWRIGHT_SUITE(Suite, on_cpu, ...) \
+  TILEWRIGHT_SUITE_ON(Suite, targets(on_cpu, {__VA_ARGS__}))
+#define TILEWRIGHT_AMX_SUITE(Suite) TILEWRIGHT_SUITE_ON(Suite, amx_targets())
 #define TILEWRIGHT_CPU_SUITE(Suite) TILEWRIGHT_SUITE(Suite, true)
 #define TILEWRIGHT_KERNEL_SUITE(Suite, ...) \
   TILEWRIGHT_SUITE(Suite, true, cuda::Tier::portable __VA_OPT__(, ) __VA_ARGS__)

@@ -2,7 +2,7 @@
 
 #include "ops/mhc/cpu/coefficient_kernels.h"
 #include "ops/mhc/cpu/post.h"
-#include "ops/mhc/cpu/projection_kernels.h"
+#include "ops/mhc/cpu/pre_amx_kernels.h"
 #include "ops/mhc/cpu/reduce_kernels.h"
 
 namespace tilewright::mhc {
@@ -19,10 +19,8 @@ class PreRun {
         new_x_(job.post ? call.output(job.post->new_x, 1) : Output{}),
         x_(job.post ? new_x_.view : call.input(job.inputs.x, 1)),
         out_(call, job),
-        // A multiply-add takes about as long as moving a quarter of a byte.
-        plan_(make_pre_plan(shape_, x_.dtype,
-                            call.hardware(byte_count(parameters_.weight) +
-                                          (element_count(x_) * (shape_.mixes + 8) / 4)))),
+        amx_(amx_kernels_for<AmxProjectionKernels>(shape_)),
+        plan_(make_plan()),
         operands_{.dtype = x_.dtype,
                   .shape = shape_,
                   .x = Rows(x_, axes_),
@@ -30,8 +28,12 @@ class PreRun {
                   .upcoming = Rows(x_, axes_),
                   .upcoming_stride = x_.strides[axes_],
                   .weight = static_cast<const float*>(parameters_.weight.data),
-                  .weight_stride = parameters_.weight.strides[0]},
-        buffers_(call.scratch().take<ProjectionBuffer>(plan_.split.workers)) {
+                  .weight_stride = parameters_.weight.strides[0]} {
+    if (amx_ != nullptr) {
+      amx_buffers_ = call.scratch().take<AmxProjectionBuffer>(plan_.split.workers);
+    } else {
+      buffers_ = call.scratch().take<ProjectionBuffer>(plan_.split.workers);
+    }
     if (job.post) {
       post_.emplace(call, job.post->inputs, new_x_.view, /*streaming=*/false, projection_piece,
                     plan_.split.workers);
@@ -51,17 +53,27 @@ class PreRun {
 
   int64_t totals_per_token() const { return shape_.mixes + 1; }
 
+  PrePlan make_plan() const {
+    // A multiply-add takes about as long as moving a quarter of a byte.
+    const Hardware hardware = call_.hardware(byte_count(parameters_.weight) +
+                                             (element_count(x_) * (shape_.mixes + 8) / 4));
+    return amx_ != nullptr ? make_amx_pre_plan(shape_, hardware)
+                           : make_pre_plan(shape_, x_.dtype, hardware);
+  }
+
   void share_tokens() const {
-    cpu::for_each_run(plan_.split, plan_.block / token_group, [&](int64_t worker, Range groups) {
-      const int64_t end = std::min(groups.end * token_group, shape_.tokens);
-      for (int64_t first = groups.begin * token_group; first < end; first += plan_.block) {
+    cpu::for_each_run(plan_.split, plan_.block / plan_.group, [&](int64_t worker, Range groups) {
+      double* totals = amx_ != nullptr ? amx_buffers_[worker].totals : buffers_[worker].totals;
+      const int64_t end = std::min(groups.end * plan_.group, shape_.tokens);
+      for (int64_t first = groups.begin * plan_.group; first < end; first += plan_.block) {
         const Range tokens{first, std::min(first + plan_.block, end)};
-        BlockTotals totals;
-        std::fill_n(totals.data(), tokens.size() * totals_per_token(), 0.0);
-        for (int64_t piece = 0; piece < plan_.pieces; ++piece) {
-          project(worker, tokens, piece, totals.data());
+        std::fill_n(totals, tokens.size() * totals_per_token(), 0.0);
+        for (int64_t piece = 0; piece < plan_.pieces; ++piece)
+          project(worker, tokens, piece, totals);
+        for (int64_t at = first; at < tokens.end; at += max_block) {
+          finish({at, std::min(at + max_block, tokens.end)},
+                 totals + ((at - first) * totals_per_token()));
         }
-        finish(tokens, totals.data());
       }
     });
   }
@@ -97,6 +109,7 @@ class PreRun {
   void project(int64_t worker, Range tokens, int64_t piece, double* totals) const {
     const Tile tile{tokens, nth_part(piece, projection_piece, shape_.width)};
     if (post_) post_->run(worker, tile);
+    if (amx_ != nullptr) return amx_->project(operands_, tile, amx_buffers_ + worker, totals);
     call_.kernels<ProjectionKernels>().project(operands_, tile, buffers_ + worker, totals);
   }
 
@@ -117,7 +130,7 @@ class PreRun {
     }
   }
 
-  /// From a block's projections to all its results.
+  /// From the projections of up to `max_block` tokens to all their results.
   void finish(Range tokens, double* totals) const {
     const int64_t n = shape_.streams;
     const int64_t mixes = shape_.mixes;
@@ -157,9 +170,11 @@ class PreRun {
   Output new_x_;
   TensorView x_;
   PreOutputs out_;
+  const AmxProjectionKernels* amx_;  ///< Null if vectors project.
   PrePlan plan_;
   ProjectionOperands operands_;
-  ProjectionBuffer* buffers_;
+  ProjectionBuffer* buffers_ = nullptr;
+  AmxProjectionBuffer* amx_buffers_ = nullptr;
   std::optional<PostTiles> post_;
   StreamsByToken streams_{x_};
   MutableTable h_in_{out_.h_in.view, axes_, shape_.width};

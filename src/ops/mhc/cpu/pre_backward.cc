@@ -6,7 +6,7 @@
 
 #include "cpu/call.h"
 #include "ops/mhc/cpu/coefficient_kernels.h"
-#include "ops/mhc/cpu/pre_backward_kernels.h"
+#include "ops/mhc/cpu/pre_amx_kernels.h"
 #include "ops/mhc/cpu/reduce_kernels.h"
 
 namespace tilewright::mhc {
@@ -28,7 +28,9 @@ class PreBackwardRun {
         staged_(call, inputs, out),
         hardware_(call.hardware(byte_count(staged_.parameters.weight) +
                                 (element_count(staged_.x) * (shape_.mixes + 8) / 2))),
-        plan_(make_pre_backward_plan(shape_, hardware_)),
+        amx_(amx_kernels_for<AmxPreBackwardKernels>(shape_)),
+        plan_(amx_ != nullptr ? make_amx_pre_backward_plan(shape_, hardware_)
+                              : make_pre_backward_plan(shape_, hardware_)),
         by_tokens_(shape_.tokens, hardware_.workers) {}
 
   void run() {
@@ -41,7 +43,11 @@ class PreBackwardRun {
     if (sums_parts) part_sums_ = scratch.take<float>(plan_.parts, shape_.mixes * flat());
     const auto divisors = call_.worker_buffers<float>(
         SinkhornBlock{max_block, shape_.streams, options_}.divisor_count(), by_tokens_.workers);
-    const auto tiles = call_.worker_buffers<float>(plan_.tile_floats(), plan_.split.workers);
+    if (amx_ != nullptr) {
+      amx_buffers_ = scratch.take<AmxPreBackwardBuffer>(plan_.split.workers);
+    } else {
+      buffers_ = call_.worker_buffers<float>(plan_.tile_floats(), plan_.split.workers);
+    }
 
     std::fill_n(mix_gradients_, padded_tokens * plan_.padded_mixes, 0.0F);
     cpu::parallel_for(by_tokens_.workers, [&](int64_t worker) {
@@ -54,7 +60,7 @@ class PreBackwardRun {
     cpu::parallel_for(plan_.split.workers, [&](int64_t worker) {
       const Range share = plan_.split.share(worker);
       for (int64_t unit = share.begin; unit < share.end; ++unit) {
-        call_.kernels<PreBackwardKernels>().spread(operands, column_unit(unit), tiles[worker]);
+        spread(operands, column_unit(unit), worker);
       }
     });
     if (sums_parts) sum_parts();
@@ -149,6 +155,11 @@ class PreBackwardRun {
     return {stream, tile, static_cast<float*>(out.data), out.strides[0]};
   }
 
+  void spread(const PreBackwardOperands& operands, PreBackwardUnit unit, int64_t worker) const {
+    if (amx_ != nullptr) return amx_->spread(operands, unit, amx_buffers_ + worker);
+    call_.kernels<PreBackwardKernels>().spread(operands, unit, buffers_[worker]);
+  }
+
   void sum_parts() const {
     constexpr int64_t strip = 256;
     const int64_t strips = ceil_div(flat(), strip);
@@ -197,6 +208,7 @@ class PreBackwardRun {
   int axes_;
   StagedPreBackward staged_;
   Hardware hardware_;
+  const AmxPreBackwardKernels* amx_;  ///< Null if vectors multiply.
   PreBackwardPlan plan_;
   Split by_tokens_;
   StreamsByToken x_{staged_.x};
@@ -209,6 +221,8 @@ class PreBackwardRun {
   double* logit_gradients_ = nullptr;
   float* mix_gradients_ = nullptr;
   float* part_sums_ = nullptr;
+  cpu::WorkerBuffers<float> buffers_{};
+  AmxPreBackwardBuffer* amx_buffers_ = nullptr;
 };
 
 }  // namespace

@@ -2,7 +2,8 @@
 // transpose times x for the weight's.
 #include "ops/mhc/cpu/pre_backward_kernels.h"
 
-#include "cpu/simd/simd.h"
+#include "ops/mhc/cpu/stream_gradient.h"
+#include "ops/mhc/cpu/wide_dot.h"
 
 namespace tilewright::mhc {
 namespace {
@@ -11,36 +12,6 @@ using namespace simd;
 
 constexpr int tile_rows = registers >= 32 ? 12 : 6;
 static_assert(panel_multiple % tile_rows == 0 && panel_tokens % tile_rows == 0);
-
-/// Fetches the next panel a few lines at a time, between the register tiles of this one.
-class Fetcher {
- public:
-  explicit Fetcher(int64_t row_bytes) : row_bytes_(row_bytes) {}
-
-  void add(const void* row) {
-    if (row != nullptr) rows_[count_++] = row;
-  }
-
-  void pace(int64_t steps) { quota_ = ceil_div(count_ * ceil_div(row_bytes_, cache_line), steps); }
-
-  TILEWRIGHT_INLINE void step() {
-    for (int64_t i = 0; i < quota_ && row_ < count_; ++i) {
-      prefetch(rows_[row_], offset_);
-      offset_ += cache_line;
-      if (offset_ < row_bytes_) continue;
-      offset_ = 0;
-      ++row_;
-    }
-  }
-
- private:
-  const void* rows_[3 * panel_tokens] = {};
-  int64_t row_bytes_;
-  int64_t count_ = 0;
-  int64_t quota_ = 0;
-  int64_t row_ = 0;
-  int64_t offset_ = 0;
-};
 
 /// c [rows, width] = a [rows, depth] * b [depth, width], in whole register tiles.
 struct Product {
@@ -58,7 +29,7 @@ struct Product {
 
 /// `over_tokens` reads a transposed, and adds to c.
 template <bool over_tokens>
-[[gnu::noinline]] void multiply(const Product& original, Fetcher& fetcher) {
+[[gnu::noinline]] void multiply(const Product& original, RowFetcher& fetcher) {
   const Product product = original;  // a copy that the stores cannot alias
   const int64_t row_step = over_tokens ? 1 : product.a_stride;
   const int64_t depth_step = over_tokens ? product.a_stride : 1;
@@ -92,40 +63,6 @@ TILEWRIGHT_INLINE void widen_row(const T* from, int64_t width, float* to) {
   });
 }
 
-/// A unit's columns of one token.
-template <class T>
-struct Slices {
-  Slices(const PreBackwardOperands& operands, const PreBackwardUnit& unit, int64_t token)
-      : x(find(operands.x.at<T>(token), unit, operands.x_stride)),
-        grad_x(find(operands.grad_x.at<T>(token), unit, operands.grad_x_stride)),
-        grad_h_in(find(operands.grad_h_in.at<T>(token), unit, 0)),
-        out(find(operands.out_x.at<T>(token), unit, operands.out_x_stride)) {}
-
-  template <class U>
-  static U* find(U* token, const PreBackwardUnit& unit, int64_t stride) {
-    return token != nullptr ? token + (unit.stream * stride) + unit.tile.cols.begin : nullptr;
-  }
-
-  const T* x;
-  const T* grad_x;
-  const T* grad_h_in;
-  T* out;
-};
-
-template <class T>
-[[gnu::flatten]] void write_gradient(Slices<T> slices, const TokenTerms& terms, int64_t stream,
-                                     const float* projected, int64_t width, bool streaming) {
-  const Pack h_pre = splat_pack(terms.h_pre[stream]);
-  const Pack factor = splat_pack(terms.factor);
-  const Pack pull = splat_pack(-terms.pull);  // its product with `factor` could underflow
-  write_row<Order::natural>(slices.out, width, streaming, [&](int64_t at, auto count) {
-    const auto get = [&](const auto* row) { return load<Order::natural>(row + at, count); };
-    Pack sum = fma(factor * get(slices.x), pull, get(projected));
-    if (slices.grad_h_in != nullptr) sum = fma(h_pre, get(slices.grad_h_in), sum);
-    return slices.grad_x != nullptr ? sum + get(slices.grad_x) : sum;
-  });
-}
-
 template <class T>
 void spread(const PreBackwardOperands& operands, PreBackwardUnit unit, float* buffer) {
   const int64_t mixes = operands.shape.mixes;
@@ -152,19 +89,15 @@ void spread(const PreBackwardOperands& operands, PreBackwardUnit unit, float* bu
     const Product for_x{a, padded_mixes, weight, projected, stride, tokens, mixes, width};
     const Product for_weight{a, padded_mixes, x, weight_gradient, stride, mixes, tokens, width};
 
-    Fetcher fetcher(width * bytes_of<T>);
-    for (int64_t t = first + tokens; t < min(first + (2 * panel_tokens), end); ++t) {
-      const Slices<T> next(operands, unit, t);
-      for (const T* row : {next.x, next.grad_x, next.grad_h_in}) fetcher.add(row);
-    }
+    RowFetcher fetcher = fetch_tokens<T, panel_tokens>(operands, unit, first + tokens);
     fetcher.pace(for_x.tiles() + (wants_weight ? for_weight.tiles() : 0));
 
     multiply<false>(for_x, fetcher);
     for (int64_t t = 0; t < tokens; ++t) {
-      const Slices<T> slices(operands, unit, first + t);
+      const TokenSlices<T> slices(operands, unit, first + t);
       if (wants_weight) widen_row(slices.x, width, x + (t * stride));
-      write_gradient(slices, operands.terms[first + t], unit.stream, projected + (t * stride),
-                     width, operands.streaming);
+      write_stream_gradient(slices, operands.terms[first + t], unit.stream,
+                            projected + (t * stride), width, operands.streaming);
     }
     if (wants_weight) multiply<true>(for_weight, fetcher);
   }
@@ -179,15 +112,7 @@ template <class T>
 void wide_dots(const Streams& streams, const void* other, double* out) {
   for (int64_t j = 0; j < streams.count; ++j) {
     const T* x = static_cast<const T*>(streams.first) + (j * streams.stride);
-    WidePack sums{};
-    for_each_pack({0, streams.width}, [&](int64_t at, auto count) {
-      const auto get = [&](const T* row) { return widen(load<Order::any>(row + at, count)); };
-      sums = sums + (get(x) * get(static_cast<const T*>(other)));
-    });
-    double parts[pack_size];
-    store_wide(parts, sums);
-    out[j] = 0;
-    for (const double part : parts) out[j] += part;
+    out[j] = wide_dot(x, static_cast<const T*>(other), streams.width);
   }
 }
 

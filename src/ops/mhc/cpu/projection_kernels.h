@@ -25,6 +25,8 @@ struct alignas(64) ProjectionBuffer {
 
   /// A vector for each token and row of the weight, rounded up to a register tile.
   float sums[max_block * round_up(max_mixes, 6) * 16];
+
+  double totals[max_block * (max_mixes + 1)];  ///< For the caller.
 };
 
 struct ProjectionKernels {

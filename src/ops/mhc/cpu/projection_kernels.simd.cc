@@ -2,7 +2,7 @@
 // whole job. A sum has a vector to itself, so its bits do not depend on the tokens around it.
 #include "ops/mhc/cpu/projection_kernels.h"
 
-#include "cpu/simd/simd.h"
+#include "ops/mhc/cpu/wide_dot.h"
 
 namespace tilewright::mhc {
 namespace {
@@ -10,19 +10,6 @@ namespace {
 using namespace simd;
 
 using StripRow = float[projection_strip + 16];
-
-/// For squares that overflow or vanish in float32.
-[[gnu::noinline]] double wide_sum_of_squares(const float* values, int64_t width) {
-  WidePack sums{};
-  for (int64_t at = 0; at < width; at += pack_size) {
-    const WidePack wide = widen(load<Order::natural>(values + at));
-    sums = sums + (wide * wide);
-  }
-  const F64 sum = (sums.parts[0] + sums.parts[1]) + (sums.parts[2] + sums.parts[3]);
-  double total = 0;
-  for (int i = 0; i < lanes / 2; ++i) total += sum[i];
-  return total;
-}
 
 /// Fills whole packs of `to`, and returns the sum of squares.
 template <class T>
@@ -33,8 +20,7 @@ TILEWRIGHT_INLINE double widen_strip(const T* from, int64_t width, float* to) {
     store<Order::natural>(to + at, x);
     squares = fma(x, x, squares);
   });
-  const float sum = sum_lanes(squares.low + squares.high);
-  return sum > 0x1p-80F && sum < 0x1p127F ? sum : wide_sum_of_squares(to, width);
+  return total_of_squares(squares, to, width);
 }
 
 /// One strip of the weight, and what follows it.
