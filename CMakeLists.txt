@@ -8,6 +8,8 @@ endif()
 option(TILEWRIGHT_TESTS "Build the C++ tests, which need GoogleTest" OFF)
 option(TILEWRIGHT_EXAMPLES "Build the C++ examples" ${build_extras})
 option(TILEWRIGHT_PYTHON "Build the Python extension" OFF)
+option(TILEWRIGHT_EMULATE "For tests only: build the extension on emulated AVX-512 and AMX" OFF)
+mark_as_advanced(TILEWRIGHT_EMULATE)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -80,6 +82,9 @@ target_include_directories(tilewright PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_link_libraries(tilewright PRIVATE $<BUILD_INTERFACE:tilewright_internal> OpenMP::OpenMP_CXX)
 
+if((TILEWRIGHT_TESTS OR TILEWRIGHT_EMULATE) AND amx IN_LIST TILEWRIGHT_ISAS)
+  include(tests/cpp/emulation/emulation.cmake)
+endif()
 if(TILEWRIGHT_PYTHON)
   add_subdirectory(src/python)
 else()

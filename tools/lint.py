@@ -40,7 +40,7 @@ def chosen_build(file: Path, builds: list[list[str]]) -> list[str]:
 
 
 def tidy_commands() -> list[list[str]]:
-    """One for each source file, though a kernel is built six times."""
+    """One for each source file, though a kernel is built up to six times."""
     # PyPI's clang-tidy has no omp.h, and cannot read GCC's; libomp-dev has one.
     openmp = [f"-idirafter{path.parent}" for path in Path("/usr/lib").glob("llvm-*/**/omp.h")]
     builds: dict[Path, list[list[str]]] = {}

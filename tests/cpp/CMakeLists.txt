@@ -44,27 +44,16 @@ if(baseline IN_LIST TILEWRIGHT_ISAS)
   add_test(NAME stand_in COMMAND tilewright_stand_in_tests)
 endif()
 
-# The same tests on the same AVX-512 and AMX kernel source, for CPUs that lack them: only the
-# instructions and the detection are replaced.
-if(avx512 IN_LIST TILEWRIGHT_ISAS)
-  add_executable(tilewright_emulated_tests emulation/detect.cc emulation/tile_unit.cc)
-  set_source_files_properties(emulation/tile_unit.cc PROPERTIES COMPILE_OPTIONS -O3)
-  target_link_libraries(tilewright_emulated_tests PRIVATE test_objects tilewright_common tilewright_dispatch OpenMP::OpenMP_CXX)
-  if(TILEWRIGHT_CUDA)
-    target_link_libraries(tilewright_emulated_tests PRIVATE tilewright_cuda CUDA::cudart_static)
-    set_target_properties(tilewright_emulated_tests PROPERTIES LINKER_LANGUAGE CXX)
-  endif()
-  foreach(isa IN LISTS TILEWRIGHT_ISAS)
-    set(kernels tilewright_${isa})
-    if(isa MATCHES "avx512|amx")
-      set(kernels emulated_${isa})
-      tilewright_kernel_sources(kernel_sources ${isa})
-      tilewright_add_kernels(${kernels} ${isa} ${kernel_sources})
-      target_include_directories(${kernels} BEFORE PRIVATE emulation)
-      target_compile_options(${kernels} PRIVATE -O1 -g0 -Wno-psabi)
-    endif()
-    target_link_libraries(tilewright_emulated_tests PRIVATE ${kernels})
-  endforeach()
+# The same tests on emulated instruction sets.
+if(TARGET tilewright_emulated)
+  tilewright_add_kernels(tile_probe amx tile_probe.amx.cc)
+  target_compile_options(tile_probe PRIVATE ${TILEWRIGHT_FLAGS_amx})
+  target_link_libraries(tilewright_tests PRIVATE tile_probe)
+  target_link_libraries(tilewright_stand_in_tests PRIVATE tile_probe)
+
+  tilewright_add_emulated_kernels(emulated_tile_probe amx tile_probe.amx.cc)
+  add_executable(tilewright_emulated_tests)
+  target_link_libraries(tilewright_emulated_tests PRIVATE test_objects emulated_tile_probe tilewright_emulated)
   add_test(NAME emulated COMMAND tilewright_emulated_tests --gtest_filter=*/avx512*)
   # The suites left out have no code for tiles, and would only repeat avx512_bf16's run.
   add_test(NAME emulated_amx COMMAND tilewright_emulated_tests

@@ -7,17 +7,37 @@ import signal
 import sys
 import traceback
 from collections import Counter
+from functools import cache, partial
+from importlib.machinery import PathFinder
+from types import SimpleNamespace
 
 HANG_SECONDS = 600
+SKIPPED = "of another family, skipped"
 
 
-def random_call(seed):
+@cache
+def _use_extension(folder):
+    """Makes the package, which must not be imported yet, run on another build of its extension."""
+    spec = PathFinder.find_spec("tilewright._core", [folder])
+    if spec is None:
+        sys.exit(f"{folder} has no build of the extension")
+    finder = SimpleNamespace(find_spec=lambda name, *_: spec if name == spec.name else None)
+    sys.meta_path.insert(0, finder)
+
+
+def random_call(seed, extension=None, isa=None, families=None):
+    if extension:
+        _use_extension(extension)
+
     import numpy as np
 
     from random_calls.trial import Trial
 
     with np.errstate(all="ignore"):
         trial = Trial(seed)
+        if families and trial.operator.__module__.rpartition(".")[2] not in families:
+            return SKIPPED
+        trial.isa = isa or trial.isa
         try:
             return trial.run()
         except Exception as error:
@@ -60,15 +80,29 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--calls", type=int, default=100_000)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--families", nargs="+", help="skip the seeds of other operators")
+    parser.add_argument("--isa", help="the instruction set of every call")
+    parser.add_argument("--extension", help="a folder with another build of the extension")
     options = parser.parse_args()
+    attempt = partial(
+        random_call, extension=options.extension, isa=options.isa, families=options.families
+    )
+    if options.extension:
+        _use_extension(options.extension)
+    if options.isa:
+        from tilewright import _core
+
+        _core.use_isa(options.isa)  # a missing set should fail once, and not at every seed
     tally = Counter()
-    for seed, outcome, complaint in outcomes(range(options.first, options.first + options.calls)):
+    seeds = range(options.first, options.first + options.calls)
+    for seed, outcome, complaint in outcomes(seeds, attempt):
         tally[outcome] += 1
         if complaint is not None:
             print(f"seed {seed} {outcome}: {complaint}", flush=True)
     for outcome, count in tally.most_common():
         print(f"{count:7} {outcome}")
-    return 1 if tally["failed"] or tally["crashed"] else 0
+    ran_nothing = tally[SKIPPED] == len(seeds)
+    return 1 if tally["failed"] or tally["crashed"] or ran_nothing else 0
 
 
 if __name__ == "__main__":

@@ -1,0 +1,27 @@
+# `tilewright_emulated` is the library for x86 CPUs that lack AVX-512 and AMX. It has the same kernel
+# source: only the instructions and the detection are replaced.
+function(tilewright_add_emulated_kernels target isa)
+  tilewright_add_kernels(${target} ${isa} ${ARGN})
+  target_include_directories(${target} BEFORE PRIVATE ${CMAKE_CURRENT_FUNCTION_LIST_DIR})
+  target_compile_options(${target} PRIVATE -O1 -g0 -Wno-psabi)
+endfunction()
+
+add_library(tilewright_emulated STATIC
+  ${CMAKE_CURRENT_LIST_DIR}/detect.cc ${CMAKE_CURRENT_LIST_DIR}/tile_unit.cc)
+target_compile_options(tilewright_emulated PRIVATE -O3)
+target_link_libraries(tilewright_emulated PRIVATE
+  tilewright_internal tilewright_common tilewright_dispatch OpenMP::OpenMP_CXX)
+if(TILEWRIGHT_CUDA)
+  target_link_libraries(tilewright_emulated PRIVATE tilewright_cuda CUDA::cudart_static)
+  set_target_properties(tilewright_emulated PROPERTIES LINKER_LANGUAGE CXX)
+endif()
+
+foreach(isa IN LISTS TILEWRIGHT_ISAS)
+  set(kernels tilewright_${isa})
+  if(isa MATCHES "avx512|amx")
+    set(kernels emulated_${isa})
+    tilewright_kernel_sources(kernel_sources ${isa})
+    tilewright_add_emulated_kernels(${kernels} ${isa} ${kernel_sources})
+  endif()
+  target_link_libraries(tilewright_emulated PRIVATE ${kernels})
+endforeach()
