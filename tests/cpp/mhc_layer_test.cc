@@ -467,6 +467,22 @@ TEST_P(MhcPreOnTiles, HasInfAndNanWhereVectorsDo) {
   });
 }
 
+// Each value is just under a power of two, so its first term is larger and its second negative.
+TEST_P(MhcPreOnTiles, OverflowsOnlyWhereVectorsDo) {
+  for (const auto& [x, weight] : {std::pair{0x1p-30, 0x1p128}, {0x1p70, 0x1p70}}) {
+    Random random(0);
+    random.dtype = f32;
+    Layer layer = tile_layer(random, 32, 4, 1);
+    const Tensor grad = normal_tensor(f32, {32, 4}, random);
+    layer.options.norm_eps = 1;
+    layer.x.fill([&](int64_t) { return x * (1 - 0x1p-10); });
+    layer.weight.fill([&](int64_t) { return weight * (1 - 0x1p-10); });
+    const std::vector<double> want = results_on("avx512_bf16", layer, grad)[0];
+    EXPECT_EQ(std::isinf(want[0]), x > 1);
+    EXPECT_TRUE(identical(results_on("amx", layer, grad)[0], want));
+  }
+}
+
 // Tiles and vectors add in different orders, so their bits tell which of them multiplied.
 TEST_P(MhcPreOnTiles, ATokenThatTilesRefuseChangesNoOther) {
   Random random(0);
