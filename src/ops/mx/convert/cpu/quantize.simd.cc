@@ -133,21 +133,18 @@ TILEWRIGHT_INLINE I32 e2m1_codes(F32 magnitude) {
   return as<I32>(min(min(below_two, below_four), min(above_four, as<I16>(I32{} + 7))));
 }
 
+/// Ties are common, and multiplying by a reciprocal would send some the other way. Adding zero
+/// turns -0 into +0, as compressed-tensors does.
+TILEWRIGHT_INLINE F32 quotient(F32 value, F32 divisor) { return (value / divisor) + 0.0F; }
+
 /// The code of each value under its block's scale, in the low byte of its lane.
 template <MXFormat format>
 TILEWRIGHT_INLINE I32 encode(F32 value, F32 scaling) {
   constexpr FloatFormat element = describe(format).element;
-  F32 scaled;
-  I32 negative;
-  if constexpr (describe(format).scale == ScaleType::e8m0) {
-    scaled = value * scaling;
-    negative = as<I32>(value) >> 31;
-  } else {  // Ties are common, and multiplying by a reciprocal would send some the other way.
-    scaled = value / scaling;
-    negative = scaled < 0;
-  }
+  constexpr bool multiplies = describe(format).scale == ScaleType::e8m0;
+  const F32 scaled = multiplies ? value * scaling : quotient(value, scaling);
   const I32 magnitude = as<I32>(scaled) & INT32_MAX;
-  const I32 sign = negative & static_cast<int>(element.sign_bit());
+  const I32 sign = as<I32>(as<U32>(scaled) >> 31 << (element.bits() - 1));
   if constexpr (element.bits() == 4) {
     return e2m1_codes(as<F32>(magnitude)) | sign;
   } else {
@@ -208,17 +205,28 @@ TILEWRIGHT_INLINE void encode_run(const T* x, ReadAhead ahead, F32 scalings, std
 /// Below this scale a subnormal can round to more than zero, and subtracting exponents misreads it.
 constexpr int min_integer_scale = 3;
 
+/// bfloat16 values, and the number of the quarter of a binade that holds 0.25 under their scale.
+struct Bfloats {
+  I16 bits;
+  I16 origin;
+};
+
+TILEWRIGHT_INLINE I32 origins_under(I32 scales) {
+  const I32 origins = (scales - 2) << 2;
+  return origins | (origins << 16);
+}
+
 /// The e2m1 codes of two packs, as `saturate_to_bytes` orders them. Rounding changes only at
-/// quarters of a binade, so a table over those does it. `origins` are the quarters that hold 0.25.
-TILEWRIGHT_INLINE U8 look_up_codes(const BFloat16* packs, I16 origin, I16 second_origin) {
-  const auto a = load_vector<I16>(packs);
-  const auto b = load_vector<I16>(packs + pack_size);
+/// quarters of a binade, so a table over those does it.
+TILEWRIGHT_INLINE U8 look_up_codes(Bfloats first, Bfloats second) {
+  const I16 a = first.bits;
+  const I16 b = second.bits;
   const auto quarters = [](I16 bits) { return as<I16>((as<U16>(bits) + as<U16>(bits)) >> 6); };
 
   // A tie that goes down to even joins the quarter below it.
   const I8 ties_down = saturate_to_bytes(a & 0x5f, b & 0x5f) == 0;
   const I8 quarter =
-      max(saturate_to_bytes(quarters(a) - origin, quarters(b) - second_origin), I8{} - 1) +
+      max(saturate_to_bytes(quarters(a) - first.origin, quarters(b) - second.origin), I8{} - 1) +
       ties_down;
 
   const U8 table = []<int... i>(std::integer_sequence<int, i...>) {
@@ -229,22 +237,34 @@ TILEWRIGHT_INLINE U8 look_up_codes(const BFloat16* packs, I16 origin, I16 second
   return magnitude | (as<U8>(as<U16>(saturate_to_bytes(a, b)) >> 4) & 8);
 }
 
-/// A checkpoint's usual case, bfloat16 to MXFP4, at four times the lanes: all in bytes.
-template <int64_t block>
-TILEWRIGHT_INLINE void encode_run_in_bytes(const BFloat16* x, ReadAhead ahead, I32 scales,
-                                           std::uint8_t* data) {
-  constexpr int packs_per_block = block / pack_size;
-  const I32 origins = (max(scales, I32{} + min_integer_scale) - 2) << 2;
-  int origin_of[lanes];
-  store_vector(origin_of, origins | (origins << 16));
+/// Cuts a pack to bfloat16, in the order of memory, and sets the last bit wherever anything is
+/// lost. Such a value rounds to e2m1 as the whole one would.
+template <class T>
+TILEWRIGHT_INLINE I16 round_to_odd(Pack values) {
+  const U32 low = as<U32>(values.low);
+  const U32 high = as<U32>(values.high);
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    const auto interleave = []<int... i>(U32 even, U32 odd, std::integer_sequence<int, i...>) {
+      return __builtin_shufflevector(as<U16>(even), as<U16>(odd), (i + (i % 2 * pack_size))...);
+    };
+    constexpr std::make_integer_sequence<int, pack_size> all;
+    return as<I16>(interleave(low >> 16, high, all) |
+                   min(interleave(low, high << 16, all), U16{} + 1));
+  } else {
+    const auto cut = [](U32 bits) { return as<I32>(bits | ((bits & 0xffff) + 0xffff)) >> 16; };
+    return narrow(cut(low), cut(high));
+  }
+}
+
+/// Encodes a run to e2m1 at four times the lanes, all in bytes. `bfloats(pack)` gives its packs.
+template <MXFormat format, class T, class Source>
+TILEWRIGHT_INLINE void encode_run_in_bytes(const T* x, ReadAhead ahead, std::uint8_t* data,
+                                           Source bfloats) {
 #pragma GCC unroll 1
-  for (unsigned first = 0; first < lanes * packs_per_block; first += 4, data += vector_bytes) {
+  for (unsigned first = 0; first < run_of<format> / pack_size; first += 4, data += vector_bytes) {
     const auto pairs = [&](unsigned pack) {
-      const auto origin = [&](unsigned i) {
-        return as<I16>(I32{} + origin_of[(pack + i) / packs_per_block]);
-      };
-      ahead.lines(x + (pack * pack_size), 2 * pack_size * bytes_of<BFloat16>);
-      const U16 codes = as<U16>(look_up_codes(x + (pack * pack_size), origin(0), origin(1)));
+      ahead.lines(x + (pack * pack_size), 2 * pack_size * bytes_of<T>);
+      const U16 codes = as<U16>(look_up_codes(bfloats(pack), bfloats(pack + 1)));
       return as<I16>(codes * 0x110) >> 8;  // the top byte gets both nibbles
     };
     const U32 words = as<U32>(saturate_to_bytes(pairs(first), pairs(first + 2)));
@@ -252,6 +272,31 @@ TILEWRIGHT_INLINE void encode_run_in_bytes(const BFloat16* x, ReadAhead ahead, I
       return __builtin_shufflevector(words, words, ((i % (lanes / 4) * 4) + (i / (lanes / 4)))...);
     }(std::make_integer_sequence<int, lanes>{}));
   }
+}
+
+/// Under a power of two, bfloat16 needs no arithmetic: the scale only moves the origin.
+template <MXFormat format>
+TILEWRIGHT_INLINE void encode_bfloats(const BFloat16* x, ReadAhead ahead, I32 scales,
+                                      std::uint8_t* data) {
+  int origin_of[lanes];
+  store_vector(origin_of, origins_under(max(scales, I32{} + min_integer_scale)));
+  encode_run_in_bytes<format>(x, ahead, data, [&](unsigned pack) {
+    return Bfloats{load_vector<I16>(x + (pack * pack_size)),
+                   as<I16>(I32{} + origin_of[pack / (block_of<format> / pack_size)])};
+  });
+}
+
+template <MXFormat format, class T>
+TILEWRIGHT_INLINE void encode_quotients(const T* x, ReadAhead ahead, F32 divisors,
+                                        std::uint8_t* data) {
+  float divisor_of[lanes];
+  store_vector(divisor_of, divisors);
+  encode_run_in_bytes<format>(x, ahead, data, [&](unsigned pack) {
+    const Pack values = load<Order::any>(x + (pack * pack_size));
+    const Pack by = spread_over_pack<block_of<format>, T>(divisor_of, pack);
+    return Bfloats{round_to_odd<T>({quotient(values.low, by.low), quotient(values.high, by.high)}),
+                   as<I16>(origins_under(I32{} + scale_bias))};
+  });
 }
 
 #endif
@@ -265,7 +310,8 @@ struct ScaleRule {
 };
 
 struct BlockScales {
-  I32 bytes;
+  I32 largest;   ///< The float32 bits of each block's largest magnitude, with NaN counted as Inf.
+  I32 bytes;     ///< For the blocks that are finite.
   F32 scalings;  ///< Values are multiplied by those of e8m0, and divided by those of e4m3.
 };
 
@@ -277,12 +323,13 @@ TILEWRIGHT_INLINE F32 nearest(F32 value) {
 }
 
 template <MXFormat format, class T>
-TILEWRIGHT_INLINE BlockScales choose_scales(I32 largest, const ScaleRule& rule) {
+TILEWRIGHT_INLINE BlockScales choose_scales(const T* run, const ScaleRule& rule) {
   constexpr Format description = describe(format);
+  const I32 largest = min(largest_of_blocks<block_of<format>>(run), I32{} + float_infinity);
   if constexpr (description.scale == ScaleType::e8m0) {
     const I32 exponent = (largest + rule.carry) >> float_mantissa_bits;
     const I32 bytes = max(exponent - description.element.max_exponent(), I32{});
-    return {bytes, as<F32>(((2 * scale_bias) - bytes) << float_mantissa_bits)};
+    return {largest, bytes, as<F32>(((2 * scale_bias) - bytes) << float_mantissa_bits)};
   } else {
     static_assert(description.scale == ScaleType::e4m3);
     constexpr float largest_element = largest_value(description.element);
@@ -291,7 +338,7 @@ TILEWRIGHT_INLINE BlockScales choose_scales(I32 largest, const ScaleRule& rule) 
     wanted *= rule.global.value;
     wanted = wanted > largest_zero_scale ? wanted : splat(zero_block_scale);
     const Rounded scale = round_to_fp8<formats::e4m3>(as<I32>(wanted));
-    return {scale.code, scale.value / rule.global.value};
+    return {largest, scale.code, scale.value / rule.global.value};
   }
 }
 
@@ -301,33 +348,52 @@ TILEWRIGHT_INLINE bool any_lane(I32 mask) {
   return across_lanes(mask, [](I32 a, I32 b) { return a | b; })[0] != 0;
 }
 
+/// Takes the fastest way that the instruction set has for these scales.
 template <MXFormat format, class T>
-[[gnu::flatten, gnu::noinline]] void quantize_run(const T* x, ReadAhead ahead,
-                                                  const ScaleRule& rule, std::uint8_t* data,
-                                                  std::uint8_t* scale) {
-  constexpr Format description = describe(format);
-  constexpr int nan = nan_byte(description.scale);
-  const I32 largest = min(largest_of_blocks<block_of<format>>(x), I32{} + float_infinity);
-  const I32 not_finite = largest == float_infinity;
-  const BlockScales scales = choose_scales<format, T>(largest, rule);
-  const I32 bytes = scales.bytes | (not_finite & nan);
-  store_vector(scale, lanes_of<0, lanes>(narrow(narrow(bytes, I32{}), I16{})));
-
+TILEWRIGHT_INLINE void encode_under(const T* x, ReadAhead ahead, const BlockScales& scales,
+                                    std::uint8_t* data) {
 #ifdef TILEWRIGHT_HAS_BYTES
-  if constexpr (description.bits() == 4 && description.scale == ScaleType::e8m0 &&
-                std::is_same_v<T, BFloat16>) {
-    if (!any_lane(not_finite | ((scales.bytes < min_integer_scale) & (largest != 0)))) {
-      return encode_run_in_bytes<block_of<format>>(x, ahead, scales.bytes, data);
+  constexpr Format description = describe(format);
+  if constexpr (description.bits() == 4 && description.scale == ScaleType::e4m3) {
+    return encode_quotients<format>(x, ahead, scales.scalings, data);
+  } else if constexpr (description.bits() == 4 && std::is_same_v<T, BFloat16>) {
+    if (!any_lane((scales.bytes < min_integer_scale) & (scales.largest != 0))) {
+      return encode_bfloats<format>(x, ahead, scales.bytes, data);
     }
   }
 #endif
   encode_run<format>(x, ahead, scales.scalings, data);
+}
+
+template <MXFormat format, class T>
+[[gnu::flatten, gnu::noinline]] void quantize_runs(const T* x, int64_t runs, ReadAhead ahead,
+                                                   ScaleRule rule, std::uint8_t* data,
+                                                   std::uint8_t* scale) {
+  constexpr int nan = nan_byte(describe(format).scale);
+  constexpr int64_t block_bytes = data_bytes(format, block_of<format>);
+  std::uint8_t* const first_data = data;
+  const std::uint8_t* const first_scale = scale;
+  I32 any_not_finite{};
+  BlockScales next = choose_scales<format>(x, rule);
+  for (int64_t run = 0; run < runs; ++run) {
+    // Scales come from a long chain of steps, so the next run's are started before this is encoded.
+    const BlockScales scales = next;
+    if (run + 1 < runs) next = choose_scales<format>(x + run_of<format>, rule);
+    const I32 not_finite = scales.largest == float_infinity;
+    const I32 bytes = scales.bytes | (not_finite & nan);
+    any_not_finite |= not_finite;
+    store_vector(scale, lanes_of<0, lanes>(narrow(narrow(bytes, I32{}), I16{})));
+    encode_under<format>(x, ahead, scales, data);
+    x += run_of<format>;
+    data += lanes * block_bytes;
+    scale += lanes;
+  }
 
   // The codes of a NaN block mean nothing; zero them so that every instruction set agrees.
-  if (!any_lane(not_finite)) return;
-  constexpr int64_t block_bytes = data_bytes(format, block_of<format>);
-  for (int block = 0; block < lanes; ++block) {
-    if (scale[block] == nan) __builtin_memset(data + (block * block_bytes), 0, block_bytes);
+  if (!any_lane(any_not_finite)) return;
+  for (int64_t block = 0; block < runs * lanes; ++block) {
+    if (first_scale[block] == nan)
+      __builtin_memset(first_data + (block * block_bytes), 0, block_bytes);
   }
 }
 
@@ -366,7 +432,7 @@ class Leftovers {
     std::uint8_t scales[lanes];
     for (int64_t at = count_ * block_length; at < run_length; ++at) values_[at] = {};
     const ReadAhead nearby(0, cache_line);  // these values are in the cache already
-    quantize_run<format>(values_, nearby, rule_, codes, scales);
+    quantize_runs<format>(values_, 1, nearby, rule_, codes, scales);
     for (int64_t i = 0; i < count_; ++i) {
       const std::uint8_t* block = codes + (i * block_bytes);
       if (targets_[i].bytes == block_bytes) {
@@ -442,12 +508,9 @@ void quantize(const QuantizeOperands& operands, Tile tile, GlobalScale global) {
       const T* x = operands.x.at<T>(row) + col;
       std::uint8_t* data = operands.data.at<std::uint8_t>(row) + data_bytes(format, col);
       std::uint8_t* scale = operands.scale.at<std::uint8_t>(row) + (col / block_length);
-      int64_t at = 0;
-      for (; at + run_length <= length; at += run_length) {
-        quantize_run<format>(x + at, ahead, rule, data + data_bytes(format, at),
-                             scale + (at / block_length));
-      }
-      for (; at < length; at += block_length) {
+      const int64_t runs = length / run_length;
+      if (runs > 0) quantize_runs<format>(x, runs, ahead, rule, data, scale);
+      for (int64_t at = runs * run_length; at < length; at += block_length) {
         const int64_t rest = min(block_length, length - at);
         ahead.lines(x + at, rest * bytes_of<T>);
         leftovers.add(
