@@ -363,6 +363,20 @@ def test_a_model_that_cannot_run_gets_the_reason(copy_of, kind_, changes, messag
         from_pretrained(folder)
 
 
+@pytest.mark.parametrize(
+    ("data", "tensor_scale"),
+    [("weight_packed", "weight_global_scale"), ("weight", "weight_scale_2")],
+)
+def test_a_model_with_nvfp4_weights_is_refused_for_that(copy_of, data, tensor_scale):
+    folder, stem = copy_of("llama"), "model.layers.0.mlp.up_proj."
+    tensors = small_models.read(folder)
+    tensors[stem + data] = tensors.pop(f"{stem}weight_packed")
+    tensors[f"{stem}weight_scale"] = torch.ones(96, 4).to(torch.float8_e4m3fn)
+    small_models.write(folder, tensors | {stem + tensor_scale: torch.ones(1)})
+    with pytest.raises(ValueError, match=rf"up_proj\.{data}'.* is NVFP4, and models run only"):
+        from_pretrained(folder)
+
+
 def test_only_from_pretrained_needs_transformers():
     result = run_python(
         "import sys, torch, tilewright.torch as tt\n"

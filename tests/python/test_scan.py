@@ -45,6 +45,15 @@ def test_every_float_dtype_of_safetensors(scan, tmp_path):
     assert essence(report) == sorted([*want, ("scalar", 0, 1, [])])
 
 
+def test_both_scales_of_nvfp4_are_read(scan, tmp_path):
+    scale = torch.tensor([[1, 2], [math.nan, 3]]).to(torch.float8_e4m3fn)
+    parts = {"weight": torch.full((2, 16), 0xFF, dtype=torch.uint8), "weight_scale": scale}
+    save_file(parts | {"weight_scale_2": torch.tensor(math.inf)}, tmp_path / "m")
+    status, report = scan(tmp_path / "m")
+    assert (status, report["skipped"]) == (1, 1)
+    assert essence(report) == [("weight_scale", 1, 0, [1, 0]), ("weight_scale_2", 0, 1, [])]
+
+
 @pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize("dtype", ["<f2", ">f2", ">f4", "<f8", ">c16"])
 def test_npy_in_any_order(scan, tmp_path, dtype, order):

@@ -1,7 +1,8 @@
-"""The MXFP4 tensors of GGUF files. Importing this needs the gguf package."""
+"""The MXFP4 and NVFP4 tensors of GGUF files. Importing this needs the gguf package."""
 
 import math
 import struct
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,14 @@ from tilewright._checkpoint.files import (
     file_size,
     past_limits,
 )
-from tilewright._checkpoint.layouts import BLOCK, MAX_MX_AXES
+from tilewright._checkpoint.layouts import (
+    GGUF_LAYOUTS,
+    MAX_MX_AXES,
+    GGUFLayout,
+    for_each_matrix,
+    tensor_scale_shapes,
+)
+from tilewright._formats import FORMATS
 from tilewright._mx import MXTensor
 from tilewright._types import Array
 
@@ -25,15 +33,28 @@ MAX_ENTRIES = 1 << 15
 MAX_STRINGS = 1 << 21
 """In one array, such as a vocabulary."""
 
-_BLOCK_BYTES = 17
-_PIECE = 1 << 14
-"""Blocks that are converted at once, within the cache."""
+_PIECE = 1 << 18
+"""Bytes that are converted at once, within the cache."""
+
+
+@dataclass(frozen=True)
+class _Stored:
+    file: Path
+    name: str
+    kind: int
+    shape: tuple[int, ...]
+    """Row-major, which is the reverse of the file's order."""
+    content: Array
+    """Flat: the values if they are float32, or else the bytes."""
 
 
 class _Reader(gguf.GGUFReader):
     """The package's reader trusts every count, and makes arrays of each token of a vocabulary."""
 
-    _in_header = True
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.stored: list[_Stored] = []
+        super().__init__(path)
 
     def _require(self, end: int) -> None:
         if end > self.data.size:
@@ -44,8 +65,7 @@ class _Reader(gguf.GGUFReader):
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Array:
         if dtype is np.uint64 and count > MAX_AXES:  # only a shape is read so
             raise ValueError(f"expected tensors of at most {MAX_AXES} axes, got {count}")
-        if self._in_header:
-            self._require(offset + int(count) * np.dtype(dtype).itemsize)
+        self._require(offset + int(count) * np.dtype(dtype).itemsize)
         return super()._get(offset, dtype, count, override_order)
 
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
@@ -76,31 +96,34 @@ class _Reader(gguf.GGUFReader):
         return super()._build_fields(offs, count)
 
     def _build_tensors(self, start_offs: int, fields: list[gguf.ReaderField]) -> None:
-        """Checks them all, and builds those in MXFP4."""
-        self._in_header = False
-        wanted, end = [], 0
+        """Checks them all, and lists them in `stored`."""
+        end = 0
         for field in sorted(fields, key=lambda field: int(field.parts[-1][0])):
             *_, dims, (kind,), (offset,) = field.parts
             if fault := past_limits(field.name, dims.tolist()):
                 raise ValueError(fault)
-            if kind == gguf.GGMLQuantizationType.MXFP4:
-                if not 1 <= len(dims) <= MAX_MX_AXES or dims[0] % BLOCK:
+            shape = tuple(dims[::-1].tolist())
+            if layout := GGUF_LAYOUTS.get(kind):
+                if not 1 <= len(shape) <= MAX_MX_AXES or shape[-1] % layout.elements:
                     raise ValueError(
                         f"{field.name!r} must have 1 to {MAX_MX_AXES} axes and rows of whole "
-                        f"blocks, got {dims[::-1].tolist()}"
+                        f"blocks, got {list(shape)}"
                     )
-                wanted.append(field)
-            # A type that is newer than the package has no known size.
-            block, block_bytes = gguf.GGML_QUANT_SIZES.get(kind, (1, 0))
+                elements, nbytes = layout.elements, layout.nbytes
+            else:  # A type that is newer than the package has no known size.
+                elements, nbytes = gguf.GGML_QUANT_SIZES.get(kind, (1, 0))
             if (begin := int(start_offs) + int(offset)) < end:
                 raise ValueError(f"{field.name!r} overlaps the tensor before it")
-            end = begin + math.prod(map(int, dims)) // block * block_bytes
+            end = begin + math.prod(shape) // elements * nbytes
             if end > self.data.size:
                 raise ValueError(
                     f"truncated: {field.name!r} ends at byte {end}, "
                     f"but the file has {self.data.size}"
                 )
-        super()._build_tensors(start_offs, wanted)
+            content = np.asarray(self.data[begin:end])
+            if kind == gguf.GGMLQuantizationType.F32:
+                content = content.view(np.dtype(np.float32).newbyteorder(self.byte_order))
+            self.stored.append(_Stored(self._path, field.name, int(kind), shape, content))
 
     def number(self, key: str, default: int) -> Any:
         """None for a string or an array."""
@@ -134,26 +157,64 @@ def _open_all_parts(path: Path) -> dict[Path, _Reader]:
     return readers
 
 
-def _convert(stored: Array) -> MXTensor[Array]:
-    """A block is its scale, then 16 bytes of which byte j holds elements j and j + 16."""
-    blocks = np.asarray(stored).reshape(-1, _BLOCK_BYTES)
-    data = np.empty((len(blocks), 2, 8), np.uint8)
-    for start in range(0, len(blocks), _PIECE):
-        piece = slice(start, start + _PIECE)
-        two_bytes = np.ascontiguousarray(blocks[piece, 1:]).view("<u2")
+def _codes(groups: Array, layout: GGUFLayout) -> Array:
+    """Brings neighbouring elements into one byte, two bytes at a time."""
+    half_bytes = FORMATS[layout.format].block // 4
+    data = np.empty((len(groups), layout.blocks, 2, half_bytes), np.uint8)
+    step = _PIECE // layout.nbytes
+    for start in range(0, len(groups), step):
+        piece = slice(start, start + step)
+        two_bytes = np.ascontiguousarray(groups[piece, layout.blocks :]).view("<u2")
+        two_bytes = two_bytes.reshape(-1, layout.blocks, half_bytes)
         for half, nibbles in enumerate((two_bytes & 0x0F0F, two_bytes >> 4 & 0x0F0F)):
-            data[piece, half] = (nibbles | nibbles >> 4).astype(np.uint8)
-    rows, count = stored.shape[:-1], stored.shape[-1] // _BLOCK_BYTES
-    scale = blocks[:, 0].copy()
-    return MXTensor(data.reshape(*rows, 16 * count), scale.reshape(*rows, count), "e2m1")
+            data[piece, :, half] = (nibbles | nibbles >> 4).astype(np.uint8)
+    return data
+
+
+def _block_scales(groups: Array, layout: GGUFLayout) -> Array:
+    scale = groups[:, : layout.blocks].copy()
+    if FORMATS[layout.format].scale_type == "e4m3":  # GGUF's kind has neither a NaN nor a sign.
+        scale[scale == 0x7F] = 0
+        scale &= 0x7F
+    return scale
+
+
+def _tensor_scale(weight: _Stored, tensors: dict[str, _Stored]) -> Array:
+    rows, key = weight.shape[:-1], weight.name.removesuffix(".weight") + ".scale"
+    float32 = gguf.GGMLQuantizationType.F32
+    # Writers leave out a tensor scale of 1.
+    stored = tensors.get(key) or _Stored(weight.file, key, float32, (), np.ones(1, np.float32))
+    if stored.kind == float32:
+        values = for_each_matrix(stored.content.reshape(stored.shape), rows)
+        if values is not None:
+            return values
+    raise ValueError(
+        f"{stored.file}: {key!r} (type {stored.kind} {list(stored.shape)}) must be F32 "
+        f"{tensor_scale_shapes(rows)} to be the tensor scale of {weight.name!r} "
+        f"{list(weight.shape)}"
+    )
+
+
+def _convert(weight: _Stored, tensors: dict[str, _Stored]) -> MXTensor[Array]:
+    layout = GGUF_LAYOUTS[weight.kind]
+    format, (*rows, k) = FORMATS[layout.format], weight.shape
+    tensor_scale = _tensor_scale(weight, tensors) if format.has_tensor_scale else None
+    groups = weight.content.reshape(-1, layout.nbytes)
+    data = _codes(groups, layout).reshape(*rows, format.data_bytes(k))
+    scale = _block_scales(groups, layout).reshape(*rows, format.block_count(k))
+    return MXTensor(data, scale, layout.format, tensor_scale=tensor_scale)
 
 
 def load_gguf(path: Path) -> dict[str, MXTensor[Array]]:
     """Any part of a split file stands for them all."""
-    stored: dict[str, Array] = {}
-    for part, reader in _open_all_parts(path).items():
-        for tensor in reader.tensors:
-            assert tensor.tensor_type == gguf.GGMLQuantizationType.MXFP4
-            if stored.setdefault(tensor.name, tensor.data) is not tensor.data:
-                raise ValueError(f"{part}: {tensor.name!r} is in an earlier part too")
-    return {name: _convert(blocks) for name, blocks in stored.items()}
+    tensors: dict[str, _Stored] = {}
+    for reader in _open_all_parts(path).values():
+        for stored in reader.stored:
+            if (first := tensors.setdefault(stored.name, stored)) is not stored:
+                where = "twice" if first.file == stored.file else "in an earlier part too"
+                raise ValueError(f"{stored.file}: {stored.name!r} is stored {where}")
+    return {
+        name: _convert(stored, tensors)
+        for name, stored in tensors.items()
+        if stored.kind in GGUF_LAYOUTS
+    }

@@ -3,7 +3,7 @@ import os
 from pathlib import Path
 
 from tilewright._checkpoint.files import all_parts, is_gguf, visible_files
-from tilewright._checkpoint.layouts import pair_mx
+from tilewright._checkpoint.mx_tensors import find_mx
 from tilewright._checkpoint.shards import map_tensors
 from tilewright._mx import MXTensor
 from tilewright._types import Array
@@ -20,7 +20,10 @@ def _gguf_file(path: Path) -> Path | None:
 
 
 def load_mx(path: str | os.PathLike[str]) -> dict[str, MXTensor[Array]]:
-    """Opens the MX tensors of a checkpoint: gpt-oss, DeepSeek-V4, compressed-tensors or GGUF.
+    """Opens the MXFP4, MXFP8 and NVFP4 tensors of a checkpoint.
+
+    It reads the layouts of gpt-oss, DeepSeek-V4, compressed-tensors and GGUF, and for NVFP4 those
+    of ModelOpt and Quark too. A tensor scale always multiplies, whatever the file's does.
 
     Safetensors data is memory-mapped, read-only. GGUF orders its nibbles differently, so its
     tensors are converted into memory, still packed. Tensors in other formats are left out.
@@ -34,10 +37,10 @@ def load_mx(path: str | os.PathLike[str]) -> dict[str, MXTensor[Array]]:
 
     Raises:
         FileNotFoundError: The file or a shard is missing.
-        ValueError: A file is damaged, a scale is missing, or shapes disagree.
+        ValueError: A file is damaged, a scale or a tensor scale is missing, or shapes disagree.
     """
     if (file := _gguf_file(Path(path))) is None:
-        return {name: pair.tensor for name, pair in pair_mx(map_tensors(Path(path))).items()}
+        return {name: found.tensor for name, found in find_mx(map_tensors(Path(path))).items()}
     if importlib.util.find_spec("gguf") is None:
         raise ModuleNotFoundError(
             f"{file}: reading GGUF needs the gguf package: pip install 'tilewright[gguf]'",

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
-from tilewright._checkpoint.layouts import BLOCK
+from tilewright._checkpoint.layouts import BLOCK, TENSOR_SCALE_ENDINGS
 from tilewright._checkpoint.safetensors_file import MappedTensor
 from tilewright._types import Array
 
@@ -56,7 +56,8 @@ class Selection:
 def _require_unquantised(tensor: MappedTensor) -> None:
     is_weight = re.search(r"(weight|weight_packed|[._]blocks)$", tensor.name)
     is_narrow = is_weight and tensor.dtype not in _WIDE_FLOATS and tensor.array.ndim >= 2
-    if is_narrow or tensor.dtype.startswith(("F4", "F6_")):
+    is_tensor_scale = tensor.name.endswith(TENSOR_SCALE_ENDINGS)
+    if is_narrow or is_tensor_scale or tensor.dtype.startswith(("F4", "F6_")):
         raise ValueError(f"{tensor.file}: is quantised already: it holds {tensor}")
 
 

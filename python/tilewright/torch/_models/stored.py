@@ -11,7 +11,8 @@ import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-from tilewright._checkpoint import MappedTensor, map_tensors, pair_mx
+from tilewright._checkpoint import MappedTensor, find_mx, map_tensors
+from tilewright._checkpoint.layouts import title
 from tilewright._checkpoint.safetensors_file import FLOATS
 from tilewright._mx import MXTensor
 from tilewright._types import Array
@@ -92,9 +93,9 @@ class StoredModel:
             if not any(re.search(pattern, key) for pattern in unused)
             or self._place(key)[0] in self._parameters
         }
-        for name, pair in pair_mx(self._tensors).items():
-            data, _ = (self._tensors.pop(key) for key in pair.keys)
-            self._add(name, pair.tensor, data)
+        for name, found in find_mx(self._tensors).items():
+            data, *_ = (self._tensors.pop(key) for key in found.keys)
+            self._add(name, found.tensor, data)
         self._require_all_experts()
         for key, stored in self._tensors.items():
             self._require_dense(self._place(key)[0], stored)
@@ -162,7 +163,7 @@ class StoredModel:
     def _add(self, key: str, tensor: MXTensor[Array], data: MappedTensor) -> None:
         about = f"{data.file}: {data}"
         if tensor.format != "e2m1":
-            raise ValueError(f"{about} is MXFP8, and models run only MXFP4")
+            raise ValueError(f"{about} is {title(tensor.format)}, and models run only MXFP4")
         name, pattern = self._place(key)
         if name not in self.packed:
             self.packed[name] = PackedWeight(self._shape(name, about))
