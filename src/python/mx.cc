@@ -5,8 +5,8 @@
 #include "ops/mx/convert/convert_plan.h"
 #include "ops/mx/convert/cuda/convert_cuda_plan.h"
 #include "ops/mx/experts/experts.h"
+#include "ops/mx/matmul/cpu/engine.h"
 #include "ops/mx/matmul/cuda/matmul_cuda_plan.h"
-#include "ops/mx/matmul/matmul_plan.h"
 #include "python/exports.h"
 
 namespace tilewright::python {
@@ -306,10 +306,12 @@ const Exports exports([](nb::module_& module) {
   define_operator(module, "mx_quantize_cuda_plan", conversion_cuda_plan<quantize_name>);
   define_operator(module, "mx_dequantize_cuda_plan", conversion_cuda_plan<dequantize_name>);
   define_operator(module, "mx_matmul_cuda_plan", matmul_cuda_plan);
-  module.def("mx_matmul_plan", [](int64_t m, int64_t n, int64_t k, int64_t workers,
-                                  int64_t fast_memory) {
-    return to_python(make_matmul_plan({m, n, k}, MXFormat::e2m1, {workers, fast_memory}).summary());
-  });
+  module.def(
+      "mx_matmul_plan", [](int64_t m, int64_t n, int64_t k, int64_t workers, int64_t fast_memory) {
+        const ProductKind kind{Direction::forward, MXFormat::e2m1, 1, Precision::exact, {m, n, k}};
+        const Geometry geometry = choose_engine(kind, cpu::machine()).geometry;
+        return to_python(make_matmul_plan(kind.shape, geometry, {workers, fast_memory}).summary());
+      });
 });
 
 }  // namespace

@@ -135,6 +135,8 @@ TEST_P(MatmulBackward, MatchesReferenceAcrossTiles) {
     check_matmul(random, {random.between(193, 210)}, 5, 9);
     check_matmul(random, {3}, random.between(513, 540), 9);
     check_matmul(random, {7}, 33, random.between(257, 300));
+    check_matmul(random, {random.between(257, 290)}, 2, 3);
+    check_matmul(random, {random.between(17, 50)}, 3, random.between(513, 540));
   });
 }
 

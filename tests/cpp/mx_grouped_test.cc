@@ -2,6 +2,7 @@
 #include "ops/mx/experts/cuda/route_slots.h"
 #include "ops/mx/experts/experts.h"
 #include "ops/mx/matmul/cuda/matmul_cuda_plan.h"
+#include "ops/mx/matmul/round_plan.h"
 #include "support/harness.h"
 #include "support/packed.h"
 
@@ -79,6 +80,18 @@ void check_grouped(Random& random, const std::vector<int64_t>& sizes, int64_t n,
   expect_gradient<MatmulGradients>(random, {groups, n}, want.bias, {m, k}, false, run);
 }
 
+/// While it lives, the CPU's rounds are as short as they get.
+class SmallRounds {
+ public:
+  SmallRounds() = default;
+  SmallRounds(const SmallRounds&) = delete;
+  SmallRounds& operator=(const SmallRounds&) = delete;
+  ~SmallRounds() { mx::round_floats = saved_; }
+
+ private:
+  int64_t saved_ = std::exchange(mx::round_floats, 0);
+};
+
 TEST_P(Grouped, MatchesReference) {
   for_each_seed(40, [](Random& random) {
     std::vector<int64_t> sizes(static_cast<std::size_t>(random.size(5)));
@@ -87,7 +100,8 @@ TEST_P(Grouped, MatchesReference) {
   });
 }
 
-TEST_P(Grouped, MatchesReferenceAcrossTilesAndWaves) {
+TEST_P(Grouped, MatchesReferenceAcrossTilesAndRounds) {
+  const SmallRounds small_rounds;
   Random random(0);
   check_grouped(random, {1, 0, 1025, 9, 130}, 3, 5);
   check_grouped(random, {2, 0, 1}, 1550, 3);
@@ -218,7 +232,8 @@ TEST_P(Experts, MatchesReference) {
   });
 }
 
-TEST_P(Experts, MatchesReferenceAcrossTilesAndWaves) {
+TEST_P(Experts, MatchesReferenceAcrossTilesAndRounds) {
+  const SmallRounds small_rounds;
   Random random(0);
   random.dtype = DType::float32;
   check_experts(random, {{on_gpu() ? 175 : 600}, 3, 5, 3, 2});

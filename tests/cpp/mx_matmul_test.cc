@@ -1,5 +1,5 @@
-// mx_matmul on every back end, and what only a CPU does for it.
-#include "ops/mx/matmul/matmul_plan.h"
+// mx_matmul on every back end.
+#include "ops/mx/matmul/matmul.h"
 #include "support/harness.h"
 #include "support/matmul_checks.h"
 #include "support/packed.h"
@@ -8,11 +8,9 @@ namespace tilewright::test {
 namespace {
 
 TILEWRIGHT_KERNEL_SUITE(Matmul, cuda::Tier::hopper);
-TILEWRIGHT_CPU_SUITE(ByteMatmul);
-TILEWRIGHT_CPU_SUITE(CpuMatmul);
 
-/// The fewest that are not few, whatever the weights.
-constexpr int64_t many_rows = mx::MatmulPlan::max_few_rows(MXFormat::e2m1) + 1;
+/// The fewest for which a CPU's vector engines decode a panel at a time, whatever the weights.
+constexpr int64_t many_rows = 21;
 
 TEST_P(Matmul, MatchesReferenceOnFewRows) {
   for_each_seed(100, [](Random& random) {
@@ -58,37 +56,6 @@ TEST_P(Matmul, SeesEveryE2m1CodeAtEveryScale) {
       EXPECT_TRUE(close(out.values(), want, DType::float32));
     }
   }
-}
-
-// Long rows may go by way of float16, which must hold a weight exactly or give way.
-TEST_P(CpuMatmul, SeesEveryE2m1CodeAroundTheRangeOfFloat16) {
-  Tensor a(DType::float32, {1, 128});
-  a.fill([](int64_t i) { return i == 0 ? 1 : 0; });
-  Tensor data(DType::uint8, {1, 64}, std::vector(64, 0.0));
-  Tensor scale(DType::uint8, {1, 4}, std::vector(4, 127.0));
-  const Tensor out(DType::float32, {1, 1});
-  for (int byte = 100; byte < 150; ++byte) {
-    for (std::uint32_t code = 0; code < 16; ++code) {
-      scale.set(0, byte);
-      data.set(0, code);
-      mx_matmul(a, {data, scale, MXFormat::e2m1}, out);
-      ASSERT_EQ(out.values()[0], std::ldexp(formats::e2m1.decode(code), byte - 127)) << byte;
-    }
-  }
-}
-
-TEST_P(CpuMatmul, GivesTheSameBitsWhereverAScaleIsPastFloat16) {
-  for_each_seed(12, [](Random& random) {
-    const int64_t m = random.between(1, 7);
-    const int64_t k = random.between(128, 300);
-    const Tensor a = normal_tensor(DType::float32, {m, k}, random);
-    Packed b = random_packed(MXFormat::e2m1, {50}, k, random);
-    const int64_t columns = b.scale.view().shape[1];
-    b.scale.set(random.between(0, 49) * columns, random.pick({0, 111, 141, 200}));
-    expect_result(
-        random, DType::float32, {m, 50}, mx::matmul_reference({TensorView(a), b.view, {}}),
-        [&](Tensor& out, const Context& context) { mx_matmul(a, b.view, out, {}, context); });
-  });
 }
 
 // Every scale byte on either side, NaN among them, and elements that are not finite.
@@ -138,63 +105,6 @@ TEST_P(Matmul, FastStaysWithinItsBound) {
   random.layout = Layout::aligned;
   check_fast(random, 70, 9, 2208);
   check_fast(random, 5, 40, 300);
-}
-
-// Whole numbers with a 127 in every block, and weights whose scales are near, lose nothing.
-TEST_P(ByteMatmul, IsExactOnOperandsThatFitBytes) {
-  for_each_seed(40, [](Random& random) {
-    const int64_t m = random.one_in(2) ? random.size(many_rows - 1) : random.between(many_rows, 40);
-    const int64_t n = random.size(30);
-    const int64_t k = m == 5 || m == 7 ? random.between(4097, 4300) : random.size(700);
-    Packed b = random_packed(MXFormat::e2m1, {n}, k, random);
-    const int64_t columns = b.scale.view().shape[1];
-    b.scale.fill([&](int64_t i) {
-      const bool is_nan = i % columns >= mx::block_count(MXFormat::e2m1, k) || random.one_in(200);
-      return is_nan ? mx::nan_scale
-                    : 120 + (i / columns) + (i % columns / 4 % 5) + random.between(0, 2);
-    });
-    Tensor a(random.float_dtype(), {m, k}, random, Tensor::Use::output);
-    a.fill([&](int64_t i) {
-      const int64_t whole = i % k % 32 == 0 ? random.pick({-127, 127}) : random.between(-127, 127);
-      return std::ldexp(whole, static_cast<int>(((i / k) + (i % k / 128)) % 5));
-    });
-    if (m * k > 0 && random.one_in(4)) a.set(random.between(0, (m * k) - 1), NAN);
-    const mx::MatmulInputs inputs{TensorView(a), b.view, {.precision = Precision::fast}};
-    expect_result(random, DType::float32, {m, n}, mx::matmul_reference(inputs),
-                  [&](Tensor& out, const Context& context) { mx::matmul(inputs, out, context); });
-  });
-}
-
-TEST_P(ByteMatmul, IgnoresTheScaleOfABlockOfZeros) {
-  Random random(0);
-  Packed b = random_packed(MXFormat::e2m1, {4}, 128, random);
-  const int64_t columns = b.scale.view().shape[1];
-  for (int64_t row = 0; row < 4; ++row) {
-    b.scale.set(row * (columns + 1), 140);
-    for (int64_t i = 0; i < 16; ++i) b.data.set((row * 80) + i, random.pick({0x00, 0x08, 0x88}));
-    for (int64_t block = 1; block < 4; ++block)
-      b.scale.set((row * columns) + ((row + block) % 4), 120);
-  }
-  Tensor a(DType::float32, {many_rows, 128});
-  a.fill([&](int64_t i) {
-    return static_cast<double>(i % 32 == 0 ? 127 : random.between(-127, 127));
-  });
-  const mx::MatmulInputs inputs{TensorView(a), b.view, {.precision = Precision::fast}};
-  expect_result(random, DType::float32, {many_rows, 4}, mx::matmul_reference(inputs),
-                [&](Tensor& out, const Context& context) { mx::matmul(inputs, out, context); });
-}
-
-TEST_P(ByteMatmul, NeverHidesAnInfinityAndKeepsZeros) {
-  Random random(0);
-  const Packed b = random_packed(MXFormat::e2m1, {1}, 200, random);
-  for (const int64_t m : {int64_t{2}, many_rows}) {
-    Tensor a(DType::float32, {m, 200});
-    a.fill([](int64_t i) { return i == 170 ? INFINITY : 0; });
-    const Tensor out(DType::float32, {m, 1});
-    mx_matmul(a, b.view, out, {.precision = Precision::fast});
-    EXPECT_FALSE(std::isfinite(out.values()[0]));
-    EXPECT_EQ(out.values()[1], 0);
-  }
 }
 
 }  // namespace

@@ -5,7 +5,8 @@
 #include "ops/mhc/plan.h"
 #include "ops/mhc/pre_plan.h"
 #include "ops/mx/convert/convert_plan.h"
-#include "ops/mx/matmul/grouped_plan.h"
+#include "ops/mx/matmul/cpu/engine.h"
+#include "ops/mx/matmul/round_plan.h"
 #include "ops/scatter/plan.h"
 #include "ops/softmax/plan.h"
 #include "support/harness.h"
@@ -240,63 +241,65 @@ TEST(Plan, ScatterMean) {
   });
 }
 
+/// Of any engine that this CPU has for a product of that shape.
+mx::Geometry any_geometry(Random& random, const mx::Shape& shape) {
+  const std::vector<cpu::Isa> isas = cpu::supported_isas();
+  cpu::Machine machine = cpu::machine();
+  machine.isa = isas[static_cast<std::size_t>(random.between(0, std::ssize(isas) - 1))];
+  machine.fast_bfloat16_dot = true;
+  const mx::ProductKind kind{random.pick({mx::Direction::forward, mx::Direction::backward}),
+                             random.pick({MXFormat::e2m1, MXFormat::e4m3, MXFormat::nvfp4}),
+                             static_cast<int>(random.between(1, 3)),
+                             random.pick({Precision::exact, Precision::fast}), shape};
+  return mx::choose_engine(kind, machine).geometry;
+}
+
+void expect_tile_in_plan(const mx::MatmulPlan& plan, Tile tile) {
+  EXPECT_GT(tile.cols.size(), 0);
+  EXPECT_LE(tile.rows.size(), plan.tile_rows);
+  EXPECT_LE(tile.cols.size(), plan.tile_cols);
+  EXPECT_EQ(tile.rows.begin % plan.geometry.row_granule, 0);
+  EXPECT_EQ(tile.cols.begin % plan.geometry.col_granule, 0);
+}
+
 TEST(Plan, Matmul) {
-  for_each_hardware([](Random& random, const Hardware& hardware) {
+  for_each_hardware([](Random& random, Hardware hardware) {
     const mx::Shape shape{random.size(200), random.size(1500), random.size(9000)};
-    const mx::MatmulPlan plan =
-        mx::make_matmul_plan(shape, random.pick({MXFormat::e2m1, MXFormat::e4m3}), hardware);
+    const mx::Geometry geometry = any_geometry(random, shape);
+    if (geometry.terms > 1) hardware.fast_memory *= 2;  // Their smallest tile is larger.
+    const mx::MatmulPlan plan = mx::make_matmul_plan(shape, geometry, hardware);
     expect_balanced(plan.split, hardware);
-    EXPECT_LE(plan.tile_bytes, hardware.fast_memory);
-    EXPECT_EQ(plan.depth % mx::block_size, 0);
+    EXPECT_LE(plan.tile_bytes(), hardware.fast_memory);
+    EXPECT_EQ(plan.depth % geometry.step, 0);
     Coverage coverage;
     for (int64_t unit = 0; unit < plan.split.units; ++unit) {
       const Tile tile = plan.tile(unit);
       coverage.add(tile);
-      EXPECT_GT(tile.cols.size(), 0);
-      EXPECT_LE(tile.cols.size(), plan.tile_cols);
-      EXPECT_LE(tile.rows.size() * (tile.cols.size() + plan.depth) * 4, plan.tile_bytes);
+      expect_tile_in_plan(plan, tile);
+      EXPECT_LE(tile.rows.size() * (tile.cols.size() + geometry.words_for(plan.depth)) * 4,
+                plan.tile_bytes());
     }
     coverage.expect_exactly(shape.m, shape.n);
   });
 }
 
 TEST(Plan, MatmulDepthDoesNotDependOnTheCache) {
-  for (const MXFormat format : {MXFormat::e2m1, MXFormat::e4m3}) {
-    for (int64_t m = 1; m <= 300; ++m) {
-      const auto depth = [&](int64_t fast_memory) {
-        return mx::make_matmul_plan({m, 1000, 40000}, format, {2, fast_memory}).depth;
-      };
-      EXPECT_EQ(depth(mx::MatmulPlan::room_for_any_depth), depth(1 << 30)) << m;
-    }
-  }
-}
-
-/// A unit's cost lies in its weights and in its rows, so a taller band never gets wider units.
-template <class BandPlan>
-void expect_sound(const mx::WavePlan<BandPlan>& plan, const mx::Wave& wave, int64_t cols,
-                  const Hardware& hardware) {
-  EXPECT_EQ(plan.split.workers, std::min(hardware.workers, plan.split.units));
-  Coverage coverage;
-  for (int64_t unit = 0; unit < plan.split.units; ++unit) {
-    plan.for_each_tile(unit, [&](std::size_t band, Tile tile) {
-      EXPECT_LE(tile.rows.size(), plan.bands[band].tile_rows);
-      EXPECT_LE(tile.cols.size(), plan.bands[band].tile_cols);
-      const int64_t first = wave.bands[band].rows.begin;
-      coverage.add({{first + tile.rows.begin, first + tile.rows.end}, tile.cols});
-    });
-  }
-  coverage.expect_exactly(wave.rows.size(), cols);
-  for (std::size_t a = 0; a < wave.bands.size(); ++a) {
-    for (std::size_t b = 0; b < wave.bands.size(); ++b) {
-      if (wave.bands[a].rows.size() < wave.bands[b].rows.size()) continue;
-      EXPECT_LE(plan.units[a].width, plan.units[b].width);
-    }
+  Random random(0);
+  for (int64_t m = 1; m <= 300; ++m) {
+    const mx::Geometry geometry = any_geometry(random, {m, 1000, 40000});
+    const auto depth = [&](int64_t fast_memory) {
+      const mx::Round round{{0, m}, {{0, {0, m}}}};
+      return mx::make_round_plan(round, 1000, 40000, {&geometry, 1}, {2, fast_memory})
+          .bands[0]
+          .depth;
+    };
+    EXPECT_EQ(depth(1), depth(1 << 30)) << m;
   }
 }
 
 TEST(Plan, GroupedMatmul) {
   for_each_hardware([](Random& random, Hardware hardware) {
-    hardware.fast_memory = std::max<int64_t>(hardware.fast_memory, 64 << 10);
+    hardware.fast_memory = std::max<int64_t>(hardware.fast_memory, 128 << 10);
     std::vector<int64_t> offsets{random.between(0, 3)};
     for (int64_t groups = random.size(12); groups > 0; --groups) {
       offsets.push_back(offsets.back() + (random.one_in(3) ? 0 : random.size(12)) +
@@ -304,22 +307,30 @@ TEST(Plan, GroupedMatmul) {
     }
     const int64_t n = random.size(400);
     const int64_t k = random.size(400);
+    const int64_t max_rows = random.pick({256, 1024});
     int64_t next = offsets[0];
-    for (const mx::Wave& wave : mx::make_waves(offsets)) {
-      EXPECT_EQ(wave.rows.begin, std::exchange(next, wave.rows.end));
-      EXPECT_LE(wave.rows.size(), mx::Wave::max_rows);
-      for (const auto& [group, rows] : wave.bands) {
-        EXPECT_GT(rows.size(), 0);  // an idle group has no band
-        EXPECT_GE(wave.rows.begin + rows.begin, offsets[static_cast<std::size_t>(group)]);
-        EXPECT_LE(wave.rows.begin + rows.end, offsets[static_cast<std::size_t>(group) + 1]);
+    for (const mx::Round& round : mx::make_rounds(offsets, max_rows)) {
+      EXPECT_EQ(round.rows.begin, std::exchange(next, round.rows.end));
+      EXPECT_LE(round.rows.size(), max_rows);
+      std::vector<mx::Geometry> geometries;
+      for (const auto& [group, rows] : round.bands) {
+        EXPECT_GT(rows.size(), 0);  // An idle group has no band.
+        EXPECT_GE(round.rows.begin + rows.begin, offsets[static_cast<std::size_t>(group)]);
+        EXPECT_LE(round.rows.begin + rows.end, offsets[static_cast<std::size_t>(group) + 1]);
+        geometries.push_back(any_geometry(random, {rows.size(), n, k}));
       }
-      const auto forward = mx::make_grouped_plan(wave, n, k, MXFormat::e2m1, hardware);
-      expect_sound(forward, wave, n, hardware);
-      for (const auto& band : forward.bands) EXPECT_LE(band.tile_bytes, hardware.fast_memory);
-      const auto backward = mx::make_grouped_backward_plan(wave, n, k, hardware);
-      expect_sound(backward, wave, k, hardware);
-      for (const auto& band : backward.bands)
-        EXPECT_LE(4 * band.tile_floats(), hardware.fast_memory);
+      const mx::RoundPlan plan = mx::make_round_plan(round, n, k, geometries, hardware);
+      expect_balanced(plan.split, hardware);
+      for (const mx::MatmulPlan& band : plan.bands)
+        EXPECT_LE(band.tile_bytes(), hardware.fast_memory);
+      Coverage coverage;
+      for (int64_t unit = 0; unit < plan.split.units; ++unit) {
+        const auto [band, tile] = plan.tile(unit);
+        expect_tile_in_plan(plan.bands[band], tile);
+        const int64_t first = round.bands[band].rows.begin;
+        coverage.add({{first + tile.rows.begin, first + tile.rows.end}, tile.cols});
+      }
+      coverage.expect_exactly(round.rows.size(), n);
     }
     EXPECT_EQ(next, offsets.back());
   });
@@ -334,7 +345,9 @@ TEST(Plan, NeedsAWorkerAndRoomForATile) {
     EXPECT_THROW(scatter::make_div_plan(9, 9, DType::float32, hardware), ValueError);
     EXPECT_THROW(scatter::make_mean_plan({1, 9, 9, 9}, DType::float32, false, hardware),
                  ValueError);
-    EXPECT_THROW(mx::make_matmul_plan({9, 9, 9}, MXFormat::e2m1, hardware), ValueError);
+    Random random(0);
+    EXPECT_THROW(mx::make_matmul_plan({9, 9, 9}, any_geometry(random, {9, 9, 9}), hardware),
+                 ValueError);
   }
 }
 

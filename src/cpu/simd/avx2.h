@@ -66,9 +66,14 @@ TILEWRIGHT_INLINE void stream(void* address, U8 value) {
 
 TILEWRIGHT_INLINE bool runs_dot_bytes() { return true; }
 
-TILEWRIGHT_INLINE I32 dot_bytes(U8 small, U8 any_sign, I32 sum) {
-  const __m256i pairs = _mm256_maddubs_epi16(as<__m256i>(small), as<__m256i>(any_sign));
-  return sum + as<I32>(_mm256_madd_epi16(pairs, as<__m256i>(I16{} + 1)));
+using ByteSums = U16;
+
+TILEWRIGHT_INLINE ByteSums dot_bytes(U8 small, U8 any_sign, ByteSums sums) {
+  return sums + as<U16>(_mm256_maddubs_epi16(as<__m256i>(small), as<__m256i>(any_sign)));
+}
+
+TILEWRIGHT_INLINE I32 widen_sums(ByteSums sums) {
+  return as<I32>(_mm256_madd_epi16(as<__m256i>(sums), as<__m256i>(I16{} + 1)));
 }
 
 TILEWRIGHT_INLINE U8 shuffle_bytes(U8 tables, U8 index) {
@@ -86,20 +91,27 @@ TILEWRIGHT_INLINE __m256i twice(const void* address) {
 }
 
 // Eleven instructions for 32 values. vpermps would look up floats directly, but only eight of them.
-TILEWRIGHT_INLINE std::array<F32, 4> look_up(const void* nibbles, const NibbleTable& table) {
-  // The first shuffle only gives the order of look_up_halves.
+template <std::size_t count>
+TILEWRIGHT_INLINE std::array<F32, 4> look_up(const void* nibbles,
+                                             const std::array<const NibbleTable*, count>& tables) {
+  const auto bytes_at = [&](auto part) {
+    if constexpr (count == 1) return twice(tables[0]->*part);
+    return _mm256_inserti128_si256(_mm256_castsi128_si256(load_vector<__m128i>(tables[0]->*part)),
+                                   load_vector<__m128i>(tables[count - 1]->*part), 1);
+  };
+  // Each half of the vector takes sixteen consecutive nibbles, so it can have a table of its own.
   const auto doubled = _mm256_permute_pd(as<__m256d>(twice(nibbles)), 0b1100);
   const U32 shifted = as<U32>(doubled) >> U32{0, 0, 4, 4, 0, 0, 4, 4};
   const auto index = as<__m256i>(shifted & 0x0f0f0f0f);
-  const __m256i low = _mm256_shuffle_epi8(twice(table.low), index);
-  const __m256i high = _mm256_shuffle_epi8(twice(table.high), index);
+  const __m256i low = _mm256_shuffle_epi8(bytes_at(&NibbleTable::low), index);
+  const __m256i high = _mm256_shuffle_epi8(bytes_at(&NibbleTable::high), index);
   const U32 first = as<U32>(_mm256_unpacklo_epi8(low, high));
   const U32 second = as<U32>(_mm256_unpackhi_epi8(low, high));
   return {as<F32>(first << 16), as<F32>(first & 0xffff0000), as<F32>(second << 16),
           as<F32>(second & 0xffff0000)};
 }
 
-constexpr int looked_up_nibble(int slot) {
+constexpr int looked_up_nibble(int slot, int /*tables*/) {
   const int vector = slot / 8;
   const int byte = (slot % 8 * 2) + (vector % 2);
   return (2 * byte) + (vector / 2);

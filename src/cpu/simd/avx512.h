@@ -82,14 +82,29 @@ TILEWRIGHT_INLINE void stream(void* address, U8 value) {
 
 TILEWRIGHT_INLINE bool runs_dot_bytes() { return true; }
 
-TILEWRIGHT_INLINE I32 dot_bytes(U8 small, U8 any_sign, I32 sum) {
 #ifdef TILEWRIGHT_HAS_VNNI
-  return as<I32>(_mm512_dpbusd_epi32(as<__m512i>(sum), as<__m512i>(small), as<__m512i>(any_sign)));
-#else
-  const __m512i pairs = _mm512_maddubs_epi16(as<__m512i>(small), as<__m512i>(any_sign));
-  return sum + as<I32>(_mm512_madd_epi16(pairs, as<__m512i>(I16{} + 1)));
-#endif
+
+using ByteSums = I32;
+
+TILEWRIGHT_INLINE ByteSums dot_bytes(U8 small, U8 any_sign, ByteSums sums) {
+  return as<I32>(_mm512_dpbusd_epi32(as<__m512i>(sums), as<__m512i>(small), as<__m512i>(any_sign)));
 }
+
+TILEWRIGHT_INLINE I32 widen_sums(ByteSums sums) { return sums; }
+
+#else
+
+using ByteSums = U16;
+
+TILEWRIGHT_INLINE ByteSums dot_bytes(U8 small, U8 any_sign, ByteSums sums) {
+  return sums + as<U16>(_mm512_maddubs_epi16(as<__m512i>(small), as<__m512i>(any_sign)));
+}
+
+TILEWRIGHT_INLINE I32 widen_sums(ByteSums sums) {
+  return as<I32>(_mm512_madd_epi16(as<__m512i>(sums), as<__m512i>(I16{} + 1)));
+}
+
+#endif
 
 TILEWRIGHT_INLINE U8 shuffle_bytes(U8 tables, U8 index) {
   return as<U8>(_mm512_shuffle_epi8(as<__m512i>(tables), as<__m512i>(index)));
@@ -108,13 +123,29 @@ struct alignas(64) NibbleTable {
 };
 
 // vpermps reads only the low four bits of each index, so nothing needs masking.
-TILEWRIGHT_INLINE std::array<F32, 2> look_up(const void* nibbles, const NibbleTable& table) {
-  const U32 bytes = load_bytes_as_u32(nibbles);
-  const auto values = load_vector<F32>(table.floats);
-  return {_mm512_permutexvar_ps(as<__m512i>(bytes), values),
-          _mm512_permutexvar_ps(as<__m512i>(bytes >> 4), values)};
+template <std::size_t count>
+TILEWRIGHT_INLINE std::array<F32, 2> look_up(const void* nibbles,
+                                             const std::array<const NibbleTable*, count>& tables) {
+  const auto values = [&](U32 index, std::size_t table) {
+    return _mm512_permutexvar_ps(as<__m512i>(index), load_vector<F32>(tables[table]->floats));
+  };
+  if constexpr (count == 1) {
+    const U32 bytes = load_bytes_as_u32(nibbles);
+    return {values(bytes, 0), values(bytes >> 4, 0)};
+  } else {
+    const auto sixteen = [&](std::size_t half) {
+      const U64 repeated =
+          U64{} + load_vector<std::uint64_t>(static_cast<const char*>(nibbles) + (8 * half));
+      return values(
+          as<U32>(repeated) >> U32{0, 0, 4, 4, 8, 8, 12, 12, 16, 16, 20, 20, 24, 24, 28, 28}, half);
+    };
+    return {sixteen(0), sixteen(1)};
+  }
 }
 
-constexpr int looked_up_nibble(int slot) { return (slot % 16 * 2) + (slot / 16); }
+constexpr int looked_up_nibble(int slot, int tables) {
+  if (tables == 1) return (slot % 16 * 2) + (slot / 16);
+  return (slot / 16 * 16) + (slot % 2 * 8) + (slot % 16 / 2);
+}
 
 }  // namespace TILEWRIGHT_SIMD_NAMESPACE

@@ -32,11 +32,23 @@ struct alignas(64) PairTable {
 };
 
 // Each quarter of the vector shifts a different nibble of the same eight words into place. vpermw
-// reads five index bits; with the table in both halves, the fifth does not matter.
-TILEWRIGHT_INLINE U32 look_up_pairs(const void* nibbles, const PairTable& table) {
+// reads five index bits, and the fifth chooses a half of the table.
+template <std::size_t count>
+TILEWRIGHT_INLINE U32 look_up_pairs(const void* nibbles,
+                                    const std::array<const PairTable*, count>& tables) {
   const U32 words = as<U32>(_mm512_broadcast_i32x4(load_vector<__m128i>(nibbles)));
-  const U32 index = words >> U32{0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8, 12, 12, 12, 12};
-  return as<U32>(_mm512_permutexvar_epi16(as<__m512i>(index), load_vector<__m512i>(table.values)));
+  U32 index = words >> U32{0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8, 12, 12, 12, 12};
+  U64 table;
+  if constexpr (count == 1) {
+    table = load_vector<U64>(tables[0]->values);
+  } else {
+    constexpr std::uint64_t second = 0x0010001000100010;
+    index = (index & 0x000f000f) | as<U32>(U64{0, second, 0, second, 0, second, 0, second});
+    using HalfVector = Vector<std::uint64_t, 4>;
+    table = lanes_of<0, 8>(load_vector<HalfVector>(tables[0]->values),
+                           load_vector<HalfVector>(tables[1]->values));
+  }
+  return as<U32>(_mm512_permutexvar_epi16(as<__m512i>(index), as<__m512i>(table)));
 }
 
 constexpr int looked_up_pair_nibble(int slot) { return (slot % 8 * 4) + (slot / 8); }

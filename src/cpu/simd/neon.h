@@ -47,7 +47,11 @@ TILEWRIGHT_INLINE void stream(void* address, U8 value) { store_vector(address, v
 
 TILEWRIGHT_INLINE bool runs_dot_bytes() { return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0; }
 
-TILEWRIGHT_INLINE I32 dot_bytes(U8 small, U8 any_sign, I32 sum) {
+using ByteSums = I32;
+
+TILEWRIGHT_INLINE I32 widen_sums(ByteSums sums) { return sums; }
+
+TILEWRIGHT_INLINE ByteSums dot_bytes(U8 small, U8 any_sign, ByteSums sum) {
 #ifdef __ARM_FEATURE_DOTPROD
   return vdotq_s32(sum, as<int8x16_t>(small), as<int8x16_t>(any_sign));
 #else  // one optional instruction is not worth a second build of every kernel
@@ -64,14 +68,22 @@ TILEWRIGHT_INLINE I8 saturate_to_bytes(I16 a, I16 b) { return vqmovn_high_s16(vq
 
 using NibbleTable = ByteTable;
 
-TILEWRIGHT_INLINE std::array<F32, 8> look_up(const void* nibbles, const NibbleTable& table) {
+template <std::size_t count>
+TILEWRIGHT_INLINE std::array<F32, 8> look_up(const void* nibbles,
+                                             const std::array<const NibbleTable*, count>& tables) {
+  const auto bytes_at = [&](auto part, U8 index) -> U8 {
+    const auto first = load_vector<U8>(tables[0]->*part);
+    if constexpr (count == 1) return vqtbl1q_u8(first, index);
+    return vqtbl2q_u8({{first, load_vector<U8>(tables[count - 1]->*part)}},
+                      index | as<U8>(U64{0, 0x1010101010101010}));
+  };
   const auto bytes = load_vector<U8>(nibbles);
   std::array<F32, 8> values;
   TILEWRIGHT_UNROLL
   for (std::size_t odd = 0; odd < 2; ++odd) {
     const U8 index = odd == 0 ? bytes & 15 : bytes >> 4;
-    const U8 low = vqtbl1q_u8(load_vector<U8>(table.low), index);
-    const U8 high = vqtbl1q_u8(load_vector<U8>(table.high), index);
+    const U8 low = bytes_at(&NibbleTable::low, index);
+    const U8 high = bytes_at(&NibbleTable::high, index);
     const U32 first = as<U32>(vzip1q_u8(low, high));
     const U32 second = as<U32>(vzip2q_u8(low, high));
     values[(4 * odd) + 0] = as<F32>(first << 16);
@@ -82,7 +94,7 @@ TILEWRIGHT_INLINE std::array<F32, 8> look_up(const void* nibbles, const NibbleTa
   return values;
 }
 
-constexpr int looked_up_nibble(int slot) {
+constexpr int looked_up_nibble(int slot, int /*tables*/) {
   const int vector = slot / 4 % 4;
   const int byte = (vector / 2 * 8) + (slot % 4 * 2) + (vector % 2);
   return (2 * byte) + (slot / 16);

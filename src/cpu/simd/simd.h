@@ -10,11 +10,14 @@
 //   load_first, store_first          fewer bytes than a vector, touching no others; loads add zeros
 //   stream(address, vector)          a store past the cache, to an address aligned to 16 bytes
 //
-// With TILEWRIGHT_HAS_LOOKUP, look_up(nibbles, NibbleTable) maps 32 nibbles to floats, where slot i
-// comes from nibble looked_up_nibble(i). With TILEWRIGHT_HAS_BF16_DOT, look_up_pairs does so for
-// bfloat16, and dot_pairs multiplies those. With TILEWRIGHT_HAS_BYTES:
+// With TILEWRIGHT_HAS_LOOKUP, look_up(nibbles, tables) maps 32 nibbles to floats, by one
+// NibbleTable or by one for each 16 nibbles. Slot i comes from nibble looked_up_nibble(i, tables).
+// With TILEWRIGHT_HAS_BF16_DOT, look_up_pairs does so for bfloat16, and dot_pairs multiplies those.
+// With TILEWRIGHT_HAS_BYTES:
 //
-//   dot_bytes(small, any_sign, sum)  adds four products to each lane; `small` is from 0 to 127
+//   dot_bytes(small, any_sign, sums) adds four products to each 32 bits; `small` is from 0 to 127
+//   widen_sums(sums)                 those ByteSums as I32. They may be two sums of 16 bits, which
+//                                    wrap around, so the total of each must fit in an int16
 //   runs_dot_bytes()                 whether this CPU has that instruction
 //   shuffle_bytes(tables, index)     a lookup within each 16 bytes; a top bit gives zero
 //   saturate_to_bytes(a, b)          each 16 bytes hold that part of a, then that part of b

@@ -6,7 +6,8 @@
 
 namespace tilewright::test {
 
-inline constexpr auto all_formats = {MXFormat::e4m3, MXFormat::e5m2, MXFormat::e2m1};
+inline constexpr auto all_formats = {MXFormat::e4m3, MXFormat::e5m2, MXFormat::e2m1,
+                                     MXFormat::nvfp4};
 
 /// Most often one of four bits, as weights are.
 inline MXFormat random_weight_format(Random& random) {

@@ -1,10 +1,10 @@
-// The expert block. Slots become rows, sorted by expert, which pass through the products in waves.
+// The expert block. Slots become rows, sorted by expert, which pass through the products in rounds.
 // Only the last product's rows are all kept, to be added up in the order of each token's slots.
 #include <numeric>
 
 #include "ops/mx/experts/cpu/gate_kernels.h"
 #include "ops/mx/experts/cpu/routing.h"
-#include "ops/mx/matmul/cpu/wave_products.h"
+#include "ops/mx/matmul/cpu/product.h"
 
 namespace tilewright::mx {
 namespace {
@@ -17,7 +17,8 @@ struct Block {
       : call(cpu_call),
         shape(sizes),
         routing(op, call, inputs.index, shape),
-        waves(make_waves(routing.offsets)),
+        max_rows(round_rows(std::max(shape.width, shape.inner))),
+        rounds(make_rounds(routing.offsets, max_rows)),
         x(call, inputs.x, routing.token_of_row),
         gate(call, inputs.experts.gate, inputs.experts.gate_bias),
         up(call, inputs.experts.up, inputs.experts.up_bias),
@@ -25,16 +26,21 @@ struct Block {
         weights(call.scratch().take<float>(shape.tokens, shape.slots)) {
     const int64_t slots = shape.tokens * shape.slots;
     const TensorView dense = call.input(inputs.weight, inputs.weight.rank());
-    call.kernels<MatmulKernels>().widen({dense.dtype, dense.data, slots}, weights);
+    call.kernels<RowKernels>().widen({dense.dtype, dense.data, slots}, weights);
   }
 
-  MutableTensorView take_rows(int64_t rows, int64_t cols, DType dtype = DType::float32) const {
-    return {call.scratch().take<std::byte>(rows, cols * size_of(dtype)), dtype, {rows, cols}};
+  MutableTensorView take_rows(int64_t rows, int64_t cols) const {
+    return {call.scratch().take<float>(rows, cols), DType::float32, {rows, cols}};
   }
 
-  /// [rows of a wave, I]
-  MutableTensorView take_hidden(DType dtype = DType::float32) const {
-    return take_rows(std::min(routing.rows(), Wave::max_rows), shape.inner, dtype);
+  /// [rows of a round, I]
+  MutableTensorView take_hidden() const {
+    return take_rows(std::min(routing.rows(), max_rows), shape.inner);
+  }
+
+  /// The terms of `rows`, which are those of x or of its gradient, sorted by expert.
+  int terms(const RowReader& rows) const {
+    return terms_of(call, rows, routing.rows(), shape.width);
   }
 
   /// out[t] = sum over s of weight[t, s] * rows[row of the slot]
@@ -43,11 +49,12 @@ struct Block {
   cpu::Call& call;
   ExpertsShape shape;
   Routing routing;
-  std::vector<Wave> waves;
+  int64_t max_rows;
+  std::vector<Round> rounds;
   RowReader x;
-  GroupMatrices gate;
-  GroupMatrices up;
-  GroupMatrices down;
+  Matrices gate;
+  Matrices up;
+  Matrices down;
   float* weights;
 };
 
@@ -70,26 +77,25 @@ void Block::combine(const MutableTensorView& rows, const RowWriter& out) const {
       const float weight = weights[slot];
       for (int64_t i = 0; i < cols.size(); ++i) sums[i] += weight * values[i];
     }
-    call.kernels<MatmulKernels>().store(out.part(token, cols), sums, 1, nullptr);
+    call.kernels<RowKernels>().finish(out.part(token, cols), {sums});
   });
 }
 
 /// grad[row] . down_bias[expert]
 double bias_term(const Block& block, const RowReader& grad, int64_t row, int64_t expert) {
-  if (!block.down.bias) return 0;
   double sum = 0;
   for (int64_t part = 0; part * strip < block.shape.width; ++part) {
     const Range cols = nth_part(part, strip, block.shape.width);
     float incoming[strip];
     float bias[strip];
+    if (block.down.bias(expert, cols, bias) == nullptr) return 0;
     grad.read(row, cols, incoming);
-    read_strided(block.call, *block.down.bias, expert, cols, bias);
     for (int64_t i = 0; i < cols.size(); ++i) sum += double{incoming[i]} * bias[i];
   }
   return sum;
 }
 
-/// A wave's values on their way back, each [rows, I].
+/// A round's values on their way back, each [rows, I].
 struct Hidden {
   MutableTensorView gate;
   MutableTensorView up;
@@ -97,16 +103,16 @@ struct Hidden {
 };
 
 /// Turns `gate` and `up` into their gradients, and finds those of the slots' weights.
-void differentiate(const Block& block, const GatedActivation& activation, const Wave& wave,
+void differentiate(const Block& block, const GatedActivation& activation, const Round& round,
                    const RowReader& grad, const Hidden& hidden, float* weight_gradients) {
   const int64_t inner = block.shape.inner;
   const std::vector<int64_t>& offsets = block.routing.offsets;
-  const Split split(wave.rows.size(), block.call.hardware(wave.rows.size() * inner * 32).workers);
+  const Split split(round.rows.size(), block.call.hardware(round.rows.size() * inner * 32).workers);
   cpu::for_each_unit(split, [&](int64_t, int64_t i) {
     float* back = row_of(hidden.back, i);
     block.call.kernels<GateKernels>().differentiate(activation, row_of(hidden.gate, i),
                                                     row_of(hidden.up, i), back, inner);
-    const int64_t row = wave.rows.begin + i;
+    const int64_t row = round.rows.begin + i;
     const int64_t expert = std::ranges::upper_bound(offsets, row) - offsets.begin() - 1;
     weight_gradients[block.routing.slot_of_row[row]] = static_cast<float>(
         std::accumulate(back, back + inner, bias_term(block, grad, row, expert)));
@@ -120,23 +126,30 @@ void experts_on_cpu(const ExpertsInputs& inputs, const ExpertsShape& shape,
   cpu::Call call(context);
   const Block block(experts_name, call, inputs, shape);
 
-  // The hidden values are rounded only where that makes the second product faster.
-  const bool fits_bfloat16 = block.x.fits_bfloat16();
-  const Multiplier& multiplier = call.kernels<MatmulKernels>().multiplier(
-      block.down.rows.format, fits_bfloat16, inputs.precision);
-  const MutableTensorView hidden =
-      block.take_hidden(multiplier.takes_bfloat16 ? DType::bfloat16 : DType::float32);
+  const MutableTensorView hidden = block.take_hidden();
   const RowReader hidden_rows(call, TensorView(hidden));
-  const WaveProduct first(call, block.waves, block.gate, fits_bfloat16, inputs.precision,
-                          {{block.up, inputs.experts.activation}});
-  const WaveProduct second(call, block.waves, block.down, fits_bfloat16, inputs.precision);
+  const int terms = block.terms(block.x);
+  const Product first(call, block.rounds,
+                      {Direction::forward, block.gate, terms, inputs.precision, &block.up});
+  // With the terms of x, an engine that gains by it rounds the hidden values as finely as x's
+  // dtype.
+  const Product second(call, block.rounds,
+                       {Direction::forward, block.down, terms, inputs.precision});
+  const RowSink activate = [&](int64_t row, Range cols, std::span<const RowSums> gate_and_up) {
+    for (const RowSums& part : gate_and_up) {
+      call.kernels<RowKernels>().finish({DType::float32, part.sums, cols.size()}, part);
+    }
+    call.kernels<GateKernels>().activate(inputs.experts.activation, gate_and_up[0].sums,
+                                         gate_and_up[1].sums, row_of(hidden, row) + cols.begin,
+                                         cols.size());
+  };
   const MutableTensorView results = block.take_rows(block.routing.rows(), shape.width);
   const Output out = call.output(out_view, 1);
 
-  for (std::size_t wave = 0; wave < block.waves.size(); ++wave) {
-    const int64_t row = block.waves[wave].rows.begin;
-    first.run(wave, block.x.from(row), RowWriter(hidden));
-    second.run(wave, hidden_rows, RowWriter(results).from(row));
+  for (std::size_t round = 0; round < block.rounds.size(); ++round) {
+    const int64_t row = block.rounds[round].rows.begin;
+    first.run(round, block.x.from(row), activate);
+    second.run(round, hidden_rows, RowWriter(results).from(row));
   }
   block.combine(results, RowWriter(out.view));
   call.finish(out);
@@ -151,34 +164,42 @@ void experts_backward_on_cpu(const TensorView& grad_view, const ExpertsInputs& i
   const Hidden hidden{block.take_hidden(), block.take_hidden(), block.take_hidden()};
   const RowReader gate_gradients(call, TensorView(hidden.gate));
   const RowReader up_gradients(call, TensorView(hidden.up));
-  const WaveProduct gate(call, block.waves, block.gate, block.x.fits_bfloat16(), Precision::exact);
-  const WaveProduct up(call, block.waves, block.up, block.x.fits_bfloat16(), Precision::exact);
-  const WaveGradient to_hidden(call, block.waves, block.down);
-  const WaveGradient to_x(call, block.waves, block.gate);
+  const int terms = block.terms(block.x);
+  const Product gate_and_up(call, block.rounds,
+                            {Direction::forward, block.gate, terms, Precision::exact, &block.up});
+  const Product to_hidden(call, block.rounds, {Direction::backward, block.down, block.terms(grad)});
+  const std::span<const Round> rounds_to_x = out.x ? block.rounds : std::span<const Round>();
+  const Product from_gate(call, rounds_to_x, {Direction::backward, block.gate, terms});
+  const Product from_up(call, rounds_to_x, {Direction::backward, block.up, terms});
   const MutableTensorView results = block.take_rows(out.x ? block.routing.rows() : 0, shape.width);
   const int64_t slots = shape.tokens * shape.slots;
   auto* weight_gradients = call.scratch().take<float>(slots);
   const Output out_x = out.x ? call.output(*out.x, 1) : Output{};
   const Output out_weight = out.weight ? call.output(*out.weight, out.weight->rank()) : Output{};
 
+  const auto finish = call.kernels<RowKernels>().finish;
   std::fill_n(weight_gradients, slots, 0.0F);
-  for (std::size_t wave = 0; wave < block.waves.size(); ++wave) {
-    const int64_t row = block.waves[wave].rows.begin;
-    gate.run(wave, block.x.from(row), RowWriter(hidden.gate));
-    up.run(wave, block.x.from(row), RowWriter(hidden.up));
-    to_hidden.run(wave, {{grad.from(row), block.down}}, RowWriter(hidden.back));
-    differentiate(block, inputs.experts.activation, block.waves[wave], grad, hidden,
+  for (std::size_t round = 0; round < block.rounds.size(); ++round) {
+    const int64_t row = block.rounds[round].rows.begin;
+    gate_and_up.run(
+        round, block.x.from(row), [&](int64_t i, Range cols, std::span<const RowSums> sums) {
+          finish({DType::float32, row_of(hidden.gate, i) + cols.begin, cols.size()}, sums[0]);
+          finish({DType::float32, row_of(hidden.up, i) + cols.begin, cols.size()}, sums[1]);
+        });
+    to_hidden.run(round, grad.from(row), RowWriter(hidden.back));
+    differentiate(block, inputs.experts.activation, block.rounds[round], grad, hidden,
                   weight_gradients);
-    if (out.x) {
-      to_x.run(wave, {{gate_gradients, block.gate}, {up_gradients, block.up}},
-               RowWriter(results).from(row));
-    }
+    if (!out.x) continue;
+    from_gate.run(round, gate_gradients, RowWriter(results).from(row));
+    from_up.run(round, up_gradients, [&](int64_t i, Range cols, std::span<const RowSums> sums) {
+      float* total = row_of(results, row + i) + cols.begin;
+      finish({DType::float32, total, cols.size()}, {sums[0].sums, sums[0].factors, total});
+    });
   }
   if (out.x) block.combine(results, RowWriter(out_x.view));
   if (out.weight) {
     cpu::parallel_for(1, [&](int64_t /*worker*/) {  // for its rounding mode
-      call.kernels<MatmulKernels>().store({out.weight->dtype, out_weight.view.data, slots},
-                                          weight_gradients, 1, nullptr);
+      finish({out.weight->dtype, out_weight.view.data, slots}, {weight_gradients});
     });
   }
   call.finish(out_x);

@@ -1,13 +1,14 @@
+// The CPU kernels of the experts' gated activation.
 #pragma once
 
-#include "ops/mx/convert/cpu/convert_kernels.h"
+#include "core/arithmetic.h"
+#include "tilewright/mx.h"
 
 namespace tilewright::mx {
 
 struct GateKernels {
-  /// `hidden` is float32 or bfloat16.
-  void (*activate)(const FloatRow& hidden, const GatedActivation& activation, const float* gate,
-                   const float* up);
+  void (*activate)(const GatedActivation& activation, const float* gate, const float* up,
+                   float* hidden, int64_t length);
 
   /// `back` is the gradient of the hidden values. `gate` and `up` become their own gradients, and
   /// `back` is multiplied by the hidden values.

@@ -19,12 +19,11 @@ TILEWRIGHT_INLINE Gated<Pack> gate_pack(const GatedActivation& activation, const
   return {{low.hidden, high.hidden}, {low.by_gate, high.by_gate}, {low.by_up, high.by_up}};
 }
 
-template <class T>
-[[gnu::flatten]] void activate(const FloatRow& hidden, const GatedActivation& activation,
-                               const float* gate, const float* up) {
-  for_each_pack({0, hidden.length}, [&](int64_t at, auto count) {
-    store<Order::natural>(static_cast<T*>(hidden.values) + at,
-                          gate_pack(activation, gate + at, up + at, count).hidden, count);
+[[gnu::flatten]] void activate(const GatedActivation& activation, const float* gate,
+                               const float* up, float* hidden, int64_t length) {
+  for_each_pack({0, length}, [&](int64_t at, auto count) {
+    store<Order::natural>(hidden + at, gate_pack(activation, gate + at, up + at, count).hidden,
+                          count);
   });
 }
 
@@ -39,15 +38,7 @@ template <class T>
   });
 }
 
-constexpr GateKernels gate_kernels{
-    .activate =
-        [](const FloatRow& hidden, const GatedActivation& activation, const float* gate,
-           const float* up) {
-          hidden.dtype == DType::bfloat16 ? activate<BFloat16>(hidden, activation, gate, up)
-                                          : activate<float>(hidden, activation, gate, up);
-        },
-    .differentiate = differentiate,
-};
+constexpr GateKernels gate_kernels{.activate = activate, .differentiate = differentiate};
 
 }  // namespace
 }  // namespace tilewright::mx

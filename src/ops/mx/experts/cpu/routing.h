@@ -1,12 +1,10 @@
-// Which rows meet which matrix. Both check what they read, and throw an IndexError.
+// Which rows meet which expert. An index out of range throws an IndexError.
 #pragma once
 
 #include "cpu/call.h"
 #include "ops/mx/experts/experts.h"
 
 namespace tilewright::mx {
-
-std::vector<int64_t> read_offsets(const char* op, const TensorView& offsets, int64_t rows);
 
 /// Each slot whose expert is held gets a row. Rows go by expert, and then by slot.
 struct Routing {

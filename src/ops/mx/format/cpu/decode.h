@@ -1,30 +1,31 @@
-// MX elements to floats, in their own order. For `.simd.cc` files.
+// Stored elements to floats, in their own order. For `.simd.cc` files.
+//
+// Kernels decode a *step* of 32 elements at a time, which is one block or two.
 #pragma once
 
-#include "cpu/simd/simd.h"
-#include "ops/mx/format/mx_format.h"
+#include "ops/mx/format/cpu/scale_tables.h"
 
 namespace TILEWRIGHT_SIMD_NAMESPACE {
 
-inline constexpr int packs_per_block = mx::block_size / pack_size;
+inline constexpr int64_t decode_step = 32;
 
-TILEWRIGHT_INLINE Pack scale_value(std::uint8_t scale) {
-  // Byte 0 is the subnormal 2^-127, and byte 255 is NaN, not Inf: both set the top mantissa bit.
-  const bool extreme = scale == 0 || scale == mx::nan_scale;
-  return splat_pack(as<float>((std::uint32_t{scale} << 23) | (extreme ? 1U << 22 : 0)));
+constexpr bool has_element(MXFormat format, FloatFormat element) {
+  const FloatFormat own = mx::describe(format).element;
+  return own.exponent_bits == element.exponent_bits && own.mantissa_bits == element.mantissa_bits;
 }
 
-/// The unscaled values of `pack_size` elements. Only e2m1 heeds `order`.
-template <MXFormat format, Order order = Order::natural>
-TILEWRIGHT_INLINE Pack decode_pack(const std::uint8_t* codes) {
-  if constexpr (format == MXFormat::e5m2) {
-    return widen_halves(load_bytes_as_u16(codes) << 8);  // it is a float16 without the low byte
-  } else if constexpr (format == MXFormat::e4m3) {
+/// The unscaled values of `pack_size` elements. Only 4-bit formats heed `order`.
+template <MXFormat format, Order order>
+TILEWRIGHT_INLINE Pack decode_elements(const std::uint8_t* codes) {
+  if constexpr (has_element(format, formats::e5m2)) {
+    return widen_halves(load_bytes_as_u16(codes) << 8);  // It is a float16 without the low byte.
+  } else if constexpr (has_element(format, formats::e4m3)) {
     // In a float16's fields it reads 2^8 too small, subnormals included.
     const I16 shifted = as<I16>(load_bytes_as_u16(codes) << 8) >> 1;
     const I16 is_nan = (shifted & 0x3f80) == 0x3f80;
     return widen_halves((as<U16>(shifted) & 0xbfff) | as<U16>(is_nan)) * splat_pack(256);
   } else {
+    static_assert(has_element(format, formats::e2m1), "this element type needs a decoder");
     const U32 bytes = load_bytes_as_u32(codes);
     const U16 nibbles = as<U16>(bytes | (bytes << 12));
     // As bfloat16 bits, codes 2 to 7 rise in equal steps; a steeper line passes through 0 and 1.
@@ -34,32 +35,63 @@ TILEWRIGHT_INLINE Pack decode_pack(const std::uint8_t* codes) {
   }
 }
 
+/// The pack that starts `at` elements into a step, times its block scales.
+template <MXFormat format, Order order = Order::natural>
+TILEWRIGHT_INLINE Pack decode_pack(const std::uint8_t* codes, const std::uint8_t* scales,
+                                   int64_t at) {
+  constexpr mx::Format description = mx::describe(format);
+  static_assert(description.block >= (order == Order::natural ? lanes : pack_size));
+  const auto scale_at = [&](int64_t element) {
+    return splat(scale_values<description.scale>[scales[element / description.block]]);
+  };
+  return decode_elements<format, order>(codes + mx::data_bytes(format, at)) *
+         Pack{scale_at(at), scale_at(at + lanes)};
+}
+
 inline constexpr U8 byte_numbers =
     []<std::uint8_t... i>(std::integer_sequence<std::uint8_t, i...>) {
       return U8{i...};
     }(std::make_integer_sequence<std::uint8_t, vector_bytes>{});
 
-/// A row's last `count` weights, which are fewer than `size`, with zeros in place of what follows.
-template <MXFormat format, int64_t size = mx::block_size>
-struct PaddedWeights {
+/// A row's last `count` elements, which are fewer than `size`, with zeros in place of what follows.
+template <MXFormat format, int64_t size = decode_step>
+struct PaddedStep {
   std::uint8_t codes[std::max(mx::data_bytes(format, size), vector_bytes)] = {};
-  std::uint8_t scales[size / mx::block_size] = {};
+  std::uint8_t scales[mx::block_count(format, size)] = {};
 
-  TILEWRIGHT_INLINE PaddedWeights(const std::uint8_t* from_codes, const std::uint8_t* from_scales,
-                                  int64_t count) {
+  TILEWRIGHT_INLINE PaddedStep(const std::uint8_t* from_codes, const std::uint8_t* from_scales,
+                               int64_t count) {
+    constexpr mx::Format description = mx::describe(format);
     const int64_t bytes = mx::data_bytes(format, count);
     for (int64_t at = 0; at < bytes_of<decltype(codes)>; at += vector_bytes) {
       if (at >= bytes) break;
       U8 part = load_bytes(from_codes + at, bytes - at);
-      if (format == MXFormat::e2m1 && count % 2 == 1) {
+      if (description.bits() == 4 && description.allows_partial_block && count % 2 == 1) {
         part &= ~(as<U8>(byte_numbers == static_cast<std::uint8_t>(bytes - at - 1)) & 0xf0);
       }
       store_vector(codes + at, part);
     }
-    for (int64_t block = 0; block < size / mx::block_size; ++block) {
-      if (block * mx::block_size < count) scales[block] = from_scales[block];
+    for (int64_t block = 0; block < bytes_of<decltype(scales)>; ++block) {
+      if (block * description.block < count) scales[block] = from_scales[block];
     }
   }
 };
+
+/// Calls `body(number, codes, scales)` for each step of `size` elements in a row of `length`. The
+/// last is padded with zeros.
+template <MXFormat format, int64_t size = decode_step, class Body>
+TILEWRIGHT_INLINE void for_each_step(const std::uint8_t* codes, const std::uint8_t* scales,
+                                     int64_t length, Body body) {
+  const int64_t whole_steps = length / size;
+  for (int64_t step = 0; step < whole_steps; ++step) {
+    body(step, codes, scales);
+    codes += mx::data_bytes(format, size);
+    scales += mx::block_count(format, size);
+  }
+  if (length % size > 0) {
+    const PaddedStep<format, size> last(codes, scales, length % size);
+    body(whole_steps, last.codes, last.scales);
+  }
+}
 
 }  // namespace TILEWRIGHT_SIMD_NAMESPACE

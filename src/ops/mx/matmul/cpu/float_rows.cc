@@ -1,46 +1,64 @@
 #include "ops/mx/matmul/cpu/float_rows.h"
 
-#include "ops/mx/convert/cpu/stored_rows.h"
+#include <array>
+#include <atomic>
+#include <bit>
+
+#include "ops/mx/matmul/cpu/engine.h"
 
 namespace tilewright::mx {
 
 RowReader::RowReader(cpu::Call& call, const Activations& a, const int64_t* order)
-    : widen_(call.kernels<MatmulKernels>().widen),
+    : widen_(call.kernels<RowKernels>().widen),
       dequantize_(call.kernels<DequantizeKernels>().dequantize),
       order_(order) {
   if (const auto* plain = std::get_if<TensorView>(&a)) {
     dtype_ = plain->dtype;
     plain_ = Rows(call.input(*plain, 1), plain->rank() - 1);
   } else {
-    packed_ = packed_rows(call, std::get<MXTensor>(a));
+    stored_.emplace(call, std::get<MXTensor>(a));
   }
+}
+
+int RowReader::terms() const {
+  if (stored_) return describe(stored_->format()).has_tensor_scale ? 3 : 1;
+  return dtype_ == DType::bfloat16 ? 1 : (dtype_ == DType::float16 ? 2 : 3);
 }
 
 void RowReader::read(int64_t row, Range cols, float* out) const {
   const int64_t source = order_ != nullptr ? order_[first_ + row] : first_ + row;
-  if (packed_) {
-    dequantize_({DType::float32, out, cols.size()}, packed_->at(source, cols.begin));
+  if (stored_) {
+    dequantize_({DType::float32, out, cols.size()}, stored_->at(source, cols.begin));
   } else {
     widen_({dtype_, plain_.at<std::byte>(source) + (cols.begin * size_of(dtype_)), cols.size()},
            out);
   }
 }
 
-void read_strided(const cpu::Call& call, const TensorView& view, int64_t row, Range cols,
-                  float* out) {
-  constexpr int64_t piece = 64;
-  with_float_type(view.dtype, [&]<class T>() {
-    const int64_t step = view.strides[1] * bytes_of<T>;
-    const int64_t first = (row * view.strides[0] * bytes_of<T>)+(cols.begin * step);
-    for (int64_t done = 0; done < cols.size(); done += piece) {
-      const int64_t count = std::min(piece, cols.size() - done);
-      T dense[piece];
-      for (int64_t i = 0; i < count; ++i) {
-        dense[i] = read<T>(advanced(view.data, first + ((done + i) * step)));
-      }
-      call.kernels<MatmulKernels>().widen({view.dtype, dense, count}, out + done);
-    }
-  });
+int terms_of(const cpu::Call& call, const RowReader& a, int64_t rows, int64_t length) {
+  const bool may_be_split = cpu::vector_isa(cpu::machine().isa) != cpu::machine().isa;
+  if (a.terms() < 3 || !may_be_split) return a.terms();
+
+  // From 2^-103 on, a float32's last place is a normal number, which tiles do not flush.
+  constexpr std::uint32_t smallest_safe = (127 - 103) << 23;
+  constexpr int64_t piece = 1024;
+  std::atomic<bool> found = false;
+  cpu::for_each_unit(
+      Split(rows, call.hardware(rows * length * bytes_of<float>).workers),
+      [&](int64_t, int64_t row) {
+        std::array<float, piece> values;
+        for (int64_t part = 0; part * piece < length; ++part) {
+          const Range cols = nth_part(part, piece, length);
+          a.read(row, cols, values.data());
+          std::uint32_t tiny = 0;
+          std::for_each_n(values.begin(), cols.size(), [&](float value) {
+            const std::uint32_t magnitude = std::bit_cast<std::uint32_t>(value) & INT32_MAX;
+            tiny |= static_cast<std::uint32_t>(magnitude != 0 && magnitude < smallest_safe);
+          });
+          if (tiny != 0) found.store(true, std::memory_order_relaxed);
+        }
+      });
+  return found ? too_small_for_terms : a.terms();
 }
 
 }  // namespace tilewright::mx

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/call.h"
-#include "ops/mx/matmul/cpu/matmul_kernels.h"
+#include "ops/mx/matmul/cpu/row_kernels.h"
 #include "ops/mx/matmul/matmul.h"
 
 namespace tilewright::mx {
@@ -20,26 +20,31 @@ class RowReader {
     return rest;
   }
 
-  bool fits_bfloat16() const { return packed_ || dtype_ == DType::bfloat16; }
+  /// How many bfloat16 terms add up to a value.
+  int terms() const;
 
   /// `cols` starts at a block.
   void read(int64_t row, Range cols, float* out) const;
 
  private:
-  decltype(MatmulKernels::widen) widen_;
+  decltype(RowKernels::widen) widen_;
   decltype(DequantizeKernels::dequantize) dequantize_;
   DType dtype_ = DType::float32;
   Rows plain_;
-  std::optional<PackedRows> packed_;
+  std::optional<StoredRows> stored_;
   const int64_t* order_;
   int64_t first_ = 0;
 };
 
+/// `a.terms()` for its first `rows` of `length`, or `too_small_for_terms` if an engine might split
+/// a value whose last bits lie below the smallest normal float.
+int terms_of(const cpu::Call& call, const RowReader& a, int64_t rows, int64_t length);
+
 /// A result whose last axis has no gaps.
 class RowWriter {
  public:
-  explicit RowWriter(const MutableTensorView& view)
-      : dtype_(view.dtype), rows_(view, view.rank() - 1) {}
+  explicit RowWriter(const MutableTensorView& view, bool streaming = false)
+      : dtype_(view.dtype), rows_(view, view.rank() - 1), streaming_(streaming) {}
 
   /// Without the rows before `row`.
   RowWriter from(int64_t row) const {
@@ -49,18 +54,15 @@ class RowWriter {
   }
 
   FloatRow part(int64_t row, Range cols) const {
-    return {dtype_, rows_.at<std::byte>(first_ + row) + (cols.begin * size_of(dtype_)),
-            cols.size()};
+    return {dtype_, rows_.at<std::byte>(first_ + row) + (cols.begin * size_of(dtype_)), cols.size(),
+            streaming_};
   }
 
  private:
   DType dtype_;
   MutableRows rows_;
+  bool streaming_;
   int64_t first_ = 0;
 };
-
-/// Part of a row of a matrix with any strides, so that a bias need not be copied as a whole.
-void read_strided(const cpu::Call& call, const TensorView& view, int64_t row, Range cols,
-                  float* out);
 
 }  // namespace tilewright::mx

@@ -1,0 +1,63 @@
+// The engine of AVX-512 BF16. It is exact for activations that are bfloat16, as MX values are, and
+// has twice the rate of float32 on the cores where it applies.
+#include "cpu/simd/simd.h"
+#include "ops/mx/matmul/cpu/engine.h"
+
+#ifdef TILEWRIGHT_HAS_BF16_DOT
+#include "ops/mx/matmul/cpu/engines/bfloat16_terms.h"
+#include "ops/mx/matmul/cpu/engines/float_arithmetic.h"
+#endif
+
+namespace tilewright::mx {
+
+struct BFloat16Engine;
+
+namespace {
+
+#ifdef TILEWRIGHT_HAS_BF16_DOT
+
+using namespace simd;
+
+/// Each lane of an F32 here holds two values.
+struct BFloat16Words {
+  template <MXFormat format>
+  using Decoder = BFloat16Decoder<format>;
+  static constexpr int64_t step_words = decode_step / 2;
+
+  template <MXFormat format>
+  static constexpr auto decode_panels = decode_bfloat16_panels<format>;
+
+  template <class Slots>
+  static constexpr auto pack = pack_terms<Slots, 1>;
+
+  TILEWRIGHT_INLINE static F32 add(F32 a, F32 b, F32 sum) {
+    return dot_pairs(as<U32>(a), as<U32>(b), sum);
+  }
+  TILEWRIGHT_INLINE static F32 add(const Word& a, F32 b, F32 sum) {
+    return dot_pairs(a, as<U32>(b), sum);
+  }
+};
+
+std::optional<Engine> make_offer(const ProductKind& kind, const cpu::Machine& machine) {
+  if (kind.terms != 1 || !machine.fast_bfloat16_dot) return std::nullopt;
+  return with_format(kind.weights, [&]<MXFormat format>() {
+    using Arithmetic = FloatArithmetic<BFloat16Words, format>;
+    if (kind.direction == Direction::backward)
+      return backward_engine<BFloat16Words, format>("bfloat16, backward");
+    if (has_few_rows(kind)) return few_rows_engine<Arithmetic>("bfloat16, few rows", kind.shape);
+    return blocked_engine<Arithmetic>("bfloat16, blocked");
+  });
+}
+
+constexpr Offer<BFloat16Engine> offer{make_offer};
+
+#else
+
+constexpr Offer<BFloat16Engine> offer;
+
+#endif
+
+}  // namespace
+}  // namespace tilewright::mx
+
+TILEWRIGHT_EXPORT_KERNELS(mx::offer);

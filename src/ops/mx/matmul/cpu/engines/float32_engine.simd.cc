@@ -1,0 +1,68 @@
+// The engine that takes every product: exact, on vectors of float32.
+#include "ops/mx/matmul/cpu/engines/float_arithmetic.h"
+
+#ifdef TILEWRIGHT_HAS_HALF_LOOKUP
+#include "ops/mx/matmul/cpu/engines/float16_shortcut.h"
+#endif
+
+namespace tilewright::mx {
+
+struct Float32Engine;
+
+namespace {
+
+using namespace simd;
+
+struct Float32Words {
+  template <MXFormat format>
+  using Decoder = Float32Decoder<format>;
+  static constexpr int64_t step_words = decode_step;
+
+  template <MXFormat format>
+  static constexpr auto decode_panels = decode_float32_panels<format>;
+
+  template <class Slots>
+  static void pack(const float* values, int64_t steps, Word* words) {
+    for (int64_t step = 0; step < steps; ++step, values += decode_step, words += step_words) {
+      float own[decode_step];
+      TILEWRIGHT_UNROLL
+      for (int slot = 0; slot < decode_step; ++slot) own[slot] = values[Slots::element_in(slot)];
+      __builtin_memcpy(words, own, sizeof own);
+    }
+  }
+
+  TILEWRIGHT_INLINE static F32 add(F32 a, F32 b, F32 sum) { return fma(a, b, sum); }
+  TILEWRIGHT_INLINE static F32 add(const Word& a, F32 b, F32 sum) {
+    return fma(as<F32>(U32{} + a), b, sum);
+  }
+};
+
+template <MXFormat format>
+auto few_rows_arithmetic() {
+#ifdef TILEWRIGHT_HAS_HALF_LOOKUP
+  if constexpr (suits_float16_shortcut(format)) {
+    return WithFloat16Shortcut<FloatArithmetic<Float32Words, format>>{};
+  } else
+#endif
+  {
+    return FloatArithmetic<Float32Words, format>{};
+  }
+}
+
+std::optional<Engine> make_offer(const ProductKind& kind, const cpu::Machine& /*machine*/) {
+  return with_format(kind.weights, [&]<MXFormat format>() {
+    if (kind.direction == Direction::backward)
+      return backward_engine<Float32Words, format>("float32, backward");
+    if (has_few_rows(kind))
+      return few_rows_engine<decltype(few_rows_arithmetic<format>())>("float32, few rows",
+                                                                      kind.shape);
+    return blocked_engine<FloatArithmetic<Float32Words, format>>("float32, blocked");
+  });
+}
+
+constexpr Offer<Float32Engine> offer{make_offer};
+
+}  // namespace
+}  // namespace tilewright::mx
+
+TILEWRIGHT_EXPORT_KERNELS(mx::offer);

@@ -1,0 +1,105 @@
+// Decodes the weights of a backward product, whose sums run across the stored rows.
+//
+// A panel is a pack of columns over the whole depth, as [word][column]. A word is one row's
+// float32, or the bfloat16 values of two neighbouring rows.
+#pragma once
+
+#include "ops/mx/format/cpu/step_decoders.h"
+#include "ops/mx/matmul/cpu/engine.h"
+
+namespace TILEWRIGHT_SIMD_NAMESPACE {
+
+/// Panels keep the depth in its stored order, so activations are packed in theirs.
+struct NaturalOrder {
+  static constexpr int element_in(int slot) { return slot; }
+};
+
+/// Words from one panel to the next. The spare cache line keeps them in different cache sets.
+constexpr int64_t backward_panel_stride(int64_t words) { return (words * pack_size) + 16; }
+
+/// A tile's pieces of the rows are too short for the hardware to prefetch.
+template <MXFormat format>
+TILEWRIGHT_INLINE void prefetch_later_row(const mx::StoredMatrix& weights, int64_t row) {
+  constexpr int64_t rows_ahead = 16;
+  prefetch(weights.scale, (row + rows_ahead) * weights.scale_stride);
+  for (int64_t at = 0; at <= mx::data_bytes(format, weights.length); at += cache_line) {
+    prefetch(weights.data, ((row + rows_ahead) * weights.data_stride) + at);
+  }
+}
+
+/// Makes panels of `words` float32 rows. Those past the weights' last are zero.
+template <MXFormat format>
+[[gnu::flatten]] void decode_float32_panels(const mx::StoredMatrix& weights, int64_t words,
+                                            mx::Word* panels) {
+  const int64_t stride = backward_panel_stride(words);
+  const int64_t packs = round_up(weights.length, decode_step) / pack_size;
+  for (int64_t row = 0; row < weights.rows; ++row) {
+    prefetch_later_row<format>(weights, row);
+    for_each_step<format>(
+        weights.data + (row * weights.data_stride), weights.scale + (row * weights.scale_stride),
+        weights.length, [&](int64_t step, const std::uint8_t* codes, const std::uint8_t* scales) {
+          TILEWRIGHT_UNROLL
+          for (int64_t at = 0; at < decode_step; at += pack_size) {
+            const int64_t panel = (step * (decode_step / pack_size)) + (at / pack_size);
+            store_vector(panels + (panel * stride) + (row * pack_size),
+                         decode_pack<format>(codes, scales, at));
+          }
+        });
+  }
+  for (int64_t panel = 0; panel < packs; ++panel) {
+    for (int64_t row = weights.rows; row < words; ++row)
+      store_vector(panels + (panel * stride) + (row * pack_size), Pack{});
+  }
+}
+
+#ifdef TILEWRIGHT_HAS_BF16_DOT
+
+/// Lane i gets element `first` + i of two decoded steps.
+template <class Decoder, int first>
+TILEWRIGHT_INLINE U16 pair_up(U16 upper, U16 lower) {
+  constexpr auto slot_of = [](int element) {
+    int slot = 0;
+    while (Decoder::element_in(slot) != element) ++slot;
+    return slot;
+  };
+  return [&]<int... i>(std::integer_sequence<int, i...>) {
+    return __builtin_shufflevector(
+        upper, lower,
+        std::integral_constant<int, slot_of(first + (i / 2)) + (i % 2 * pack_size)>::value...);
+  }(std::make_integer_sequence<int, pack_size>{});
+}
+
+/// Makes panels of `words` pairs of bfloat16 rows. Those past the weights' last are zero.
+template <MXFormat format>
+[[gnu::flatten]] void decode_bfloat16_panels(const mx::StoredMatrix& weights, int64_t words,
+                                             mx::Word* panels) {
+  using Decoder = BFloat16Decoder<format>;
+  const int64_t stride = backward_panel_stride(words);
+  const int64_t steps = ceil_div(weights.length, decode_step);
+  for (int64_t word = 0; word < words; ++word) {
+    // The upper row waits in the place of the pairs until the lower one joins it.
+    mx::Word* pairs = panels + (word * pack_size);
+    const auto decode_row = [&](int64_t row, auto use) {
+      if (row >= weights.rows) {
+        for (int64_t step = 0; step < steps; ++step) use(pairs + (step * stride), U16{});
+        return;
+      }
+      prefetch_later_row<format>(weights, row);
+      for_each_step<format>(
+          weights.data + (row * weights.data_stride), weights.scale + (row * weights.scale_stride),
+          weights.length, [&](int64_t step, const std::uint8_t* codes, const std::uint8_t* scales) {
+            use(pairs + (step * stride), as<U16>(Decoder::decode(codes, scales)[0]));
+          });
+    };
+    decode_row(2 * word, [](mx::Word* to, U16 upper) { store_vector(to, upper); });
+    decode_row((2 * word) + 1, [](mx::Word* to, U16 lower) {
+      const auto upper = load_vector<U16>(to);
+      store_vector(to, pair_up<Decoder, 0>(upper, lower));
+      store_vector(to + lanes, pair_up<Decoder, lanes>(upper, lower));
+    });
+  }
+}
+
+#endif
+
+}  // namespace TILEWRIGHT_SIMD_NAMESPACE

@@ -1,0 +1,44 @@
+#include "ops/mx/matmul/cpu/matrices.h"
+
+namespace tilewright::mx {
+namespace {
+
+std::optional<TensorView> with_group_axis(std::optional<TensorView> view) {
+  if (view && view->rank() == 1) {
+    view->shape = {1, view->shape[0]};
+    view->strides = {0, view->strides[0]};
+  }
+  return view;
+}
+
+}  // namespace
+
+Matrices::Matrices(cpu::Call& call, const MXTensor& tensor, const std::optional<TensorView>& bias)
+    : call_(call),
+      rows_(call, tensor),
+      n_(tensor.data.shape[tensor.data.rank() - 2]),
+      k_(logical_shape(tensor)[tensor.data.rank() - 1]),
+      bias_(with_group_axis(bias)),
+      tensor_scale_(with_group_axis(row_scales(tensor))) {}
+
+// It takes any strides, so that nothing is copied for a group without rows.
+const float* Matrices::read(const std::optional<TensorView>& table, int64_t group, Range rows,
+                            float* memory) const {
+  if (!table) return nullptr;
+  constexpr int64_t piece = 64;
+  with_float_type(table->dtype, [&]<class T>() {
+    const int64_t step = table->strides[1] * bytes_of<T>;
+    const int64_t first = (group * table->strides[0] * bytes_of<T>)+(rows.begin * step);
+    for (int64_t done = 0; done < rows.size(); done += piece) {
+      const int64_t count = std::min(piece, rows.size() - done);
+      T dense[piece];
+      for (int64_t i = 0; i < count; ++i) {
+        dense[i] = tilewright::read<T>(advanced(table->data, first + ((done + i) * step)));
+      }
+      call_.kernels<RowKernels>().widen({table->dtype, dense, count}, memory + done);
+    }
+  });
+  return memory;
+}
+
+}  // namespace tilewright::mx

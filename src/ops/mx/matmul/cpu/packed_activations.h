@@ -1,0 +1,45 @@
+// The activations of a product, converted once into the form that its engine multiplies.
+#pragma once
+
+#include <span>
+
+#include "ops/mx/matmul/cpu/engine.h"
+#include "ops/mx/matmul/cpu/matrices.h"
+#include "ops/mx/matmul/round_plan.h"
+
+namespace tilewright::mx {
+
+/// One band as [panel][word][row]. Zeros pad the depth to whole steps, and the rows to whole
+/// panels.
+struct PackedBand {
+  Engine engine;
+  Band band;
+  int64_t depth;
+  Word* words = nullptr;
+
+  int64_t panels() const { return ceil_div(band.rows.size(), engine.geometry.panel_rows); }
+
+  /// The spare cache line keeps the rows that an engine reads together in different cache sets.
+  int64_t panel_stride() const {
+    return (engine.geometry.words_for(depth) * engine.geometry.panel_rows) + 16;
+  }
+
+  /// An engine may read a whole granule of rows, though it uses only the sums of real ones.
+  int64_t size() const {
+    return round_up(band.rows.size(), engine.geometry.row_granule) / engine.geometry.panel_rows *
+           panel_stride();
+  }
+
+  /// `row` starts a panel, and `k` a step.
+  Word* at(int64_t row, int64_t k) const {
+    const Geometry& geometry = engine.geometry;
+    return words + (row / geometry.panel_rows * panel_stride()) +
+           (geometry.words_for(k) * geometry.panel_rows);
+  }
+};
+
+/// With `scaled_by`, column n of `a` is multiplied by the tensor scale of row n of those matrices.
+void pack_activations(const cpu::Call& call, const RowReader& a, const Matrices* scaled_by,
+                      std::span<const PackedBand> bands);
+
+}  // namespace tilewright::mx

@@ -1,0 +1,92 @@
+// mx_matmul, mx_grouped_matmul and their backward passes on the CPU. A plain product is a grouped
+// one with a single group.
+#include <array>
+
+#include "ops/mx/matmul/cpu/bias_gradient.h"
+#include "ops/mx/matmul/cpu/indices.h"
+#include "ops/mx/matmul/cpu/product.h"
+#include "ops/mx/matmul/grouped.h"
+
+namespace tilewright::mx {
+namespace {
+
+using Offsets = std::span<const int64_t>;
+
+void zero_rows_in_no_group(const MutableTensorView& out, Offsets offsets) {
+  const int last = out.rank() - 1;
+  const MutableRows rows(out, last);
+  for (const Range unused :
+       {Range{0, offsets.front()}, Range{offsets.back(), element_count(out) / out.shape[last]}}) {
+    for (int64_t row = unused.begin; row < unused.end; ++row) {
+      std::fill_n(rows.at<std::byte>(row), out.shape[last] * size_of(out.dtype), std::byte{});
+    }
+  }
+}
+
+void multiply_groups(cpu::Call& call, Direction direction, const RowReader& a, const Matrices& b,
+                     Offsets offsets, Precision precision, const Output& out) {
+  const int64_t depth = direction == Direction::forward ? b.k() : b.n();
+  const std::vector<Round> rounds = make_rounds(offsets, round_rows(depth));
+  const int terms =
+      terms_of(call, a.from(offsets.front()), offsets.back() - offsets.front(), depth);
+  const Product product(call, rounds, {direction, b, terms, precision});
+  const RowWriter rows(out.view, call.should_stream(out));
+
+  zero_rows_in_no_group(out.view, offsets);
+  for (std::size_t round = 0; round < rounds.size(); ++round) {
+    const int64_t first = rounds[round].rows.begin;
+    product.run(round, a.from(first), rows.from(first));
+  }
+}
+
+void forward(const MatmulInputs& inputs, Offsets offsets, const MutableTensorView& out_view,
+             const Context& context) {
+  cpu::Call call(context);
+  const RowReader a(call, inputs.a);
+  const Matrices b(call, inputs.b, inputs.options.bias);
+  const Output out = call.output(out_view, 1);
+  multiply_groups(call, Direction::forward, a, b, offsets, inputs.options.precision, out);
+  call.finish(out);
+}
+
+void backward(const TensorView& grad_view, const MXTensor& b, Offsets offsets,
+              const MatmulGradients& out, const Context& context) {
+  cpu::Call call(context);
+  const RowReader grad(call, grad_view);
+  const Output out_a = out.a ? call.output(*out.a, 1) : Output{};
+  const Output out_bias = out.bias ? call.output(*out.bias, 1) : Output{};
+  if (out.a) {
+    multiply_groups(call, Direction::backward, grad, Matrices(call, b), offsets, Precision::exact,
+                    out_a);
+  }
+  if (out.bias)
+    sum_groups(call, grad, offsets, grad_view.shape[grad_view.rank() - 1],
+               RowWriter(out_bias.view));
+  call.finish(out_a);
+  call.finish(out_bias);
+}
+
+}  // namespace
+
+void matmul_on_cpu(const MatmulInputs& inputs, const Shape& shape, const MutableTensorView& out,
+                   const Context& context) {
+  forward(inputs, std::array<int64_t, 2>{0, shape.m}, out, context);
+}
+
+void grouped_on_cpu(const GroupedInputs& inputs, const Shape& shape, const MutableTensorView& out,
+                    const Context& context) {
+  forward(inputs.product, read_offsets(grouped_name, inputs.offsets, shape.m), out, context);
+}
+
+void backward_on_cpu(const TensorView& grad, const MXTensor& b, const Shape& shape,
+                     const MatmulGradients& out, const Context& context) {
+  backward(grad, b, std::array<int64_t, 2>{0, shape.m}, out, context);
+}
+
+void grouped_backward_on_cpu(const TensorView& grad, const MXTensor& b, const TensorView& offsets,
+                             const Shape& shape, const MatmulGradients& out,
+                             const Context& context) {
+  backward(grad, b, read_offsets(grouped_backward_name, offsets, shape.m), out, context);
+}
+
+}  // namespace tilewright::mx

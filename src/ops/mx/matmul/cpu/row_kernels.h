@@ -1,0 +1,40 @@
+// The kernels around an engine, which read a product's rows and finish its sums.
+#pragma once
+
+#include "ops/mx/convert/cpu/dequantize_kernels.h"
+
+namespace tilewright::mx {
+
+struct PlainRow {
+  DType dtype;
+  const void* values;
+  int64_t length;
+};
+
+/// Part of a row of a result, which is sums * factors + bias. Either of the last two may be null.
+struct RowSums {
+  float* sums;
+  const float* factors = nullptr;
+  const float* bias = nullptr;
+};
+
+/// A matrix of 32-bit values. Strides count those.
+struct Transposition {
+  const void* from;
+  int64_t from_stride;
+  int64_t rows;  ///< Of the source.
+  int64_t cols;
+  void* to;
+  int64_t to_stride;
+};
+
+struct RowKernels {
+  void (*widen)(const PlainRow& in, float* out);
+
+  /// A float32 `out` may be the sums or the bias themselves.
+  void (*finish)(const FloatRow& out, RowSums row);
+
+  void (*transpose)(const Transposition& job);
+};
+
+}  // namespace tilewright::mx

@@ -1,0 +1,56 @@
+// How the CPU takes the rows of a product in rounds, and deals out the tiles of a round. A plain
+// product is one group of rows.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "ops/mx/matmul/matmul_plan.h"
+
+namespace tilewright::mx {
+
+/// The rows of one group that a round holds.
+struct Band {
+  int64_t group;
+  Range rows;  ///< Counted from the first of the round.
+};
+
+/// Consecutive rows that go through every step before the next ones start, which bounds the memory
+/// for what lies between the steps.
+struct Round {
+  Range rows;
+  std::vector<Band> bands;
+};
+
+/// What a round's rows may take of each temporary buffer. Tests lower it, to get several rounds.
+inline int64_t round_floats = 4 << 20;
+
+/// The most rows in a round, if each has `length` floats in temporary memory.
+int64_t round_rows(int64_t length);
+
+/// Group e is rows offsets[e] to offsets[e + 1] - 1. Hardware has no say here, since the height of
+/// a band chooses its engine, and so decides how its sums are grouped.
+std::vector<Round> make_rounds(std::span<const int64_t> offsets, int64_t max_rows);
+
+/// The units are the tiles of each band in turn.
+struct RoundPlan {
+  std::vector<MatmulPlan> bands;
+  std::vector<int64_t> first_units;
+  Split split;
+
+  struct BandTile {
+    std::size_t band;
+    Tile tile;  ///< Its rows count from the first of the band.
+  };
+
+  BandTile tile(int64_t unit) const;
+};
+
+/// The result has `n` columns, the depth is `k`, and there is a geometry for each band.
+RoundPlan make_round_plan(const Round& round, int64_t n, int64_t k,
+                          std::span<const Geometry> geometries, const Hardware& hardware);
+
+/// The memory traffic that would take as long as the round's products.
+int64_t equivalent_bytes(const Round& round, int64_t n, int64_t k);
+
+}  // namespace tilewright::mx
