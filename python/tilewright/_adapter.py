@@ -20,6 +20,7 @@ NUMPY_DTYPES: dict[str, np.dtype[Any]] = {
     **{name: np.dtype(getattr(ml_dtypes, name)) for name in _EXTENDED},
 }
 _NAMES = {*NUMPY_DTYPES, "float4_e2m1fn_x2"}
+_NUMPY_TYPES = (np.ndarray, np.generic)  # torch.compile cannot trace their union
 
 
 class NeedsDispatcher(ValueError):
@@ -32,7 +33,7 @@ def is_torch_tensor(value: object) -> bool:
 
 
 def is_tensor(value: object) -> bool:
-    return isinstance(value, np.ndarray | np.generic) or is_torch_tensor(value)
+    return isinstance(value, _NUMPY_TYPES) or is_torch_tensor(value)
 
 
 def is_autocast(value: object) -> bool:
@@ -77,6 +78,14 @@ def to_torch(value: Any, device: Any) -> Any:
     return bits.to(device).view(getattr(torch, array.dtype.name))
 
 
+def _is_numpy_number(value: Any) -> bool:
+    """torch.compile sees a NumPy scalar as a 0-d array, and cannot ask for its dtype."""
+    if not isinstance(value, _NUMPY_TYPES) or value.ndim > 0:
+        return False
+    torch = sys.modules.get("torch")
+    return (torch is not None and torch.compiler.is_compiling()) or np.isrealobj(value)
+
+
 def scalar_beside(value: Any, neighbour: Any) -> Any:
     """A lone number as a 0-d tensor where `neighbour` is. Anything else is returned as it came.
 
@@ -87,8 +96,7 @@ def scalar_beside(value: Any, neighbour: Any) -> Any:
     if is_torch_tensor(value):
         is_movable = beside_torch and value.ndim == 0 and value.is_cpu
         return value.to(neighbour.device) if is_movable else value
-    # torch.compile sees a NumPy scalar as an array, and cannot trace a union of NumPy's types.
-    if isinstance(value, (np.ndarray, np.generic)) and value.ndim == 0:
+    if _is_numpy_number(value):
         number = np.asarray(value, np.float32)
         return torch.asarray(number, device=neighbour.device, copy=True) if beside_torch else number
     if not isinstance(value, int | float):

@@ -121,7 +121,9 @@ def mx_quantize(
     *,
     scale_rounding: Rounding = "floor",
 ) -> MXTensor[SameKind]:
-    """Quantises each 32 elements along the last axis to a shared power-of-two scale.
+    """Quantises each block of elements along the last axis to a shared scale.
+
+    The OCP formats have blocks of 32, and scales that are powers of two:
 
         scale = floor(log2(max(abs(block)))) - emax + 127, plus 1 if `scale_rounding` says so
         element = x / 2 ** (scale - 127), rounded to nearest even and saturated
@@ -129,15 +131,16 @@ def mx_quantize(
     emax is 8 for "e4m3", 15 for "e5m2" and 2 for "e2m1". A block of zeros gets scale 0, and one
     with a NaN or an Inf gets 255.
 
-    "nvfp4" has blocks of 16, and K is a multiple of that. Each matrix gets a tensor scale, its
-    largest magnitude over 6 * 448, and each block the e4m3 scale that brings its own nearest to 6.
+    "nvfp4" has blocks of 16, and K is a multiple of that. Each matrix gets a tensor scale of
+    about its largest magnitude over 6 * 448, and each block the e4m3 scale that brings its own
+    largest nearest to 6. The bytes are those that compressed-tensors makes.
 
     Args:
         x: The values, [..., K]. Rounding has no gradient, so they must not require one.
         format: "e4m3", "e5m2", "e2m1" or "nvfp4".
         scale_rounding: When to take the next larger scale. "floor": never, as in the OCP standard.
             "ceil": unless the largest magnitude is a power of two. "rceil": if it would saturate.
-            "even": if it rounds up to a power of two.
+            "even": if it rounds up to a power of two. With "nvfp4", leave it at its default.
 
     Returns:
         An MXTensor whose `data` and `scale` are uint8. The `tensor_scale` of "nvfp4" has the shape

@@ -11,6 +11,7 @@ import tilewright as tw
 from tilewright import _core
 from tilewright._adapter import NUMPY_DTYPES, to_numpy
 from tilewright._compare import Reference, Tolerance
+from tilewright._formats import FORMATS
 from tilewright._types import Array
 from tilewright.cli.command import UsageError
 from tilewright.cli.device import Device
@@ -237,10 +238,11 @@ class MxMatmul(Graded):
 
     def files(self) -> dict[str, RawFile]:
         m, n, k = self.shape
-        scales = 2 * -(-k // 64)
+        mxfp4 = FORMATS["e2m1"]
+        scales = 2 * -(-mxfp4.block_count(k) // 2)  # the samples pad them to whole pairs
         return {
             "a": RawFile("input/a_8.bin", "uint8", (m, k), padded_to=32 if m == 1 else 1),
-            "b": RawFile("input/b_4.bin", "uint8", (n, -(-k // 2))),
+            "b": RawFile("input/b_4.bin", "uint8", (n, mxfp4.data_bytes(k))),
             "a_scale": RawFile("input/a_scale.bin", "uint8", (m, scales)),
             "b_scale": RawFile("input/b_scale.bin", "uint8", (n, scales)),
             "bias": RawFile("input/bias.bin", "float32", (n,), optional=True),

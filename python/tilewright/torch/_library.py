@@ -1,6 +1,7 @@
 """Registering the operators with PyTorch, as `torch.ops.tilewright`. Those names are private."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -62,9 +63,14 @@ def define(
     return operator
 
 
+@cache
+def _argument_names(operator: Any) -> list[str]:
+    return [argument.name for argument in operator._schema.arguments]
+
+
 def gradients_by_name(operator: Any, **gradients: Any) -> tuple[torch.Tensor | None, ...]:
     """What a backward pass returns: these gradients, and None for each other argument."""
-    return tuple(gradients.get(argument.name) for argument in operator._schema.arguments)
+    return tuple(map(gradients.get, _argument_names(operator)))
 
 
 def refuse_func_grad(op: str, value: torch.Tensor) -> None:

@@ -34,7 +34,7 @@ def parts_schema(name: str) -> str:
 def take_parts(arguments: Sequence[Any], count: int) -> tuple[Any, ...]:
     """Gathers the first arguments of an operator into `count` Parts, and keeps the rest."""
     size = len(Parts._fields)
-    gathered = (Parts(*arguments[i * size : (i + 1) * size]) for i in range(count))
+    gathered = [Parts(*arguments[at : at + size]) for at in range(0, count * size, size)]
     return *gathered, *arguments[count * size :]
 
 
@@ -165,11 +165,8 @@ _MATMUL = define(
 )
 
 
-def _check_whole_blocks(argument: str, format: FormatDescription, k: int) -> None:
-    if not format.allows_partial_block and k % format.block != 0:
-        raise ValueError(
-            f"{argument} must be a multiple of {format.block} for {format.name}, got {k}"
-        )
+def _allows_length(format: FormatDescription, k: int) -> bool:
+    return format.allows_partial_block or k % format.block == 0
 
 
 def _check_tensor_scale(format: FormatDescription, data: torch.Tensor, tensor_scale: Any) -> None:
@@ -182,7 +179,7 @@ def _check_tensor_scale(format: FormatDescription, data: torch.Tensor, tensor_sc
         raise ValueError(f"{argument} must not be given for {format.name}, which has none")
     given = tensor("MXTensor", "tensor_scale", tensor_scale)
     if given.dtype != torch.float32:
-        raise TypeError(f"{argument} must be float32, got {dtype_name(given.dtype)}")
+        raise TypeError(f"{argument} must have dtype float32, got {dtype_name(given.dtype)}")
     rows = data.shape[:-1]
     axes = zip(reversed(given.shape), reversed(rows), strict=False)
     if given.ndim > len(rows) or any(own != 1 and own != wanted for own, wanted in axes):
@@ -201,7 +198,10 @@ def mx_length(data: Any, scale: Any, format: str, k: int | None, tensor_scale: A
             raise TypeError(f"MXTensor: {argument} must hold bytes, got {dtype_name(dtype)}")
     description = describe(format)
     length = description.elements_in(data.shape[-1]) if k is None else k
-    _check_whole_blocks("MXTensor: k", description, length)
+    if not _allows_length(description, length):
+        raise ValueError(
+            f"MXTensor: k must be a multiple of {description.block} for {format}, got {length}"
+        )
     _check_tensor_scale(description, data, tensor_scale)
     return length
 
@@ -213,7 +213,11 @@ def mx_quantize(x: Any, format: Any, *, scale_rounding: str = "floor") -> Any:
     if x.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"{op}: x must not require a gradient; detach it")
     description = describe(format, op)
-    _check_whole_blocks(f"{op}: K", description, x.shape[-1])
+    if not _allows_length(description, x.shape[-1]):
+        raise ValueError(
+            f"{op}: the last axis of x must be a multiple of {description.block} for {format}, "
+            f"got shape {list(x.shape)}"
+        )
     data, scale, *rest = _QUANTIZE(x, format, scale_rounding)
     tensor_scale = rest[0] if description.has_tensor_scale else None
     return MXTensor(data, scale, format, k=x.shape[-1], tensor_scale=tensor_scale)

@@ -29,7 +29,7 @@ def _set_aside(file: Path) -> None:
         warnings.warn(
             f"save_pretrained: {file} belongs to an earlier checkpoint, so it is now {free.name}; "
             "delete it if you do not need it",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 

@@ -1,4 +1,3 @@
-import math
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -6,7 +5,7 @@ from typing import Any
 import torch
 from torch import distributed, nn
 
-from tilewright._checkpoint.layouts import BLOCK
+from tilewright._formats import FORMATS
 from tilewright._mx import MXTensor, Precision, mx_matmul
 from tilewright._types import Tensor
 from tilewright.torch._models.packed import (
@@ -14,8 +13,9 @@ from tilewright.torch._models.packed import (
     as_bytes,
     checked_bias,
     checked_precision,
-    require_mxfp4,
+    require_four_bits,
     result_dtype,
+    tensor_scale_buffer,
     unchecked,
 )
 from tilewright.torch._models.ranks import Share, joined, spread
@@ -25,7 +25,7 @@ class _Weight(MXTensor[torch.Tensor]):
     """Models and adapter libraries ask a layer's weight where and how to hold their own tensors."""
 
     def __init__(self, layer: "MXLinear") -> None:
-        self._parts = (layer.weight_packed, layer.weight_scale, "e2m1", layer.in_features, None)
+        self._parts = layer._packed_weight()._parts
         self.device, self.dtype = layer.weight_packed.device, layer._dtype
 
     @property
@@ -35,17 +35,18 @@ class _Weight(MXTensor[torch.Tensor]):
         if caller.get("__name__", "").startswith("peft."):
             raise NotImplementedError(
                 "MXLinear: PEFT needs a weight of floats to merge an adapter or to derive one "
-                "from it, and this weight is packed in MXFP4; keep a LoRA adapter unmerged, or "
+                "from it, and this weight is packed in 4 bits; keep a LoRA adapter unmerged, or "
                 "save it, merge it into the original model, and quantise that"
             )
         return self._parts[0]
 
 
 class MXLinear(PackedLayer, nn.Linear):
-    """An `nn.Linear` with a frozen MXFP4 weight. The result has the dtype of x, or autocast's.
+    """An `nn.Linear` with a frozen 4-bit weight. The result has the dtype of x, or autocast's.
 
     Args:
-        weight: An "e2m1" MXTensor, [N, K]. Its bytes are shared if they are dense and writable.
+        weight: An "e2m1" or "nvfp4" MXTensor, [N, K]. Its bytes are shared if they are dense and
+            writable.
         bias: [N].
         precision: As for `mx_matmul`.
         group: Ranks that each keep a run of the N rows. They must all pass the same x, and all
@@ -54,6 +55,7 @@ class MXLinear(PackedLayer, nn.Linear):
 
     weight_packed: torch.Tensor
     weight_scale: torch.Tensor
+    weight_tensor_scale: torch.Tensor | None
 
     def __init__(
         self,
@@ -64,13 +66,15 @@ class MXLinear(PackedLayer, nn.Linear):
         group: "distributed.ProcessGroup | None" = None,
     ) -> None:
         nn.Module.__init__(self)  # nn.Linear's would allocate a dense weight
-        require_mxfp4("MXLinear: weight", weight, "N, K")
+        require_four_bits("MXLinear: weight", weight, "N, K")
         self.out_features, self.in_features = weight.shape
         self.precision = checked_precision("MXLinear", precision)
         self._share = share = Share(self.out_features, group)
-        blocks = math.ceil(weight.k / BLOCK)
+        self._format = weight.format
+        blocks = FORMATS[weight.format].block_count(weight.k)
         self.register_buffer("weight_packed", as_bytes(share.of(weight.data)))
         self.register_buffer("weight_scale", as_bytes(share.of(weight.scale[:, :blocks])))
+        self.register_buffer("weight_tensor_scale", tensor_scale_buffer(weight, share))
         own = share.of(checked_bias("MXLinear", "bias", bias, weight))
         if own is not None and not isinstance(own, nn.Parameter):  # else an optimizer may hold it
             own = nn.Parameter(own, own.requires_grad)
@@ -82,9 +86,15 @@ class MXLinear(PackedLayer, nn.Linear):
         """[N, K], or this rank's rows, with the `device` and `dtype` of a dense layer's weight."""
         return _Weight(self)
 
+    def _packed_weight(self) -> MXTensor[torch.Tensor]:
+        buffers = self._buffers  # Module.__getattr__ is slow
+        data, scale = buffers["weight_packed"], buffers["weight_scale"]
+        return unchecked(
+            data, scale, self._format, self.in_features, buffers["weight_tensor_scale"]
+        )
+
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        buffers, bias = self._buffers, self._parameters["bias"]  # Module.__getattr__ is slow
-        weight = unchecked(buffers["weight_packed"], buffers["weight_scale"], self.in_features)
+        weight, bias = self._packed_weight(), self._parameters["bias"]
         share, dtype = self._share, result_dtype(x)
         if share.group is not None:
             x = spread(x, share)
@@ -92,9 +102,9 @@ class MXLinear(PackedLayer, nn.Linear):
         return own if share.group is None else joined(own, share)
 
     def extra_repr(self) -> str:
-        return super().extra_repr() + self._share.describe()
+        return super().extra_repr() + self._describe_storage()
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         """`to`, `half` and their like come through here."""
         self._dtype = fn(self.weight_scale.new_empty(0, dtype=self._dtype)).dtype
-        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        return super()._apply(fn, recurse)

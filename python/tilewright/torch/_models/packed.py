@@ -1,22 +1,33 @@
 """What the modules with packed weights have in common."""
 
+from collections.abc import Callable
 from typing import Any, get_args
 
 import torch
 from torch import nn
 
 from tilewright._adapter import dtype_name, to_torch
-from tilewright._mx import MXTensor, Precision, require_mx
+from tilewright._formats import FORMATS, Format
+from tilewright._mx import MXTensor, Precision, require_mx, row_scales
 from tilewright.torch._library import tensor
 from tilewright.torch._models.ranks import Share
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+MODEL_FORMAT = FORMATS["e2m1"]
+"""MXFP4, the one format in which whole models are quantised, saved and loaded."""
+TENSOR_SCALE_ENDING = "_tensor_scale"
+"""Of the name of each buffer that holds a tensor scale."""
+
+_FOUR_BIT_FORMATS = [name for name, format in FORMATS.items() if format.bits == 4]
 
 
-def require_mxfp4(argument: str, weight: MXTensor[Any], axes: str) -> None:
+def require_four_bits(argument: str, weight: MXTensor[Any], axes: str) -> None:
     require_mx(argument, weight)
-    if weight.format != "e2m1":
-        raise ValueError(f"{argument} must have format e2m1, got {weight.format}")
+    if weight.format not in _FOUR_BIT_FORMATS:
+        names = " or ".join(_FOUR_BIT_FORMATS)
+        raise ValueError(f"{argument} must have format {names}, got {weight.format}")
+    if getattr(weight.tensor_scale, "requires_grad", False):
+        raise ValueError(f"{argument}.tensor_scale gets no gradient, so detach it first")
     if len(weight.shape) != len(axes.split(",")):
         raise ValueError(f"{argument} must have shape [{axes}], got {list(weight.shape)}")
 
@@ -46,29 +57,62 @@ def as_bytes(part: Any) -> torch.Tensor:
     return result
 
 
+def tensor_scale_buffer(weight: MXTensor[Any], share: Share) -> torch.Tensor | None:
+    """A copy with a value for each of this rank's rows, if the format has a tensor scale.
+
+    Its shape thus follows from the layer's alone, so any `state_dict` of such a layer fits.
+    """
+    own = share.of(row_scales(weight))
+    if own is None:
+        return None
+    copy: torch.Tensor = own.clone() if isinstance(own, torch.Tensor) else to_torch(own, "cpu")
+    return copy.contiguous()
+
+
 def result_dtype(x: torch.Tensor) -> torch.dtype:
     device = "cuda" if x.is_cuda else "cpu"
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
 
 
-def unchecked(data: Any, scale: Any, k: int) -> MXTensor[torch.Tensor]:
+def unchecked(
+    data: Any, scale: Any, format: Format, k: int, tensor_scale: Any
+) -> MXTensor[torch.Tensor]:
     """The operators check their arguments anyway, and decoding feels every microsecond."""
     weight: MXTensor[torch.Tensor] = MXTensor.__new__(MXTensor)
-    weight._parts = (data, scale, "e2m1", k, None)
+    weight._parts = (data, scale, format, k, tensor_scale)
     return weight
 
 
 class PackedLayer(nn.Module):
-    """Its packed weights are uint8 buffers."""
+    """Its packed weights are uint8 buffers, and their tensor scales float32 ones."""
 
     precision: Precision
+    _format: Format
     _share: Share
 
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        """`to`, `half` and their like come through here. They convert floats, and move integers."""
+        kept = [t for name, t in self._buffers.items() if name.endswith(TENSOR_SCALE_ENDING)]
+
+        def convert(value: torch.Tensor) -> torch.Tensor:
+            if any(value is tensor_scale for tensor_scale in kept):
+                return fn(value.view(torch.int32)).view(torch.float32)
+            return fn(value)
+
+        return super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
+
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
-        """PyTorch would convert each value to uint8, where it is the bits that count."""
+        """PyTorch would convert bytes by their values, and accept a rounded tensor scale."""
         for key, buffer in self.named_buffers(prefix.removesuffix("."), recurse=False):
-            if buffer.dtype == torch.uint8 and (given := state_dict.get(key)) is not None:
+            if (given := state_dict.get(key)) is None:
+                continue
+            if key.endswith(TENSOR_SCALE_ENDING) and given.dtype != torch.float32:
+                raise TypeError(f"{key} must have dtype float32, got {dtype_name(given.dtype)}")
+            if buffer.dtype == torch.uint8:
                 if given.itemsize != 1:
                     raise TypeError(f"{key} must hold bytes, got {dtype_name(given.dtype)}")
                 state_dict[key] = given.view(torch.uint8)
         super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def _describe_storage(self) -> str:
+        return f", format={self._format}{self._share.describe()}"

@@ -9,7 +9,6 @@ import torch
 from torch import distributed, nn
 
 from tilewright._adapter import dtype_name
-from tilewright._checkpoint.layouts import BLOCK
 from tilewright._mx import Precision, Rounding, mx_quantize
 from tilewright.torch._models.dense import (
     expert_biases,
@@ -20,7 +19,7 @@ from tilewright.torch._models.dense import (
 )
 from tilewright.torch._models.experts import MXExperts
 from tilewright.torch._models.linear import MXLinear
-from tilewright.torch._models.packed import FLOATS, checked_precision
+from tilewright.torch._models.packed import FLOATS, MODEL_FORMAT, checked_precision
 from tilewright.torch._models.saving import prepare_saving
 
 _HEADS = {"lm_head", "head", "classifier", "score", "embed_out"}
@@ -72,7 +71,7 @@ def _chosen(model: nn.Module, keep: Iterable[str]) -> list[str]:
         is_tied = any(uses[id(weight)] > 1 for weight in module.parameters(recurse=False))
         has_hooks = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
         weights = [] if is_tied or has_hooks else _weights(module)
-        if weights and all(weight.shape[-1] % BLOCK == 0 for weight in weights):
+        if weights and all(weight.shape[-1] % MODEL_FORMAT.block == 0 for weight in weights):
             chosen.append(name)
     return chosen
 
@@ -118,7 +117,7 @@ def quantize_(
     for name in names:
         dense: Any = model.get_submodule(name)
         weights: Any = [
-            mx_quantize(weight.detach(), "e2m1", scale_rounding=scale_rounding)
+            mx_quantize(weight.detach(), MODEL_FORMAT.name, scale_rounding=scale_rounding)
             for weight in _weights(dense)
         ]
         if settings := expert_settings(dense):

@@ -1,5 +1,6 @@
 """Makes `save_pretrained` write a folder that `from_pretrained` reads back."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
 
@@ -7,7 +8,7 @@ from tilewright._checkpoint.conversion import quantization_config
 from tilewright.torch._models.dense import linear_weight
 from tilewright.torch._models.experts import MXExperts
 from tilewright.torch._models.leftovers import save_without_leftovers
-from tilewright.torch._models.packed import PackedLayer
+from tilewright.torch._models.packed import MODEL_FORMAT, PackedLayer
 
 
 def _refuse_a_share(*_: Any, **__: Any) -> NoReturn:
@@ -15,6 +16,17 @@ def _refuse_a_share(*_: Any, **__: Any) -> NoReturn:
         "save_pretrained: this rank holds only its share of the model; "
         "load the model without a group to save it, or save each rank's state_dict()"
     )
+
+
+def _save_packed(model: Any, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """It checks the layers now, since others may have been put in after the config was made."""
+    for name, layer in model.named_modules():
+        if isinstance(layer, PackedLayer) and layer._format != MODEL_FORMAT.name:
+            raise ValueError(
+                f"save_pretrained: {name!r} has {layer._format} weights, and a model's checkpoint "
+                "holds only MXFP4; save the model's state_dict()"
+            )
+    return save_without_leftovers(save, *args, **kwargs)
 
 
 def _quantization_config(model: Any, layers: list[PackedLayer]) -> dict[str, Any]:
@@ -39,5 +51,5 @@ def prepare_saving(model: Any) -> None:
     model._weight_conversions = []  # they would take packed bytes for floats, and cut them up
     if any(layer._share.group is not None for layer in layers):
         model.save_pretrained = _refuse_a_share
-    elif getattr(model.save_pretrained, "func", None) is not save_without_leftovers:
-        model.save_pretrained = partial(save_without_leftovers, model.save_pretrained)
+    elif getattr(model.save_pretrained, "func", None) is not _save_packed:
+        model.save_pretrained = partial(_save_packed, model, model.save_pretrained)

@@ -14,7 +14,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 from tilewright._checkpoint import MappedTensor, find_mx, map_tensors
 from tilewright._checkpoint.layouts import title
 from tilewright._checkpoint.safetensors_file import FLOATS
-from tilewright._mx import MXTensor
+from tilewright._mx import MXTensor, select_rows
 from tilewright._types import Array
 from tilewright.torch._models.dense import (
     EXPERT_WEIGHTS,
@@ -22,6 +22,7 @@ from tilewright.torch._models.dense import (
     expert_weights,
     linear_weight,
 )
+from tilewright.torch._models.packed import MODEL_FORMAT, TENSOR_SCALE_ENDING
 
 _STACKING = (["MergeModulelist"], ["MergeModulelist", "Concatenate"])
 
@@ -64,15 +65,15 @@ class PackedWeight:
     def run(self, start: int, stop: int) -> MXTensor[Array]:
         """Along the first axis. No other bytes are read."""
         if self.whole is not None:
-            return MXTensor(self.whole.data[start:stop], self.whole.scale[start:stop], "e2m1")
+            return select_rows(self.whole, slice(start, stop))
         _, rows, k = self.shape
-        data = np.empty((stop - start, rows, k // 2), np.uint8)
-        scale = np.empty((stop - start, rows, math.ceil(k / 32)), np.uint8)
+        data = np.empty((stop - start, rows, MODEL_FORMAT.data_bytes(k)), np.uint8)
+        scale = np.empty((stop - start, rows, MODEL_FORMAT.block_count(k)), np.uint8)
         for (expert, part), matrix in self.matrices.items():
             if start <= expert < stop:
                 place = expert - start, slice(part * matrix.shape[0], (part + 1) * matrix.shape[0])
                 data[place], scale[place] = matrix.data, matrix.scale
-        return MXTensor(data, scale, "e2m1")
+        return MXTensor(data, scale, MODEL_FORMAT.name)
 
 
 class StoredModel:
@@ -93,6 +94,9 @@ class StoredModel:
             if not any(re.search(pattern, key) for pattern in unused)
             or self._place(key)[0] in self._parameters
         }
+        for key, stored in self._tensors.items():
+            if key.endswith(TENSOR_SCALE_ENDING):  # as transformers saves one of our layers
+                raise ValueError(f"{stored.file}: {stored} is NVFP4's, and models run only MXFP4")
         for name, found in find_mx(self._tensors).items():
             data, *_ = (self._tensors.pop(key) for key in found.keys)
             self._add(name, found.tensor, data)
@@ -162,7 +166,7 @@ class StoredModel:
 
     def _add(self, key: str, tensor: MXTensor[Array], data: MappedTensor) -> None:
         about = f"{data.file}: {data}"
-        if tensor.format != "e2m1":
+        if tensor.format != MODEL_FORMAT.name:
             raise ValueError(f"{about} is {title(tensor.format)}, and models run only MXFP4")
         name, pattern = self._place(key)
         if name not in self.packed:
