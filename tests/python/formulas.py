@@ -86,6 +86,57 @@ def mx_dequantize(data, scale, format, k):
     return data[..., :k].view(ELEMENTS[format]).astype(np.float64) * scales[..., :k]
 
 
+def _nvfp4_matrix(x):
+    """compressed-tensors' rule, for [blocks, 16]. Its own tensor scale is a divisor."""
+
+    def in_dtype(value):
+        return np.float32(value).astype(dtype).astype(np.float32)
+
+    dtype, x = x.dtype, x.astype(np.float32)
+    largest, divisor = np.abs(x).max(initial=0), np.float32(1)
+    if largest > 0:
+        divisor = in_dtype(in_dtype(1 / largest) * 2688)
+        if not np.isfinite([divisor, in_dtype(2688 / divisor)]).all():  # the dtype is too narrow
+            dtype = np.float32
+            least = np.float32(2688 * float.fromhex("0x1.00002p-128"))
+            divisor = np.clip(1 / largest * 2688, least, np.float32(2.0**126))
+    scale = np.minimum(divisor * in_dtype(np.abs(x).max(1) / 6), 448).astype(ELEMENTS["e4m3"])
+    scale[scale == 0] = 0.125
+    quotients = x / (scale.astype(np.float32) / divisor)[:, None] + np.float32(0)  # drops -0's sign
+    codes = np.clip(quotients, -6, 6).astype(ELEMENTS["e2m1"]).view(np.uint8)
+    return codes[:, ::2] | codes[:, 1::2] << 4, scale.view(np.uint8), 1 / divisor
+
+
+def nvfp4_quantize(x):
+    """Of finite values: the data, the block scales, and a tensor scale for each matrix."""
+    *rows, k = x.shape
+    data, scale = (np.empty((*rows, k // count), np.uint8) for count in (2, 16))
+    tensor_scale = np.empty((*rows[:-1], 1) if rows else (), np.float32)
+    for at in np.ndindex(*rows[:-1]):
+        with np.errstate(over="ignore", divide="ignore"):
+            data[at].flat, scale[at].flat, tensor_scale[at] = _nvfp4_matrix(x[at].reshape(-1, 16))
+    return data, scale, tensor_scale
+
+
+def nvfp4_dequantize(data, scale, tensor_scale):
+    k = 2 * data.shape[-1]
+    codes = np.stack([data & 15, data >> 4], -1).reshape(*data.shape[:-1], k)
+    scales = np.repeat(scale.view(ELEMENTS["e4m3"]).astype(np.float64), 16, -1)[..., :k]
+    factors = np.asarray(tensor_scale, np.float64)[..., None]
+    return codes.view(ELEMENTS["e2m1"]).astype(np.float64) * scales * factors
+
+
+def fast_moves(a, weight_format):
+    """How far precision="fast" may move each activation on a CPU."""
+    block = {"e2m1": 32, "nvfp4": 16}.get(weight_format)
+    *rows, k = a.shape
+    if block is None:
+        return np.zeros(a.shape)
+    padded = np.pad(np.abs(a.astype(np.float64)), [(0, 0)] * len(rows) + [(0, -k % block)])
+    largest = padded.reshape(*rows, padded.shape[-1] // block, block).max(-1)
+    return np.repeat(largest, block, -1)[..., :k] / 254
+
+
 def matmul(a, b, bias=0):
     a, b, bias = _doubles(a, b, np.asarray(bias))
     return a @ b.T + bias, np.abs(a) @ np.abs(b).T + np.abs(bias)

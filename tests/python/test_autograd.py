@@ -10,13 +10,11 @@ import torch
 from hypothesis import given
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import formulas
 import tilewright as tw
 import tilewright.torch
 from backends import FLOATS, assert_close, normal, product_error, random_shape, seeds
 from processes import run_python
-
-FORMATS = ["e4m3", "e5m2", "e2m1"]
+from random_mx import FORMATS, length_for, random_mx
 
 
 @dataclass
@@ -59,26 +57,29 @@ def mhc_post(random, on, rows, width, dtype, identity=False):
     return Problem(arrays, ours, formula)
 
 
-def mx_matmul(random, on, rows, width, dtype):
-    n, format = int(random.integers(2, 150)), FORMATS[random.integers(3)]
-    parts = formulas.mx_quantize(normal(random, (n, width), "f"), format, "floor")
-    b = tw.MXTensor(*(on.strided(part, random) for part in parts), format, k=width)
-    values = torch.tensor(formulas.mx_dequantize(*parts, format, width), dtype=torch.float64)
+def weights(random, on, rows, width, format):
+    """In any of the OCP formats, unless `format` names one. Their K may be above `width`."""
+    format = format or FORMATS[random.integers(3)]
+    b, values = random_mx(on, random, (*rows, length_for(width, format)), format)
+    return b, torch.tensor(values)
+
+
+def mx_matmul(random, on, rows, width, dtype, format=None):
+    n = int(random.integers(2, 150))
+    b, values = weights(random, on, (n,), width, format)
     out_dtype = any_float(random).name
     return Problem(
-        [normal(random, (*rows, width), dtype), normal(random, n, any_float(random))],
+        [normal(random, (*rows, b.k), dtype), normal(random, n, any_float(random))],
         lambda a, bias, **options: tw.mx_matmul(a, b, bias=bias, out_dtype=out_dtype, **options),
         lambda sign, a, bias: a @ (values.abs() if sign > 0 else values).T + bias,
     )
 
 
-def mx_grouped_matmul(random, on, rows, width, dtype):
+def mx_grouped_matmul(random, on, rows, width, dtype, format=None):
     """Rows at either end may be in no group."""
     m, groups, n = int(np.prod(rows)), int(random.integers(2, 5)), int(random.integers(2, 150))
-    format, out_dtype = FORMATS[random.integers(3)], any_float(random).name
-    parts = formulas.mx_quantize(normal(random, (groups, n, width), "f"), format, "floor")
-    b = tw.MXTensor(*(on.strided(part, random) for part in parts), format, k=width)
-    values = torch.tensor(formulas.mx_dequantize(*parts, format, width), dtype=torch.float64)
+    out_dtype = any_float(random).name
+    b, values = weights(random, on, (groups, n), width, format)
     edges = np.sort(random.integers(m + 1, size=groups + 1))
     member = torch.tensor((edges[:-1, None] <= np.arange(m)) & (np.arange(m) < edges[1:, None]))
     offsets = on.put(edges)
@@ -93,7 +94,7 @@ def mx_grouped_matmul(random, on, rows, width, dtype):
         return (member[..., None] * products).sum(0)
 
     # The bias is flat, since a test lengthens every leaf that has more axes.
-    arrays = [normal(random, (m, width), dtype), normal(random, (groups * n,), any_float(random))]
+    arrays = [normal(random, (m, b.k), dtype), normal(random, (groups * n,), any_float(random))]
     return Problem(arrays, ours, formula)
 
 
@@ -103,7 +104,9 @@ PROBLEMS = {
     "mhc_post": mhc_post,
     "mhc_post identity": partial(mhc_post, identity=True),
     "mx_matmul": mx_matmul,
+    "mx_matmul nvfp4": partial(mx_matmul, format="nvfp4"),
     "mx_grouped_matmul": mx_grouped_matmul,
+    "mx_grouped_matmul nvfp4": partial(mx_grouped_matmul, format="nvfp4"),
 }
 each_problem = pytest.mark.parametrize("make", PROBLEMS.values(), ids=PROBLEMS)
 
@@ -174,11 +177,11 @@ def test_opcheck(on, make):
     )
 
 
-def test_opcheck_of_packed_operands(on):
-    x, ops = on.put(normal(np.random.default_rng(0), (3, 37), "f")), torch.ops.tilewright
-    t = tw.mx_quantize(x, "e2m1")
-    parts = t._parts
-    torch.library.opcheck(ops.mx_quantize, (x, "e2m1", "floor"))
+@pytest.mark.parametrize(("format", "k"), [("e2m1", 37), ("nvfp4", 48)])
+def test_opcheck_of_packed_operands(on, format, k):
+    x, ops = on.put(normal(np.random.default_rng(0), (3, k), "f")), torch.ops.tilewright
+    parts = tw.mx_quantize(x, format)._parts
+    torch.library.opcheck(ops.mx_quantize, (x, format, "floor"))
     torch.library.opcheck(ops.mx_dequantize, (*parts, torch.bfloat16))
     torch.library.opcheck(ops.mx_matmul, (*parts, *parts, None, None, torch.float32, "exact"))
 
@@ -198,19 +201,22 @@ def test_one_graph_serves_every_size(on, make):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_mx_tensors_enter_and_leave_a_compiled_function(on, format):
+    rounding = "floor" if format == "nvfp4" else "rceil"
+
     def function(x, t):
-        quantized = tw.mx_quantize(x, format, scale_rounding="rceil")
-        wrapped = tw.MXTensor(t.data, t.scale, format, k=x.shape[-1])
-        padded = tw.MXTensor(t.data, t.scale, format)
+        quantized = tw.mx_quantize(x, format, scale_rounding=rounding)
+        wrapped = tw.MXTensor(t.data, t.scale, format, k=x.shape[-1], tensor_scale=t.tensor_scale)
+        padded = tw.MXTensor(t.data, t.scale, format, tensor_scale=t.tensor_scale)
         return quantized, tw.mx_matmul(quantized, wrapped), tw.mx_dequantize(padded, dtype=x.dtype)
 
     compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
-    for shape in [(3, 37), (5, 70)]:
+    for shape in [(3, length_for(37, format)), (5, length_for(70, format))]:
         x = on.put(normal(np.random.default_rng(0), shape, np.float16))
         t = tw.mx_quantize(-x, format)
         (got, *got_rest), (want, *want_rest) = compiled(x, t), function(x, t)
         assert (type(got), got.format, got.shape) == (tw.MXTensor, format, shape)
         assert_identical([got.data, got.scale, *got_rest], [want.data, want.scale, *want_rest])
+        assert_identical(got.tensor_scale, want.tensor_scale)
 
 
 def test_inductor_trains_in_a_process_that_imported_nothing_else():

@@ -1,9 +1,11 @@
 import json
+from functools import partial
 
 import pytest
 
 from extras import needs
-from tilewright.bench import FAMILIES, GPU_FAMILIES, mhc
+from mhc_formulas import as_tuple
+from tilewright.bench import FAMILIES, GPU_FAMILIES, experts, mhc, mx
 from tilewright.bench.environment import Environment
 from tilewright.bench.timing import Contest, Peer, Workload
 
@@ -48,6 +50,42 @@ def test_the_hyper_connection_rows_tell_right_from_wrong(prepare, monkeypatch):
     assert all(contest.is_correct(calls[0]()) for calls in contest.peers.values())
     for i, result in enumerate(results):
         assert not contest.is_correct([*results[:i], result * 1.05, *results[i + 1 :]])
+
+
+MX_ROWS = {
+    "exact": lambda format: partial(mx._cpu_matmul, mx._Product(9, 70, 96, "exact", format)),
+    "fast": lambda format: partial(mx._cpu_matmul, mx._Product(9, 700, 96, "fast", format)),
+    "float32": lambda format: partial(
+        mx._cpu_matmul, mx._Product(9, 70, 96, "exact", format, True)
+    ),
+    "backward": lambda format: partial(mx._backward, mx._Product(9, 70, 96, format=format)),
+    "experts": lambda format: partial(experts._forward, 9, "exact", format),
+    "experts backward": lambda format: partial(experts._backward, 9, format),
+}
+
+
+@pytest.mark.parametrize("format", mx.NAME_ENDINGS)
+@pytest.mark.parametrize("row", MX_ROWS)
+def test_the_mx_rows_tell_right_from_wrong(row, format, monkeypatch):
+    monkeypatch.setattr("tilewright.bench.environment.COLD_BYTES", 0)
+    monkeypatch.setattr(experts, "WIDTH", 96)
+    contest = MX_ROWS[row](format)(Environment(compile_peers=False))
+    result = contest.ours[0]()
+    assert contest.is_correct(result)
+    for part in as_tuple(result):
+        right = part.clone()
+        part *= 1.05
+        assert not contest.is_correct(result)
+        part.copy_(right)
+
+
+def test_the_nvfp4_quantiser_is_judged_by_all_three_parts(monkeypatch):
+    monkeypatch.setattr("tilewright.bench.environment.COLD_BYTES", 0)
+    contest = mx._quantize(96, "nvfp4", Environment(compile_peers=False))
+    parts = contest.ours[0]()
+    assert contest.is_correct(parts)
+    for i in (0, 1, 4):
+        assert not contest.is_correct([*parts[:i], parts[i] + 1, *parts[i + 1 :]])
 
 
 def test_it_shows_a_wrong_result_and_a_failing_peer(cli, monkeypatch):

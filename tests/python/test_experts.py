@@ -22,9 +22,10 @@ from backends import (
     product_error,
     seeds,
 )
+from random_mx import FORMATS, length_for, random_mx
 from tilewright._experts import mx_experts
+from tilewright._mx import select_rows
 
-FORMATS = ["e4m3", "e5m2", "e2m1"]
 GPT_OSS = {"alpha": 1.702, "limit": 7.0, "up_offset": 1.0}
 ACTIVATIONS = [{}, GPT_OSS, {"limit": 0.5}]
 
@@ -36,21 +37,16 @@ def on(device):
     return device if device.is_gpu else Backend("cpu")
 
 
-def packed(backend, random, shape, format, spread=1.0):
-    """An MXTensor, and its values."""
-    parts = formulas.mx_quantize(spread * normal(random, shape, "f"), format, "floor")
-    t = tw.MXTensor(*(backend.strided(part, random) for part in parts), str(format), k=shape[-1])
-    return t, formulas.mx_dequantize(*parts, format, shape[-1])
-
-
 @given(random=seeds)
 def test_each_group_meets_its_matrix(backend, random):
     groups, n, k = (int(random.integers(1, top)) for top in (6, 60, 150))
     edges = np.cumsum(random.choice([0, 0, 1, 2, 5, 9, 40], groups + 2))
     offsets, m = edges[:-1].astype(random.choice([np.int32, np.int64])), int(edges[-1])
-    b, b_values = packed(backend, random, (groups, n, k), random.choice(FORMATS))
+    a_format, b_format = random.choice(FORMATS, 2)
+    k = length_for(k, a_format, b_format)
+    b, b_values = random_mx(backend, random, (groups, n, k), b_format)
     if random.random() < 0.5:
-        a, a_values = packed(backend, random, (m, k), random.choice(FORMATS))
+        a, a_values = random_mx(backend, random, (m, k), a_format)
     else:
         a_values = normal(random, (m, k), FLOATS[random.integers(3)])
         a = backend.strided(a_values, random)
@@ -91,15 +87,11 @@ class Layer:
     """Of gate, up and down, and then of their biases, in float64."""
 
     @staticmethod
-    def draw(backend, random, experts, width, inner):
+    def draw(backend, random, experts, width, inner, formats):
         """Gate and up alternate in one tensor, as gpt-oss stores them."""
-        formats = random.choice(FORMATS, 2)
-        both, both_values = packed(backend, random, (experts, 2 * inner, width), formats[0], 0.3)
-        down, down_values = packed(backend, random, (experts, width, inner), formats[1])
-        gate, up = (
-            tw.MXTensor(both.data[:, i::2], both.scale[:, i::2], both.format, k=width)
-            for i in (0, 1)
-        )
+        both, both_values = random_mx(backend, random, (experts, 2 * inner, width), formats[0], 0.3)
+        down, down_values = random_mx(backend, random, (experts, width, inner), formats[1])
+        gate, up = (select_rows(both, np.s_[:, i::2]) for i in (0, 1))
         first, second = (normal(random, (experts, n), BF16) for n in (2 * inner, width))
         given = backend.put(first)
         biases = {"gate_bias": given[:, ::2], "up_bias": given[:, 1::2]}
@@ -127,11 +119,8 @@ class Layer:
         return (weight[..., None] * rows).sum(-2)
 
     def share(self, held):
-        def part(t):
-            return tw.MXTensor(t.data[held], t.scale[held], t.format, k=t.k)
-
         biases = {name: bias[held] for name, bias in self.biases.items()}
-        return Layer(list(map(part, self.matrices)), biases, self.activation, [])
+        return Layer([select_rows(t, held) for t in self.matrices], biases, self.activation, [])
 
 
 def routed(random, tokens, width, experts, dtype=np.float32):
@@ -154,14 +143,17 @@ def assert_near(got, want, dtype):
 
 def draw_sizes(random):
     tokens = [(), (1,), (2, 3), (40,)][random.integers(4)]
-    return tokens, *(int(random.integers(2, top)) for top in (6, 80, 50))
+    experts, width, inner = (int(random.integers(2, top)) for top in (6, 80, 50))
+    formats = random.choice(FORMATS, 2)
+    return tokens, experts, length_for(width, formats[0]), length_for(inner, formats[1]), formats
 
 
 @settings(max_examples=15)
 @given(random=seeds)
 def test_the_block_matches_float64(backend, random):
-    tokens, experts, width, inner = draw_sizes(random)
-    layer, dtype = Layer.draw(backend, random, experts, width, inner), FLOATS[random.integers(3)]
+    tokens, experts, width, inner, formats = draw_sizes(random)
+    layer = Layer.draw(backend, random, experts, width, inner, formats)
+    dtype = FLOATS[random.integers(3)]
     arrays = routed(random, tokens, width, experts, dtype)
     got = backend.on_any_threads(lambda: layer(*(backend.strided(a, random) for a in arrays)))
     assert got.dtype == np.float32
@@ -171,8 +163,9 @@ def test_the_block_matches_float64(backend, random):
 @settings(max_examples=15)
 @given(random=seeds)
 def test_its_gradients_match_float64(on, random):
-    tokens, experts, width, inner = draw_sizes(random)
-    layer, dtype = Layer.draw(on, random, experts, width, inner), FLOATS[random.integers(3)]
+    tokens, experts, width, inner, formats = draw_sizes(random)
+    layer = Layer.draw(on, random, experts, width, inner, formats)
+    dtype = FLOATS[random.integers(3)]
     arrays = routed(random, tokens, width, experts, dtype)
     grad = normal(random, arrays[0].shape, dtype)
     wanted = [[0], [2], [0, 2]][random.integers(3)]
@@ -189,9 +182,10 @@ def test_its_gradients_match_float64(on, random):
 
 
 @pytest.mark.parametrize("tokens", [3, 64])
-def test_fast_stays_within_its_bounds(backend, tokens):
+@pytest.mark.parametrize("format", ["e2m1", "nvfp4"])
+def test_fast_stays_within_its_bounds(backend, format, tokens):
     random = np.random.default_rng(0)
-    matrices = [packed(backend, random, (2, 256, 256), "e2m1", 1 / 16) for _ in range(3)]
+    matrices = [random_mx(backend, random, (2, 256, 256), format, 1 / 16) for _ in range(3)]
     tensors, values = zip(*matrices, strict=True)
     x, index, weight = routed(random, (tokens,), 256, 2)
 
@@ -208,9 +202,10 @@ def test_fast_stays_within_its_bounds(backend, tokens):
 
 
 def small(backend, tokens=7):
+    """With NVFP4 for gate and up, and an odd row of MXFP4 for down."""
     random = np.random.default_rng(0)
-    layer = Layer.draw(backend, random, 5, 37, 21)
-    return layer, routed(random, (tokens,), 37, 5)
+    layer = Layer.draw(backend, random, 5, 48, 21, ["nvfp4", "e2m1"])
+    return layer, routed(random, (tokens,), 48, 5)
 
 
 def test_shares_of_the_experts_add_up(kind):

@@ -21,6 +21,9 @@ LAYERS = {
     "one row": lambda group: linear_problem(group, rows=1),
     "uneven experts": lambda group: experts_problem(group, experts=5),
     "one expert": lambda group: experts_problem(group, experts=1),
+    "NVFP4 rows": lambda group: linear_problem(group, rows=7, format="nvfp4"),
+    "one NVFP4 row": lambda group: linear_problem(group, rows=1, format="nvfp4"),
+    "NVFP4 experts": lambda group: experts_problem(group, experts=5, format="nvfp4"),
 }
 
 

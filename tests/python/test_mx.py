@@ -19,8 +19,10 @@ from backends import (
     random_shape,
     seeds,
 )
+from random_mx import FORMATS, length_for, random_mx, scales_far_apart
+from tilewright._mx import select_rows
 
-FORMATS = list(formulas.ELEMENTS)
+OCP_FORMATS = list(formulas.ELEMENTS)
 ROUNDINGS = ["floor", "ceil", "rceil", "even"]
 ONES = {"e4m3": 0x38, "e2m1": 0x22}
 
@@ -29,16 +31,9 @@ def wrap(backend, data, scale, format):
     return tw.MXTensor(backend.put(data, np.uint8), backend.put(scale, np.uint8), format)
 
 
-def random_mx(backend, random, shape):
-    format = str(random.choice(FORMATS))
-    parts = formulas.mx_quantize(normal(random, shape, np.float32), format, "floor")
-    tensor = tw.MXTensor(*(backend.strided(part, random) for part in parts), format, k=shape[-1])
-    return tensor, formulas.mx_dequantize(*parts, format, shape[-1])
-
-
 @given(random=seeds)
 def test_quantize_and_dequantize_on_random_shapes_strides_and_dtypes(backend, random):
-    dtype, format = FLOATS[random.integers(3)], str(random.choice(FORMATS))
+    dtype, format = FLOATS[random.integers(3)], str(random.choice(OCP_FORMATS))
     shape = (*random_shape(random, [0, 1, 2]), int(random.choice([0, 1, 31, 32, 77, 600])))
     spread = 6 if dtype == np.float16 else 100
     values = random.standard_normal(shape) * 2.0 ** random.integers(
@@ -66,8 +61,10 @@ def test_quantize_and_dequantize_on_random_shapes_strides_and_dtypes(backend, ra
 def test_matmul_on_random_shapes_strides_and_dtypes(backend, random):
     rows = random_shape(random, [0, 1, 2], 12)
     n, k = int(random.choice([1, 13, 200])), int(random.choice([0, 1, 33, 96, 700]))
-    b, b_values = random_mx(backend, random, (n, k))
-    a, a_values = random_mx(backend, random, (*rows, k))
+    a_format, b_format = random.choice(FORMATS, 2)
+    k = length_for(k, a_format, b_format)
+    b, b_values = random_mx(backend, random, (n, k), b_format)
+    a, a_values = random_mx(backend, random, (*rows, k), a_format)
     if random.random() < 0.5:
         a_values = normal(random, (*rows, k), FLOATS[random.integers(3)])
         a = backend.strided(a_values, random)
@@ -81,11 +78,36 @@ def test_matmul_on_random_shapes_strides_and_dtypes(backend, random):
     assert_close(backend.get(out), *formulas.matmul(a_values, b_values, bias), dtype, error)
 
 
-def test_fast_stays_within_a_hundredth(backend):
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("a_format", ["e4m3", "nvfp4"])
+def test_fast_stays_within_a_hundredth_on_gaussian_data(backend, a_format, format):
     random = np.random.default_rng(0)
-    (a, a_values), (b, b_values) = (random_mx(backend, random, (rows, 1024)) for rows in (128, 256))
+    a, a_values = random_mx(backend, random, (128, 1024), a_format)
+    b, b_values = random_mx(backend, random, (256, 1024), format)
     got, want = backend.get(tw.mx_matmul(a, b, precision="fast")), a_values @ b_values.T
     assert np.linalg.norm(got - want) <= 1e-2 * np.linalg.norm(want)
+
+
+@pytest.mark.parametrize("format", ["e2m1", "nvfp4"])
+@pytest.mark.parametrize("m", [1, 4, 5, 16, 17, 20, 21, 32, 33, 130])
+def test_on_a_cpu_fast_moves_activations_a_little_and_keeps_every_weight(backend, m, format):
+    """Where a block's activations are large its weights are small, so that every block counts."""
+    if backend.is_gpu:
+        pytest.skip("a GPU has a bound of its own")
+    random = np.random.default_rng(m)
+    b, b_values = scales_far_apart(backend, random, (3, 37, 400), format)
+    block = 16 if format == "nvfp4" else 32
+    sizes = 254 * formulas.fast_moves(b_values[1, random.integers(37, size=m)], format)
+    a = (normal(random, (m, 400), "f") / sizes).astype(FLOATS[random.choice([0, 2])])
+    a[0, block:] = 0  # the first block alone must give this row
+    want, magnitude = formulas.matmul(a, b_values[1])
+    allowed = formulas.fast_moves(a, format) @ np.abs(b_values[1]).T + SUM_ERROR * magnitude
+    x, offsets = backend.put(a), backend.put([0, 0, m, m])
+    for call in (
+        lambda: tw.mx_matmul(x, select_rows(b, 1), precision="fast"),
+        lambda: tw.mx_grouped_matmul(x, b, offsets, precision="fast"),
+    ):
+        assert (np.abs(backend.on_any_threads(call) - want) <= allowed).all()
 
 
 @pytest.mark.parametrize("m", [1, 20])

@@ -7,39 +7,51 @@ import pytest
 import torch
 from torch import nn
 
+import formulas
 import tilewright as tw
 from backends import GPUS
 from checkpoints import assert_near, packed
+from random_mx import length_for
 from tilewright.torch import MXExperts, MXLinear, quantize_
 
 GATING = {"alpha": 1.7, "limit": 2.0, "up_offset": 1.0}
 
 
-def mx_and_values(*shape):
-    data, scale, values = packed(torch.randn(shape) / 4)
-    return tw.MXTensor(data, scale, "e2m1", k=shape[-1]), values.double()
+def mx_and_values(format, *shape, parts=1, interleaved=False):
+    """With NVFP4, each of the `parts` that make up a matrix has a tensor scale of its own."""
+    if format == "e2m1":
+        data, scale, values = packed(torch.randn(shape) / 4)
+        return tw.MXTensor(data, scale, format, k=shape[-1]), values.double()
+    data, scale, _ = formulas.nvfp4_quantize(torch.randn(shape).numpy())
+    own, rows = (1 + 3 * torch.rand(*shape[:-2], parts)) * 1e-4, shape[-2] // parts
+    if parts > 1:
+        own = own.tile(rows) if interleaved else own.repeat_interleave(rows, -1)
+    weight = tw.MXTensor(torch.from_numpy(data), torch.from_numpy(scale), format, tensor_scale=own)
+    return weight, torch.from_numpy(formulas.nvfp4_dequantize(data, scale, own.numpy()))
 
 
-def linear_problem(group=None, rows=7):
+def linear_problem(group=None, rows=7, format="e2m1"):
     """A layer, its inputs, and the same function in float64."""
     torch.manual_seed(0)
-    (weight, values), bias = mx_and_values(rows, 45), nn.Parameter(torch.randn(rows))
-    x = torch.randn(2, 3, 45, requires_grad=True)
+    k = length_for(45, format)
+    weight, values = mx_and_values(format, rows, k, parts=rows)
+    bias, x = nn.Parameter(torch.randn(rows)), torch.randn(2, 3, k, requires_grad=True)
     return MXLinear(weight, bias, group=group), (x,), lambda x: x.double() @ values.T + bias
 
 
-def experts_problem(group=None, experts=5, interleaved=True):
+def experts_problem(group=None, experts=5, interleaved=True, format="e2m1"):
     torch.manual_seed(0)
-    gate_up, first = mx_and_values(experts, 64, 96)
-    down, second = mx_and_values(experts, 96, 32)
-    biases = torch.randn(experts, 64), torch.randn(experts, 96)
+    inner = 32 if format == "e2m1" else 48
+    gate_up, first = mx_and_values(format, experts, 2 * inner, 96, parts=2, interleaved=interleaved)
+    down, second = mx_and_values(format, experts, 96, inner)
+    biases = torch.randn(experts, 2 * inner), torch.randn(experts, 96)
 
     def formula(x, index, weight):
         both = torch.einsum("th,tkih->tki", x.double(), first[index]) + biases[0][index]
         gate, up = (both[..., ::2], both[..., 1::2]) if interleaved else both.chunk(2, -1)
         gate, up = gate.clamp(max=2), up.clamp(-2, 2)
-        inner = gate * torch.sigmoid(1.7 * gate) * (up + 1)
-        each = torch.einsum("tki,tkhi->tkh", inner, second[index]) + biases[1][index]
+        hidden = gate * torch.sigmoid(1.7 * gate) * (up + 1)
+        each = torch.einsum("tki,tkhi->tkh", hidden, second[index]) + biases[1][index]
         return (each * weight[..., None]).sum(1)
 
     x, weight = torch.randn(6, 96, requires_grad=True), torch.rand(6, 2, requires_grad=True)
@@ -59,11 +71,16 @@ def assert_all_near(got, want, error=1e-5):
         assert_near(*pair, error)
 
 
+@pytest.fixture(params=["e2m1", "nvfp4"])
+def format(request):
+    return request.param
+
+
 @pytest.fixture(params=["linear", "interleaved experts", "halved experts"])
-def problem(request):
+def problem(request, format):
     if request.param == "linear":
-        return linear_problem()
-    return experts_problem(interleaved="interleaved" in request.param)
+        return linear_problem(format=format)
+    return experts_problem(interleaved="interleaved" in request.param, format=format)
 
 
 @pytest.mark.parametrize("place", ["cpu", "cuda"] if GPUS else ["cpu"])
@@ -100,7 +117,7 @@ def test_it_compiles(problem):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_a_narrower_dtype_leaves_the_bytes(problem, dtype):
+def test_a_narrower_dtype_leaves_the_bytes_and_the_tensor_scales(problem, dtype):
     layer, (x, *rest), formula = problem
     want = formula(x, *rest).float()
     before = {key: t.clone() for key, t in layer.named_buffers() if "bias" not in key}
@@ -132,6 +149,56 @@ def test_state_dict_keys_are_those_of_the_checkpoints():
         "down_proj_scales": ([5, 96, 1], torch.uint8),
         "down_proj_bias": ([5, 96], torch.float32),
     }
+    assert stored(linear_problem(format="nvfp4")[0]) == {
+        "weight_packed": ([7, 24], torch.uint8),
+        "weight_scale": ([7, 3], torch.uint8),
+        "weight_tensor_scale": ([7], torch.float32),
+        "bias": ([7], torch.float32),
+    }
+    assert stored(experts_problem(format="nvfp4")[0]) == {
+        "gate_up_proj_blocks": ([5, 96, 6, 8], torch.uint8),
+        "gate_up_proj_scales": ([5, 96, 6], torch.uint8),
+        "gate_up_proj_tensor_scale": ([5, 96], torch.float32),
+        "gate_up_proj_bias": ([5, 96], torch.float32),
+        "down_proj_blocks": ([5, 96, 3, 8], torch.uint8),
+        "down_proj_scales": ([5, 96, 3], torch.uint8),
+        "down_proj_tensor_scale": ([5, 96], torch.float32),
+        "down_proj_bias": ([5, 96], torch.float32),
+    }
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_state_dict_brings_its_tensor_scales_whole(assign):
+    source, inputs, _ = linear_problem(format="nvfp4")
+    state, key = source.state_dict(), "weight_tensor_scale"
+    weight = tw.mx_quantize(torch.ones(7, 48), "nvfp4")
+    model = nn.Sequential(MXLinear(weight, torch.zeros(7))).half().double().float()
+    with pytest.raises(TypeError, match=f"{key} must have dtype float32, got float16"):
+        model[0].load_state_dict(state | {key: state[key].half()}, assign=assign)
+    with pytest.raises(RuntimeError, match=f"Missing key.*{key}"):
+        model[0].load_state_dict({k: t for k, t in state.items() if k != key}, assign=assign)
+    model.load_state_dict({f"0.{k}": t for k, t in state.items()}, assign=assign)
+    assert torch.equal(model(*inputs), source(*inputs))
+    assert torch.equal(
+        tw.mx_dequantize(model.bfloat16()[0].weight), tw.mx_dequantize(source.weight)
+    )
+
+
+def test_nvfp4_bytes_are_never_loaded_as_mxfp4():
+    """With K = 16 the two formats' bytes have the same shapes."""
+    mxfp4, nvfp4 = (MXLinear(tw.mx_quantize(torch.ones(2, 16), f)) for f in ("e2m1", "nvfp4"))
+    with pytest.raises(RuntimeError, match=r"Unexpected key.*weight_tensor_scale"):
+        mxfp4.load_state_dict(nvfp4.state_dict())
+
+
+@pytest.mark.parametrize("factor", [0.3, np.float32([0.3]), torch.tensor([0.3] * 3)], ids=repr)
+def test_a_layer_keeps_a_copy_of_any_tensor_scale(factor):
+    data, scale = np.full((3, 8), 0x22, np.uint8), np.full((3, 1), 0x38, np.uint8)
+    weight = tw.MXTensor(data, scale, "nvfp4", tensor_scale=factor)
+    layer = MXLinear(weight).half()
+    assert torch.equal(tw.mx_dequantize(layer.weight), torch.full((3, 16), 0.3))
+    layer.weight_tensor_scale.zero_()
+    assert weight.tensor_scale.all()
 
 
 @pytest.mark.parametrize("assign", [False, True])
@@ -160,9 +227,14 @@ def test_bad_weights_are_refused():
     def mx(*shape, format="e2m1"):
         return tw.mx_quantize(torch.ones(shape), format)
 
+    def trained(*shape):
+        weight = mx(*shape, format="nvfp4")
+        weight.tensor_scale.requires_grad_()
+        return weight
+
     for call, message in [
         (lambda: MXLinear(torch.ones(2, 32)), "weight must be an MXTensor"),
-        (lambda: MXLinear(mx(2, 32, format="e4m3")), "must have format e2m1"),
+        (lambda: MXLinear(mx(2, 32, format="e4m3")), "must have format e2m1 or nvfp4"),
         (lambda: MXLinear(mx(2, 2, 32)), r"must have shape \[N, K\]"),
         (lambda: MXLinear(mx(2, 32), torch.ones(3)), r"bias must have shape \[2\]"),
         (lambda: MXLinear(mx(2, 32), group=2), "group must be a ProcessGroup"),
@@ -172,6 +244,15 @@ def test_bad_weights_are_refused():
             "gate_up_bias gets no gradient",
         ),
         (lambda: MXExperts(mx(2, 16, 32), mx(2, 32, 8)), "multiples of 32"),
+        (
+            lambda: MXExperts(mx(2, 64, 32, format="nvfp4"), mx(2, 32, 32)),
+            "down must have format nvfp4 to match gate_up, got e2m1",
+        ),
+        (lambda: MXLinear(trained(2, 32)), "MXLinear: weight.tensor_scale gets no gradient"),
+        (
+            lambda: MXExperts(mx(2, 64, 32, format="nvfp4"), trained(2, 32, 32)),
+            "MXExperts: down.tensor_scale gets no gradient",
+        ),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             call()

@@ -11,8 +11,8 @@ import small_models
 from checkpoints import assert_near, packed
 from extras import needs
 from small_models import KINDS, TOKENS, dense_model, load_dense, logits, packed_layers
-from tilewright import load_mx
-from tilewright.torch import from_pretrained, quantize_
+from tilewright import load_mx, mx_quantize
+from tilewright.torch import MXLinear, from_pretrained, quantize_
 
 each_kind = pytest.mark.parametrize("kind_", KINDS)
 
@@ -73,6 +73,30 @@ def test_saving_in_the_other_form_sets_the_old_file_aside(old, new, tmp_path):
     assert not (tmp_path / old).exists()
     assert (tmp_path / f"{old}.old2").read_bytes() == content
     assert (tmp_path / f"{old}.old").read_text() == "a backup"
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["after quantize_", "before quantize_"])
+def test_a_model_with_an_nvfp4_layer_runs_and_is_not_saved_as_mxfp4(order, tmp_path):
+    model, name = dense_model("llama"), "model.layers.0.mlp.up_proj"
+    layer = MXLinear(mx_quantize(model.get_submodule(name).weight.detach(), "nvfp4"))
+    for step in [lambda: quantize_(model), lambda: model.set_submodule(name, layer)][::order]:
+        step()
+    assert model.get_submodule(name) is layer
+    assert logits(model).isfinite().all()
+    with pytest.raises(ValueError, match=f"save_pretrained: '{name}' has nvfp4 weights"):
+        model.save_pretrained(tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_nvfp4_layer_that_transformers_saved_alone_is_refused_for_its_format(tmp_path):
+    model, name = dense_model("llama"), "model.layers.0.mlp.up_proj"
+    layer = MXLinear(mx_quantize(model.get_submodule(name).weight.detach(), "nvfp4"))
+    model.set_submodule(name, layer)
+    model.save_pretrained(tmp_path)
+    saved = small_models.read(tmp_path)[f"{name}.weight_tensor_scale"]
+    assert torch.equal(saved, layer.weight_tensor_scale)
+    with pytest.raises(ValueError, match=r"weight_tensor_scale'.* is NVFP4's, and models run only"):
+        from_pretrained(tmp_path)
 
 
 def test_a_variant_replaces_only_itself(tmp_path):

@@ -26,7 +26,8 @@ def spoiled(draw, case):
         return {name: draw.pick(["?", b"\xff", [1], object()])}, name not in case.free
     match draw.pick(["no tensor", "complex", "13 axes", "shape", "shape", "shape", "dtype"]):
         case "no tensor":
-            return {name: draw.pick([[1.0], 3, "x", object()])}, True
+            number = [] if name.endswith("tensor_scale") else [3]  # which may be one
+            return {name: draw.pick([[1.0], *number, "x", object()])}, True
         case "complex":
             return {name: np.zeros(value.shape, np.complex64)}, True
         case "13 axes":
