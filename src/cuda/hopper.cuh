@@ -182,16 +182,6 @@ __device__ void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(count));
 }
 
-/// Keeps the compiler from moving a value's definition or uses across this point.
-__device__ inline void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
-__device__ inline void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
-
-template <class T, int size>
-__device__ void pin(T (&values)[size]) {
-#pragma unroll
-  for (T& value : values) pin(value);
-}
-
 /// `value & mask`, worked out once however it is used.
 template <uint32_t mask>
 __device__ uint32_t masked_once(uint32_t value) {

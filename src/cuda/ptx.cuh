@@ -32,6 +32,16 @@ __device__ inline void store_vector(void* to, uint2 v) {
                : "memory");
 }
 
+/// Keeps the compiler from moving a value's definition or uses across this point.
+__device__ inline void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+__device__ inline void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+template <class T, int size>
+__device__ void pin(T (&values)[size]) {
+#pragma unroll
+  for (T& value : values) pin(value);
+}
+
 // ---- Shared memory ----
 
 /// The block's one `T`, uninitialised.

@@ -1,6 +1,8 @@
-// What only a GPU does for mx_matmul: each tier's tiles, split-K and rounds.
+// What only a GPU does for the MX products: each tier's tiles, split-K and rounds, every way of
+// loading weights, and where tensor scales are applied.
 #include "cuda/devices.h"
 #include "ops/mx/matmul/cuda/matmul_cuda_plan.h"
+#include "ops/mx/matmul/grouped.h"
 #include "support/harness.h"
 #include "support/matmul_checks.h"
 #include "support/packed.h"
@@ -10,10 +12,29 @@ namespace {
 
 TILEWRIGHT_GPU_SUITE(PortableMatmul, cuda::Tier::portable);
 TILEWRIGHT_GPU_SUITE(HopperMatmul, cuda::Tier::hopper);
+TILEWRIGHT_GPU_SUITE(TensorScalesOnGpu, cuda::Tier::portable, cuda::Tier::hopper);
+
+/// Tensor cores truncate, and so may lose a last place of the sum at each step of 16.
+::testing::AssertionResult matches(const Tensor& out, Array<Sum> want, int64_t depth) {
+  for (int64_t i = 0; i < want.size(); ++i)
+    want[i].magnitude *= 2 + (static_cast<double>(depth) / 64);
+  return close(out.values(), want, DType::float32);
+}
+
+/// Random values, with a tensor scale of this shape if the format has one.
+Packed with_tensor_scale(MXFormat format, const Dims& rows, int64_t k, const Dims& shape,
+                         Random& random) {
+  Packed packed = random_packed(format, rows, k, random);
+  if (!packed.tensor_scale) return packed;
+  Tensor& scale = packed.tensor_scale.emplace(DType::float32, shape, random, Tensor::Use::output);
+  scale.fill([&](int64_t) { return random.normal() * 1e-3; });
+  packed.view.tensor_scale = scale.view();
+  return packed;
+}
 
 TEST_P(PortableMatmul, EveryTileMatchesReference) {
   Random random(0);
-  for (const MXFormat format : all_formats) {
+  for (const MXFormat format : mx::all_formats) {
     for (int tile = 0; tile < std::ssize(mx::gpu::portable_tiles); ++tile) {
       const mx::gpu::PortableTile& shape = mx::gpu::portable_tiles[static_cast<std::size_t>(tile)];
       random.layout = tile % 2 == 0 ? Layout::aligned : Layout::any;
@@ -24,6 +45,162 @@ TEST_P(PortableMatmul, EveryTileMatchesReference) {
     }
   }
   mx::gpu::forced_tile.reset();
+}
+
+// A lane loads 32 elements and their scales at once, or else a block at a time, or else bytes.
+TEST_P(PortableMatmul, LoadsWeightsAtEveryAlignment) {
+  Random random(0);
+  random.layout = Layout::aligned;
+  for (const MXFormat format : mx::all_formats) {
+    Packed whole = random_packed(format, {19}, 640, random);
+    whole.scale.fill([&](int64_t) {
+      return static_cast<double>(unit_scale_of(format) + random.between(-3, 3));
+    });
+    for (const int64_t k : {512, 528}) {
+      const Tensor a = normal_tensor(DType::bfloat16, {2, k}, random);
+      for (const auto& [data_at, scale_at] : {std::pair{0, 0}, {0, 1}, {8, 0}, {4, 2}, {1, 0}}) {
+        SCOPED_TRACE(
+            text(mx::name_of(format), ", ", k, ", from bytes ", data_at, " and ", scale_at));
+        MXTensor b = whole.view;
+        b.k = k;
+        b.data = narrowed(b.data, mx::data_bytes(format, k));
+        b.scale = narrowed(b.scale, mx::block_count(format, k));
+        b.scale.strides[0] = mx::block_count(format, 640);  // even, with or without a spare scale
+        b.data.data = advanced(b.data.data, data_at);
+        b.scale.data = advanced(b.scale.data, scale_at);
+        const Tensor out(DType::float32, {2, 19});
+        mx_matmul(a, b, out);
+        EXPECT_TRUE(matches(out, mx::matmul_reference({TensorView(a), b, {}}), k));
+      }
+    }
+  }
+}
+
+// Row s has scale byte s in one block and byte 255 - s in the other, and every code in both. The
+// one-hot operands pick each weight out, and its zeros must not hide a NaN scale.
+TEST_P(PortableMatmul, SeesEveryNvfp4CodeAtEveryScale) {
+  Tensor data(DType::uint8, {256, 16});
+  Tensor scale(DType::uint8, {256, 2});
+  data.fill([](int64_t i) { return static_cast<double>((i % 8 * 0x22) + 0x10); });
+  scale.fill([](int64_t i) { return static_cast<double>(i % 2 == 0 ? i / 2 : 255 - (i / 2)); });
+  const Tensor tensor_scale(DType::float32, {}, {0.375});
+  const MXTensor b{data, scale, MXFormat::nvfp4, std::nullopt, tensor_scale.view()};
+  const auto one_hot = [](int64_t size) {
+    Tensor rows(DType::bfloat16, {size, size});
+    rows.fill([&](int64_t i) { return i % size == i / size ? 1 : 0; });
+    return rows;
+  };
+  const auto expect_exact = [](const Tensor& out, Array<Sum> want) {
+    for (int64_t i = 0; i < want.size(); ++i) want[i].magnitude = 0;
+    EXPECT_TRUE(close(out.values(), want, DType::float64));
+  };
+
+  const Tensor a = one_hot(32);
+  const Tensor out(DType::float32, {32, 256});
+  mx_matmul(a, b, out);
+  expect_exact(out, mx::matmul_reference({TensorView(a), b, {}}));
+
+  // A NaN scale reaches a whole column of the backward product, so only one block keeps those.
+  const Tensor grad = one_hot(256);
+  for (const int64_t row : {0x00, 0x80}) scale.set((2 * row) + 1, 0);
+  const Tensor out_a(DType::float32, {256, 32});
+  mx_matmul_backward(grad, b, {.a = out_a.view()});
+  expect_exact(out_a, mx::backward_reference(grad, b).a);
+}
+
+TEST_P(PortableMatmul, EveryBackwardKernelMatchesReference) {
+  for_each_dtype_and_alignment([](Random& random) {
+    for (const MXFormat format : mx::all_formats) {
+      for (const Dims& shape : {Dims{}, Dims{37}}) {
+        if (shape.size() > 0 && !mx::describe(format).has_tensor_scale) continue;
+        SCOPED_TRACE(text(mx::name_of(format), ", tensor scale ", shape));
+        const int64_t k = allowed_length_from(format, 43);
+        const Packed b = with_tensor_scale(format, {37}, k, shape, random);
+        const Tensor grad = normal_tensor(random.float_dtype(), {3, 37}, random);
+        const Tensor out(DType::float32, {3, k});
+        mx_matmul_backward(grad, b.view, {.a = out.view()});
+        EXPECT_TRUE(matches(out, mx::backward_reference(grad, b.view).a, 37));
+      }
+    }
+  });
+}
+
+// The weights are a single row, so that no NaN or Inf covers another value.
+TEST_P(PortableMatmul, BackwardSeesEveryCodeAndPowerOfTwo) {
+  const Tensor one(DType::bfloat16, {1, 1}, {1});
+  for (const MXFormat format : {MXFormat::e4m3, MXFormat::e5m2, MXFormat::e2m1}) {
+    const int64_t k = 1 << 16;
+    Tensor data(DType::uint8, {1, mx::data_bytes(format, k)});
+    Tensor scale(DType::uint8, {1, mx::block_count(format, k)});
+    data.fill([](int64_t i) { return static_cast<double>(i % 256); });
+    scale.fill([](int64_t i) { return static_cast<double>(i / 8); });
+    const MXTensor b{data, scale, format};
+    const Tensor out(DType::float32, {1, k});
+    mx_matmul_backward(one, b, {.a = out.view()});
+    Array<Sum> want = mx::backward_reference(one, b).a;
+    for (int64_t i = 0; i < want.size(); ++i) {
+      want[i].magnitude = std::abs(want[i].value) < 0x1p-126 ? 0x1p-105 : 0;  // may count as zero
+    }
+    EXPECT_TRUE(close(out.values(), want, DType::float32)) << mx::name_of(format);
+  }
+}
+
+// Weights that suit the Hopper tier must not take these activations there.
+TEST_P(TensorScalesOnGpu, OfActivationsFollowAnyLeadingAxes) {
+  Random random(0);
+  for (const Dims& shape : {Dims{}, Dims{3, 1}, Dims{5}, Dims{3, 5}}) {
+    for (const MXFormat format : {MXFormat::e2m1, MXFormat::nvfp4}) {
+      SCOPED_TRACE(text(mx::name_of(format), ", tensor scale ", shape));
+      random.layout = Layout::any;
+      const Packed a = with_tensor_scale(MXFormat::nvfp4, {3, 5}, 1056, shape, random);
+      random.layout = Layout::aligned;
+      const Packed b = with_tensor_scale(format, {7}, 1056, {7}, random);
+      const Tensor bias = normal_tensor(DType::float32, {7}, random);
+      const mx::MatmulInputs inputs{MXTensor(a.view), b.view, {bias}};
+      const Tensor out(DType::float32, {3, 5, 7});
+      mx::matmul(inputs, out, {});
+      EXPECT_TRUE(matches(out, mx::matmul_reference(inputs), 1056));
+    }
+  }
+}
+
+TEST_P(TensorScalesOnGpu, FollowTheirGroupsAndRowsThroughRounds) {
+  Random random(0);
+  const Tensor offsets(DType::int32, {4}, {1, 3, 3, 10});
+  for (const Dims& shape : {Dims{}, Dims{3, 1}, Dims{5}, Dims{3, 5}}) {
+    SCOPED_TRACE(text("tensor scale ", shape));
+    const Packed a = with_tensor_scale(MXFormat::nvfp4, {11}, 304, {11}, random);
+    const Packed b = with_tensor_scale(MXFormat::nvfp4, {3, 5}, 304, shape, random);
+    const Tensor bias = normal_tensor(DType::float32, {3, 5}, random);
+    const mx::GroupedInputs inputs{{MXTensor(a.view), b.view, {bias}}, offsets};
+    const Tensor out(DType::float32, {11, 5});
+    mx::gpu::forced_tile = {0, 2, 4};
+    mx::grouped_matmul(inputs, out, {});
+    mx::gpu::forced_tile.reset();
+    EXPECT_TRUE(matches(out, mx::grouped_reference(inputs), 304));
+
+    const Tensor grad = normal_tensor(DType::bfloat16, {11, 5}, random);
+    const Tensor out_a(DType::float32, {11, 304});
+    mx_grouped_matmul_backward(grad, b.view, offsets, {.a = out_a.view()});
+    EXPECT_TRUE(matches(out_a, mx::grouped_backward_reference(grad, b.view, offsets).a, 5));
+  }
+}
+
+TEST_P(TensorScalesOnGpu, DoNotReachAnEmptySum) {
+  const Tensor nan(DType::float32, {}, {NAN});
+  const Tensor no_columns(DType::uint8, {2, 0});
+  const MXTensor shallow{no_columns, no_columns, MXFormat::nvfp4, std::nullopt, nan.view()};
+  const Tensor bias(DType::float32, {2}, {1, 2});
+  const Tensor out(DType::float32, {2, 2});
+  mx_matmul(shallow, shallow, out, {bias});
+  EXPECT_TRUE(identical(out.values(), {1, 2, 1, 2}));
+
+  const Tensor no_rows(DType::uint8, {0, 8});
+  const Tensor out_a(DType::float32, {1, 16});
+  mx_matmul_backward(Tensor(DType::float32, {1, 0}),
+                     {no_rows, no_rows, MXFormat::nvfp4, std::nullopt, nan.view()},
+                     {.a = out_a.view()});
+  EXPECT_TRUE(identical(out_a.values(), std::vector(16, 0.0)));
 }
 
 TEST_P(PortableMatmul, ManyRowsTakeSeveralRounds) {

@@ -146,6 +146,9 @@ TEST(CudaPlan, MatmulFitsTheGpuAndGivesEveryPartOfKAStage) {
     expect_launchable(plan.summary(), gpu);
     EXPECT_EQ(plan.hopper, gpu.tier == cuda::Tier::hopper);
     EXPECT_TRUE(fast || !plan.folded());
+    EXPECT_TRUE(!plan.hopper || !plan.exact_tile().folded);
+    EXPECT_FALSE(
+        mx::gpu::make_cuda_matmul_plan({.shape = shape, .format = MXFormat::nvfp4}, gpu).hopper);
     EXPECT_TRUE(plan.split_k >= 1 && plan.split_k <= plan.stages());
     EXPECT_TRUE(plan.round_rows >= 1 && plan.round_rows <= shape.m);
   });

@@ -236,6 +236,29 @@ TEST_P(Behaviour, AGraphReplaysOnANewRouting) {
   }
 }
 
+// The second block's activation is one that the FP8 route rounds to zero.
+TEST_P(Behaviour, AGraphChoosesTheFastProductsRouteAtEachReplay) {
+  constexpr int64_t rows = 65;
+  Tensor a(DType::uint8, {rows, 64});
+  Tensor a_scale(DType::uint8, {rows, 2});
+  Tensor b(DType::uint8, {1, 32});
+  Tensor b_scale(DType::uint8, {1, 2});
+  const Tensor out(DType::float32, {rows, 1});
+  const stand_in::Work replay = stand_in::capture([&] {
+    mx_matmul(MXTensor{a, a_scale, MXFormat::e4m3}, {b, b_scale, MXFormat::e2m1}, out,
+              {.precision = Precision::fast});
+  });
+  a.fill([](int64_t i) { return i % 64 == 32 ? 0x01 : 0x78; });
+  a_scale.fill([](int64_t i) { return i % 2 == 0 ? 127 : 126; });
+  b.fill([](int64_t i) { return i == 16 ? 0x02 : 0; });
+  for (const bool far_apart : {false, true, false}) {
+    b_scale.assign({far_apart ? 150.0 : 127.0, 127});
+    replay();
+    const bool is_exact = far_apart || cuda::chosen_tier() != cuda::Tier::hopper;
+    EXPECT_TRUE(identical(out.values(), std::vector(rows, is_exact ? 0x1p-10 : 0)));
+  }
+}
+
 TEST_P(Behaviour, TheNextCallThrowsForABadRouting) {
   Routed routed;
   routed.send_rows_to(2);

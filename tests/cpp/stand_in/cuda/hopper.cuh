@@ -108,9 +108,6 @@ void grow_registers() {}
 template <int count>
 void shrink_registers() {}
 
-template <class T>
-void pin(T& /*value*/) {}
-
 template <uint32_t mask>
 uint32_t masked_once(uint32_t value) {
   return value & mask;

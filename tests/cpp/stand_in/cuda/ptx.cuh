@@ -30,6 +30,9 @@ inline void store_vector(void* to, uint4 vector) { *static_cast<uint4*>(to) = ve
 inline void store_vector(void* to, uint2 vector) { *static_cast<uint2*>(to) = vector; }
 
 template <class T>
+void pin(T& /*value*/) {}
+
+template <class T>
 T& block_shared() {
   static constexpr char key = 0;
   auto& bytes = stand_in::current->block->statics.try_emplace(&key, sizeof(T), 0xff).first->second;

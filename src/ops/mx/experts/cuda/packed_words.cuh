@@ -1,4 +1,4 @@
-// Writing activations in the order of bfloat16_decoder.cuh, a word at a time.
+// Packs the expert block's activations a word at a time, in the order of bfloat16_decoder.cuh.
 #pragma once
 
 #include "ops/mx/experts/cuda/experts_kernels.h"
@@ -9,8 +9,8 @@ namespace tilewright::mx::gpu {
 /// A word of a row holds this element and the fourth after it. Past K, both must be zero.
 __device__ inline int64_t first_element(int64_t word) {
   const auto unit = static_cast<unsigned>(word) / 4 % 16;
-  const auto block = static_cast<unsigned>(word) % 4;
-  return (word / chunk_words * chunk_size) + (block * block_size) + (unit / 4 * 8) + (unit % 4);
+  const auto run = static_cast<unsigned>(word) % 4;
+  return (word / chunk_words * chunk_size) + (run * run_size) + (unit / 4 * 8) + (unit % 4);
 }
 
 /// The last term is rounded, so one is a bfloat16, two hold a float16 and three a float32.

@@ -11,12 +11,12 @@ void multiply_by_weights(const cuda::Call& call, const TensorView& grad, const M
   const int64_t across = ceil_div(b.weights.k, backward_tile);
   const int64_t bands = list ? list->cut.bands : ceil_div(grad.shape[0], backward_tile);
   call.launch({"multiply_by_weights", bands * across, backward_threads},
-              backward_kernel(grad.dtype),
+              backward_kernel(grad.dtype, b.format, b.tensor_scales.stride != 0),
               {.grad = grad.data,
                .grad_stride = grad.strides[0],
                .weights = b.weights,
                .strides = b.strides,
-               .format = b.format,
+               .tensor_scales = b.tensor_scales,
                .row_bytes = data_bytes(b.format, b.weights.k),
                .aligned = b.is_aligned(4),
                .out = {out, out.rank() - 1},

@@ -71,7 +71,8 @@ void grouped_on_cuda(const GroupedInputs& inputs, const Shape& shape,
                  .terms = a.terms,
                  .chunks = chunks,
                  .split_k = product.split_k,
-                 .bands = list.bands});
+                 .bands = list.bands,
+                 .token_scales = a.token_scales(rows.begin)});
     call.launch(plan.combine, combine_kernel(),
                 {partial, shape.n, result_of(out.view, rows.begin)});
   }

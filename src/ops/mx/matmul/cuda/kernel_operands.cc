@@ -3,18 +3,40 @@
 
 namespace tilewright::mx::gpu {
 
+namespace {
+
+/// With one stride from each row's to the next, over all the leading axes.
+TensorScales linear_tensor_scales(cuda::Call& call, const MXTensor& a) {
+  const std::optional<TensorView> scales = row_scales(a);
+  if (!scales) return {};
+  const int axes = scales->rank();
+  const TensorView staged = call.input(*scales, cuda::Rows(*scales, axes).is_linear() ? 0 : axes);
+  return {static_cast<const float*>(staged.data),
+          cuda::Rows(staged, axes).stride / bytes_of<float>};
+}
+
+}  // namespace
+
+TensorScales Source::token_scales(int64_t first) const {
+  return {tensor_scales.data + (first * tensor_scales.stride), tensor_scales.stride};
+}
+
 Source source_of(cuda::Call& call, const Activations& a) {
   if (const auto* plain = std::get_if<TensorView>(&a)) {
     const cuda::Rows rows(call.input(*plain, 1), plain->rank() - 1);
-    return {rows, {}, pack_kernel(plain->dtype), terms_in(plain->dtype), false};
+    return {rows, {}, pack_kernel(plain->dtype), terms_in(plain->dtype)};
   }
-  const auto& packed = std::get<MXTensor>(a);
-  const int axes = packed.data.rank() - 1;
-  const cuda::Rows data(call.input(packed.data, 1), axes);
-  const cuda::Rows scale(call.input(used_scales(packed), 1), axes);
-  return {data, scale, pack_kernel(packed.format), 1,
-          packed.format == MXFormat::e4m3 && data.is_linear() && data.is_aligned(4) &&
-              scale.is_linear()};
+  const auto& stored = std::get<MXTensor>(a);
+  const int axes = stored.data.rank() - 1;
+  const cuda::Rows data(call.input(stored.data, 1), axes);
+  const cuda::Rows scale(call.input(used_scales(stored), 1), axes);
+  return {.data = data,
+          .scale = scale,
+          .pack = pack_kernel(stored.format),
+          .terms = 1,
+          .can_fold = stored.format == folded_activations && data.is_linear() &&
+                      data.is_aligned(4) && scale.is_linear(),
+          .tensor_scales = linear_tensor_scales(call, stored)};
 }
 
 TensorView as_matrix(cuda::Call& call, const TensorView& view) {
@@ -42,17 +64,32 @@ Matrices::Matrices(cuda::Call& call, const MXTensor& b, const std::optional<Tens
   };
   weights = {rows(data), rows(scale), n, logical_shape(b)[axis + 1]};
   if (axis > 0) strides = {data.strides[0], scale.strides[0]};
-  rows_ = {data, axis + 1};
+  data_rows_ = {data, axis + 1};
+  scale_rows_ = {scale, axis + 1};
+  if (const std::optional<TensorView> given = row_scales(b)) {
+    const TensorView view = call.input(*given, 0);
+    tensor_scales = {static_cast<const float*>(view.data), view.strides[axis],
+                     axis > 0 ? view.strides[0] : 0};
+  }
   if (!given_bias) return;
   const TensorView view = call.input(*given_bias, 0);
   bias = {view.data, view.dtype, view.strides[axis], axis > 0 ? view.strides[0] : 0};
 }
 
-bool Matrices::is_aligned(int64_t bytes) const { return rows_.is_aligned(bytes); }
+bool Matrices::is_aligned(int64_t bytes) const { return data_rows_.is_aligned(bytes); }
 
 Factor Matrices::factor(const Result& result) const {
-  const int64_t aligned_blocks = is_aligned(cuda::vector_bytes) ? weights.k / block_size : 0;
-  return {weights, strides, static_cast<int>(aligned_blocks), result};
+  const int64_t block = describe(format).block;
+  const bool has_aligned_runs =
+      is_aligned(cuda::vector_bytes) && scale_rows_.is_aligned(block_count(format, run_size));
+  const bool has_aligned_blocks =
+      is_aligned(std::min<int64_t>(data_bytes(format, block), cuda::vector_bytes));
+  return {.weights = weights,
+          .strides = strides,
+          .tensor_scales = tensor_scales,
+          .aligned_runs = static_cast<int>(has_aligned_runs ? weights.k / run_size : 0),
+          .aligned_blocks = static_cast<int>(has_aligned_blocks ? weights.k / block : 0),
+          .result = result};
 }
 
 Result result_of(const MutableTensorView& view, int64_t first, const Bias& bias) {

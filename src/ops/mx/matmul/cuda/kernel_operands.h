@@ -13,7 +13,11 @@ struct Source {
   cuda::Rows scale;
   cuda::Kernel<PackArgs> pack;
   int terms;
-  bool can_fold;
+  bool can_fold = false;
+  TensorScales tensor_scales = {};
+
+  /// Those of the rows from `first`.
+  TensorScales token_scales(int64_t first) const;
 };
 
 Source source_of(cuda::Call& call, const Activations& a);
@@ -37,10 +41,12 @@ class Matrices {
   MXFormat format;
   WeightRows weights{};  ///< The first group's.
   GroupStrides strides;
+  TensorScales tensor_scales;
   Bias bias;
 
  private:
-  cuda::Rows rows_;
+  cuda::Rows data_rows_;
+  cuda::Rows scale_rows_;
 };
 
 /// Rows [first, ...) of a matrix whose rows are linear.

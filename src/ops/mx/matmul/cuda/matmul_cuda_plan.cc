@@ -15,9 +15,9 @@ using cuda::warp_size;
 /// Within these bounds, tile counts and the copy engine's coordinates take 32 bits.
 bool suits_hopper(const CudaProduct& product, const cuda::Gpu& gpu) {
   const auto [m, n, k] = product.shape;
-  return gpu.tier == cuda::Tier::hopper && product.format == MXFormat::e2m1 &&
-         product.weights_suit_tma && k % block_size == 0 && k > 0 && k <= 1 << 24 && n <= 1 << 22 &&
-         gpu.shared_memory >= 227 << 10;
+  return gpu.tier == cuda::Tier::hopper && product.format == hopper_weights &&
+         !product.has_token_scales && product.weights_suit_tma && k % run_size == 0 && k > 0 &&
+         k <= 1 << 24 && n <= 1 << 22 && gpu.shared_memory >= 227 << 10;
 }
 
 /// Up to 64 tokens the exact route is faster. FP8 units sum coarsely, so their error grows with K.
@@ -144,27 +144,29 @@ CudaMatmulPlan::Launches CudaMatmulPlan::launches(int64_t rows) const {
   const int64_t n = product.shape.n;
   const int64_t tokens = rows * product.terms;
   const int64_t tiles = ceil_div(n, tile_rows()) * ceil_div(tokens, tile_tokens());
-  Launches result{
-      .pack = {}, .multiply = {}, .combine = per_thread("combine", combines() ? rows * n : 0)};
+  Launches result{.fold = {},
+                  .pack = {},
+                  .multiply = {},
+                  .combine = per_thread("combine", combines() ? rows * n : 0)};
   if (tiles == 0) return result;
 
   if (folded()) {
     const int64_t warps = n + (tokens * ceil_div(chunks(), fold_chunks));
-    result.pack = per_thread("fold", warps * warp_size, pack_threads);
-  } else {
-    result.pack = pack_launch(product.shape.k, tokens, multiprocessors);
+    result.fold = per_thread("fold", warps * warp_size, pack_threads);
   }
+  result.pack = pack_launch(product.shape.k, tokens, multiprocessors);
 
   if (hopper) {
     // Blocks that add up parts of K reuse their stages for it, so they take one tile. Others
     // persist.
     const bool reduces = split_k > 1 || hopper_tile().k_groups > 1;
-    result.multiply = {.kernel = folded() ? "wgmma_fp8" : "wgmma",
-                       .blocks = reduces ? tiles * split_k : std::min(tiles, multiprocessors),
-                       .threads = hopper_tile().threads(),
-                       .shared_bytes = hopper_tile().shared_bytes(),
-                       .cluster = split_k,
-                       .overlaps = true};
+    result.multiply = {
+        .kernel = folded() ? "wgmma_fp8" : "wgmma",
+        .blocks = reduces ? tiles * split_k : std::min(tiles, multiprocessors),
+        .threads = hopper_tile().threads(),
+        .shared_bytes = std::max(hopper_tile().shared_bytes(), exact_tile().shared_bytes()),
+        .cluster = split_k,
+        .overlaps = true};
     result.pack.overlaps = true;
   } else {
     result.multiply = portable_launch(portable_tile(tile), tiles * split_k);
@@ -173,12 +175,12 @@ CudaMatmulPlan::Launches CudaMatmulPlan::launches(int64_t rows) const {
 }
 
 cuda::PlanSummary CudaMatmulPlan::summary() const {
-  const auto [pack, multiply, combine] = launches(round_rows);
+  const auto [fold, pack, multiply, combine] = launches(round_rows);
   cuda::PlanSummary result{
       matmul_name,
       {text("a tile is ", tile_tokens(), " rows of a by ", tile_rows(), " of b, visited in strips ",
             "of 8 along a; K is ", counted(stages(), "stage"), " in ", counted(split_k, "part"))},
-      {pack, multiply, combine}};
+      {fold, pack, multiply, combine}};
   if (round_rows < product.shape.m) {
     result.notes.push_back(text("the launches repeat for every ", round_rows, " rows of a"));
   }

@@ -15,15 +15,20 @@ struct CudaProduct {
   /// How many bfloat16 values add up to an activation exactly: 2 for float16, 3 for float32.
   int terms = 1;
 
-  bool weights_suit_tma = true;  ///< Their addresses and strides do.
-  bool may_fold = false;         ///< `fast` was asked for, on dense e4m3 activations.
+  bool weights_suit_tma = true;   ///< Their addresses and strides do.
+  bool may_fold = false;          ///< `fast` was asked for, on dense e4m3 activations.
+  bool has_token_scales = false;  ///< The activations have a tensor scale.
 };
 
 /// A pass rewrites the activations in the order in which weights decode, and the matrix kernel
 /// follows. Terms count as tokens of their own there; a last pass adds them up, and on the portable
 /// tier the parts of split-K too.
+///
+/// A folded plan first packs them as FP8 instead. The usual pass then does nothing, unless that one
+/// has found that the operands do not fit.
 struct CudaMatmulPlan {
   struct Launches {
+    cuda::Launch fold;
     cuda::Launch pack;
     cuda::Launch multiply;
     cuda::Launch combine;
@@ -40,6 +45,9 @@ struct CudaMatmulPlan {
 
   bool folded() const { return hopper && hopper_tile().folded; }
   const HopperTile& hopper_tile() const { return hopper_tiles[static_cast<std::size_t>(tile)]; }
+  const HopperTile& exact_tile() const {
+    return hopper_tiles[static_cast<std::size_t>(exact_twin(tile))];
+  }
   int tile_tokens() const;
   int tile_rows() const;
   int64_t chunks() const { return ceil_div(product.shape.k, chunk_size); }

@@ -27,6 +27,17 @@ struct GroupStrides {
   int64_t scale = 0;
 };
 
+/// A tensor scale, as a float for each row of each group. Strides count floats.
+struct TensorScales {
+  const float* data = nullptr;  ///< Null for a format that has none.
+  int64_t stride = 0;
+  int64_t group_stride = 0;
+
+  constexpr float of(int64_t row, int64_t group = 0) const {
+    return data[(group * group_stride) + (row * stride)];
+  }
+};
+
 struct Bias {
   const void* data = nullptr;  ///< May be null.
   DType dtype = DType::float32;
@@ -52,6 +63,7 @@ struct PackArgs {
   int tokens;  ///< Token `row * terms + term` is one term of a row.
   int chunks;
   void* panels;
+  const int* is_needed = nullptr;  ///< If given and zero, the pass does nothing.
 };
 
 cuda::Kernel<PackArgs> pack_kernel(DType dtype);
@@ -61,7 +73,9 @@ cuda::Kernel<PackArgs> pack_kernel(MXFormat format);
 struct Factor {
   WeightRows weights;
   GroupStrides strides;
-  int aligned_blocks;  ///< The first so many of each row can be loaded as vectors.
+  TensorScales tensor_scales;
+  int aligned_runs;    ///< The first so many of each row can be loaded as vectors, scales and all.
+  int aligned_blocks;  ///< The same for single blocks, which may need less alignment.
   Result result;
 };
 
@@ -76,8 +90,9 @@ struct PortableArgs {
   int terms = 1;
   int chunks = 0;
   int split_k = 1;
-  const Band* bands = nullptr;   ///< Without them, all tokens meet one matrix.
-  const int* sources = nullptr;  ///< If given, row r takes row sources[r] of the panels.
+  const Band* bands = nullptr;     ///< Without them, all tokens meet one matrix.
+  const int* sources = nullptr;    ///< If given, row r takes row sources[r] of the panels.
+  TensorScales token_scales = {};  ///< Of MX activations, which have one term.
 };
 
 cuda::Kernel<PortableArgs> portable_kernel(MXFormat format, int tile);
@@ -102,7 +117,7 @@ cuda::Kernel<CombineArgs> combine_kernel();
 // The Hopper tier.
 
 /// What the folded route divides out of each row, and the epilogue multiplies back in.
-struct RowScales {
+struct FoldScales {
   std::uint8_t* of_weights;  ///< The largest scale byte.
   float* of_tokens;          ///< Its value; readable up to a whole tile.
 };
@@ -112,7 +127,8 @@ struct FoldArgs {
   ByteRows data;
   ByteRows scale;
   void* panels;
-  RowScales row_scales;
+  FoldScales fold_scales;
+  int* needs_exact;  ///< Zero at first. It is set if the operands do not fit FP8.
   int tokens;
   int chunks;
 };
@@ -124,7 +140,7 @@ struct HopperArgs {
   cuda::TensorMap activations;
   const std::uint8_t* scales;
   Result result;
-  RowScales row_scales;
+  FoldScales fold_scales;
   int scale_stride;
   int tokens;
   int n;
@@ -137,5 +153,13 @@ struct HopperArgs {
 };
 
 cuda::Kernel<HopperArgs> hopper_kernel(int tile);
+
+/// A folded tile's kernel holds its exact twin too, since only the GPU learns which one must run.
+struct FoldedArgs : HopperArgs {
+  HopperArgs exact;
+  const int* needs_exact;
+};
+
+cuda::Kernel<FoldedArgs> folded_kernel(int tile);
 
 }  // namespace tilewright::mx::gpu

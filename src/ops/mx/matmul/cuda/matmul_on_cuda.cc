@@ -16,39 +16,42 @@ ByteRows byte_rows(const cuda::Rows& rows, int64_t first = 0) {
 /// Scales are copied as the aligned words that cover them, at offsets that take 32 bits.
 bool suit_tma(const Matrices& b) {
   const WeightRows& weights = b.weights;
-  return b.is_aligned(cuda::vector_bytes) && weights.data.stride >= weights.k / 2 &&
+  return b.is_aligned(cuda::vector_bytes) &&
+         weights.data.stride >= data_bytes(b.format, weights.k) &&
          weights.data.stride < int64_t{1} << 40 && is_aligned(weights.scale.first, 4) &&
          weights.scale.stride >= 0 && weights.scale.stride < 1 << 22;
 }
 
 struct Workspace {
-  void* panels;
-  RowScales row_scales;
+  void* panels;  ///< With room for bfloat16, which a folded plan may need too.
+  FoldScales fold_scales;
+  int* needs_exact;  ///< Null unless the plan is folded.
   float* partial;
 
   Workspace(Scratch& scratch, const CudaMatmulPlan& plan) {
     const int64_t n = plan.product.shape.n;
     const int64_t tokens = plan.round_rows * plan.product.terms;
-    const auto [packed, of_tokens, of_weights, sums] = take_together(
-        scratch, {plan.chunks() * (plan.folded() ? 1 : 2) * tokens * panel_bytes,
-                  plan.folded() ? round_up(tokens, max_tile_tokens) * 4 : 0, plan.folded() ? n : 0,
-                  plan.combines() ? plan.parts() * tokens * n * 4 : 0});
+    const auto if_folded = [&](int64_t bytes) { return plan.folded() ? bytes : 0; };
+    const auto [packed, of_tokens, of_weights, flag, sums] = take_together(
+        scratch, {tokens * words_in(plan.product.shape.k) * 4,
+                  if_folded(round_up(tokens, max_tile_tokens) * 4), if_folded(n),
+                  if_folded(bytes_of<int>), plan.combines() ? plan.parts() * tokens * n * 4 : 0});
     panels = packed;
-    row_scales = {static_cast<std::uint8_t*>(of_weights), static_cast<float*>(of_tokens)};
+    fold_scales = {static_cast<std::uint8_t*>(of_weights), static_cast<float*>(of_tokens)};
+    needs_exact = plan.folded() ? static_cast<int*>(flag) : nullptr;
     partial = static_cast<float*>(sums);
   }
 };
 
-HopperArgs hopper_args(const cuda::Call& call, const CudaMatmulPlan& plan,
+HopperArgs hopper_args(const cuda::Call& call, const CudaMatmulPlan& plan, const HopperTile& tile,
                        const WeightRows& weights, const Workspace& workspace, const Result& result,
                        int tokens) {
-  const HopperTile& tile = plan.hopper_tile();
   const int box_tokens = std::min(tokens, tile.tokens);
   const int64_t panels = plan.chunks() * tile.panels() / tile.chunks;
   return {
       .weights = call.tensor_map({.data = weights.data.first,
                                   .rank = 2,
-                                  .shape = {weights.k / 2, weights.n},
+                                  .shape = {data_bytes(hopper_weights, weights.k), weights.n},
                                   .strides = {weights.data.stride},
                                   .box = {tile.box_width(), tile.rows()}}),
       .activations = call.tensor_map(
@@ -59,14 +62,14 @@ HopperArgs hopper_args(const cuda::Call& call, const CudaMatmulPlan& plan,
            .box = {panel_bytes, box_tokens, tokens < tile.tokens ? 1 : tile.panels()}}),
       .scales = weights.scale.first,
       .result = result,
-      .row_scales = workspace.row_scales,
+      .fold_scales = workspace.fold_scales,
       .scale_stride = static_cast<int>(weights.scale.stride),
       .tokens = tokens,
       .n = static_cast<int>(weights.n),
-      .blocks = static_cast<int>(block_count(weights.k)),
+      .blocks = static_cast<int>(block_count(hopper_weights, weights.k)),
       .row_tiles = static_cast<int>(ceil_div(weights.n, tile.rows())),
       .token_tiles = static_cast<int>(ceil_div(tokens, tile.tokens)),
-      .stages = static_cast<int>(plan.stages()),
+      .stages = static_cast<int>(ceil_div(plan.chunks(), tile.chunks)),
       .box_tokens = box_tokens,
       .split_k = plan.split_k,
   };
@@ -79,20 +82,25 @@ void run_round(const cuda::Call& call, const CudaMatmulPlan& plan, const Source&
   const auto tokens = static_cast<int>(rows.size() * a.terms);
   const auto chunks = static_cast<int>(plan.chunks());
   if (plan.folded()) {
-    call.launch(launches.pack, fold_kernel(),
+    call.zero(workspace.needs_exact, bytes_of<int>);
+    call.launch(launches.fold, fold_kernel(),
                 {weights, byte_rows(a.data, rows.begin), byte_rows(a.scale, rows.begin),
-                 workspace.panels, workspace.row_scales, tokens, chunks});
-  } else {
-    call.launch(
-        launches.pack, a.pack,
-        {a.data, a.scale, rows.begin, weights.k, a.terms, tokens, chunks, workspace.panels});
+                 workspace.panels, workspace.fold_scales, workspace.needs_exact, tokens, chunks});
   }
+  call.launch(launches.pack, a.pack,
+              {a.data, a.scale, rows.begin, weights.k, a.terms, tokens, chunks, workspace.panels,
+               workspace.needs_exact});
 
   const Partial partial{workspace.partial, rows.size(), weights.n, plan.parts(), a.terms};
   const Result product = plan.combines() ? result_of(view_of(partial)) : result;
-  if (plan.hopper) {
-    call.launch(launches.multiply, hopper_kernel(plan.tile),
-                hopper_args(call, plan, weights, workspace, product, tokens));
+  const auto args_for = [&](const HopperTile& tile) {
+    return hopper_args(call, plan, tile, weights, workspace, product, tokens);
+  };
+  if (plan.folded()) {
+    call.launch(launches.multiply, folded_kernel(plan.tile),
+                {args_for(plan.hopper_tile()), args_for(plan.exact_tile()), workspace.needs_exact});
+  } else if (plan.hopper) {
+    call.launch(launches.multiply, hopper_kernel(plan.tile), args_for(plan.hopper_tile()));
   } else {
     call.launch(launches.multiply, portable_kernel(b.format, plan.tile),
                 {.factors = {b.factor(product)},
@@ -101,7 +109,8 @@ void run_round(const cuda::Call& call, const CudaMatmulPlan& plan, const Source&
                  .tokens = tokens,
                  .terms = a.terms,
                  .chunks = chunks,
-                 .split_k = plan.split_k});
+                 .split_k = plan.split_k,
+                 .token_scales = a.token_scales(rows.begin)});
   }
   call.launch(launches.combine, combine_kernel(), {partial, weights.n, result});
 }
@@ -122,7 +131,8 @@ void matmul_on_cuda(const MatmulInputs& inputs, const Shape& shape,
                              .format = inputs.b.format,
                              .terms = a.terms,
                              .weights_suit_tma = suit_tma(b),
-                             .may_fold = a.can_fold && inputs.options.precision == Precision::fast},
+                             .may_fold = a.can_fold && inputs.options.precision == Precision::fast,
+                             .has_token_scales = a.tensor_scales.data != nullptr},
                             call.gpu, forced_tile);
   const Workspace workspace(call.scratch(), plan);
   for (int64_t round = 0; round < ceil_div(shape.m, plan.round_rows); ++round) {

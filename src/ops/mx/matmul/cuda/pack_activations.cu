@@ -9,8 +9,8 @@ namespace {
 
 using namespace cuda;
 
-/// Reads elements k and k + 4 of a row as a bfloat16 pair, with zeros past its end. Every finite MX
-/// value from 2^-126 up is a bfloat16.
+/// Reads elements k and k + 4 of a row as a bfloat16 pair, with zeros past its end. From 2^-126 up,
+/// an element times its block's scale is a bfloat16. A tensor scale is left to the matrix kernel.
 template <MXFormat format>
 class MXRow {
  public:
@@ -19,14 +19,15 @@ class MXRow {
         scales_(row_at<const uint8_t>(args.scale, row)) {}
 
   __device__ uint32_t pair(int64_t k, int64_t end) const {
-    const float scale = scale_value(k < end ? scales_[k / block_size] : 0);
+    const float scale =
+        block_scale_value<format>(k < end ? scales_[k / Run<format>::block_size] : 0);
     return to_bfloat16_pair(element_value<format>(k < end ? code(k) : 0) * scale,
                             element_value<format>(k + 4 < end ? code(k + 4) : 0) * scale);
   }
 
  private:
   __device__ uint32_t code(int64_t k) const {
-    return format == MXFormat::e2m1 ? data_[k >> 1] >> ((k & 1) * 4) : data_[k];
+    return Run<format>::bits == 4 ? data_[k >> 1] >> ((k & 1) * 4) : data_[k];
   }
 
   const uint8_t* data_;
@@ -61,7 +62,7 @@ class PlainRow {
 };
 
 /// Stores activations in the order of bfloat16_decoder.cuh, padded with zeros to whole chunks. A
-/// thread writes 16 bytes a token, whose word t is elements i and i + 4 of an octet in block t of a
+/// thread writes 16 bytes a token, whose word t is elements i and i + 4 of an octet in run t of a
 /// chunk.
 template <class Row>
 __global__ void __launch_bounds__(pack_threads, 16) pack(const __grid_constant__ PackArgs args) {
@@ -76,13 +77,13 @@ __global__ void __launch_bounds__(pack_threads, 16) pack(const __grid_constant__
   // The matrix kernel may start at once: it only prefetches until this one is complete.
   allow_next_kernel();
   wait_for_previous_kernel();
-  if (chunk >= args.chunks) return;
+  if (chunk >= args.chunks || (args.is_needed != nullptr && *args.is_needed == 0)) return;
 #pragma unroll 1
   for (auto token = static_cast<int>(blockIdx.x % at_once); token < args.tokens;
        token += static_cast<int>(at_once)) {
     const int number = row_of_token(token, args.terms);
     const Row row(args, args.first_row + number, token - (number * args.terms));
-    const auto word = [&](int t) { return row.pair(k + (t * block_size), args.k); };
+    const auto word = [&](int t) { return row.pair(k + (t * run_size), args.k); };
     store_vector(panel + (token * 8), uint4{word(0), word(1), word(2), word(3)});
   }
 }

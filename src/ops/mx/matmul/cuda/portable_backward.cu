@@ -1,9 +1,12 @@
 // The products' backward passes. The sum runs across the weights' rows, so each step decodes 32
 // rows of a tile into shared memory, as bfloat16 pairs of neighbouring rows.
+//
+// A tensor scale that is the same for all those rows multiplies the sums. One that varies
+// multiplies the gradient in float32, which then takes three terms whatever its dtype.
 #include "ops/mx/matmul/cuda/portable_backward.h"
 
 #include "cuda/pack.cuh"
-#include "ops/mx/format/cuda/codes.cuh"
+#include "ops/mx/format/cuda/bfloat16_decoder.cuh"
 #include "ops/mx/matmul/cuda/bfloat16_terms.cuh"
 
 namespace tilewright::mx::gpu {
@@ -13,7 +16,6 @@ using namespace cuda;
 
 constexpr int step_pairs = 16;
 constexpr int step_depth = 2 * step_pairs;
-constexpr int octet_size = 8;
 constexpr int token_items = backward_tile * step_pairs / backward_threads;
 static_assert(backward_tile / octet_size * step_pairs == backward_threads);
 
@@ -21,57 +23,51 @@ static_assert(backward_tile / octet_size * step_pairs == backward_threads);
 constexpr int token_fragments = 4;
 constexpr int column_fragments = 4;
 
-/// How many bfloat16 add up to a T exactly.
-template <class T>
-constexpr int terms_of = std::is_same_v<T, BFloat16> ? 1 : (std::is_same_v<T, Half> ? 2 : 3);
+/// What a kernel is compiled for.
+template <class T, MXFormat weights, bool vary>
+struct Variant {
+  using Grad = T;
+  static constexpr MXFormat format = weights;
+  static constexpr bool scales_grad = vary;
+  static constexpr bool scales_sums = describe(weights).has_tensor_scale && !vary;
 
-/// The padding spreads a fragment's words over all banks.
+  /// How many bfloat16 add up to what is multiplied exactly.
+  static constexpr int terms =
+      vary || std::is_same_v<T, float> ? 3 : (std::is_same_v<T, Half> ? 2 : 1);
+};
+
+/// Both operands of a step. The padding spreads a fragment's words over all banks.
 template <int terms>
-struct Step {
+struct StepPanels {
   uint32_t grad[terms][backward_tile][step_pairs + 4];
-  uint32_t weights[step_pairs][backward_tile + 8];
+  alignas(vector_bytes) uint32_t weights[step_pairs][backward_tile + 8];
 };
 
-/// Eight neighbouring elements of a row of weights. All is zero where there are none.
-struct Octet {
-  uint32_t words[2] = {};
-  uint32_t scale = 0;
-};
-
-__device__ Octet load_octet(const BackwardArgs& args, const WeightRows& weights, int64_t row,
-                            int64_t col) {
-  Octet octet;
+/// All is zero where there are no weights.
+template <MXFormat format>
+__device__ Octet<format> load_octet(const BackwardArgs& args, const WeightRows& weights,
+                                    int64_t row, int64_t col) {
+  constexpr int words = Run<format>::octet_words;
+  Octet<format> octet;
   if (row >= weights.n || col >= weights.k) return octet;
-  const int bytes = args.format == MXFormat::e2m1 ? 4 : 8;
-  const int64_t first = args.format == MXFormat::e2m1 ? col >> 1 : col;
+  const auto number = static_cast<uint64_t>(col) / octet_size;
+  const auto first = static_cast<int64_t>(number * 4 * words);
+  const auto block = static_cast<int64_t>(number / (Run<format>::block_size / octet_size));
   const uint8_t* codes = weights.data.first + (row * weights.data.stride) + first;
-  octet.scale = weights.scale.first[(row * weights.scale.stride) + (col / block_size)];
-  if (args.aligned && first + bytes <= args.row_bytes) {
-    const auto* words = reinterpret_cast<const uint32_t*>(codes);
-    octet.words[0] = words[0];
-    if (bytes == 8) octet.words[1] = words[1];
+  octet.scale = weights.scale.first[(row * weights.scale.stride) + block];
+  if (args.aligned && first + (4 * words) <= args.row_bytes) {
+#pragma unroll
+    for (int w = 0; w < words; ++w) octet.words[w] = reinterpret_cast<const uint32_t*>(codes)[w];
     return octet;
   }
   uint64_t bits = 0;
 #pragma unroll 1
-  for (int i = 0; i < bytes && first + i < args.row_bytes; ++i) {
+  for (int i = 0; i < 4 * words && first + i < args.row_bytes; ++i) {
     bits |= uint64_t{codes[i]} << (8 * i);
   }
-  octet.words[0] = static_cast<uint32_t>(bits);
-  octet.words[1] = static_cast<uint32_t>(bits >> 32);
-  return octet;
-}
-
-template <MXFormat format>
-__device__ void decode_pairs(const Octet (&rows)[2], uint32_t* pairs) {
-  const auto value = [](const Octet& octet, int e) {
-    const int bit = e * Element<format>::bits;
-    return element_value<format>(octet.words[bit / 32] >> (bit % 32)) * scale_value(octet.scale);
-  };
 #pragma unroll
-  for (int e = 0; e < octet_size; ++e) {
-    pairs[e] = to_bfloat16_pair(value(rows[0], e), value(rows[1], e));
-  }
+  for (int w = 0; w < words; ++w) octet.words[w] = static_cast<uint32_t>(bits >> (32 * w));
+  return octet;
 }
 
 /// What a block multiplies.
@@ -79,6 +75,7 @@ template <class T>
 struct Operands {
   const T* const* grad_rows;  ///< In shared memory; null past the band's end.
   WeightRows weights;         ///< No rows if it has no group.
+  int group;
 };
 
 /// The whole block must call.
@@ -98,23 +95,29 @@ __device__ Operands<T> operands_of(const BackwardArgs& args, const Band& band) {
   weights.data.first += band.group * args.strides.data;
   weights.scale.first += band.group * args.strides.scale;
   if (band.group == Band::no_group) weights.n = 0;
-  return {grad_rows, weights};
+  return {grad_rows, weights, band.group};
 }
 
 /// A thread's part of a step, on its way from global to shared memory.
-template <class T>
+template <class V>
 struct Incoming {
+  using T = typename V::Grad;
+
   T grad[token_items][2];
-  Octet weights[2];
+  Octet<V::format> weights[2];
+  float tensor_scales[2];  ///< Of the rows that `grad` meets, if they vary.
 
   __device__ void load(const BackwardArgs& args, const Operands<T>& from, int64_t col, int64_t n) {
     const int64_t minor = threadIdx.x % step_pairs;
     const int64_t major = threadIdx.x / step_pairs;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      weights[half] =
-          load_octet(args, from.weights, n + (2 * major) + half, col + (minor * octet_size));
+      weights[half] = load_octet<V::format>(args, from.weights, n + (2 * major) + half,
+                                            col + (minor * octet_size));
       const int64_t at = n + (2 * minor) + half;
+      if constexpr (V::scales_grad) {
+        tensor_scales[half] = at < from.weights.n ? args.tensor_scales.of(at, from.group) : 0;
+      }
 #pragma unroll
       for (int item = 0; item < token_items; ++item) {
         const T* row = from.grad_rows[major + (item * step_pairs)];
@@ -123,27 +126,27 @@ struct Incoming {
     }
   }
 
-  __device__ void store(MXFormat format, Step<terms_of<T>>& step) const {
+  __device__ void store(StepPanels<V::terms>& step) const {
     const unsigned minor = threadIdx.x % step_pairs;
     const unsigned major = threadIdx.x / step_pairs;
-    uint32_t* pairs = &step.weights[major][minor * octet_size];
-    if (format == MXFormat::e2m1) {
-      decode_pairs<MXFormat::e2m1>(weights, pairs);
-    } else if (format == MXFormat::e4m3) {
-      decode_pairs<MXFormat::e4m3>(weights, pairs);
-    } else {
-      decode_pairs<MXFormat::e5m2>(weights, pairs);
-    }
+    uint32_t pairs[octet_size];
+    decode_across_rows(pairs, weights);
+#pragma unroll
+    for (int e = 0; e < octet_size; ++e) step.weights[major][(minor * octet_size) + e] = pairs[e];
 #pragma unroll
     for (int item = 0; item < token_items; ++item) {
       const unsigned row = major + (item * step_pairs);
-      if constexpr (std::is_same_v<T, BFloat16>) {
+      if constexpr (V::terms == 1) {
         step.grad[0][row][minor] = grad[item][0].bits | (uint32_t{grad[item][1].bits} << 16);
       } else {
         float low = widen(grad[item][0]);
         float high = widen(grad[item][1]);
+        if constexpr (V::scales_grad) {
+          low *= tensor_scales[0];
+          high *= tensor_scales[1];
+        }
 #pragma unroll
-        for (int term = 0; term < terms_of<T>; ++term) {
+        for (int term = 0; term < V::terms; ++term) {
           step.grad[term][row][minor] = take_term(low) | (take_term(high) << 16);
         }
       }
@@ -151,11 +154,12 @@ struct Incoming {
   }
 };
 
-template <class T>
+template <class V>
 __global__ void __launch_bounds__(backward_threads, 1)
     multiply_by_weights(const __grid_constant__ BackwardArgs args) {
-  constexpr int terms = terms_of<T>;
-  auto& step = block_shared<Step<terms>>();
+  using T = typename V::Grad;
+  constexpr int terms = V::terms;
+  auto& step = block_shared<StepPanels<terms>>();
   const Division tile = divide(blockIdx.x, args.tiles_across);
   const int64_t first = tile.quotient * backward_tile;
   const Band band =
@@ -176,12 +180,12 @@ __global__ void __launch_bounds__(backward_threads, 1)
   float sums[sets][token_fragments][column_fragments][4] = {};
 
   // The next step's loads are in flight during this one's products.
-  Incoming<T> incoming;
+  Incoming<V> incoming;
   incoming.load(args, operands, first_col, 0);
 #pragma unroll 1
   for (int64_t n = 0; n < operands.weights.n; n += step_depth) {
     __syncthreads();
-    incoming.store(args.format, step);
+    incoming.store(step);
     __syncthreads();
     incoming.load(args, operands, first_col, n + step_depth);
     if (first_col + warp_col >= args.weights.k) continue;
@@ -212,6 +216,8 @@ __global__ void __launch_bounds__(backward_threads, 1)
     }
   }
 
+  const float scale =
+      V::scales_sums && operands.weights.n > 0 ? args.tensor_scales.of(0, band.group) : 1;
 #pragma unroll
   for (int r = 0; r < 2 * token_fragments; ++r) {
     const int place = warp_token + (8 * r) + quad;
@@ -223,6 +229,7 @@ __global__ void __launch_bounds__(backward_threads, 1)
       const int slot = (r % 2 * 2) + (c % 2);
       float sum = sums[0][r / 2][c / 2][slot];
       if (sets > 1 && isfinite(sum)) sum += sums[sets - 1][r / 2][c / 2][slot];
+      if (V::scales_sums) sum *= scale;
       if (col < args.weights.k) store_float(out, args.out_dtype, col, sum);
     }
   }
@@ -250,10 +257,21 @@ __global__ void __launch_bounds__(warp_size* bias_groups)
   store_float(row_at<void>(args.out, group), args.out_dtype, col, static_cast<float>(sum));
 }
 
+template <class T, MXFormat format>
+Kernel<BackwardArgs> kernel_for(bool scales_vary) {
+  if constexpr (describe(format).has_tensor_scale) {
+    if (scales_vary) return entry<multiply_by_weights<Variant<T, format, true>>>();
+  }
+  return entry<multiply_by_weights<Variant<T, format, false>>>();
+}
+
 }  // namespace
 
-Kernel<BackwardArgs> backward_kernel(DType grad_dtype) {
-  return with_float_type(grad_dtype, [&]<class T>() { return entry<multiply_by_weights<T>>(); });
+Kernel<BackwardArgs> backward_kernel(DType grad_dtype, MXFormat format, bool scales_vary) {
+  return with_float_type(grad_dtype, [&]<class T>() {
+    return with_format(format,
+                       [&]<MXFormat weights>() { return kernel_for<T, weights>(scales_vary); });
+  });
 }
 
 Kernel<BiasArgs> bias_backward_kernel() { return entry<sum_rows>(); }

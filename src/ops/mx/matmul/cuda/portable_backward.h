@@ -14,7 +14,7 @@ struct BackwardArgs {
   int64_t grad_stride;  ///< In elements.
   WeightRows weights;
   GroupStrides strides;
-  MXFormat format;
+  TensorScales tensor_scales;
   int64_t row_bytes;  ///< Of the weights.
   bool aligned;       ///< Whether their rows start at multiples of four bytes.
   cuda::Rows out;
@@ -25,7 +25,8 @@ struct BackwardArgs {
   cuda::Divisor tiles_across;
 };
 
-cuda::Kernel<BackwardArgs> backward_kernel(DType grad_dtype);
+/// `scales_vary` says whether the rows of one matrix may differ in their tensor scales.
+cuda::Kernel<BackwardArgs> backward_kernel(DType grad_dtype, MXFormat format, bool scales_vary);
 
 /// A block takes a warp's width of one group's columns, and this many rows at a time.
 inline constexpr int bias_groups = 16;

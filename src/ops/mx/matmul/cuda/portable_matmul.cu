@@ -22,65 +22,82 @@ struct Tile {
   static constexpr int threads = PortableTile::warps * warp_size;
 };
 
-/// One block of each of two adjacent rows.
+/// One run of each of two adjacent rows.
 template <MXFormat format>
-struct BlockPair {
-  static constexpr int word_count = ExactDecoder<format>::block_words;
+struct RunPair {
+  using R = Run<format>;
 
-  uint32_t words[2][word_count];
-  uint32_t scales[2];
+  uint32_t words[2][R::words];
+  uint32_t scales[2];  ///< A byte for each block.
 
   /// Both exist, and are whole and aligned.
   __device__ void load(const WeightRows& weights, const uint8_t* data, const uint8_t* scale) {
+    using Scales = std::conditional_t<R::blocks == 1, uint8_t, uint16_t>;
+    static_assert(sizeof(Scales) == R::blocks);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      load_vectors(words[r], data + (r * weights.data.stride));
-      scales[r] = __ldg(scale + (r * weights.scale.stride));
+      load_vectors<R::words>(words[r], data + (r * weights.data.stride));
+      scales[r] = __ldg(reinterpret_cast<const Scales*>(scale + (r * weights.scale.stride)));
     }
   }
 
   /// Whatever does not exist is zero. The zeros come first: a lane that wrote them after another
   /// had begun its load would make the warp wait for that.
   __device__ void load_edge(const Factor& factor, const uint8_t* data, const uint8_t* scale,
-                            int rows, int block) {
+                            int rows, int run) {
     const WeightRows& weights = factor.weights;
-    const auto elements = static_cast<int>(min(weights.k - (block * block_size), block_size));
+    constexpr int64_t block_size = R::block_size;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const uint8_t* from = data + (r * weights.data.stride);
-      const bool exists = r < rows && elements > 0;
+      scales[r] = 0;
 #pragma unroll
-      for (uint32_t& word : words[r]) word = 0;
-      if (exists && block >= factor.aligned_blocks) load_bytes(words[r], from, elements);
-      if (exists && block < factor.aligned_blocks) load_vectors(words[r], from);
-      scales[r] = exists ? scale[r * weights.scale.stride] : 0;
+      for (int b = 0; b < R::blocks; ++b) {
+        const int block = (run * R::blocks) + b;
+        const auto elements = static_cast<int>(min(weights.k - (block * block_size), block_size));
+        const bool exists = r < rows && elements > 0;
+        const uint8_t* from = data + (r * weights.data.stride) + (4 * b * R::block_words);
+        uint32_t* to = &words[r][b * R::block_words];
+#pragma unroll
+        for (int w = 0; w < R::block_words; ++w) to[w] = 0;
+        if (exists && block >= factor.aligned_blocks) load_bytes(to, from, elements);
+        if (exists && block < factor.aligned_blocks) load_vectors<R::block_words>(to, from);
+        scales[r] |= (exists ? scale[(r * weights.scale.stride) + b] : 0) << (8 * b);
+      }
     }
   }
 
  private:
-  static __device__ void load_vectors(uint32_t (&to)[word_count], const uint8_t* from) {
+  template <int count>
+  static __device__ void load_vectors(uint32_t* to, const uint8_t* from) {
+    if constexpr (count == 2) {
+      const uint2 vector = __ldg(reinterpret_cast<const uint2*>(from));
+      to[0] = vector.x;
+      to[1] = vector.y;
+    } else {
 #pragma unroll
-    for (int w = 0; w < word_count; w += 4) {
-      const uint4 vector = __ldg(reinterpret_cast<const uint4*>(from) + (w / 4));
-      to[w] = vector.x;
-      to[w + 1] = vector.y;
-      to[w + 2] = vector.z;
-      to[w + 3] = vector.w;
+      for (int w = 0; w < count; w += 4) {
+        const uint4 vector = __ldg(reinterpret_cast<const uint4*>(from) + (w / 4));
+        to[w] = vector.x;
+        to[w + 1] = vector.y;
+        to[w + 2] = vector.z;
+        to[w + 3] = vector.w;
+      }
     }
   }
 
-  /// Each word enters at the top and moves down, so that this rare loop need not be unrolled.
-  static __device__ void load_bytes(uint32_t (&to)[word_count], const uint8_t* from, int elements) {
-    int bits = elements * Element<format>::bits;
+  /// Loads a block. Each word enters at the top and moves down, so that this rare loop need not be
+  /// unrolled.
+  static __device__ void load_bytes(uint32_t* to, const uint8_t* from, int elements) {
+    int bits = elements * R::bits;
 #pragma unroll 1
-    for (int w = 0; w < word_count; ++w, from += 4, bits -= 32) {
+    for (int w = 0; w < R::block_words; ++w, from += 4, bits -= 32) {
       uint32_t word = 0;
 #pragma unroll
       for (int i = 0; i < 4; ++i) word |= 8 * i < bits ? uint32_t{from[i]} << (8 * i) : 0;
       if (bits > 0 && bits < 32) word &= (1U << bits) - 1;  // a padding nibble could overflow
 #pragma unroll
-      for (int i = 1; i < word_count; ++i) to[i - 1] = to[i];
-      to[word_count - 1] = word;
+      for (int i = 1; i < R::block_words; ++i) to[i - 1] = to[i];
+      to[R::block_words - 1] = word;
     }
   }
 };
@@ -131,20 +148,25 @@ class Activations {
 /// `activations` is the address of the chunk's two panels.
 template <class T, MXFormat format>
 __device__ void multiply_chunk(float (&sums)[T::fragments][T::tokens / 2],
-                               const BlockPair<format> (&weights)[T::fragments],
+                               const RunPair<format> (&weights)[T::fragments],
                                uint32_t activations) {
   ExactDecoder<format> decoders[T::fragments];
 #pragma unroll
   for (int r = 0; r < T::fragments; ++r) decoders[r].set_scales(weights[r].scales);
+
+  // A lane reads two places in each token's swizzled bytes. The rest of each address is a constant,
+  // which the compiler puts into the instruction only if it cannot take these sums apart.
   const int lane = lane_number();
+  uint32_t places[2];
+  places[0] = activations + (lane % 8 * panel_bytes) + (((lane / 8) ^ (lane % 8)) * vector_bytes);
+  places[1] = places[0] ^ (4 * vector_bytes);
+  pin(places);
 #pragma unroll
   for (int octet = 0; octet < 4; ++octet) {
     uint32_t a[T::fragments][2][4];
 #pragma unroll
     for (int r = 0; r < T::fragments; ++r) decoders[r].decode(a[r], weights[r].words, octet);
-    const int unit = ((octet % 2 * 4) + (lane / 8)) ^ (lane % 8);
-    const uint32_t first = activations + (((octet / 2 * T::tokens) + (lane % 8)) * panel_bytes) +
-                           (unit * vector_bytes);
+    const uint32_t first = places[octet % 2] + (octet / 2 * T::tokens * panel_bytes);
 #pragma unroll
     for (int token = 0; token < T::tokens; token += 8) {
       uint32_t b[4];
@@ -193,8 +215,44 @@ __device__ uint64_t first_terms_from(int token, int terms) {
 
 template <class T>
 __device__ int64_t first_row_of(const Task& task) {
-  return (int64_t{task.row_tile} * T::rows) + (threadIdx.x / warp_size * 16 * T::fragments) +
-         (lane_number() / 4 * 2);
+  const uint32_t in_tile = (threadIdx.x / warp_size * 16 * T::fragments) + (lane_number() / 4 * 2);
+  return (int64_t{task.row_tile} * T::rows) + in_tile;
+}
+
+/// Those of the activations and those of the weights, in turn: their product could overflow or
+/// underflow where the result does not.
+template <class T, MXFormat format>
+__device__ void apply_tensor_scales(const PortableArgs& args, const Task& task,
+                                    float (&sums)[T::fragments][T::tokens / 2]) {
+  const Band& band = task.band;
+  if (band.group == Band::no_group || args.chunks == 0) return;  // the sums are empty
+  if (args.token_scales.data != nullptr) {
+#pragma unroll
+    for (int t = 0; t < T::tokens / 4; ++t) {
+      const int place = (t / 2 * 8) + (lane_number() % 4 * 2) + (t % 2);
+      const float scale = args.token_scales.of(band.first + min(place, band.count - 1));
+#pragma unroll
+      for (int i = 0; i < 2 * T::fragments; ++i) {
+        sums[i / 2][(t / 2 * 4) + (i % 2 * 2) + (t % 2)] *= scale;
+      }
+    }
+  }
+
+  if constexpr (describe(format).has_tensor_scale) {
+    const Factor& factor = args.factors[task.factor];
+#pragma unroll
+    for (int i = 0; i < 2 * T::fragments; ++i) {
+      const int64_t row = first_row_of<T>(task) + (i / 2 * 16) + (i % 2);
+      const float scale = ExactDecoder<format>::left_out *
+                          factor.tensor_scales.of(min(row, factor.weights.n - 1), band.group);
+#pragma unroll
+      for (int t = 0; t < T::tokens / 4; ++t) {
+        sums[i / 2][(t / 2 * 4) + (i % 2 * 2) + (t % 2)] *= scale;
+      }
+    }
+  } else {
+    static_assert(ExactDecoder<format>::left_out == 1);
+  }
 }
 
 template <class T>
@@ -224,8 +282,9 @@ __device__ void write_sums(const PortableArgs& args, const Task& task,
   }
 }
 
+// Wider elements need more registers than would leave room for a second block.
 template <class T, MXFormat format>
-__global__ void __launch_bounds__(T::threads, format == MXFormat::e2m1 ? T::resident : 1)
+__global__ void __launch_bounds__(T::threads, Run<format>::bits == 4 ? T::resident : 1)
     multiply(const __grid_constant__ PortableArgs args) {
   const Task task = task_of<T>(args);
   const Band& band = task.band;
@@ -240,32 +299,33 @@ __global__ void __launch_bounds__(T::threads, format == MXFormat::e2m1 ? T::resi
   const auto first_stage = static_cast<int>(stages * part / args.split_k);
   const auto end_stage = static_cast<int>(stages * (part + 1) / args.split_k);
 
-  using Stage = BlockPair<format>[T::chunks][T::fragments];
-  constexpr int block_bytes = 4 * BlockPair<format>::word_count;
+  using Stage = RunPair<format>[T::chunks][T::fragments];
+  constexpr int run_bytes = 4 * Run<format>::words;
+  constexpr int run_scales = Run<format>::blocks;
   const WeightRows& all = factor.weights;
   const auto rows = static_cast<int>(min(n - first_row, int64_t{T::rows}));
   const uint8_t* row_data =
       all.data.first + (band.group * factor.strides.data) + (first_row * all.data.stride);
-  const uint8_t* row_scales =
+  const uint8_t* row_scale =
       all.scale.first + (band.group * factor.strides.scale) + (first_row * all.scale.stride);
   const Activations<T> activations(args, band);
 
   const auto buffer = [&](int stage) { return dynamic_shared() + (stage % 2 * T::stage_bytes); };
   const auto fetch = [&](Stage& weights, int stage) {
-    const int block = (stage * T::chunks * 4) | (lane % 4);
-    const uint8_t* data = row_data + (int64_t{block} * block_bytes);
-    const uint8_t* scale = row_scales + block;
+    const int run = (stage * T::chunks * 4) | (lane % 4);
+    const uint8_t* data = row_data + (int64_t{run} * run_bytes);
+    const uint8_t* scale = row_scale + (int64_t{run} * run_scales);
     const auto for_each_pair = [&](auto load) {
 #pragma unroll
       for (int i = 0; i < T::chunks * T::fragments; ++i) {
         const int row = i % T::fragments * 16;
         const int ahead = i / T::fragments * 4;
-        load(weights[ahead / 4][row / 16], data + (row * all.data.stride) + (ahead * block_bytes),
-             scale + (row * all.scale.stride) + ahead, rows - row, block + ahead);
+        load(weights[ahead / 4][row / 16], data + (row * all.data.stride) + (ahead * run_bytes),
+             scale + (row * all.scale.stride) + (ahead * run_scales), rows - row, run + ahead);
       }
     };
     if (stage >= end_stage) return;
-    if (rows >= (16 * T::fragments) - 14 && block + (4 * T::chunks) - 4 < factor.aligned_blocks) {
+    if (rows >= (16 * T::fragments) - 14 && run + (4 * T::chunks) - 4 < factor.aligned_runs) {
       for_each_pair(
           [&](auto& pair, auto* from, auto* scales, int, int) { pair.load(all, from, scales); });
     } else {
@@ -293,7 +353,9 @@ __global__ void __launch_bounds__(T::threads, format == MXFormat::e2m1 ? T::resi
   }
 
   // Reading the task again frees its registers for the loop.
-  write_sums<T>(args, task_of<T>(args), sums);
+  const Task again = task_of<T>(args);
+  apply_tensor_scales<T, format>(args, again, sums);
+  write_sums<T>(args, again, sums);
 }
 
 template <MXFormat format, int index = 0>

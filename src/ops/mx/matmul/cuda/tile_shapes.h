@@ -20,12 +20,12 @@
 #include <array>
 
 #include "cuda/constants.h"
-#include "ops/mx/format/mx_format.h"
+#include "ops/mx/format/cuda/runs.h"
 
 namespace tilewright::mx::gpu {
 
-/// Elements of K that are decoded at once: a block for each lane of a quad.
-inline constexpr int chunk_size = 128;
+/// Elements of K that are decoded at once: a run for each lane of a quad.
+inline constexpr int chunk_size = 4 * run_size;
 
 /// How many bfloat16 add up to a value of `dtype` exactly. Each term is a token of its own.
 constexpr int terms_in(DType dtype) {
@@ -49,7 +49,7 @@ struct PortableTile {
 
   constexpr int rows() const { return warps * 16 * fragments; }
 
-  /// In a stage. Either way a lane loads four blocks ahead.
+  /// In a stage. Either way a lane loads four runs ahead.
   constexpr int chunks() const { return 2 / fragments; }
   constexpr int stage_bytes() const { return chunks() * 2 * tokens * panel_bytes; }
 };
@@ -57,6 +57,15 @@ struct PortableTile {
 /// More tokens, or more blocks, would spill weights that are still on their way, and wait for them.
 inline constexpr auto portable_tiles =
     std::to_array<PortableTile>({{8, 1, 3}, {16, 1, 2}, {32, 1, 2}, {64, 2, 1}});
+
+/// The weights that the Hopper tier's kernels are compiled for, and the activations that it can
+/// fold into FP8.
+inline constexpr MXFormat hopper_weights = MXFormat::e2m1;
+inline constexpr MXFormat folded_activations = MXFormat::e4m3;
+
+// Its stages and its folding take a run as 16 bytes of weights, with one scale.
+static_assert(Run<hopper_weights>::words == 4 && Run<hopper_weights>::blocks == 1 &&
+              Run<folded_activations>::blocks == 1);
 
 inline constexpr int warpgroup = 128;
 inline constexpr int max_tile_tokens = 256;
@@ -107,6 +116,17 @@ inline constexpr auto hopper_tiles = std::to_array<HopperTile>({
     {true, 128, 3, 1, 2},
     {true, 256, 2, 1, 1},
 });
+
+/// The exact tile that can take the place of `hopper_tiles[index]` in the same launch.
+constexpr int exact_twin(int index) {
+  const auto layout = [](int i) {
+    const HopperTile& tile = hopper_tiles.at(static_cast<std::size_t>(i));
+    return std::array{tile.tokens, tile.row_groups, tile.k_groups};
+  };
+  int twin = 0;
+  while (layout(twin) != layout(index)) ++twin;  // the exact tiles come first
+  return twin;
+}
 
 // The passes that pack activations.
 inline constexpr int pack_threads = 128;

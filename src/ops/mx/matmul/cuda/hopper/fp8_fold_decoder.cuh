@@ -1,5 +1,5 @@
-// The FP8 route. Block scales are folded into e4m3 elements, relative to the largest scale of their
-// row, which the epilogue applies. A word of each row gives one step of 32 along K.
+// The FP8 route's weights. Block scales are folded into e4m3 elements, relative to the largest
+// scale of their row, which the epilogue applies. A word of each row gives one step of 32 along K.
 #pragma once
 
 #include "ops/mx/matmul/cuda/hopper/stage_ring.cuh"
@@ -7,9 +7,12 @@
 namespace tilewright::mx::gpu::hopper {
 
 inline constexpr int fold_headroom = 6;  ///< 6 * 2^6 is the largest such product below 448.
-inline constexpr int fold_depth = 19;    ///< A block this many binades down rounds to zero.
 
-/// The eight e2m1 magnitudes as e4m3, for a block `drop` binades down. Exact up to 14.
+/// e4m3 holds a block exactly up to this many binades down, where a half is its least subnormal. A
+/// deeper block sends the product to the exact route, unless it is all zeros.
+inline constexpr int fold_depth = 14;
+
+/// The eight e2m1 magnitudes as e4m3, for a block `drop` binades down.
 __device__ inline uint2 fold_table(int drop) {
   const float unit = power_of_two(fold_headroom - drop);
   return {to_e4m3_pair(0, unit / 2) | (to_e4m3_pair(unit, 1.5F * unit) << 16),
@@ -25,7 +28,7 @@ class FoldingDecoder {
       : tables_(tables) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      largest_[r] = first_row + r < args.n ? args.row_scales.of_weights[first_row + r] : 0;
+      largest_[r] = first_row + r < args.n ? args.fold_scales.of_weights[first_row + r] : 0;
     }
   }
 

@@ -1,4 +1,6 @@
-// The pass before the FP8 route.
+// The pass before the FP8 route. It finds each row's largest scale, packs the activations as e4m3
+// relative to theirs, and decides whether the route may be taken. It may if every weight keeps its
+// value, and no activation moves by more than 2^-8 of the largest in its block.
 #include "ops/mx/matmul/cuda/hopper/fp8_fold_decoder.cuh"
 
 namespace tilewright::mx::gpu {
@@ -23,27 +25,47 @@ __device__ uint32_t fold_word(uint32_t word, uint32_t drop) {
          (scale_e4m3_pair(static_cast<uint16_t>(word >> 16), factors) << 16);
 }
 
-/// The first n warps find each weight row's largest scale. Each further warp folds a stretch of one
-/// token; word t of its 16-byte unit u is word u of block t of the chunk.
-__global__ void __launch_bounds__(pack_threads) fold(const __grid_constant__ FoldArgs args) {
-  const WeightRows& weights = args.weights;
-  const auto blocks = static_cast<int>(weights.k / block_size);
-  const int64_t warp = thread_number() / warp_size;
-  const int lane = lane_number();
-  allow_next_kernel();
-  wait_for_previous_kernel();
-  if (warp < weights.n) {
-    const uint32_t largest =
-        largest_scale(weights.scale.first + (warp * weights.scale.stride), blocks);
-    if (lane == 0) args.row_scales.of_weights[warp] = largest;
-    return;
-  }
+// The epilogue multiplies a row of weights' largest scale by a token's. Within these bounds, that
+// neither overflows nor vanishes. A row of zeros may lie below them, and a row with a NaN scale
+// fits whatever else it holds, since all its results are NaN.
+constexpr uint32_t least_row_scale = scale_bias - 63;
+constexpr uint32_t greatest_row_scale = scale_bias + 63;
 
-  const int stretches = (args.chunks + fold_chunks - 1) / fold_chunks;
-  const auto job = static_cast<int>(warp - weights.n);
-  const int token = job / stretches;
-  const int stretch = job % stretches;
-  if (token >= args.tokens) return;
+/// By a whole warp. Returns whether the blocks that this lane has looked at fit.
+__device__ bool scan_weights(const FoldArgs& args, int64_t row) {
+  const WeightRows& weights = args.weights;
+  const auto blocks = static_cast<int>(weights.k / run_size);
+  const uint8_t* scales = weights.scale.first + (row * weights.scale.stride);
+  const auto* data =
+      reinterpret_cast<const uint4*>(weights.data.first + (row * weights.data.stride));
+  const uint32_t largest = largest_scale(scales, blocks);
+  if (lane_number() == 0) args.fold_scales.of_weights[row] = largest;
+  if (largest > greatest_row_scale) return largest == nan_scale;
+
+  // A block that FP8 cannot hold must be all zeros, as those of pruned and padded rows are.
+  uint32_t other_codes = 0;
+#pragma unroll 4
+  for (int i = lane_number(); i < blocks; i += warp_size) {
+    if (largest >= least_row_scale && largest - scales[i] <= hopper::fold_depth) continue;
+    const uint4 codes = data[i];
+    other_codes |= codes.x | codes.y | codes.z | codes.w;
+  }
+  return (other_codes & 0x77777777) == 0;
+}
+
+/// Whether any of four e4m3 values is a quarter or more in size. Folding rounds only subnormals, by
+/// at most 2^-10, which is 2^-8 of that.
+__device__ bool has_a_quarter(uint32_t word) {
+  constexpr uint32_t quarter = (Element<folded_activations>::bias - 2)
+                               << Element<folded_activations>::mantissa_bits;
+  return (((word & 0x7F7F7F7F) + ((0x80 - quarter) * 0x01010101)) & 0x80808080) != 0;
+}
+
+/// A whole warp folds a stretch of one token. Word t of its 16-byte unit u is word u of block t of
+/// the chunk, so eight lanes share a block. Returns whether this lane's blocks fit.
+__device__ bool fold_stretch(const FoldArgs& args, int token, int stretch) {
+  const auto blocks = static_cast<int>(args.weights.k / run_size);
+  const int lane = lane_number();
   const uint8_t* scales = args.scale.first + (token * args.scale.stride);
   const auto* elements =
       reinterpret_cast<const uint32_t*>(args.data.first + (token * args.data.stride));
@@ -63,14 +85,51 @@ __global__ void __launch_bounds__(pack_threads) fold(const __grid_constant__ Fol
     }
   }
   const uint32_t largest = largest_scale(scales, blocks);
-  if (stretch == 0 && lane == 0) args.row_scales.of_tokens[token] = scale_value(largest);
+  if (stretch == 0 && lane == 0) args.fold_scales.of_tokens[token] = scale_value(largest);
+
+  // Each has a bit for each block.
+  uint32_t nonzero = 0;
+  uint32_t lowered = 0;
+  uint32_t stays_large = 0;
 #pragma unroll
   for (int i = 0; i < units; ++i) {
     if (chunk_of(i) >= args.chunks) break;
-    const auto word = [&](int t) { return fold_word(words[i][t], largest - scale[i][t]); };
+    uint32_t folded[4];
+#pragma unroll
+    for (int t = 0; t < 4; ++t) {
+      const uint32_t drop = largest - scale[i][t];
+      const uint32_t bit = 1U << ((4 * i) + t);
+      folded[t] = fold_word(words[i][t], drop);
+      if ((words[i][t] & 0x7F7F7F7F) != 0) nonzero |= bit;
+      if (drop > 0) lowered |= bit;
+      if (has_a_quarter(folded[t])) stays_large |= bit;
+    }
     const int64_t at = (((int64_t{chunk_of(i)} * args.tokens) + token) * 8) + unit;
-    store_vector(static_cast<uint4*>(args.panels) + at, uint4{word(0), word(1), word(2), word(3)});
+    store_vector(static_cast<uint4*>(args.panels) + at,
+                 uint4{folded[0], folded[1], folded[2], folded[3]});
   }
+#pragma unroll
+  for (int other = 1; other < 8; other *= 2) {
+    stays_large |= __shfl_xor_sync(all_lanes, stays_large, other);
+  }
+  if (largest > greatest_row_scale) return largest == nan_scale;
+  if (largest < least_row_scale) return nonzero == 0;
+  return (nonzero & lowered & ~stays_large) == 0;
+}
+
+/// The first n warps each take a row of weights, and each further one a stretch of a token.
+__global__ void __launch_bounds__(pack_threads) fold(const __grid_constant__ FoldArgs args) {
+  const int64_t warp = thread_number() / warp_size;
+  allow_next_kernel();
+  bool fits = true;
+  if (warp < args.weights.n) {
+    fits = scan_weights(args, warp);
+  } else {
+    const int stretches = (args.chunks + fold_chunks - 1) / fold_chunks;
+    const auto job = static_cast<int>(warp - args.weights.n);
+    if (job / stretches < args.tokens) fits = fold_stretch(args, job / stretches, job % stretches);
+  }
+  if (!fits) *args.needs_exact = 1;
 }
 
 }  // namespace

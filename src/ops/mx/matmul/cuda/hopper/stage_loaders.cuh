@@ -9,22 +9,28 @@ namespace tilewright::mx::gpu::hopper {
 inline constexpr int scale_loaders = warpgroup - warp_size;
 inline constexpr int full_arrivals = scale_loaders + 1;
 
+__device__ inline uint64_t weights_policy(const HopperArgs& args) {
+  return l2_policy(/*read_once=*/args.token_tiles == 1);
+}
+
+/// Two stages are prefetched while the activations are packed; more would slow that down. The L2
+/// cache is coherent, so this is safe even if an earlier kernel is still writing the weights.
+template <class T>
+__device__ void prefetch_weights(const HopperArgs& args) {
+  const Work work = work_on<T>(args, first_tile(args));
+  const int end_box = min(work.first_stage + 2, work.end_stage) * T::boxes;
+  for (int box = work.first_stage * T::boxes; box < end_box; ++box) {
+    tma_prefetch_l2(args.weights, box * T::box_width, work.row, weights_policy(args));
+  }
+}
+
 /// One thread issues all requests, in the order in which they are needed, so that a stage's
 /// activations do not queue behind the weights of later stages.
 template <class T>
 __device__ void load_operands(const HopperArgs& args, Ring<T> ring) {
-  const uint64_t policy = l2_policy(/*read_once=*/args.token_tiles == 1);
-  // Two stages are prefetched while the activations are packed; more would slow that down. The L2
-  // cache is coherent, so this is safe even if an earlier kernel is still writing the weights.
-  int prefetched = 2;
+  const uint64_t policy = weights_policy(args);
   for_each_work<T>(args, [&](const Work& work) {
-    const int end_box = min(work.first_stage + prefetched, work.end_stage) * T::boxes;
-    for (int box = work.first_stage * T::boxes; box < end_box; ++box) {
-      tma_prefetch_l2(args.weights, box * T::box_width, work.row, policy);
-    }
-    prefetched = 0;
     wait_for_previous_kernel();
-
     for (int stage = work.first_stage; stage < work.end_stage; ++stage, ring.advance()) {
       ring.wait_until_empty();
       mbarrier_arrive_expecting(

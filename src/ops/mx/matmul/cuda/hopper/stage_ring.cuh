@@ -12,6 +12,9 @@ using namespace cuda;
 /// A `HopperTile` as constants.
 template <int index>
 struct Tile {
+  using Exact = Tile<exact_twin(index)>;
+  using Args = std::conditional_t<hopper_tiles[index].folded, FoldedArgs, HopperArgs>;
+
   static constexpr HopperTile shape = hopper_tiles[index];
   static constexpr bool folded = shape.folded;
   static constexpr int tokens = shape.tokens;
@@ -69,17 +72,27 @@ struct Work {
   int rank;  ///< In the cluster.
 };
 
-template <class T, class Visit>
-__device__ void for_each_work(const HopperArgs& args, Visit visit) {
+template <class T>
+__device__ Work work_on(const HopperArgs& args, uint32_t tile) {
   const uint32_t split_k = args.split_k;
   const uint32_t rank = blockIdx.x % split_k;
-  const auto first_stage = static_cast<int>(rank * args.stages / split_k);
-  const auto end_stage = static_cast<int>((rank + 1) * args.stages / split_k);
+  const TilePosition at = tile_position(tile, args.row_tiles, args.token_tiles);
+  return {static_cast<int>(at.row_tile) * T::rows, static_cast<int>(at.token_tile) * T::tokens,
+          static_cast<int>(rank * args.stages / split_k),
+          static_cast<int>((rank + 1) * args.stages / split_k), static_cast<int>(rank)};
+}
+
+/// Every block has one.
+__device__ inline uint32_t first_tile(const HopperArgs& args) {
+  return blockIdx.x / static_cast<uint32_t>(args.split_k);
+}
+
+template <class T, class Visit>
+__device__ void for_each_work(const HopperArgs& args, Visit visit) {
   const uint32_t tiles = args.row_tiles * args.token_tiles;
-  for (uint32_t tile = blockIdx.x / split_k; tile < tiles; tile += gridDim.x / split_k) {
-    const TilePosition at = tile_position(tile, args.row_tiles, args.token_tiles);
-    visit(Work{static_cast<int>(at.row_tile) * T::rows, static_cast<int>(at.token_tile) * T::tokens,
-               first_stage, end_stage, static_cast<int>(rank)});
+  const uint32_t clusters = gridDim.x / static_cast<uint32_t>(args.split_k);
+  for (uint32_t tile = first_tile(args); tile < tiles; tile += clusters) {
+    visit(work_on<T>(args, tile));
   }
 }
 

@@ -9,7 +9,7 @@ namespace tilewright::mx::gpu {
 namespace hopper {
 namespace {
 
-/// Where, in a stage, block `quad_lane` of `chunk` lies for `row`.
+/// Where, in a stage, run `quad_lane` of `chunk` lies for `row`.
 template <class T>
 __device__ uint32_t weights_offset(uint32_t row, uint32_t chunk, uint32_t quad_lane) {
   if constexpr (T::box_width == 64) {
@@ -102,7 +102,7 @@ __device__ void multiply(const HopperArgs& args, Ring<T> ring, int warp) {
       if constexpr (T::folded) {
         return FoldingDecoder(args, row, ring.base + HopperTile::tables_at);
       } else {
-        return ExactDecoder<MXFormat::e2m1>();
+        return ExactDecoder<hopper_weights>();
       }
     }();
     const bool adds_bias = work.rank == 0 && fragment.k_group == 0;
@@ -118,7 +118,8 @@ __device__ void multiply(const HopperArgs& args, Ring<T> ring, int warp) {
 #pragma unroll
     for (int i = 0; i < 4 * Fragment<T>::octets; ++i) {
       if constexpr (T::folded) {
-        const auto* pairs = reinterpret_cast<const float2*>(args.row_scales.of_tokens + work.token);
+        const auto* pairs =
+            reinterpret_cast<const float2*>(args.fold_scales.of_tokens + work.token);
         const float2 tokens = pairs[(i / 4 * 4) + fragment.quad_lane];
         const float scale = decoder.row_scale(i / 2 % 2) * (i % 2 == 1 ? tokens.y : tokens.x);
         fragment.sums[i] = fmaf(fragment.sums[i], scale, bias[i / 2 % 2]);
@@ -134,9 +135,21 @@ __device__ void multiply(const HopperArgs& args, Ring<T> ring, int warp) {
   });
 }
 
+/// Calls `role(args, ring)` for the tile, or for its exact twin if the folding pass has asked for
+/// that. Every warp of the launch chooses alike, so the branch may hold a wgmma.
+template <class T, class Role>
+__device__ void on_route(const typename T::Args& args, uint32_t base, Role role) {
+  if constexpr (T::folded) {
+    wait_for_previous_kernel();
+    if (*args.needs_exact != 0) return role(args.exact, Ring<typename T::Exact>{base});
+  }
+  role(args, Ring<T>{base});
+}
+
 template <class T>
-__global__ void __launch_bounds__(T::threads, 1) product(const __grid_constant__ HopperArgs args) {
-  const Ring<T> ring{dynamic_shared()};
+__global__ void __launch_bounds__(T::threads, 1)
+    product(const __grid_constant__ typename T::Args args) {
+  const uint32_t base = dynamic_shared();
   // The shuffle tells the compiler that it is the same across the warp.
   const int warp = __shfl_sync(all_lanes, static_cast<int>(threadIdx.x / warp_size), 0);
   constexpr int copy_warp = T::multipliers / warp_size;
@@ -144,15 +157,16 @@ __global__ void __launch_bounds__(T::threads, 1) product(const __grid_constant__
   if (warp == copy_warp && elect_one()) {
     prefetch_map(args.weights);
     prefetch_map(args.activations);
-    for (Ring<T> each = ring; each.parity == 0; each.advance()) {
+    using Longer = std::conditional_t<(T::stages > T::Exact::stages), T, typename T::Exact>;
+    for (Ring<Longer> each{base}; each.parity == 0; each.advance()) {
       mbarrier_init(each.full(), full_arrivals);
       mbarrier_init(each.empty(), T::multipliers / warp_size);
     }
-    mbarrier_init(ring.base + HopperTile::reduction_barrier_at, 1);
+    mbarrier_init(base + HopperTile::reduction_barrier_at, 1);
     fence_barrier_init();
   }
   if (T::folded && threadIdx.x <= fold_depth) {
-    store_shared(ring.base + HopperTile::tables_at + (8 * threadIdx.x),
+    store_shared(base + HopperTile::tables_at + (8 * threadIdx.x),
                  fold_table(static_cast<int>(threadIdx.x)));
   }
   __syncthreads();
@@ -164,29 +178,40 @@ __global__ void __launch_bounds__(T::threads, 1) product(const __grid_constant__
   if (warp >= copy_warp) {
     if constexpr (borrows) shrink_registers<56>();
     if (warp > copy_warp) {
-      load_scales(args, ring, static_cast<int>(threadIdx.x) - T::multipliers - warp_size);
+      const int thread = static_cast<int>(threadIdx.x) - T::multipliers - warp_size;
+      on_route<T>(args, base,
+                  [&](const HopperArgs& route, auto ring) { load_scales(route, ring, thread); });
     } else if (elect_one()) {
-      load_operands(args, ring);
+      prefetch_weights<T>(args);
+      on_route<T>(args, base,
+                  [](const HopperArgs& route, auto ring) { load_operands(route, ring); });
     }
     __syncwarp();
     if (args.split_k > 1) cluster_sync();  // see reduce_and_store
   } else {
     if constexpr (borrows) grow_registers<224>();
-    multiply(args, ring, warp);
+    on_route<T>(args, base,
+                [&](const HopperArgs& route, auto ring) { multiply(route, ring, warp); });
   }
 }
 
-template <int index = 0>
-Kernel<HopperArgs> kernel_for(int tile) {
-  if constexpr (index + 1 < std::ssize(hopper_tiles)) {
-    if (tile > index) return kernel_for<index + 1>(tile);
+/// `tile` is one of those that take `Args`.
+template <class Args, int index = 0>
+Kernel<Args> kernel_for(int tile) {
+  if constexpr (index == std::ssize(hopper_tiles)) {
+    return {};
+  } else {
+    if constexpr (std::is_same_v<typename Tile<index>::Args, Args>) {
+      if (tile == index) return entry<product<Tile<index>>>();
+    }
+    return kernel_for<Args, index + 1>(tile);
   }
-  return entry<product<Tile<index>>>();
 }
 
 }  // namespace
 }  // namespace hopper
 
-cuda::Kernel<HopperArgs> hopper_kernel(int tile) { return hopper::kernel_for(tile); }
+cuda::Kernel<HopperArgs> hopper_kernel(int tile) { return hopper::kernel_for<HopperArgs>(tile); }
+cuda::Kernel<FoldedArgs> folded_kernel(int tile) { return hopper::kernel_for<FoldedArgs>(tile); }
 
 }  // namespace tilewright::mx::gpu
