@@ -49,7 +49,8 @@ struct TileProduct {
 
   float* sums;
   int64_t sums_stride;
-  bool adds;  ///< If not, this is the first part of the depth, and `sums` holds nothing yet.
+  bool adds;     ///< If not, this is the first part of the depth, and `sums` holds nothing yet.
+  bool is_last;  ///< Until the last part, an engine may keep the sums in an order of its own.
 
   Word* decoded;  ///< The memory that the engine's geometry asks for.
 };

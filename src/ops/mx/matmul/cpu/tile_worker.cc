@@ -75,6 +75,7 @@ void TileWorker::multiply(float* sums, int used_terms) const {
                           .sums = first,
                           .sums_stride = first_stride,
                           .adds = part > 0,
+                          .is_last = depth.end == k,
                           .decoded = reinterpret_cast<Word*>(sums_ + layout_.decoded)});
     };
     const StoredMatrix weights = weights_of(operands_.b);

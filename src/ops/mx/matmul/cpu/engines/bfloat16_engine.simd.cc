@@ -26,6 +26,8 @@ struct BFloat16Words {
 
   template <MXFormat format>
   static constexpr auto decode_panels = decode_bfloat16_panels<format>;
+  template <MXFormat format>
+  using PanelOrder = NaturalOrder;
 
   template <class Slots>
   static constexpr auto pack = pack_terms<Slots, 1>;
@@ -43,7 +45,7 @@ std::optional<Engine> make_offer(const ProductKind& kind, const cpu::Machine& ma
   return with_format(kind.weights, [&]<MXFormat format>() {
     using Arithmetic = FloatArithmetic<BFloat16Words, format>;
     if (kind.direction == Direction::backward)
-      return backward_engine<BFloat16Words, format>("bfloat16, backward");
+      return backward_engine<BFloat16Words, format>("bfloat16, backward", kind.shape);
     if (has_few_rows(kind)) return few_rows_engine<Arithmetic>("bfloat16, few rows", kind.shape);
     return blocked_engine<Arithmetic>("bfloat16, blocked");
   });

@@ -20,6 +20,8 @@ struct Float32Words {
 
   template <MXFormat format>
   static constexpr auto decode_panels = decode_float32_panels<format>;
+  template <MXFormat format>
+  using PanelOrder = Decoder<format>;
 
   template <class Slots>
   static void pack(const float* values, int64_t steps, Word* words) {
@@ -52,7 +54,7 @@ auto few_rows_arithmetic() {
 std::optional<Engine> make_offer(const ProductKind& kind, const cpu::Machine& /*machine*/) {
   return with_format(kind.weights, [&]<MXFormat format>() {
     if (kind.direction == Direction::backward)
-      return backward_engine<Float32Words, format>("float32, backward");
+      return backward_engine<Float32Words, format>("float32, backward", kind.shape);
     if (has_few_rows(kind))
       return few_rows_engine<decltype(few_rows_arithmetic<format>())>("float32, few rows",
                                                                       kind.shape);

@@ -5,6 +5,7 @@
 //   pack<Slots>(values, steps, to)   the same for activations, in the order of a decoder
 //   add(a, b, sum)                   adds the products of two vectors; a lone word stands for every
 //   lane decode_panels<format>            the weights of a backward product
+//   PanelOrder<format>               the order of their columns
 #pragma once
 
 #include "ops/mx/matmul/cpu/loops/backward_panels.h"
@@ -27,7 +28,8 @@ template <class Words, int rows, int vectors, class Stride, class Prefetcher>
   for (int64_t first = 0; first < steps * Words::step_words; first += Words::step_words) {
     prefetcher.step();
 #pragma GCC unroll 4
-    for (int64_t word = first; word < first + Words::step_words; ++word) {
+    for (int64_t i = 0; i < Words::step_words; ++i) {
+      const int64_t word = first + i;
       F32 across[vectors];
       TILEWRIGHT_UNROLL
       for (int v = 0; v < vectors; ++v)
@@ -107,7 +109,7 @@ void multiply_backward_panels(const mx::TileProduct& product) {
   } no_prefetch;
   const int64_t steps = ceil_div(product.weights.rows, decode_step);
   const mx::Word* panel = product.decoded;
-  for (int64_t col = 0; col < product.weights.length; col += pack_size) {
+  for (int64_t col = 0; col < round_up(product.weights.length, decode_step); col += pack_size) {
     int64_t token = 0;
     const auto take_tokens = [&]<int rows>() {
       for (; token + rows <= product.tokens; token += rows) {
@@ -126,12 +128,14 @@ void multiply_backward_panels(const mx::TileProduct& product) {
 }
 
 template <class Words, MXFormat format>
-mx::Engine backward_engine(const char* name) {
+mx::Engine backward_engine(const char* name, const mx::Shape& shape) {
+  // A few tokens wait for the weights, which come faster in long pieces of fewer rows.
+  const bool few_tokens = shape.m <= 24;
   constexpr int64_t per_word = decode_step / Words::step_words;
   return {.geometry = {.name = name,
                        .max_rows = 192,
-                       .max_cols = 256,
-                       .max_depth = 128 * per_word,
+                       .max_cols = few_tokens ? 1024 : 256,
+                       .max_depth = (few_tokens ? 32 : 128) * per_word,
                        .row_granule = micro_rows,
                        .col_granule = decode_step,
                        .step = decode_step,
@@ -142,6 +146,8 @@ mx::Engine backward_engine(const char* name) {
             const int64_t words = ceil_div(product.weights.rows, decode_step) * Words::step_words;
             Words::template decode_panels<format>(product.weights, words, product.decoded);
             multiply_backward_panels<Words>(product);
+            if (product.is_last)
+              restore_column_order<typename Words::template PanelOrder<format>>(product);
           }};
 }
 

@@ -27,28 +27,45 @@ TILEWRIGHT_INLINE void prefetch_later_row(const mx::StoredMatrix& weights, int64
   }
 }
 
-/// Makes panels of `words` float32 rows. Those past the weights' last are zero.
+/// Makes panels of `words` float32 rows. Those past the weights' last are zero. The columns of each
+/// step are in the decoder's order, since putting the sums back in order is far less work.
 template <MXFormat format>
-[[gnu::flatten]] void decode_float32_panels(const mx::StoredMatrix& weights, int64_t words,
+[[gnu::flatten]] void decode_float32_panels(const mx::StoredMatrix& given, int64_t words,
                                             mx::Word* panels) {
+  using Decoder = Float32Decoder<format>;
+  const mx::StoredMatrix weights = given;  // The stores could change the original.
   const int64_t stride = backward_panel_stride(words);
-  const int64_t packs = round_up(weights.length, decode_step) / pack_size;
+  const auto store_step = [&](int64_t row, int64_t step,
+                              const std::array<F32, Decoder::vectors>& values) {
+    mx::Word* first = panels + (step * (Decoder::vectors / 2) * stride) + (row * pack_size);
+    TILEWRIGHT_UNROLL
+    for (int v = 0; v < Decoder::vectors; ++v)
+      store_vector(first + (v / 2 * stride) + (v % 2 * lanes), values[v]);
+  };
   for (int64_t row = 0; row < weights.rows; ++row) {
     prefetch_later_row<format>(weights, row);
-    for_each_step<format>(
-        weights.data + (row * weights.data_stride), weights.scale + (row * weights.scale_stride),
-        weights.length, [&](int64_t step, const std::uint8_t* codes, const std::uint8_t* scales) {
-          TILEWRIGHT_UNROLL
-          for (int64_t at = 0; at < decode_step; at += pack_size) {
-            const int64_t panel = (step * (decode_step / pack_size)) + (at / pack_size);
-            store_vector(panels + (panel * stride) + (row * pack_size),
-                         decode_pack<format>(codes, scales, at));
-          }
-        });
+    for_each_step<format>(weights.data + (row * weights.data_stride),
+                          weights.scale + (row * weights.scale_stride), weights.length,
+                          [&](int64_t step, const std::uint8_t* codes, const std::uint8_t* scales) {
+                            store_step(row, step, Decoder::decode(codes, scales));
+                          });
   }
-  for (int64_t panel = 0; panel < packs; ++panel) {
-    for (int64_t row = weights.rows; row < words; ++row)
-      store_vector(panels + (panel * stride) + (row * pack_size), Pack{});
+  for (int64_t row = weights.rows; row < words; ++row) {
+    for (int64_t step = 0; step * decode_step < weights.length; ++step) store_step(row, step, {});
+  }
+}
+
+/// Puts the columns of the sums back, after panels that had them in the order of `Slots`.
+template <class Slots>
+void restore_column_order(const mx::TileProduct& product) {
+  for (int64_t token = 0; token < product.tokens; ++token) {
+    for (int64_t col = 0; col < product.weights.length; col += decode_step) {
+      float* sums = product.sums + (token * product.sums_stride) + col;
+      float by_slot[decode_step];
+      __builtin_memcpy(by_slot, sums, sizeof by_slot);
+      TILEWRIGHT_UNROLL
+      for (int slot = 0; slot < decode_step; ++slot) sums[Slots::element_in(slot)] = by_slot[slot];
+    }
   }
 }
 
@@ -71,9 +88,10 @@ TILEWRIGHT_INLINE U16 pair_up(U16 upper, U16 lower) {
 
 /// Makes panels of `words` pairs of bfloat16 rows. Those past the weights' last are zero.
 template <MXFormat format>
-[[gnu::flatten]] void decode_bfloat16_panels(const mx::StoredMatrix& weights, int64_t words,
+[[gnu::flatten]] void decode_bfloat16_panels(const mx::StoredMatrix& given, int64_t words,
                                              mx::Word* panels) {
   using Decoder = BFloat16Decoder<format>;
+  const mx::StoredMatrix weights = given;  // The stores could change the original.
   const int64_t stride = backward_panel_stride(words);
   const int64_t steps = ceil_div(weights.length, decode_step);
   for (int64_t word = 0; word < words; ++word) {
