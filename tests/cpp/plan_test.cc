@@ -266,7 +266,8 @@ TEST(Plan, Matmul) {
   for_each_hardware([](Random& random, Hardware hardware) {
     const mx::Shape shape{random.size(200), random.size(1500), random.size(9000)};
     const mx::Geometry geometry = any_geometry(random, shape);
-    if (geometry.terms > 1) hardware.fast_memory *= 2;  // Their smallest tile is larger.
+    // Several terms, or decoded weights, make the smallest tile larger.
+    if (geometry.terms > 1 || geometry.decoded_bytes > 0) hardware.fast_memory *= 2;
     const mx::MatmulPlan plan = mx::make_matmul_plan(shape, geometry, hardware);
     expect_balanced(plan.split, hardware);
     EXPECT_LE(plan.tile_bytes(), hardware.fast_memory);
