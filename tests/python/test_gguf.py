@@ -11,7 +11,15 @@ import tilewright as tw
 from checkpoints import damaged_copies
 
 MXFP4, Q8_0 = gguf.GGMLQuantizationType.MXFP4, gguf.GGMLQuantizationType.Q8_0
+NVFP4 = gguf.GGMLQuantizationType.NVFP4
 SHAPES = {"blk.0.ffn_up_exps.weight": (3, 5, 64), "blk.0.attn_q.weight": (7, 96), "row": (32,)}
+
+
+def finish(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
 
 
 def write(path, shapes=SHAPES, alignment=None, **options):
@@ -30,11 +38,23 @@ def write(path, shapes=SHAPES, alignment=None, **options):
         stored = blocks.reshape(*rows, -1)
         writer.add_tensor(name, stored, raw_dtype=MXFP4)
         want[name] = gguf.dequantize(stored, MXFP4)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer)
     return want
+
+
+def write_nvfp4(path, shape, tensor_scale=None, **options):
+    """Returns the values that the package decodes, which knows nothing of the tensor scale."""
+    *rows, k = shape
+    groups = np.random.default_rng(0).integers(256, size=(*rows, k // 64, 36), dtype=np.uint8)
+    groups[..., :4] %= 255
+    stored = groups.reshape(*rows, -1)
+    writer = gguf.GGUFWriter(path, "llama", **options)
+    writer.add_tensor("up.weight", stored, raw_dtype=NVFP4)
+    writer.add_tensor("up.input_scale", np.float32([5]))
+    if tensor_scale is not None:
+        writer.add_tensor("up.scale", tensor_scale.copy())
+    finish(writer)
+    return gguf.dequantize(stored, NVFP4)
 
 
 def assert_holds(path, want):
@@ -61,6 +81,31 @@ def test_values_are_those_of_the_package(tmp_path, file, options):
     assert_holds(file, want)
     assert_holds(tmp_path, want)
     assert_holds(file.rename(tmp_path / "sha256-0123"), want)
+
+
+@pytest.mark.parametrize("shape", [(64,), (7, 192), (3, 5, 64), (600, 2048)])
+def test_nvfp4_values_are_those_of_the_package(file, shape):
+    """The largest shape has every scale byte but 255. 0x7F is zero, and the top bit no sign."""
+    assert_holds(file, {"up.weight": write_nvfp4(file, shape)})
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"endianess": gguf.GGUFEndian.BIG}, {"split_max_tensors": 1}]
+)
+@pytest.mark.parametrize(
+    ("shape", "factors"), [((7, 128), [0.3]), ((3, 3, 64), [0.3]), ((3, 3, 64), [0.3, 7e-4, 11])]
+)
+def test_a_tensor_scale_multiplies_its_matrix(tmp_path, file, shape, factors, options):
+    values = write_nvfp4(file, shape, np.float32(factors), **options)
+    scaled = values.reshape(len(factors), -1) * np.float32(factors)[:, None]
+    assert_holds(tmp_path, {"up.weight": scaled.reshape(shape)})
+
+
+@pytest.mark.parametrize("wrong", [np.ones(5, np.float32), np.ones(3, np.int32)])
+def test_a_misshapen_tensor_scale_is_named(file, wrong):
+    write_nvfp4(file, (3, 5, 64), wrong)
+    with pytest.raises(ValueError, match=r"model\.gguf: 'up\.scale' .* or \[3\] .* 'up\.weight'"):
+        tw.load_mx(file)
 
 
 def test_a_split_file(tmp_path, file):

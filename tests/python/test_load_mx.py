@@ -1,6 +1,7 @@
 """The expected values come from the loaders of the libraries that own each layout."""
 
 import json
+import math
 import os
 import re
 import shutil
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from compressed_tensors.compressors import BaseCompressor
+from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
 from compressed_tensors.quantization import preset_name_to_scheme
 from safetensors.torch import save_file
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
@@ -54,6 +56,28 @@ def compressed(format="mxfp4-pack-quantized", preset="MXFP4A16"):
     return stored, "mlp.up_proj.weight", compressor.decompress(state, scheme)["weight"]
 
 
+def nvfp4(data_key, tensor_scale_key, tensor_scale, factor, rows=(6,)):
+    """`factor` multiplies the rows. With few bits in it, every order of rounding agrees."""
+    data, scale = random_bytes(*rows, 24), random_bytes(*rows, 3, low=1, high=0x7F).view(E4M3)
+    parts = {data_key: data, "weight_scale": scale, tensor_scale_key: tensor_scale}
+    codes = unpack_fp4_from_uint8(data.flatten(0, -2), math.prod(rows), 48, torch.float32)
+    want = codes.view(*rows, 48) * scale.float().repeat_interleave(16, -1) * factor
+    return {f"mlp.up.{key}": part for key, part in parts.items()}, "mlp.up.weight", want
+
+
+def compressed_nvfp4():
+    return nvfp4("weight_packed", "weight_global_scale", torch.tensor([64.0]), 1 / 64)
+
+
+def modelopt(dtype=torch.float32):
+    return nvfp4("weight", "weight_scale_2", torch.tensor(0.375, dtype=dtype), 0.375)
+
+
+NVFP4_LAYOUTS = {
+    "compressed-tensors NVFP4": compressed_nvfp4,
+    "ModelOpt": modelopt,
+    "Quark": lambda: modelopt(torch.bfloat16),
+}
 LAYOUTS = {
     "gpt-oss": gpt_oss,
     "gpt-oss original": lambda: gpt_oss("block.0.mlp.mlp1_weight", "."),
@@ -63,6 +87,7 @@ LAYOUTS = {
     "compressed-tensors MXFP8": lambda: compressed("mxfp8-quantized", "MXFP8A16"),
 }
 MXFP4_LAYOUTS = list(LAYOUTS)[:-1]
+LAYOUTS |= NVFP4_LAYOUTS
 
 
 def other_formats():
@@ -73,6 +98,12 @@ def other_formats():
         "attn.wq_a.scale": random_scales(2, 1).view(E8M0),
         "int8.weight": random_bytes(4, 64).view(torch.int8),
         "int8.weight_scale": torch.ones(4, 1),
+        "int4.weight": random_bytes(4, 64),
+        "int4.weight_scale": torch.ones(4, 1),
+        "int4.weight_scale_2": torch.ones(()),
+        "fused.down_proj": random_bytes(2, 8, 4),
+        "fused.down_proj_weight_scale": random_scales(2, 1, 4).view(E4M3),
+        "fused.down_proj_weight_scale_2": torch.ones(()),
         "mask": random_bytes(3),
         "step": torch.tensor(7),
     }
@@ -121,7 +152,7 @@ def test_tensors_are_read_only_views_of_the_file(file, layout):
     tensor = tw.load_mx(file)[name]
     with file.open("r+b") as opened:
         opened.seek(8 + int.from_bytes(opened.read(8), "little"))
-        opened.write(b"\x2a" * (tensor.data.size + tensor.scale.size))
+        opened.write(b"\x2a" * sum(part.nbytes for part in stored.values()))
     for part in (tensor.data, tensor.scale):
         assert (part == 0x2A).all()
         assert not part.flags.writeable
@@ -200,7 +231,68 @@ def test_a_missing_half_is_named(file, layout):
         assert_refused(file, file, "lacks its", *stored)
 
 
-@pytest.mark.parametrize("layout", MXFP4_LAYOUTS)
+@pytest.mark.parametrize("layout", NVFP4_LAYOUTS)
+def test_a_missing_part_of_nvfp4_is_named(file, layout):
+    stored, _, _ = LAYOUTS[layout]()
+    for key in stored:
+        save_file({k: part for k, part in stored.items() if k != key} | other_formats(), file)
+        assert_refused(file, file, "lacks its", repr(key))
+
+
+@pytest.mark.parametrize("layout", NVFP4_LAYOUTS)
+@pytest.mark.parametrize(
+    "wrong", [torch.ones(6), torch.ones(2), torch.ones(0), torch.ones(1).half(), random_bytes(1)]
+)
+def test_a_misshapen_tensor_scale_is_named(tmp_path, layout, wrong):
+    stored, _, _ = LAYOUTS[layout]()
+    data_key, _, key = stored
+    shards = save_sharded(stored | {key: wrong}, tmp_path, 3)
+    assert_refused(tmp_path, shards[2], repr(key), repr(data_key), "[] or [1]", "tensor scale")
+
+
+@pytest.mark.parametrize("shape", [(4,), (4, 1), (4, 1, 1)])
+def test_stacked_matrices_keep_their_own_tensor_scales(file, shape):
+    """There are as many matrices as rows, so a scale for each row would fit as well."""
+    factors = torch.tensor([0.5, 1.5, 2, 7])
+    stored, name, want = nvfp4(
+        "weight", "weight_scale_2", factors.view(shape), factors.view(4, 1, 1), rows=(4, 4)
+    )
+    save_file(stored, file)
+    assert_holds(file, name, want)
+
+
+@pytest.mark.parametrize("layout", NVFP4_LAYOUTS)
+def test_the_scales_of_activations_are_no_weights(file, layout):
+    stored, name, want = LAYOUTS[layout]()
+    keys = ["input_global_scale", "input_scale", "input_scale_2", "k_scale", "v_scale"]
+    save_file(stored | {f"mlp.up.{key}": torch.tensor([3.0]) for key in keys}, file)
+    assert_holds(file, name, want)
+
+
+@pytest.mark.parametrize(
+    ("layout", "changes", "cause"),
+    [
+        (modelopt, {"pre_quant_scale": torch.ones(48)}, "pre_quant_scale"),
+        (modelopt, {"weight_global_scale": torch.ones(1)}, "weight_global_scale"),
+        (modelopt, {"weight_scale": random_scales(6, 3)}, "must be F8_E4M3 [6, 3]"),
+        (modelopt, {"weight": random_bytes(6, 20)}, "multiple of 16"),
+        (modelopt, {"scale": random_scales(6, 2)}, "no place in MXFP4"),
+        (compressed_nvfp4, {"weight_zero_point": random_bytes(6, 3)}, "weight_zero_point"),
+    ],
+)
+def test_nothing_that_changes_nvfp4_is_dropped(file, layout, changes, cause):
+    save_file(layout()[0] | {f"mlp.up.{key}": part for key, part in changes.items()}, file)
+    assert_refused(file, file, "mlp.up.weight", cause)
+
+
+@pytest.mark.parametrize("layout", NVFP4_LAYOUTS)
+def test_the_quantize_command_refuses_nvfp4(cli, tmp_path, file, layout):
+    save_file(LAYOUTS[layout]()[0] | {"mlp.down.weight": torch.ones(4, 32)}, file)
+    status, _, errors = cli("quantize", file, tmp_path / "out")
+    assert (status, "is quantised already" in errors) == (2, True)
+
+
+@pytest.mark.parametrize("layout", [*MXFP4_LAYOUTS, *NVFP4_LAYOUTS])
 @pytest.mark.parametrize(
     "change",
     [lambda s: s[..., :1], lambda s: s[1:], lambda s: s.mT, lambda s: torch.cat([s, s], -1)],
@@ -210,13 +302,13 @@ def test_shapes_that_disagree_are_named(tmp_path, layout, change):
     key = next(key for key in stored if "scale" in key)
     scale = change(stored[key].view(torch.uint8)).contiguous().view(stored[key].dtype)
     shards = save_sharded(stored | {key: scale}, tmp_path, 2)
-    assert_refused(tmp_path, shards[list(stored).index(key)], *stored, list(scale.shape))
+    assert_refused(tmp_path, shards[list(stored).index(key)], *list(stored)[:2], list(scale.shape))
 
 
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"w.weight_scale": random_bytes(6, 4).view(E4M3)}, "NVFP4"),
+        ({"w.weight_scale": random_bytes(6, 4).view(E4M3)}, "lacks its tensor scale"),
         ({"w.weight_packed": random_bytes(6, 32).view(torch.int32)}, "packed integers"),
         ({"w.weight_packed": random_bytes(6, 48)}, "[6, 3]"),  # MXFP6
         ({"w.weight_global_scale": torch.ones(1)}, "w.weight_global_scale"),
