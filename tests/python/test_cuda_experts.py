@@ -26,7 +26,8 @@ class Stacks(Operands):
 
 
 def part(t, key):
-    return tw.MXTensor(t.data[key], t.scale[key], t.format)
+    tensor_scale = None if t.tensor_scale is None else t.tensor_scale.expand(t.shape[:-1])[key]
+    return tw.MXTensor(t.data[key], t.scale[key], t.format, tensor_scale=tensor_scale)
 
 
 @pytest.fixture
@@ -70,11 +71,19 @@ def test_small_integers_multiply_exactly(stacks, groups, n, k, rows):
 class Layer:
     """As gpt-oss stores it, with the rows of gate and up in turn."""
 
-    def __init__(self, stacks):
+    def __init__(self, stacks, format):
+        def stack(n):
+            if format == "e2m1":
+                return stacks.stack(EXPERTS, n, WIDTH)
+            # Each expert's gate, up and down have a tensor scale of their own.
+            own = (stacks.normal(EXPERTS, n // WIDTH).abs() + 1) / 1024
+            rows = own if n == WIDTH else own.repeat(1, WIDTH)
+            return stacks.nvfp4((EXPERTS, n), WIDTH, rows)
+
         self.stacks = stacks
-        both = stacks.stack(EXPERTS, 2 * WIDTH, WIDTH)
+        both = stack(2 * WIDTH)
         self.matrices = [part(both, (slice(None), slice(i, None, 2))) for i in (0, 1)]
-        self.matrices.append(stacks.stack(EXPERTS, WIDTH, WIDTH))
+        self.matrices.append(stack(WIDTH))
         self.biases = stacks.normal(EXPERTS, WIDTH, 3).bfloat16().unbind(-1)
 
     def inputs(self, tokens, dtype):
@@ -109,9 +118,9 @@ class Layer:
         return out
 
 
-@pytest.fixture
-def layer(stacks):
-    return Layer(stacks)
+@pytest.fixture(params=["e2m1", "nvfp4"])
+def layer(request, stacks):
+    return Layer(stacks, request.param)
 
 
 def assert_rows_near(got, want, dtype):

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import cases
+import formulas
 import tilewright as tw
-from backends import BF16, finish
+from backends import BF16, assert_close, finish, product_error
 from tilewright import _core
 from tilewright._experts import mx_experts
 
@@ -64,7 +65,7 @@ DENSE = [
     (cases.mx_matmul, 9, 130, 608, F32),
     (cases.mx_grouped_matmul, 300, 3, 300, 1056, F16),
     (cases.mx_grouped_matmul, 900, 600, 5, 32),  # more groups than threads
-    (cases.mx_experts, 1, 4, 6, 1056, 160),  # a split K
+    (cases.mx_experts, 1, 4, 6, 1056, 160),  # split-K
     (cases.mx_experts, 300, 2, 1100, 5, 3),  # counters in global memory
     *(
         (cases.mx_matmul, *shape, "e4m3", "e2m1", "fast")
@@ -102,6 +103,20 @@ def test_kernel(gpu, recipe, layout):
     case = make_case(*arguments)
     arrays = case.draw(np.random.default_rng(0))
     case.check(gpu.get(case.call(*(layout(gpu, array) for array in arrays))), arrays)
+
+
+@pytest.mark.parametrize("layout", [dense, misaligned, gapped], ids=name)
+@pytest.mark.parametrize("k", [608, 624])
+def test_nvfp4_products(gpu, k, layout):
+    random = np.random.default_rng(0)
+    *parts, _ = formulas.nvfp4_quantize(random.standard_normal((130, k), F32))
+    parts.append(random.random(130, F32))
+    data, scale, tensor_scale = (layout(gpu, part) for part in parts)
+    b = tw.MXTensor(data, scale, "nvfp4", tensor_scale=tensor_scale)
+    values = formulas.nvfp4_dequantize(*parts)
+    assert_close(
+        gpu.get(tw.mx_matmul(b, b)), *formulas.matmul(values, values), F32, product_error(k)
+    )
 
 
 def test_finding_the_largest_index(gpu):

@@ -30,6 +30,10 @@ class Operands:
     def weights(self, n, k, scales=(118, 122)):
         return tw.MXTensor(self.bytes((n, k // 2)), self.bytes((n, k // 32), *scales), "e2m1")
 
+    def nvfp4(self, rows, k, tensor_scale, scales=(0x30, 0x48)):
+        data, scale = self.bytes((*rows, k // 2)), self.bytes((*rows, k // 16), *scales)
+        return tw.MXTensor(data, scale, "nvfp4", tensor_scale=tensor_scale)
+
     def activations(self, m, k, scales=(119, 122), whole=False):
         values = self.bytes((m, k), 0, 16) - 8.0 if whole else self.normal(m, k) * 100
         data = values.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
@@ -38,10 +42,15 @@ class Operands:
     def values(self, t):
         if not isinstance(t, tw.MXTensor):
             return t.double()
+        element = "e2m1" if t.format == "nvfp4" else t.format
         codes, one = np.arange(256, dtype=np.uint8)[:, None], np.full((256, 1), 127, np.uint8)
-        byte_values = formulas.mx_dequantize(codes, one, t.format, 2 if t.format == "e2m1" else 1)
-        factors = np.append(2.0 ** np.arange(-127, 128), np.nan)
-        blocks = self.gpu.put(byte_values)[t.data.long()].reshape(*t.scale.shape, 32)
+        byte_values = formulas.mx_dequantize(codes, one, element, 2 if element == "e2m1" else 1)
+        blocks = self.gpu.put(byte_values)[t.data.long()].reshape(*t.scale.shape, -1)
+        if t.format == "nvfp4":
+            factors = formulas.mx_dequantize(codes, one, "e4m3", 1)[:, 0]
+            blocks *= t.tensor_scale.double()[..., None, None]
+        else:
+            factors = np.append(2.0 ** np.arange(-127, 128), np.nan)
         return (blocks * self.gpu.put(factors)[t.scale.long(), None]).reshape(t.shape)
 
 
@@ -91,6 +100,38 @@ def test_random_values_with_a_bias(operands, n, k, dtype):
             assert_product(product(a, b, dtype, bias=bias), operands.values(a), b_values, bias)
 
 
+@pytest.mark.parametrize(("n", "k"), [*WEIGHTS, (301, 4112)])  # the last ends in half of a 32
+@pytest.mark.parametrize("each_row", [False, True])
+def test_nvfp4_weights_and_activations(operands, n, k, each_row):
+    def stored(rows):
+        return operands.nvfp4((rows,), k, operands.normal(rows if each_row else 1) / 100)
+
+    b, bias = stored(n), operands.normal(n)
+    b_values = operands.values(b)
+    for m in ROWS:
+        for a in (stored(m), operands.normal(m, k).bfloat16(), operands.normal(m, k)):
+            assert_product(product(a, b, bias=bias), operands.values(a), b_values, bias)
+
+        a, grad = operands.normal(m, k).requires_grad_(), operands.normal(m, n)
+        (got,) = torch.autograd.grad(tw.mx_matmul(a, b), a, grad)
+        assert_product(got, grad.double(), b_values.T)
+
+
+@every_shape
+@pytest.mark.parametrize("binades", [7, 14, 20])
+def test_fast_keeps_small_weights_beside_large_ones(operands, n, k, binades):
+    """The large blocks meet zeros, so the small ones make the whole result."""
+    b = operands.weights(n, k, (120, 120))
+    b.scale[:, ::4] += binades
+    b_values = operands.values(b)
+    for m in (64, 65, 513):
+        a = operands.activations(m, k)
+        a.data.view(m, -1, 32)[:, ::4] = 0
+        want = operands.values(a) @ b_values.T
+        error = product(a, b, precision="fast").double() - want
+        assert (error.norm(dim=1) <= 1e-2 * want.norm(dim=1)).all(), f"M={m}"
+
+
 @every_shape
 def test_fast_stays_within_a_hundredth(operands, n, k):
     b, bias = tw.mx_quantize(operands.normal(n, k), "e2m1"), operands.normal(n) * 50
@@ -112,15 +153,17 @@ def test_nan_reaches_exactly_the_outputs_that_use_it(operands, m, precision):
     assert torch.equal(product(a, b, precision=precision).isnan(), want.isnan())
 
 
+@pytest.mark.parametrize("precision", ["exact", "fast"])
 @pytest.mark.parametrize("m", [1, 37, 300])
 @pytest.mark.parametrize(
     ("a_scales", "b_scales"),
     [((90, 160), (90, 160)), ((10, 30), (230, 252)), ((220, 246), (2, 20)), ((119, 122), (2, 200))],
     ids=str,
 )
-def test_scales_across_the_range_of_float32(operands, m, a_scales, b_scales):
+def test_scales_across_the_range_of_float32(operands, m, a_scales, b_scales, precision):
+    """FP8 cannot hold these, so `fast` must be exact too."""
     a, b = operands.activations(m, 2880, a_scales), operands.weights(301, 2880, b_scales)
-    assert_product(product(a, b), operands.values(a), operands.values(b))
+    assert_product(product(a, b, precision=precision), operands.values(a), operands.values(b))
 
 
 @pytest.mark.parametrize("m", [1, 16, 300])
