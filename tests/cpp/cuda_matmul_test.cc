@@ -133,7 +133,7 @@ TEST_P(PortableMatmul, BackwardSeesEveryCodeAndPowerOfTwo) {
     Tensor data(DType::uint8, {1, mx::data_bytes(format, k)});
     Tensor scale(DType::uint8, {1, mx::block_count(format, k)});
     data.fill([](int64_t i) { return static_cast<double>(i % 256); });
-    scale.fill([](int64_t i) { return static_cast<double>(i / 8); });
+    scale.fill([](int64_t i) { return static_cast<double>(i >> 3); });
     const MXTensor b{data, scale, format};
     const Tensor out(DType::float32, {1, k});
     mx_matmul_backward(one, b, {.a = out.view()});
