@@ -1,5 +1,6 @@
 """The expert block of gpt-oss-20b, laid out as its checkpoint is, with bfloat16 tokens."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -142,43 +143,38 @@ def _random_index(tokens: int, env: Environment) -> Array:
     return env.random.random((tokens, EXPERTS)).argsort()[:, :SLOTS]
 
 
-def _rotating_inputs(tokens: int, env: Environment) -> tuple[list[tuple[Any, ...]], int]:
-    """Sets of inputs, and how many experts each of them uses.
-
-    Each set moves on to other experts, so that a call finds none of its weights in a cache.
-    """
+def _rotating(
+    tokens: int,
+    layer: _Layer,
+    run: Callable[..., Any],
+    judge: Callable[..., bool],
+    env: Environment,
+) -> Contest:
+    """Each call moves on to other experts, so that it finds none of its weights in a cache."""
     index = _random_index(tokens, env)
     used, ranks = np.unique(index, return_inverse=True)
     steps = [(ranks.reshape(index.shape) + step) % EXPERTS for step in range(0, EXPERTS, SLOTS)]
     order = env.random.permutation(EXPERTS)
-    return [_inputs(order[step], env) for step in steps], len(used)
-
-
-def _rounds(tokens: int, env: Environment) -> int | None:
-    """Fewer than usual where a call can take a good part of a second."""
-    return 9 if tokens >= 128 and not env.is_gpu else None
+    sets = [_inputs(order[step], env) for step in steps]
+    is_slow = tokens >= 128 and not env.is_gpu  # a call can take a good part of a second
+    return Contest(
+        over(run, sets),
+        partial(judge, sets[0]),
+        ceiling=("read", len(used) * layer.expert_bytes),
+        rounds=9 if is_slow else None,
+    )
 
 
 def _forward(tokens: int, precision: Precision, format: Format, env: Environment) -> Contest:
     layer = env.shared(_Layer, format)
-    sets, used = _rotating_inputs(tokens, env)
-    return Contest(
-        over(partial(layer.forward, precision), sets),
-        partial(layer.is_result, precision, sets[0]),
-        ceiling=("read", used * layer.expert_bytes),
-        rounds=_rounds(tokens, env),
-    )
+    run, judge = partial(layer.forward, precision), partial(layer.is_result, precision)
+    return _rotating(tokens, layer, run, judge, env)
 
 
 def _backward(tokens: int, format: Format, env: Environment) -> Contest:
     layer, grad = env.shared(_Layer, format), env.normal((tokens, WIDTH), "bfloat16")
-    sets, used = _rotating_inputs(tokens, env)
-    return Contest(
-        over(partial(layer.backward, grad), sets),
-        partial(layer.are_gradients, grad, sets[0]),
-        ceiling=("read", used * layer.expert_bytes),
-        rounds=_rounds(tokens, env),
-    )
+    run, judge = partial(layer.backward, grad), partial(layer.are_gradients, grad)
+    return _rotating(tokens, layer, run, judge, env)
 
 
 def _dense(rows: int, dtype: str, env: Environment) -> list[Call]:

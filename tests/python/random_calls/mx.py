@@ -9,6 +9,7 @@ from random_calls.draw import F32, F64, FLOATS, INDICES, Case, Expected, summed
 from random_mx import FORMATS, broadcasting_shape, length_for
 
 BYTE = np.dtype(np.uint8)
+FOUR_BIT_FORMATS = ["e2m1", "nvfp4"]
 PARTS = ("data", "scale", "format", "k", "tensor_scale")
 
 # On both sides of each number of rows at which a product changes its engine.
@@ -17,7 +18,7 @@ ENGINE_EDGES = [edge + step for edge in (4, 16, 20, 32) for step in (-1, 0, 1)]
 
 def any_format(draw):
     """The 4-bit formats have the most kernels."""
-    return draw.pick([*FORMATS, "e2m1", "nvfp4"])
+    return draw.pick([*FORMATS, *FOUR_BIT_FORMATS])
 
 
 def any_precision(draw):
@@ -33,7 +34,7 @@ class Packed:
     def __init__(self, draw, shape, format, size=1.0, tame=False):
         *rows, self.k = shape
         self.format, self.tensor_scale = format, None
-        has_nibbles = format in ("e2m1", "nvfp4")
+        has_nibbles = format in FOUR_BIT_FORMATS
         are_far_apart = draw.chance(0.3)
 
         def codes(shape):
@@ -169,18 +170,26 @@ def mx_dequantize(draw):
     return Case(with_mx_tensors(tw.mx_dequantize), arguments, [want], wrong=wrong, free=free)
 
 
-def product(a, b, bias, dtype, moves=None):
-    """Of float64 matrices, a @ b.T + bias. Values that are subnormal in float32 may count as 0.
-
-    `moves` says how far each element of `a` may be moved first.
-    """
+def product(a, b, bias, dtype):
+    """Of float64 matrices, a @ b.T + bias. Values that are subnormal in float32 may count as 0."""
     value, magnitude = formulas.matmul(a, b, bias)
     want = summed(value, np.where(magnitude < 2.0**127, magnitude, np.inf), dtype, False)
     for one, other, order in [(a, b, np.asarray), (b, a, np.transpose)]:
         if (is_tiny := (one != 0) & (abs(one) < 2.0**-126)).any():
             want.error += order(np.where(is_tiny, abs(one), 0) @ abs(other).T)
-    if moves is not None:
-        want.error += moves @ abs(b).T
+    return want
+
+
+def fast_product(a, b, bias, format):
+    """The same for 4-bit weights with precision="fast", which may move the activations.
+
+    It need not form the weights' values, so one that overflows float32 may not act as an Inf.
+    """
+    overflows = np.isinf(b)
+    b = np.where(overflows, 1, b)
+    want = product(a, b, bias, F32)
+    want.error += formulas.fast_moves(a, format) @ abs(b).T
+    want.error[:, overflows.any(-1)] = np.inf
     return want
 
 
@@ -217,9 +226,10 @@ def _product_case(draw, function, rows, b, groups, **more):
     bias = draw.floats((*matrices, n), draw.pick(FLOATS)) if draw.chance(0.5) else None
 
     def forward(group, e):
-        own = a.reshape(m, k)[group]
-        moves = formulas.fast_moves(own, b.format) if precision == "fast" else None
-        return product(own, weights[e], 0 if bias is None else bias[e], F32, moves)
+        operands = a.reshape(m, k)[group], weights[e], 0 if bias is None else bias[e]
+        if precision == "fast" and b.format in FOUR_BIT_FORMATS:
+            return fast_product(*operands, b.format)
+        return product(*operands, F32)
 
     def by_group(shape, dtype, parts):
         """`parts` has the products for some rows of a matrix that is otherwise zero."""
