@@ -19,7 +19,10 @@ enum class MXFormat : std::uint8_t {
 /// How a block's scale follows from its largest magnitude; docs/operators.md has the table.
 enum class ScaleRounding : std::uint8_t { floor, ceil, rceil, even };
 
-/// `fast` allows narrower arithmetic where a device has it: 1e-2 in relative norm for each product.
+/// `fast` may round the activations of a product with 4-bit weights, and never changes a weight. On
+/// a CPU an activation moves by at most 1/254 of the largest in its block. In relative norm, that
+/// keeps a product within 1e-2 on Gaussian data, and within 5e-2 on every layer of GPT-2 and
+/// SmolLM2, whose activations have outliers. docs/operators.md has the figures.
 enum class Precision : std::uint8_t { exact, fast };
 
 /// A [..., K] tensor in which each block of elements along K shares a scale.

@@ -8,6 +8,7 @@
 // each term of each step. A word pairs depths k and k + 16, which needs no shuffle.
 #pragma once
 
+#include "cpu/simd/transpose.h"
 #include "ops/mhc/cpu/pre_amx_kernels.h"
 #include "ops/mhc/cpu/row_fetcher.h"
 
@@ -140,7 +141,7 @@ class Transposed {
       quarters_[1][i / lanes][i % lanes] = values.high;
     }
     for (auto& half : quarters_) {
-      for (Quarter& quarter : half) exchange_across_diagonal(quarter);
+      for (Quarter& quarter : half) transpose_square(quarter);
     }
   }
 
@@ -150,18 +151,6 @@ class Transposed {
 
  private:
   using Quarter = F32[lanes];
-
-  template <int distance = lanes / 2>
-  TILEWRIGHT_INLINE static void exchange_across_diagonal(Quarter& rows) {
-    TILEWRIGHT_UNROLL
-    for (int i = 0; i < lanes; ++i) {
-      if ((i & distance) != 0) continue;
-      const auto [upper, lower] = exchange_lanes<distance>(rows[i], rows[i + distance]);
-      rows[i] = upper;
-      rows[i + distance] = lower;
-    }
-    if constexpr (distance > 1) exchange_across_diagonal<distance / 2>(rows);
-  }
 
   Quarter quarters_[2][2];
 };

@@ -36,8 +36,8 @@ void RowReader::read(int64_t row, Range cols, float* out) const {
 }
 
 int terms_of(const cpu::Call& call, const RowReader& a, int64_t rows, int64_t length) {
-  const bool may_be_split = cpu::vector_isa(cpu::machine().isa) != cpu::machine().isa;
-  if (a.terms() < 3 || !may_be_split) return a.terms();
+  const bool has_tiles = cpu::vector_isa(cpu::machine().isa) != cpu::machine().isa;
+  if (a.terms() < 3 || !has_tiles) return a.terms();
 
   // From 2^-103 on, a float32's last place is a normal number, which tiles do not flush.
   constexpr std::uint32_t smallest_safe = (127 - 103) << 23;

@@ -1,6 +1,6 @@
 #include "ops/mx/matmul/cpu/row_kernels.h"
 
-#include "cpu/simd/simd.h"
+#include "cpu/simd/transpose.h"
 
 namespace tilewright::mx {
 namespace {
@@ -26,19 +26,6 @@ template <class T>
                                 values = values + load<Order::natural>(row.bias + at, count);
                               return values;
                             });
-}
-
-/// Swapping the off-diagonal quarters of every square, of each size in turn, transposes the whole.
-template <int distance = lanes / 2>
-TILEWRIGHT_INLINE void transpose_square(U32 (&rows)[lanes]) {
-  TILEWRIGHT_UNROLL
-  for (int row = 0; row < lanes; ++row) {
-    if ((row & distance) != 0) continue;
-    const auto [upper, lower] = exchange_lanes<distance>(rows[row], rows[row + distance]);
-    rows[row] = upper;
-    rows[row + distance] = lower;
-  }
-  if constexpr (distance > 1) transpose_square<distance / 2>(rows);
 }
 
 [[gnu::flatten]] void transpose(const Transposition& job) {
