@@ -95,9 +95,4 @@ constexpr int64_t block_count(MXFormat format, int64_t k) {
 inline constexpr int scale_bias = 127;
 inline constexpr int nan_scale = 255;
 
-// For the kernels that are not yet written over the description.
-inline constexpr int64_t block_size = 32;
-constexpr int64_t block_count(int64_t k) { return ceil_div(k, block_size); }
-constexpr FloatFormat element_format(MXFormat format) { return describe(format).element; }
-
 }  // namespace tilewright::mx
