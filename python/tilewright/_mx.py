@@ -184,10 +184,11 @@ def mx_matmul(
         b: The weights, an MXTensor of shape [N, K].
         bias: [N].
         out_dtype: float32, float16 or bfloat16. It defaults to that of `out`, or else float32.
-        precision: "exact" computes as if both sides were dequantised to float32. "fast" allows
-            narrower arithmetic, within 1e-2 in relative norm on Gaussian data; it can lose blocks
-            far smaller than their row's largest. It applies to "e2m1" weights: on most CPUs, and
-            in the "hopper" kernels for more than 64 rows of "e4m3". All else stays exact.
+        precision: "exact" computes as if both sides were dequantised to float32. With 4-bit
+            weights, "fast" may move each activation by 1/254 of the largest in its block, and
+            never changes a weight. In relative norm, that is within 1e-2 on Gaussian data, and
+            within 5e-2 on every layer of GPT-2 and SmolLM2. With either, a row's last places can
+            depend on how many rows there are.
         out: Where to write the result.
 
     Returns:

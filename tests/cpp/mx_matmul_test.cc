@@ -100,6 +100,18 @@ TEST_P(Matmul, MatchesReferenceOnAlignedWeights) {
   });
 }
 
+TEST_P(Matmul, AnEmptySumIgnoresItsTensorScale) {
+  Random random(0);
+  Packed b = random_packed(MXFormat::nvfp4, {3}, 0, random);
+  const Tensor nan(DType::float32, {}, {NAN});
+  b.view.tensor_scale = nan.view();
+  const Tensor a(DType::float32, {5, 0});
+  const Tensor bias(DType::float32, {3}, {1, 2, 3});
+  const Tensor out(DType::float32, {5, 3});
+  mx_matmul(a, b.view, out, {.bias = bias});
+  for (int i = 0; const double value : out.values()) EXPECT_EQ(value, 1 + (i++ % 3));
+}
+
 TEST_P(Matmul, FastStaysWithinItsBound) {
   Random random(0);
   random.layout = Layout::aligned;

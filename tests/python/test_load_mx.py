@@ -312,6 +312,7 @@ def test_shapes_that_disagree_are_named(tmp_path, layout, change):
         ({"w.weight_packed": random_bytes(6, 32).view(torch.int32)}, "packed integers"),
         ({"w.weight_packed": random_bytes(6, 48)}, "[6, 3]"),  # MXFP6
         ({"w.weight_global_scale": torch.ones(1)}, "w.weight_global_scale"),
+        ({"w.weight_tensor_scale": torch.ones(6)}, "w.weight_tensor_scale"),
         ({"w.weight_zero_point": random_bytes(6, 2)}, "w.weight_zero_point"),
         ({"w.weight_blocks": random_bytes(2, 16), "w.weight_scales": random_bytes(2)}, "both hold"),
     ],

@@ -46,7 +46,8 @@ class Layout:
 
 _GLOBAL_SCALE = Part("weight_global_scale", ("F32",))
 _SCALE_2 = Part("weight_scale_2", ("F32", "BF16"))
-TENSOR_SCALE_ENDINGS = (_GLOBAL_SCALE.ending, _SCALE_2.ending)
+TENSOR_SCALE_ENDINGS = (_GLOBAL_SCALE.ending, _SCALE_2.ending, "weight_tensor_scale")
+"""The last is in the `state_dict` of our own layers, which is no checkpoint layout."""
 
 _OFFSETS_AND_ORDER = ("weight_zero_point", "weight_g_idx")
 

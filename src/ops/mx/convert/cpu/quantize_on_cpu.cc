@@ -49,14 +49,17 @@ void quantize_matrices(cpu::Call& call, const QuantizeOperands& operands, const 
   for_each_part(plan, matrix_rows, [&](int64_t matrix, Tile part) {
     raise_to(largest[matrix], kernels.largest_magnitude(operands, part));
   });
-  with_float_type(operands.dtype, [&]<class T>() {
-    const float range = scaled_range(operands.format);
-    for (int64_t matrix = 0; matrix < matrices; ++matrix) {
-      globals[matrix] = choose_global_scale<T>(largest[matrix], range, nearest<T>);
-      const float reciprocal = 1 / globals[matrix].value;
-      std::memcpy(advanced(out.view.data, matrix * bytes_of<float>), &reciprocal,
-                  sizeof reciprocal);
-    }
+  // A worker has the default rounding mode, whatever the caller's is.
+  cpu::parallel_for(1, [&](int64_t /*worker*/) {
+    with_float_type(operands.dtype, [&]<class T>() {
+      const float range = scaled_range(operands.format);
+      for (int64_t matrix = 0; matrix < matrices; ++matrix) {
+        globals[matrix] = choose_global_scale<T>(largest[matrix], range, nearest<T>);
+        const float reciprocal = 1 / globals[matrix].value;
+        std::memcpy(advanced(out.view.data, matrix * bytes_of<float>), &reciprocal,
+                    sizeof reciprocal);
+      }
+    });
   });
   for_each_part(plan, matrix_rows, [&](int64_t matrix, Tile part) {
     kernels.quantize(operands, part, globals[matrix]);

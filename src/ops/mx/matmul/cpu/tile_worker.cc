@@ -112,16 +112,14 @@ void TileWorker::restore_infinities() const {
   });
 }
 
-RowSums TileWorker::factors_and_bias(const Matrices& b, float* memory) const {
+/// Returns null if the sums need none. An empty sum stays zero, even if a tensor scale is NaN.
+const float* TileWorker::factors(const Matrices& b, float* memory) const {
   const int64_t group = a_.band.group;
-  if (operands_.direction == Direction::forward) {
-    return {nullptr, b.tensor_scales(group, cols_, memory),
-            b.bias(group, cols_, memory + cols_.size())};
-  }
-  if (b.n() == 0 || b.scales_each_row() || b.tensor_scales(group, {0, 1}, memory) == nullptr)
-    return {};
+  if (plan_.shape.k == 0 || operands_.scales_activations()) return nullptr;
+  if (operands_.direction == Direction::forward) return b.tensor_scales(group, cols_, memory);
+  if (b.tensor_scales(group, {0, 1}, memory) == nullptr) return nullptr;
   std::fill_n(memory + 1, cols_.size() - 1, memory[0]);
-  return {nullptr, memory};
+  return memory;
 }
 
 void TileWorker::hand_over(const RowSink& sink) const {
@@ -130,6 +128,11 @@ void TileWorker::hand_over(const RowSink& sink) const {
   const int64_t width = cols_.size();
   const int64_t first_row = a_.band.rows.begin + rows_.begin;
   float* columns = sums_ + layout_.columns;
+  const bool forward = operands_.direction == Direction::forward;
+  const auto factors_and_bias = [&](const Matrices& b, float* memory) -> RowSums {
+    return {nullptr, factors(b, memory),
+            forward ? b.bias(a_.band.group, cols_, memory + width) : nullptr};
+  };
   std::array<RowSums, 2> both{factors_and_bias(operands_.b, columns)};
   if (operands_.paired != nullptr)
     both[1] = factors_and_bias(*operands_.paired, columns + (2 * width));

@@ -55,7 +55,7 @@ class TileWorker {
 
   void multiply(float* sums, int used_terms) const;
   void restore_infinities() const;
-  RowSums factors_and_bias(const Matrices& b, float* memory) const;
+  const float* factors(const Matrices& b, float* memory) const;
   void hand_over(const RowSink& sink) const;
 
   const cpu::Call& call_;
