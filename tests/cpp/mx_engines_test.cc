@@ -12,7 +12,7 @@ TILEWRIGHT_CPU_SUITE(Engines);
 TILEWRIGHT_CPU_SUITE(FastEngines);
 
 /// On each side of every change of engine or loop.
-constexpr auto row_counts = {1, 3, 4, 13, 16, 17, 21, 32, 33, 49};
+constexpr auto row_counts = {1, 3, 4, 6, 10, 13, 16, 17, 21, 32, 33, 49};
 
 std::string engine_for(const mx::ProductKind& kind, const cpu::Machine& machine = cpu::machine()) {
   const std::string name = mx::choose_engine(kind, machine).geometry.name;
@@ -174,7 +174,7 @@ TEST_P(FastEngines, LoseNoWeight) {
     const int64_t m = random.pick(row_counts);
     const int64_t n = random.size(30);
     const Packed b = with_scattered_scales(
-        n, m == 13 ? random.between(4097, 4300) : random.between(1, 700), random);
+        n, m == 6 ? random.between(4097, 4300) : random.between(1, 700), random);
     const int64_t k = mx::logical_shape(b.view)[1];
     const int64_t block = mx::describe(b.view.format).block;
     Tensor a(random.float_dtype(), {m, k}, random, Tensor::Use::output);

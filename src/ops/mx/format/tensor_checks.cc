@@ -35,7 +35,8 @@ void check_scale_shape(const Checks& check, const PartNames& names, const MXTens
   const int last = tensor.data.rank() - 1;
   const Dims& shape = tensor.scale.shape;
   const int64_t blocks = block_count(tensor.format, length(tensor));
-  if (shape.size() != last + 1 || slice(shape, 0, last) != rows_of(tensor) ||
+  if (shape.size() != last + 1 ||
+      !std::equal(shape.begin(), shape.end() - 1, tensor.data.shape.begin()) ||
       shape[last] < blocks) {
     check.fail(names.scale, " must have shape ", appended(rows_of(tensor), blocks),
                ", or longer rows, to match ", name_of(tensor.format), ' ', names.data, ' ',
@@ -100,7 +101,11 @@ void list_parts(std::vector<Argument>& list, const PartNames& names, const MXTen
   if (tensor.tensor_scale) list.push_back({names.tensor_scale, *tensor.tensor_scale});
 }
 
-Dims logical_shape(const MXTensor& tensor) { return narrowed(tensor.data, length(tensor)).shape; }
+Dims logical_shape(const MXTensor& tensor) {
+  Dims shape = tensor.data.shape;
+  shape[shape.size() - 1] = length(tensor);
+  return shape;
+}
 
 TensorView used_scales(const MXTensor& tensor) {
   return narrowed(tensor.scale, block_count(tensor.format, length(tensor)));

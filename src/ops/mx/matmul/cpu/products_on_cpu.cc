@@ -14,9 +14,10 @@ using Offsets = std::span<const int64_t>;
 
 void zero_rows_in_no_group(const MutableTensorView& out, Offsets offsets) {
   const int last = out.rank() - 1;
-  const MutableRows rows(out, last);
   for (const Range unused :
        {Range{0, offsets.front()}, Range{offsets.back(), element_count(out) / out.shape[last]}}) {
+    if (unused.size() == 0) continue;
+    const MutableRows rows(out, last);
     for (int64_t row = unused.begin; row < unused.end; ++row) {
       std::fill_n(rows.at<std::byte>(row), out.shape[last] * size_of(out.dtype), std::byte{});
     }

@@ -21,8 +21,10 @@ std::optional<Engine> make_offer(const ProductKind& kind, const cpu::Machine& /*
     return std::nullopt;
   return with_format(kind.weights, [&]<MXFormat format>() -> std::optional<Engine> {
     if constexpr (has_element(format, formats::e2m1)) {
-      if (has_few_rows(kind))
+      // Decoding a panel costs little here, so it pays once the tokens fill a vector or so.
+      if (kind.shape.m <= lanes + 2) {
         return few_rows_engine<FewRowsByteArithmetic<format>>("bytes, few rows", kind.shape);
+      }
       return blocked_engine<BlockedByteArithmetic<format>>("bytes, blocked");
     }
     return std::nullopt;

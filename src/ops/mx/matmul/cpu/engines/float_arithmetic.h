@@ -59,6 +59,11 @@ template <class Words, int rows, int vectors, class Stride, class Prefetcher>
   }
 }
 
+/// The loop for few rows decodes again for every few tokens, which costs weights of 8 bits more.
+constexpr bool has_few_rows(const mx::ProductKind& kind) {
+  return kind.shape.m <= (mx::describe(kind.weights).bits() == 4 ? 20 : 12);
+}
+
 /// For few_rows_loop.h and blocked_loop.h.
 template <class Words, MXFormat weights>
 struct FloatArithmetic {

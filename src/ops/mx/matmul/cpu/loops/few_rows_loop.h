@@ -137,11 +137,6 @@ void multiply_few_rows(const mx::TileProduct& product) {
   }
 }
 
-/// Weights are decoded again for every few tokens, which costs those of 8 bits more.
-constexpr bool has_few_rows(const mx::ProductKind& kind) {
-  return kind.shape.m <= (mx::describe(kind.weights).bits() == 4 ? 20 : 12);
-}
-
 template <class Arithmetic>
 mx::Engine few_rows_engine(const char* name, const mx::Shape& shape) {
   const int64_t tokens = max<int64_t>(shape.m, 1);
