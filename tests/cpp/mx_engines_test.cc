@@ -154,6 +154,25 @@ TEST_P(Engines, GivesTheSameBitsWhereverAScaleIsPastFloat16) {
   });
 }
 
+// A few rows first try a decoder that knows neither NaN codes nor the largest scales.
+TEST_P(Engines, GiveTheSameBitsWhereverAnE4m3RowIsUnusual) {
+  for_each_seed(20, [](Random& random) {
+    const int64_t m = random.between(1, 7);
+    const int64_t k = random.between(32, 200);
+    Tensor a(DType::float32, {m, k});
+    a.fill([&](int64_t) { return std::ldexp(random.normal(), -20); });
+    Packed b = random_packed(MXFormat::e4m3, {50}, k, random);
+    b.data.set(random.between(0, (50 * k) - 1), random.pick({0x7f, 0xff}));
+    const int64_t row = random.between(0, 49);
+    for (int64_t i = 0; i < 32; ++i)
+      b.data.set((row * k) + i, static_cast<double>(random.between(0, 0x30)));
+    b.scale.set(row * b.scale.view().shape[1], random.pick({246, 247, 254}));
+    expect_result(
+        random, DType::float32, {m, 50}, mx::matmul_reference({TensorView(a), b.view, {}}),
+        [&](Tensor& out, const Context& context) { mx_matmul(a, b.view, out, {}, context); });
+  });
+}
+
 /// 4-bit weights whose neighbouring scales lie as far apart as float32 sums allow.
 Packed with_scattered_scales(int64_t n, int64_t k, Random& random) {
   const MXFormat format = random.pick({MXFormat::e2m1, MXFormat::nvfp4});

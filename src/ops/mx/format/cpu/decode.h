@@ -14,16 +14,20 @@ constexpr bool has_element(MXFormat format, FloatFormat element) {
   return own.exponent_bits == element.exponent_bits && own.mantissa_bits == element.mantissa_bits;
 }
 
+/// `pack_size` e4m3 codes in the fields of float16, where they read 2^8 too small, subnormals
+/// included. NaN is not yet NaN.
+TILEWRIGHT_INLINE U16 e4m3_as_halves(const std::uint8_t* codes) {
+  return as<U16>(as<I16>(load_bytes_as_u16(codes) << 8) >> 1) & 0xbfff;
+}
+
 /// The unscaled values of `pack_size` elements. Only 4-bit formats heed `order`.
 template <MXFormat format, Order order>
 TILEWRIGHT_INLINE Pack decode_elements(const std::uint8_t* codes) {
   if constexpr (has_element(format, formats::e5m2)) {
     return widen_halves(load_bytes_as_u16(codes) << 8);  // It is a float16 without the low byte.
   } else if constexpr (has_element(format, formats::e4m3)) {
-    // In a float16's fields it reads 2^8 too small, subnormals included.
-    const I16 shifted = as<I16>(load_bytes_as_u16(codes) << 8) >> 1;
-    const I16 is_nan = (shifted & 0x3f80) == 0x3f80;
-    return widen_halves((as<U16>(shifted) & 0xbfff) | as<U16>(is_nan)) * splat_pack(256);
+    const U16 halves = e4m3_as_halves(codes);
+    return widen_halves(halves | as<U16>((halves & 0x3f80) == 0x3f80)) * splat_pack(256);
   } else {
     static_assert(has_element(format, formats::e2m1), "this element type needs a decoder");
     const U32 bytes = load_bytes_as_u32(codes);

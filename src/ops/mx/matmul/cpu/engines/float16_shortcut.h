@@ -84,15 +84,7 @@ struct WithFloat16Shortcut : Arithmetic {
       use(block, ring[block & (ahead - 1)]);
     }
 
-    F32 all{};
-    TILEWRIGHT_UNROLL
-    for (int i = 0; i < rows * tokens; ++i) all += partial[i / tokens][i % tokens];
-    if (__builtin_isnan(sum_lanes(all))) return false;
-    TILEWRIGHT_UNROLL
-    for (int i = 0; i < rows * tokens; ++i) {
-      sums[i / tokens][i % tokens] = partial[i / tokens][i % tokens];
-    }
-    return true;
+    return keep_unless_nan(partial, sums);
   }
 };
 

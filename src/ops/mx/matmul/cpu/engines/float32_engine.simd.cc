@@ -1,4 +1,5 @@
 // The engine that takes every product: exact, on vectors of float32.
+#include "ops/mx/matmul/cpu/engines/e4m3_shortcut.h"
 #include "ops/mx/matmul/cpu/engines/float_arithmetic.h"
 
 #ifdef TILEWRIGHT_HAS_HALF_LOOKUP
@@ -41,13 +42,14 @@ struct Float32Words {
 
 template <MXFormat format>
 auto few_rows_arithmetic() {
+  using Plain = FloatArithmetic<Float32Words, format>;
 #ifdef TILEWRIGHT_HAS_HALF_LOOKUP
   if constexpr (suits_float16_shortcut(format)) {
-    return WithFloat16Shortcut<FloatArithmetic<Float32Words, format>>{};
+    return WithFloat16Shortcut<Plain>{};
   } else
 #endif
   {
-    return FloatArithmetic<Float32Words, format>{};
+    return std::conditional_t<suits_e4m3_shortcut(format), WithE4m3Shortcut<Plain>, Plain>{};
   }
 }
 

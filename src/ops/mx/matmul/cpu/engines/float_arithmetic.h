@@ -60,8 +60,12 @@ template <class Words, int rows, int vectors, class Stride, class Prefetcher>
 }
 
 /// The loop for few rows decodes again for every few tokens, which costs weights of 8 bits more.
+/// The blocked loop pays for whole vectors of tokens.
 constexpr bool has_few_rows(const mx::ProductKind& kind) {
-  return kind.shape.m <= (mx::describe(kind.weights).bits() == 4 ? 20 : 12);
+  const int64_t m = kind.shape.m;
+  const bool nearly_fills_a_panel =
+      m <= panel_tokens && m > std::max<int64_t>(panel_tokens * 3 / 4, 12);
+  return m <= (mx::describe(kind.weights).bits() == 4 ? 20 : 12) && !nearly_fills_a_panel;
 }
 
 /// For few_rows_loop.h and blocked_loop.h.

@@ -15,6 +15,21 @@ namespace TILEWRIGHT_SIMD_NAMESPACE {
 template <class Arithmetic, int tokens>
 concept HasShortcut = (tokens <= Arithmetic::shortcut_tokens);
 
+/// How a shortcut ends: it copies `partial` to `sums`, or returns false if one is NaN.
+template <int rows, int tokens>
+TILEWRIGHT_INLINE bool keep_unless_nan(const F32 (&partial)[rows][tokens],
+                                       F32 (&sums)[rows][tokens]) {
+  F32 all{};
+  TILEWRIGHT_UNROLL
+  for (int i = 0; i < rows * tokens; ++i) all += partial[i / tokens][i % tokens];
+  if (__builtin_isnan(sum_lanes(all))) return false;
+  TILEWRIGHT_UNROLL
+  for (int i = 0; i < rows * tokens; ++i) {
+    sums[i / tokens][i % tokens] = partial[i / tokens][i % tokens];
+  }
+  return true;
+}
+
 /// What to prefetch for a row of weights: from `start` bytes after it on, `pace` bytes further for
 /// each cache line that is read.
 struct Fetch {
