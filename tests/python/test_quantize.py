@@ -283,6 +283,66 @@ def test_places_that_even_force_refuses(refused, source, target, cause):
     assert cause in refused(source, target, "--force")
 
 
+MXFP4_CONFIG = '{"quantization_config": {"format": "mxfp4-pack-quantized"}}'
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"thesis.tex": ""},
+        {".env": ""},
+        {"thesis.tex": "", "figure.safetensors": "", "config.json": "{}"},
+        {"thesis.tex": "", "model.safetensors": ""},
+        {"thesis.tex": "", "model.safetensors": "", "config.json": "["},
+        {"src/train.py": "", "config.json": MXFP4_CONFIG},
+        {
+            "src/train.py": "",
+            "model.safetensors": "",
+            "config.json": '{"a": "mxfp4-pack-quantized"}',
+        },
+    ],
+)
+def test_force_replaces_nothing_but_a_checkpoint(refused, files):
+    save_layers()
+    for name, text in files.items():
+        Path("out", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("out", name).write_text(text)
+    for options in ([], ["--force"]):
+        assert "even --force" in refused("in", "out", *options)
+
+
+@pytest.mark.parametrize("mode", [0o700, 0o2775])
+def test_out_keeps_its_mode(quantize, mode):
+    save_layers()
+    Path("out").mkdir()
+    Path("out").chmod(mode)
+    for options in ([], ["--force"]):
+        quantize("in", "out", *options)
+        assert Path("out").stat().st_mode & 0o7777 == mode
+
+
+def test_old_files_that_cannot_be_deleted_are_named_and_stop_nothing(cli, quantize, monkeypatch):
+    def unlink(path, real=os.unlink):
+        """Refuses as the system would if the tests did not run as root."""
+        if Path(path).name == "foreign" or not Path(path).parent.stat().st_mode & 0o200:
+            raise PermissionError(path)
+        real(path)
+
+    save_layers()
+    quantize("in", "out")
+    fresh = contents("out")
+    Path("out/logs").mkdir()
+    for name in ("foreign", "logs/ours"):
+        Path("out", name).touch()
+    Path("out/logs").chmod(0o555)
+    monkeypatch.setattr("os.unlink", unlink)
+    for _ in range(2):
+        status, _, err = cli("quantize", "in", "out", "--force")
+        assert (status, contents("out")) == (0, fresh)
+        assert f"could not be deleted; they are in {Path.cwd()}/.out.tilewright-partial" in err
+        assert [file.name for file in Path().glob(".out*/*/*")] == ["foreign"]
+
+
 def test_the_working_folder_is_not_replaced(refused, monkeypatch):
     save_layers()
     Path("out").mkdir()
@@ -369,20 +429,10 @@ def test_ctrl_c_leaves_nothing(cli, monkeypatch):
     assert list(Path().iterdir()) == [Path("in")]
 
 
-def test_the_old_out_survives_a_kill_between_the_two_renames(cli, quantize):
+@pytest.mark.parametrize("options", [[], ["--force"]])
+def test_an_out_that_appears_meanwhile_is_not_overwritten(options):
     save_layers()
-    quantize("in", "out")
-    old = contents("out")
-    with paused_at("os.rename", 1, "in", "out", "--force", "--keep", "1") as process:
-        process.kill()
-    assert not Path("out").exists()
-    assert cli("quantize", "in", "out", "--keep", "2")[0] == 2
-    assert contents("out") == old
-
-
-def test_an_out_that_appears_meanwhile_is_not_overwritten():
-    save_layers()
-    with paused_at("safetensors.numpy.save_file", 1, "in", "out") as process:
+    with paused_at("safetensors.numpy.save_file", 1, "in", "out", *options) as process:
         Path("out").mkdir()
         Path("out/mine").write_text("text")
     assert (process.returncode, contents("out")) == (2, {Path("mine"): b"text"})

@@ -2,10 +2,14 @@
 
 import copy
 import pickle
+import resource
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
+from safetensors import SafetensorError
 
 import small_models
 from checkpoints import assert_near, packed
@@ -73,6 +77,71 @@ def test_saving_in_the_other_form_sets_the_old_file_aside(old, new, tmp_path):
     assert not (tmp_path / old).exists()
     assert (tmp_path / f"{old}.old2").read_bytes() == content
     assert (tmp_path / f"{old}.old").read_text() == "a backup"
+
+
+def files_of(folder):
+    return {path.name: path.is_file() and path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize("old", SHARD_SIZES)
+@pytest.mark.parametrize("new", SHARD_SIZES)
+def test_a_save_that_runs_out_of_room_changes_nothing(old, new, tmp_path):
+    first = dense_model("llama")
+    quantize_(first)
+    first.save_pretrained(tmp_path, max_shard_size=SHARD_SIZES[old])
+    before, model = files_of(tmp_path), from_pretrained(tmp_path, rms_norm_eps=0.5)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
+    try:
+        with pytest.raises(SafetensorError, match="too large"):
+            model.save_pretrained(tmp_path, max_shard_size=SHARD_SIZES[new])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert files_of(tmp_path) == before
+
+
+def test_a_save_removes_its_own_old_shards_and_nothing_else(tmp_path):
+    model, folder = dense_model("llama"), tmp_path / "used"
+    quantize_(model)
+    model.save_pretrained(folder, variant="mx", max_shard_size="20kB")
+    (folder / "tokenizer.json").write_text("{}")
+    others = files_of(folder)
+    model.save_pretrained(folder, max_shard_size="10kB")
+    for place in (folder, tmp_path / "fresh"):
+        model.save_pretrained(save_directory=place, max_shard_size="30kB")
+    assert files_of(folder) == others | files_of(tmp_path / "fresh")
+
+
+def test_saving_an_adapter_leaves_the_checkpoint_beside_it(tmp_path):
+    needs("peft")
+    import peft
+
+    model = dense_model("llama")
+    quantize_(model)
+    model.save_pretrained(tmp_path, max_shard_size="20kB")
+    before = files_of(tmp_path)
+    model.add_adapter(peft.LoraConfig(target_modules=["q_proj"]))
+    model.save_pretrained(tmp_path)
+    after = files_of(tmp_path)
+    assert after.items() > before.items()
+    assert "adapter_model.safetensors" in after
+
+
+def test_an_upload_goes_to_the_repository_that_the_folder_names(tmp_path, monkeypatch):
+    uploads = []
+    hub = SimpleNamespace(create_repo=lambda name, **_: SimpleNamespace(repo_id=name))
+    card = SimpleNamespace(save=lambda file: Path(file).touch())
+    monkeypatch.setattr("transformers.modeling_utils.hf_api", lambda: hub)
+    monkeypatch.setattr(
+        "transformers.modeling_utils.create_and_tag_model_card", lambda *_, **__: card
+    )
+    model = dense_model("llama")
+    quantize_(model)
+    model._upload_modified_files = lambda folder, name, *_, **__: uploads.append(
+        (name, files_of(Path(folder)))
+    )
+    model.save_pretrained(tmp_path / "mine", push_to_hub=True)
+    assert uploads == [("mine", files_of(tmp_path / "mine"))]
 
 
 @pytest.mark.parametrize("order", [1, -1], ids=["after quantize_", "before quantize_"])

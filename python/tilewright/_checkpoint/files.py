@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from tilewright._checkpoint.staging import is_vacant
+
 MAX_HEADER_BYTES = 64 << 20
 """Also of an index or a config. A tensor takes about 130 bytes in a header or an index."""
 MAX_JSON_VALUES = 1 << 21
@@ -78,7 +80,8 @@ def visible_files(folder: Path, ending: str) -> list[Path]:
     return sorted(
         path
         for path in folder.iterdir()
-        if path.name.lower().endswith(ending) and path.name[0] != "." and not path.is_dir()
+        if path.name.lower().endswith(ending) and path.name[0] != "."
+        if not path.is_dir() and not is_vacant(path)
     )
 
 

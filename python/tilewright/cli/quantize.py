@@ -10,7 +10,9 @@ from typing import Any, get_args
 from rich.filesize import decimal
 
 from tilewright._checkpoint.conversion import CONFIG, FORMAT, Conversion
-from tilewright._checkpoint.staging import staged_folder
+from tilewright._checkpoint.files import read_json
+from tilewright._checkpoint.shards import INDEX, SINGLE
+from tilewright._checkpoint.staging import staged_folder, workspace_beside
 from tilewright._mx import Rounding
 from tilewright.cli.command import FileProgress, UsageError, counted, print_json, printable
 
@@ -22,7 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "source", metavar="IN", type=Path, help="a model's folder, a safetensors file or an index"
     )
     parser.add_argument("target", metavar="OUT", type=Path, help="the folder to make")
-    parser.add_argument("--force", action="store_true", help="replace OUT and all that it holds")
+    parser.add_argument(
+        "--force", action="store_true", help="replace a checkpoint in OUT, and all that OUT holds"
+    )
     parser.add_argument(
         "--keep",
         metavar="PATTERN",
@@ -56,8 +60,32 @@ def _require_apart(source: Path, inputs: list[Path], target: Path) -> None:
             raise UsageError(f"{target}: OUT must not hold {file}, since IN is never changed")
 
 
-def _is_earlier_output(folder: Path) -> bool:
-    return (folder / CONFIG).is_file() and FORMAT.encode() in (folder / CONFIG).read_bytes()
+def _checkpoint_config(folder: Path) -> dict[str, Any] | None:
+    """None unless the folder has a config and weights. The weights may be damaged."""
+    try:
+        has_weights = (folder / SINGLE).is_file() or (folder / INDEX).is_file()
+        return read_json(folder / CONFIG) if has_weights else None
+    except (FileNotFoundError, ValueError):
+        return None
+
+
+def _require_replaceable(target: Path, force: bool) -> None:
+    if not (entries := sorted(target.iterdir())):
+        return
+    if (config := _checkpoint_config(target)) is None:
+        raise UsageError(
+            f"{target}: holds {entries[0].name}, but no {CONFIG} with {SINGLE} or its shards; "
+            "even --force replaces only a checkpoint"
+        )
+    quantization = config.get("quantization_config")
+    is_earlier_output = isinstance(quantization, dict) and quantization.get("format") == FORMAT
+    if (inner := next(filter(Path.is_dir, entries), None)) and not is_earlier_output:
+        raise UsageError(
+            f"{target}: holds the folder {inner.name} and no MXFP4 checkpoint, "
+            "so even --force does not replace it"
+        )
+    if not force:
+        raise UsageError(f"{target}: exists already; pass --force to replace it")
 
 
 def _require_room(target: Path, force: bool) -> None:
@@ -72,14 +100,7 @@ def _require_room(target: Path, force: bool) -> None:
             f"{target}: a mount point or the working folder cannot be replaced; "
             "name a new folder inside it"
         )
-    entries = sorted(target.iterdir())
-    if entries and not force:
-        raise UsageError(f"{target}: exists already; pass --force to replace it")
-    if (inner := next(filter(Path.is_dir, entries), None)) and not _is_earlier_output(target):
-        raise UsageError(
-            f"{target}: holds the folder {inner.name} and no MXFP4 checkpoint, "
-            "so even --force does not replace it"
-        )
+    _require_replaceable(target, force)
 
 
 def _in_layer_order(name: str) -> str:
@@ -114,6 +135,7 @@ def run(args: argparse.Namespace) -> int:
         with bar, staged_folder(_real(args.target), args.force) as folder:
             layers = conversion.write(folder, args.scale_rounding, bar.next_file, bar.add_bytes)
             output_bytes = sum(shard.stat().st_size for shard in folder.glob("*.safetensors"))
+            _require_room(args.target, args.force)  # again, since writing can take hours
     except BrokenPipeError:
         raise
     except OSError as error:
@@ -131,6 +153,12 @@ def run(args: argparse.Namespace) -> int:
         "copied": [str(file.relative_to(conversion.folder)) for file in conversion.companions],
     }
     (print_json if args.json else _print)(report)
+    if (workspace := workspace_beside(_real(args.target))).exists():
+        print(
+            f"note: some files of an earlier {printable(str(args.target))} could not be deleted; "
+            f"they are in {printable(str(workspace))}",
+            file=sys.stderr,
+        )
     if any(layer.transposed for layer in layers):
         print(
             "note: load this model with tilewright; "

@@ -11,6 +11,7 @@ import numpy as np
 from tilewright._checkpoint.files import all_parts, escaped, file_size
 from tilewright._checkpoint.safetensors_file import FLOATS, read_header
 from tilewright._checkpoint.shards import INDEX_ENDING, is_index, read_index
+from tilewright._checkpoint.staging import is_vacant
 from tilewright.cli.command import UsageError
 
 MAX_NPY_HEADER_BYTES = 10_000
@@ -34,7 +35,7 @@ class StoredTensor:
 def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:
     visited.add(folder.resolve())
     for path in sorted(folder.iterdir()):
-        if path.name.startswith("."):
+        if path.name.startswith(".") or is_vacant(path):
             continue
         if not path.is_dir():
             yield path

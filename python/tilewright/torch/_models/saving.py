@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 from tilewright._checkpoint.conversion import quantization_config
 from tilewright.torch._models.dense import linear_weight
 from tilewright.torch._models.experts import MXExperts
-from tilewright.torch._models.leftovers import save_without_leftovers
 from tilewright.torch._models.packed import MODEL_FORMAT, PackedLayer
+from tilewright.torch._models.staged_save import save_staged
 
 
 def _refuse_a_share(*_: Any, **__: Any) -> NoReturn:
@@ -26,7 +26,7 @@ def _save_packed(model: Any, save: Callable[..., Any], *args: Any, **kwargs: Any
                 f"save_pretrained: {name!r} has {layer._format} weights, and a model's checkpoint "
                 "holds only MXFP4; save the model's state_dict()"
             )
-    return save_without_leftovers(save, *args, **kwargs)
+    return save_staged(model, save, *args, **kwargs)
 
 
 def _quantization_config(model: Any, layers: list[PackedLayer]) -> dict[str, Any]:
