@@ -1,6 +1,7 @@
 """Models that quantize_ or the command has packed, against their rounded weights."""
 
 import copy
+import math
 import pickle
 import resource
 from pathlib import Path
@@ -290,3 +291,46 @@ def test_quantize_leaves_an_untied_head_of_any_name():
     names = quantize_(transformers.BertForMaskedLM(config))
     assert len(names) == 6
     assert all(name.startswith("bert.encoder") for name in names)
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf, -3.4e38])
+@pytest.mark.parametrize(
+    ("kind_", "name"),
+    [
+        ("llama", "model.layers.1.mlp.down_proj.weight"),
+        ("gpt2", "transformer.h.1.mlp.c_proj.weight"),
+        ("gpt_oss", "model.layers.1.mlp.experts.down_proj"),
+    ],
+)
+def test_a_weight_that_would_not_be_finite_is_refused_before_any_change(kind_, name, value):
+    model, layer = dense_model(kind_), name.rpartition(".")[0]
+    model.get_parameter(name).detach().view(-1)[77] = value
+    with pytest.raises(ValueError, match=f"{layer} holds NaN, Inf or a value too large"):
+        quantize_(model, scale_rounding="even")
+    assert packed_layers(model) == []
+    assert quantize_(model, keep=layer)
+
+
+@pytest.mark.parametrize("kind_", ["llama", "mixtral"])
+def test_a_model_that_a_device_map_offloads_is_refused_before_any_change(kind_, tmp_path):
+    needs("peft")  # which brings accelerate
+    dense_model(kind_, tie_word_embeddings=False).save_pretrained(tmp_path / "dense")
+    places = dict.fromkeys(["embed_tokens", "layers.0", "norm", "rotary_emb"], "cpu")
+    places = {f"model.{name}": place for name, place in (places | {"layers.1": "disk"}).items()}
+    options = {"device_map": places | {"lm_head": "cpu"}, "offload_folder": tmp_path / "disk"}
+    model = load_dense(tmp_path / "dense", **options)
+    with pytest.raises(ValueError, match="offloaded or dispatched by a device_map"):
+        quantize_(model)
+    assert packed_layers(model) == []
+    assert quantize_(load_dense(tmp_path / "dense", device_map="cpu"))
+
+
+def test_weights_that_a_parent_fetches_are_refused_and_a_bare_skeleton_is_not():
+    needs("peft")  # which brings accelerate
+    from accelerate import cpu_offload
+
+    model = dense_model("llama")
+    cpu_offload(model, "cpu", preload_module_classes=["LlamaDecoderLayer"])
+    with pytest.raises(ValueError, match="offloaded or dispatched by a device_map"):
+        quantize_(model)
+    assert len(quantize_(dense_model("llama").to("meta"))) == 14

@@ -7,7 +7,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+import tilewright as tw
 from checkpoints import damaged_copies
+from tilewright.torch import MXExperts, MXLinear
 
 
 @pytest.fixture
@@ -52,6 +54,26 @@ def test_both_scales_of_nvfp4_are_read(scan, tmp_path):
     status, report = scan(tmp_path / "m")
     assert (status, report["skipped"]) == (1, 1)
     assert essence(report) == [("weight_scale", 1, 0, [1, 0]), ("weight_scale_2", 0, 1, [])]
+
+
+@pytest.mark.parametrize("key", ["up.weight_scale", "up_scales", "up.scales", "up.scale"])
+def test_a_nan_scale_that_is_stored_as_a_byte(scan, tmp_path, key):
+    every_byte = torch.arange(256, dtype=torch.uint8).view(16, 16)
+    others = {name: every_byte.clone() for name in ("down.weight_packed", "image.grayscale")}
+    save_file(others | {key: every_byte}, tmp_path / "m")
+    status, report = scan(tmp_path / "m")
+    assert (status, report["skipped"], essence(report)) == (1, 2, [(key, 1, 0, [15, 15])])
+
+
+@pytest.mark.parametrize("format", ["e2m1", "nvfp4"])
+def test_the_nan_scales_of_our_own_layers(scan, tmp_path, format):
+    weight = torch.ones(2, 64, 32)
+    weight[1, 5, 3] = math.inf
+    gate_up, down, up = (tw.mx_quantize(w, format) for w in (weight, weight[:, 32:], weight[1]))
+    layers = torch.nn.Sequential(MXLinear(up), MXExperts(gate_up, down))
+    save_file(layers.state_dict(), tmp_path / "m")
+    want = [("0.weight_scale", 1, 0, [5, 0]), ("1.gate_up_proj_scales", 1, 0, [1, 5, 0])]
+    assert essence(scan(tmp_path / "m")[1]) == want
 
 
 @pytest.mark.parametrize("order", "CF")

@@ -47,6 +47,11 @@ def _stem(key: str, part: Part) -> str | None:
     return key.removesuffix(part.ending)
 
 
+def is_block_scale(key: str) -> bool:
+    """By its key alone, since its data may be in another shard."""
+    return any(_stem(key, layout.scale) is not None for layout in LAYOUTS)
+
+
 def _lacks(tensor: MappedTensor, what: str, *keys: str) -> ValueError:
     return ValueError(f"{tensor.file}: {tensor} lacks its {what}, {' or '.join(map(repr, keys))}")
 

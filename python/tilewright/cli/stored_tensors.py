@@ -9,7 +9,9 @@ from typing import Any, Literal
 import numpy as np
 
 from tilewright._checkpoint.files import all_parts, escaped, file_size
-from tilewright._checkpoint.safetensors_file import FLOATS, read_header
+from tilewright._checkpoint.layouts import TENSOR_SCALE_ENDINGS
+from tilewright._checkpoint.mx_tensors import is_block_scale
+from tilewright._checkpoint.safetensors_file import FLOATS, Entry, read_header
 from tilewright._checkpoint.shards import INDEX_ENDING, is_index, read_index
 from tilewright._checkpoint.staging import is_vacant
 from tilewright.cli.command import UsageError
@@ -96,9 +98,22 @@ def _npy_tensors(path: Path) -> list[StoredTensor]:
     return [StoredTensor(path.stem, floats, array.shape, array.offset, order)]
 
 
+def _true_dtype(entry: Entry, keys: set[str]) -> str:
+    """Block scales are floats even if they are stored as U8. NVFP4's come with a tensor scale."""
+    if entry.dtype != "U8" or not entry.shape or not is_block_scale(entry.name):
+        return entry.dtype
+    siblings = {entry.name.removesuffix("weight_scale") + end for end in TENSOR_SCALE_ENDINGS}
+    siblings.add(entry.name.removesuffix("_scales") + "_tensor_scale")  # as in MXExperts
+    return "F8_E4M3" if siblings & keys else "F8_E8M0"
+
+
 def _safetensors_tensors(path: Path) -> list[StoredTensor]:
     dtypes = {name: np.dtype(dtype) for name, dtype in FLOATS.items()}
-    return [StoredTensor(e.name, dtypes.get(e.dtype), e.shape, e.offset) for e in read_header(path)]
+    entries = read_header(path)
+    keys = {entry.name for entry in entries}
+    return [
+        StoredTensor(e.name, dtypes.get(_true_dtype(e, keys)), e.shape, e.offset) for e in entries
+    ]
 
 
 def tensors_of(path: Path) -> list[StoredTensor]:

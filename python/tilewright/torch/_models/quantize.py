@@ -9,7 +9,7 @@ import torch
 from torch import distributed, nn
 
 from tilewright._adapter import dtype_name
-from tilewright._mx import Precision, Rounding, mx_quantize
+from tilewright._mx import Precision, Rounding, mx_dequantize, mx_quantize
 from tilewright.torch._models.dense import (
     expert_biases,
     expert_settings,
@@ -55,6 +55,11 @@ def _head(model: Any) -> set[Any]:
     return set(model.modules()) - set(body.modules()) | {output}
 
 
+def _is_dispatched(module: nn.Module) -> bool:
+    """Whether accelerate has wrapped its `forward`, to move its inputs or to fetch its weights."""
+    return "_hf_hook" in vars(module)
+
+
 def _chosen(model: nn.Module, keep: Iterable[str]) -> list[str]:
     kept = _named(model, keep) | _head(model)
     uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
@@ -69,11 +74,42 @@ def _chosen(model: nn.Module, keep: Iterable[str]) -> list[str]:
         if is_half and overflows_float16(model, name):
             continue
         is_tied = any(uses[id(weight)] > 1 for weight in module.parameters(recurse=False))
-        has_hooks = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+        has_own_forward = "forward" in vars(module) and not _is_dispatched(module)
+        has_hooks = module._forward_hooks or module._forward_pre_hooks or has_own_forward
         weights = [] if is_tied or has_hooks else _weights(module)
         if weights and all(weight.shape[-1] % MODEL_FORMAT.block == 0 for weight in weights):
             chosen.append(name)
     return chosen
+
+
+def _stays_finite(weight: torch.Tensor, rounding: Rounding) -> bool:
+    """The extremes tell, since they carry any NaN, and only they can round up to Inf."""
+    if weight.is_meta or not weight.numel():
+        return True
+    extremes = torch.stack([weight.amin(), weight.amax()]).float().cpu()
+    packed = mx_quantize(extremes, MODEL_FORMAT.name, scale_rounding=rounding)
+    return bool(mx_dequantize(packed).isfinite().all())
+
+
+def _require_packable(model: nn.Module, name: str, rounding: Rounding) -> None:
+    module = model.get_submodule(name)
+    for weight in _weights(module):
+        if _is_dispatched(module) or (weight.is_meta and any(map(_is_dispatched, model.modules()))):
+            raise ValueError(
+                f"quantize_: {name} is offloaded or dispatched by a device_map, which a packed "
+                "layer cannot follow; load the model on one device, or use `tilewright quantize`, "
+                "which needs little memory"
+            )
+        if weight.dtype not in FLOATS:
+            raise TypeError(
+                f"quantize_: {name} must have float32, float16 or bfloat16 weights, "
+                f"got {dtype_name(weight.dtype)}"
+            )
+        if not _stays_finite(weight.detach(), rounding):
+            raise ValueError(
+                f"quantize_: {name} holds NaN, Inf or a value too large for MXFP4, which would "
+                "spoil its whole block"
+            )
 
 
 def quantize_(
@@ -100,6 +136,10 @@ def quantize_(
 
     Returns:
         The names of the modules that were replaced.
+
+    Raises:
+        ValueError: A weight to pack holds NaN or Inf, or a `device_map` offloads the model or
+            spreads it over devices. The model is then unchanged.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"quantize_: model must be an nn.Module, got {type(model).__name__}")
@@ -108,12 +148,7 @@ def quantize_(
     if "" in names:
         raise ValueError("quantize_: a lone layer cannot be replaced in place; see MXLinear")
     for name in names:  # before anything changes
-        for weight in _weights(model.get_submodule(name)):
-            if weight.dtype not in FLOATS:
-                raise TypeError(
-                    f"quantize_: {name} must have float32, float16 or bfloat16 weights, "
-                    f"got {dtype_name(weight.dtype)}"
-                )
+        _require_packable(model, name, scale_rounding)
     for name in names:
         dense: Any = model.get_submodule(name)
         weights: Any = [
