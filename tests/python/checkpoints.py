@@ -51,7 +51,7 @@ def same_bytes(a, b):
 
 def packed(weight):
     """The bytes, the scales, and the values that they stand for."""
-    data, scale = formulas.mx_quantize(weight.detach().numpy(), "e2m1", "floor")
+    data, scale = formulas.mx_quantize(weight.detach().numpy(), "e2m1", "even")
     values = formulas.mx_dequantize(data, scale, "e2m1", weight.shape[-1]).astype(np.float32)
     return [torch.from_numpy(np.ascontiguousarray(part)) for part in (data, scale, values)]
 

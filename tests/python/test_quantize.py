@@ -63,7 +63,7 @@ def stored(folder):
     return {k: v for file in Path(folder).glob("*.safetensors") for k, v in load_file(file).items()}
 
 
-def rounded(weight, rounding="floor"):
+def rounded(weight, rounding="even"):
     parts = formulas.mx_quantize(weight.float().numpy(), "e2m1", rounding)
     return torch.from_numpy(formulas.mx_dequantize(*parts, "e2m1", weight.shape[-1]))
 
@@ -174,6 +174,19 @@ def test_values_and_errors(quantize, dtype, rounding):
     error = pytest.approx(((want - weight).norm() / weight.double().norm()).item(), 1e-5)
     assert first == {"name": UP, "shape": [45, 96], "transposed": False, "error": error}
     assert zeros["error"] == 0
+
+
+def test_the_default_scales_are_those_of_compressed_tensors_and_lose_less_than_floor(quantize):
+    needs("compressed_tensors")
+    from compressed_tensors.quantization import preset_name_to_scheme
+    from compressed_tensors.quantization.utils import calculate_qparams
+
+    blocks = save_layers({UP: torch.randn(64, 512).bfloat16()})[UP].unflatten(1, (-1, 32))
+    scheme = preset_name_to_scheme("MXFP4A16", ["Linear"]).weights
+    theirs, _ = calculate_qparams(blocks.amin(-1), blocks.amax(-1), scheme)
+    default, floor = quantize("in", "out"), quantize("in", "floor", "--scale-rounding", "floor")
+    assert np.array_equal(tw.load_mx("out")[UP].scale, theirs.float().log2() + 127)
+    assert default["layers"][0]["error"] < floor["layers"][0]["error"]
 
 
 def test_all_else_is_kept_bit_for_bit(quantize):

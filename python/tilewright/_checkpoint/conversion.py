@@ -23,6 +23,8 @@ from tilewright._types import Array
 
 CONFIG = "config.json"
 FORMAT = "mxfp4-pack-quantized"
+DEFAULT_ROUNDING: Rounding = "even"
+"""Of a model's scales, as in compressed-tensors. The standard's "floor" clips more weights."""
 PIECE = 1 << 19
 """Elements that are quantised at once."""
 

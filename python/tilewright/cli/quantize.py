@@ -9,7 +9,7 @@ from typing import Any, get_args
 
 from rich.filesize import decimal
 
-from tilewright._checkpoint.conversion import CONFIG, FORMAT, Conversion
+from tilewright._checkpoint.conversion import CONFIG, DEFAULT_ROUNDING, FORMAT, Conversion
 from tilewright._checkpoint.files import read_json
 from tilewright._checkpoint.shards import INDEX, SINGLE
 from tilewright._checkpoint.staging import staged_folder, workspace_beside
@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--scale-rounding",
         choices=get_args(Rounding),
-        default="floor",
+        default=DEFAULT_ROUNDING,
         help="as for mx_quantize (default: %(default)s)",
     )
 

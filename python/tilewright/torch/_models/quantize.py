@@ -9,6 +9,7 @@ import torch
 from torch import distributed, nn
 
 from tilewright._adapter import dtype_name
+from tilewright._checkpoint.conversion import DEFAULT_ROUNDING
 from tilewright._mx import Precision, Rounding, mx_dequantize, mx_quantize
 from tilewright.torch._models.dense import (
     expert_biases,
@@ -116,7 +117,7 @@ def quantize_(
     model: nn.Module,
     *,
     keep: Iterable[str] = (),
-    scale_rounding: Rounding = "floor",
+    scale_rounding: Rounding = DEFAULT_ROUNDING,
     precision: Precision = "exact",
     group: "distributed.ProcessGroup | None" = None,
 ) -> list[str]:
@@ -130,7 +131,7 @@ def quantize_(
         model: Any module, on any device.
         keep: More modules to leave, with all that they hold. Each is a glob for the last parts
             of a name, such as "self_attn" or "layers.0.*_proj".
-        scale_rounding: As for `mx_quantize`.
+        scale_rounding: As for `mx_quantize`, but the default is "even", which loses less.
         precision: As for `mx_matmul`.
         group: Ranks that each have this same model, and keep a share of each new layer.
 
