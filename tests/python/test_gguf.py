@@ -137,6 +137,26 @@ def test_a_type_that_is_newer_than_the_package_is_left_out(file):
     assert_holds(file, want)
 
 
+@pytest.mark.parametrize(("kind", "cause"), [(4, "Ollama's own MXFP4"), (9999, "unknown")])
+def test_weights_of_an_unknown_type_never_give_nothing(file, kind, cause):
+    write(file, {})
+    assert tw.load_mx(file) == {}
+    write(file, {"experts": (2, 64)})
+    patch(file, b"experts", 20, "<I", kind)
+    with pytest.raises(ValueError, match=rf"model\.gguf: .*'experts' has type {kind}, .*{cause}"):
+        tw.load_mx(file)
+
+
+@pytest.mark.parametrize(("alignment", "shift"), [(None, 1), (None, 16), (256, 32)])
+def test_a_misaligned_offset_is_refused(file, alignment, shift):
+    """The padding after the tensor has room for the shift, so nothing overlaps."""
+    write(file, {"first": (1, 64), "second": (1, 64)}, alignment)
+    first = gguf.GGUFReader(file).tensors[2].field
+    patch(file, b"first", 24, "<Q", int(first.parts[-1][0]) + shift)
+    with pytest.raises(ValueError, match=f"'first' must start at a multiple of {alignment or 32}"):
+        tw.load_mx(file)
+
+
 def test_a_truncated_file_names_the_tensor(file):
     write(file)
     os.truncate(file, file.stat().st_size - 80)

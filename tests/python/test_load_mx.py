@@ -56,6 +56,12 @@ def compressed(format="mxfp4-pack-quantized", preset="MXFP4A16"):
     return stored, "mlp.up_proj.weight", compressor.decompress(state, scheme)["weight"]
 
 
+def quark():
+    """Quark and MiMo store the bytes of compressed-tensors under the plain name."""
+    stored, name, want = compressed()
+    return {key.removesuffix("_packed"): part for key, part in stored.items()}, name, want
+
+
 def nvfp4(data_key, tensor_scale_key, tensor_scale, factor, rows=(6,)):
     """`factor` multiplies the rows. With few bits in it, every order of rounding agrees."""
     data, scale = random_bytes(*rows, 24), random_bytes(*rows, 3, low=1, high=0x7F).view(E4M3)
@@ -84,6 +90,7 @@ LAYOUTS = {
     "DeepSeek-V4": deepseek,
     "DeepSeek-V4 as F4": lambda: deepseek(FP4),
     "compressed-tensors": compressed,
+    "Quark and MiMo": quark,
     "compressed-tensors MXFP8": lambda: compressed("mxfp8-quantized", "MXFP8A16"),
 }
 MXFP4_LAYOUTS = list(LAYOUTS)[:-1]
@@ -274,7 +281,7 @@ def test_the_scales_of_activations_are_no_weights(file, layout):
     [
         (modelopt, {"pre_quant_scale": torch.ones(48)}, "pre_quant_scale"),
         (modelopt, {"weight_global_scale": torch.ones(1)}, "weight_global_scale"),
-        (modelopt, {"weight_scale": random_scales(6, 3)}, "must be F8_E4M3 [6, 3]"),
+        (modelopt, {"weight_scale": random_scales(6, 3)}, "no place in MXFP4"),
         (modelopt, {"weight": random_bytes(6, 20)}, "multiple of 16"),
         (modelopt, {"scale": random_scales(6, 2)}, "no place in MXFP4"),
         (compressed_nvfp4, {"weight_zero_point": random_bytes(6, 3)}, "weight_zero_point"),
@@ -415,5 +422,31 @@ def test_what_is_no_checkpoint(tmp_path, file):
     assert_refused(tmp_path, file, "git lfs pull")
     torch.save({"w": torch.ones(3)}, tmp_path / "model.bin")
     assert_refused(tmp_path / "model.bin", "model.bin", "PyTorch")
-    save_file(other_formats(), file)
+
+
+def test_a_file_that_is_known_to_have_no_mx_tensor_gives_nothing(file):
+    known = {k: v for k, v in other_formats().items() if not k.startswith(("int4", "fused"))}
+    save_file(known | {"attn.bias": random_bytes(1, 1, 8, 8)}, file)
     assert tw.load_mx(file) == {}
+
+
+@pytest.mark.parametrize(
+    "unknown",
+    [
+        {"up.codes": random_bytes(6, 32).view(FP4)},
+        {"up.qweight": random_bytes(6, 32), "up.exponents": random_scales(6, 2)},
+        {"up.weight": random_bytes(6, 32), "up.weight_scale": torch.ones(6, 2)},
+        {"up.weight": random_bytes(6, 32).view(torch.int8), "up.weight_scale": random_scales(6, 2)},
+        {"up.weight": random_bytes(6, 64).view(E4M3), "up.weight_scale_inv": random_scales(6, 2)},
+        {key: part for key, part in other_formats().items() if key.startswith("fused")},
+    ],
+)
+def test_weights_in_an_unknown_layout_never_give_nothing(file, unknown):
+    save_file(unknown | {"norm.weight": torch.ones(3)}, file)
+    assert_refused(file, file, "unknown layout", next(iter(unknown)).partition(".")[0] + ".")
+
+
+@pytest.mark.parametrize("part", ["pre_quant_scale", "weight_zero_point"])
+def test_nothing_that_changes_quarks_mxfp4_is_dropped(file, part):
+    save_file(quark()[0] | {f"mlp.up_proj.{part}": torch.ones(64)}, file)
+    assert_refused(file, file, part, "no place in MXFP4")

@@ -98,6 +98,15 @@ def test_the_deepseek_sample_has_the_released_keys_and_its_draft_layer_is_passed
     assert torch.equal(logits(from_pretrained(folder)), want)
 
 
+def test_mimos_names_load_as_the_same_model(saved, copy_of):
+    folder = copy_of("llama")
+    tensors = small_models.read(folder)
+    small_models.write(folder, {key.removesuffix("_packed"): v for key, v in tensors.items()})
+    mimo = {"quant_method": "fp8", "store_dtype": "mxfp4", "weight_block_size": [128, 128]}
+    small_models.edit_config(folder, quantization_config=mimo)
+    assert torch.equal(logits(from_pretrained(folder)), logits(from_pretrained(saved / "llama")))
+
+
 def test_a_loaded_deepseek_can_be_accelerated(saved):
     model = from_pretrained(saved / "deepseek_v4")
     assert accelerate(model)
@@ -307,7 +316,7 @@ BYTES = {"weight_packed": (96, 32), "weight_scale": (96, 2)}
             "extra.weight_packed.* is no weight of Llama",
         ),
         ({f"lm_head.{k}": v for k, v in BYTES.items()}, "cannot be tied"),
-        ({"model.layers.0.mlp.up_proj.weight": (96, 64)}, "both"),
+        ({"model.layers.0.mlp.up_proj.weight": (96, 32)}, "both hold"),
         ({"model.norm.weight": (64,)}, "model.norm.weight.* must hold floats"),
     ],
 )
@@ -316,6 +325,13 @@ def test_an_unexpected_tensor_is_named(copy_of, added, message):
     extra = {key: torch.ones(shape, dtype=torch.uint8) for key, shape in added.items()}
     small_models.write(folder, small_models.read(folder) | extra)
     with pytest.raises(ValueError, match=message):
+        from_pretrained(folder)
+
+
+def test_a_weight_that_is_both_packed_and_dense_is_named(copy_of):
+    folder, name = copy_of("llama"), "model.layers.0.mlp.up_proj.weight"
+    small_models.write(folder, small_models.read(folder) | {name: torch.ones(96, 64)})
+    with pytest.raises(ValueError, match=f"'{name}' both packed and dense"):
         from_pretrained(folder)
 
 

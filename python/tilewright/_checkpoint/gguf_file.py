@@ -33,6 +33,8 @@ MAX_ENTRIES = 1 << 15
 MAX_STRINGS = 1 << 21
 """In one array, such as a vocabulary."""
 
+_OLLAMA_MXFP4 = 4
+"""A type that GGUF has retired, and that Ollama's first gpt-oss files use."""
 _PIECE = 1 << 18
 """Bytes that are converted at once, within the cache."""
 
@@ -112,6 +114,11 @@ class _Reader(gguf.GGUFReader):
                 elements, nbytes = layout.elements, layout.nbytes
             else:  # A type that is newer than the package has no known size.
                 elements, nbytes = gguf.GGML_QUANT_SIZES.get(kind, (1, 0))
+            if int(offset) % int(self.alignment):
+                raise ValueError(
+                    f"{field.name!r} must start at a multiple of {self.alignment} bytes, "
+                    f"got offset {offset}"
+                )
             if (begin := int(start_offs) + int(offset)) < end:
                 raise ValueError(f"{field.name!r} overlaps the tensor before it")
             end = begin + math.prod(shape) // elements * nbytes
@@ -205,6 +212,17 @@ def _convert(weight: _Stored, tensors: dict[str, _Stored]) -> MXTensor[Array]:
     return MXTensor(data, scale, layout.format, tensor_scale=tensor_scale)
 
 
+def _require_known_type(stored: _Stored) -> None:
+    if stored.kind not in gguf.GGML_QUANT_SIZES:
+        what = "unknown to the installed gguf package"
+        if stored.kind == _OLLAMA_MXFP4:
+            what = "Ollama's own MXFP4; use a file that has the standard type, 39"
+        raise ValueError(
+            f"{stored.file}: holds no MX tensor that we can read; {stored.name!r} has type "
+            f"{stored.kind}, which is {what}"
+        )
+
+
 def load_gguf(path: Path) -> dict[str, MXTensor[Array]]:
     """Any part of a split file stands for them all."""
     tensors: dict[str, _Stored] = {}
@@ -213,8 +231,8 @@ def load_gguf(path: Path) -> dict[str, MXTensor[Array]]:
             if (first := tensors.setdefault(stored.name, stored)) is not stored:
                 where = "twice" if first.file == stored.file else "in an earlier part too"
                 raise ValueError(f"{stored.file}: {stored.name!r} is stored {where}")
-    return {
-        name: _convert(stored, tensors)
-        for name, stored in tensors.items()
-        if stored.kind in GGUF_LAYOUTS
-    }
+    weights = [stored for stored in tensors.values() if stored.kind in GGUF_LAYOUTS]
+    if not weights:  # An empty result must mean that the file has no MX tensor.
+        for stored in tensors.values():
+            _require_known_type(stored)
+    return {weight.name: _convert(weight, tensors) for weight in weights}

@@ -55,9 +55,16 @@ LAYOUTS = (
     # gpt-oss, as transformers stores it and as it was first released.
     Layout("e2m1", "", Part("_blocks", PACKED), Part("_scales", E8M0), has_block_axis=True),
     Layout("e2m1", "", Part(".blocks", PACKED), Part(".scales", E8M0), has_block_axis=True),
-    # DeepSeek-V4's experts, and the same under the other usual name for a scale.
+    # DeepSeek-V4's experts.
     Layout("e2m1", "weight", Part("weight", PACKED), Part("scale", E8M0)),
-    Layout("e2m1", "weight", Part("weight", ("F4",)), Part("weight_scale", E8M0)),
+    # Quark and MiMo.
+    Layout(
+        "e2m1",
+        "weight",
+        Part("weight", ("U8", "F4")),
+        Part("weight_scale", E8M0),
+        refused=(*_OFFSETS_AND_ORDER, "pre_quant_scale"),
+    ),
     # compressed-tensors.
     Layout(
         "e2m1",

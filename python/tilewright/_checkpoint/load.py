@@ -3,7 +3,7 @@ import os
 from pathlib import Path
 
 from tilewright._checkpoint.files import all_parts, is_gguf, visible_files
-from tilewright._checkpoint.mx_tensors import find_mx
+from tilewright._checkpoint.mx_tensors import find_mx, require_no_unread_mx
 from tilewright._checkpoint.shards import map_tensors
 from tilewright._mx import MXTensor
 from tilewright._types import Array
@@ -22,8 +22,8 @@ def _gguf_file(path: Path) -> Path | None:
 def load_mx(path: str | os.PathLike[str]) -> dict[str, MXTensor[Array]]:
     """Opens the MXFP4, MXFP8 and NVFP4 tensors of a checkpoint.
 
-    It reads the layouts of gpt-oss, DeepSeek-V4, compressed-tensors and GGUF, and for NVFP4 those
-    of ModelOpt and Quark too. A tensor scale always multiplies, whatever the file's does.
+    It reads the layouts of gpt-oss, DeepSeek-V4, compressed-tensors, Quark, MiMo and GGUF, and for
+    NVFP4 that of ModelOpt too. A tensor scale always multiplies, whatever the file's does.
 
     Safetensors data is memory-mapped, read-only. GGUF orders its nibbles differently, so its
     tensors are converted into memory, still packed. Tensors in other formats are left out.
@@ -38,9 +38,13 @@ def load_mx(path: str | os.PathLike[str]) -> dict[str, MXTensor[Array]]:
     Raises:
         FileNotFoundError: The file or a shard is missing.
         ValueError: A file is damaged, a scale or a tensor scale is missing, or shapes disagree.
+            Or the result would be empty, though the file has weights in an unknown layout.
     """
     if (file := _gguf_file(Path(path))) is None:
-        return {name: found.tensor for name, found in find_mx(map_tensors(Path(path))).items()}
+        tensors = map_tensors(Path(path))
+        if not (found := find_mx(tensors)):
+            require_no_unread_mx(tensors)
+        return {name: stored.tensor for name, stored in found.items()}
     if importlib.util.find_spec("gguf") is None:
         raise ModuleNotFoundError(
             f"{file}: reading GGUF needs the gguf package: pip install 'tilewright[gguf]'",

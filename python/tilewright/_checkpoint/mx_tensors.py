@@ -3,6 +3,7 @@
 Other quantisers use the same names, so the dtypes decide, and then the shapes must agree.
 """
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from typing import TypeAlias
 import numpy as np
 
 from tilewright._checkpoint.layouts import (
+    E4M3,
+    E5M2,
     E8M0,
     LAYOUTS,
     MAX_MX_AXES,
@@ -173,8 +176,12 @@ def _require_another_format(candidates: list[_Candidate], is_alone: bool) -> Non
         scale = first.required(first.layout.scale, "scale")
         raise ValueError(f"{data.file}: {data} with {scale} is {kind}, not MXFP4 or NVFP4")
     elif data.dtype in PACKED:
-        if is_alone and data.dtype != "U8":  # whatever the format, these bytes need some scale
-            first.required(first.layout.scale, "scale")
+        # Whatever the format, these bytes need some scale. bitsandbytes stores one column of them,
+        # and has its scales under the weight's own name.
+        is_matrix = data.array.ndim >= 2 and data.array.shape[-1] > 1
+        if is_alone and (data.dtype != "U8" or is_matrix):
+            keys = dict.fromkeys(candidate.key(candidate.layout.scale) for candidate in candidates)
+            raise _lacks(data, "scale", *keys)
         for candidate in candidates:  # Integer formats have a second scale too, over wide floats.
             scale = candidate.stored(candidate.layout.scale)
             if candidate.stored(candidate.layout.tensor_scale) and (
@@ -218,3 +225,30 @@ def find_mx(tensors: _Tensors) -> dict[str, StoredMX]:
             if (first := found.setdefault(name, tensor)) is not tensor:
                 raise ValueError(f"{stored.file}: {first.keys[0]!r} and {key!r} both hold {name!r}")
     return found
+
+
+def _may_be_mx(stored: MappedTensor, tensors: _Tensors) -> bool:
+    """Whether it looks like packed weights or block scales, in whatever layout."""
+    if stored.dtype.startswith(("F4", "F6_")):
+        return True
+    if stored.array.ndim < 2:
+        return False
+    if "scale" not in stored.name.rpartition(".")[2]:
+        return stored.dtype == "U8" and re.search("weight|_proj|blocks$", stored.name) is not None
+    weight = tensors.get(f"{_module(stored.name)}.weight".removeprefix("."))
+    if weight and weight.dtype in E4M3 + E5M2 and weight.array.ndim:
+        # FP8 with a scale for each tile or each row is no MX format.
+        *rows, k = weight.array.shape
+        if stored.array.shape != (*rows, FORMATS["e4m3"].block_count(k)):
+            return False
+    return stored.dtype in E8M0 + E4M3
+
+
+def require_no_unread_mx(tensors: _Tensors) -> None:
+    """For a checkpoint in which `find_mx` found nothing, which must mean that there is nothing."""
+    for stored in tensors.values():
+        if _may_be_mx(stored, tensors):
+            raise ValueError(
+                f"{stored.file}: holds no MX tensor that we can read; {stored} belongs to a "
+                "quantised weight in an unknown layout"
+            )
