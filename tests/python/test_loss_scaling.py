@@ -77,12 +77,30 @@ def test_culprits_across_optimisers_and_steps(where):
         scaler.update()
 
     step([math.inf], [[math.nan, -math.inf, math.nan]])
-    assert scaler.culprits(model) == [("a.bias", 0, 1), ("b.weight", 2, 1)]
-    assert [c.name for c in scaler.culprits()] == ["param_groups[0]['params'][1]", "weight"]
+    assert scaler.culprits(model) == [("b.weight", 2, 1), ("a.bias", 0, 1)]
+    assert [c.name for c in scaler.culprits()] == ["weight", "param_groups[0]['params'][1]"]
     copy = pickle.loads(pickle.dumps(scaler))
     assert (copy.state_dict(), copy.culprits()) == (scaler.state_dict(), [])
     step([1.0], [[1.0, 2.0, 3.0]])
     assert scaler.culprits(model) == []
+
+
+@pytest.mark.parametrize("source", [0, 2, 4])
+def test_the_layer_that_overflowed_is_the_first_culprit(where, source):
+    torch.manual_seed(0)
+    layers = [nn.Linear(4, 4) for _ in range(5)]
+    # Groups such as those for weight decay say nothing of the layers' order.
+    optimizer = torch.optim.SGD([{"params": layers[i].parameters()} for i in (3, 0, 4, 2, 1)])
+    x = torch.randn(3, 4)
+    for number, layer in enumerate(layers):
+        x = layer(x)
+        if number == source:
+            x.register_hook(lambda gradient: gradient * math.inf)
+    scaler = ready_scaler(where)
+    scaler.scale(x.sum()).backward()
+    scaler.step(optimizer)
+    names = [culprit.name for culprit in scaler.culprits(nn.Sequential(*layers))]
+    assert names == [f"{i}.{kind}" for i in range(source, -1, -1) for kind in ("bias", "weight")]
 
 
 def test_sparse_duplicates_are_summed_before_they_are_judged(where):

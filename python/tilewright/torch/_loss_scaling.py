@@ -72,27 +72,34 @@ class GradScaler(torch.amp.GradScaler):
     def culprits(self, model: torch.nn.Module | None = None) -> list[Culprit]:
         """The parameters whose gradients caused the latest step to be skipped; empty if it was not.
 
+        The likely source comes first. The backward pass carries an overflow from its layer to every
+        earlier one, so the list starts with the last parameter that was affected.
+
         The answer holds from `unscale_` or `step` until they are called for the next step. On a
         GPU, this waits for it. It involves no other rank.
 
         Args:
-            model: Supplies the names. Without it they are the optimiser's, if it was given
-                `named_parameters()`, and otherwise places in its `param_groups`.
+            model: Supplies the names, and the order of the layers. Without it the order is the
+                optimisers'. So are the names, if they were given `named_parameters()`; otherwise
+                the names are places in their `param_groups`.
 
         Returns:
-            Each one's `.name`, `.nan_count` and `.inf_count`, in the optimisers' order.
+            Each one's `.name`, `.nan_count` and `.inf_count`.
         """
+        in_model = [] if model is None else list(model.named_parameters())
+        depths = {id(parameter): depth for depth, (_, parameter) in enumerate(in_model)}
         found = []
         for parameters, optimizer, report in self._checks:
-            known = [*_names_in(optimizer), *(() if model is None else model.named_parameters())]
-            names = {id(parameter): name for name, parameter in known}
+            names = {id(parameter): name for name, parameter in [*_names_in(optimizer), *in_model]}
             counts = zip(report.nan_count.tolist(), report.inf_count.tolist(), strict=True)
+            # A parameter outside the model, such as a loss's temperature, is taken to follow it.
             found += [
-                Culprit(names[id(parameter)], nans, infs)
+                (depths.get(id(parameter), len(depths)), Culprit(names[id(parameter)], nans, infs))
                 for parameter, (nans, infs) in zip(parameters, counts, strict=True)
                 if nans or infs
             ]
-        return found
+        found.sort(key=lambda entry: entry[0])
+        return [culprit for _, culprit in reversed(found)]
 
     # Every check of the base class comes through here: for a fused optimiser, with a factor of 1.
     @_disable_dynamo
