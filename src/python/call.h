@@ -44,6 +44,7 @@ class Call {
 
   explicit Call(const char* op, Gradients gradients = Gradients::refuse)
       : op_(op), check_(op), gradients_(gradients) {
+    follow_torch_threads();
     if (allocation_is_replaced()) context_.scratch = &memory_.emplace("scratch", nb::handle());
   }
 

@@ -24,6 +24,8 @@ struct {
   const dlpack::ExchangeTable* table = nullptr;
 } torch;
 
+nb::handle loaded_modules;  // sys.modules
+
 nb::handle interned(const char* name) { return PyUnicode_InternFromString(name); }
 
 using dlpack::TypeCode;
@@ -79,6 +81,7 @@ DType dtype_from(std::string_view name) {
 }
 
 void load_adapter() {
+  loaded_modules = nb::borrow(PyImport_GetModuleDict()).release();
   numpy.module = nb::module_::import_("tilewright._adapter").release();
   numpy.empty = adapter("empty").release();
   numpy.ndarray = nb::object(nb::module_::import_("numpy").attr("ndarray")).release();
@@ -157,6 +160,18 @@ void load_torch_for(nb::handle object) {
            .dtypes = by_code.release(),
            .dtype_keyword = nb::make_tuple(nb::steal(interned("dtype"))).release(),
            .table = table};
+}
+
+void follow_torch_threads() {
+  thread_local bool follows = false;
+  if (follows) return;
+  static const nb::handle name = interned("torch");
+  const nb::handle module = PyDict_GetItem(loaded_modules.ptr(), name.ptr());
+  if (!module.is_valid()) return;
+  // The function is missing while PyTorch is still being imported. Asking sets the number.
+  const nb::object get_num_threads = nb::getattr(module, "get_num_threads", nb::none());
+  follows = !get_num_threads.is_none();
+  if (follows) get_num_threads();
 }
 
 bool is_torch_tensor(nb::handle object) {

@@ -35,6 +35,10 @@ bool view_numpy_array(nb::handle array, bool writable, TensorView& view);
 /// Learns PyTorch's types, if this is the first of its tensors to arrive.
 void load_torch_for(nb::handle object);
 
+/// Gives this thread the number of OpenMP threads that `torch.set_num_threads` chose. OpenMP keeps
+/// a number for each thread, and PyTorch sets that of a new thread only when it first needs it.
+void follow_torch_threads();
+
 /// A Tensor or a Parameter, not a subclass. False before `load_torch_for`.
 bool is_torch_tensor(nb::handle object);
 bool view_torch_tensor(nb::handle tensor, TensorView& view);

@@ -12,6 +12,7 @@ namespace {
 void set_threads(nb::handle n) { set_num_threads(Call("set_num_threads").small_integer("n", n)); }
 
 nb::dict machine_info() {
+  follow_torch_threads();
   nb::list isas;
   for (const cpu::Isa isa : cpu::supported_isas()) isas.append(std::string(name_of(isa)));
   nb::dict info;

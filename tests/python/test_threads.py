@@ -110,3 +110,22 @@ def test_a_forked_child_gets_the_bits_of_its_parent(cases):
     parents = [bits(case) for case in cases]
     in_child = outcomes(range(len(cases)), lambda i: bits(cases[i]) == parents[i], "fork")
     assert [same for _, same, _ in in_child] == [True] * len(cases)
+
+
+@pytest.mark.parametrize("ones", ["numpy.ones(shape, 'f')", "torch.ones(shape)"])
+def test_a_new_thread_follows_the_number_that_pytorch_was_given(ones):
+    done = run_python(
+        "import os, threading, numpy, torch, tilewright as tw\n"
+        "shape = 2048, 512\n"
+        f"x = {ones}\n"
+        "def count_helpers():\n"
+        "    before = set(os.listdir('/proc/self/task'))\n"
+        "    tw.non_finite_check([x])\n"
+        "    print(len(set(os.listdir('/proc/self/task')) - before))\n"
+        "for threads in 1, 3:\n"
+        "    torch.set_num_threads(threads)\n"
+        "    thread = threading.Thread(target=count_helpers)\n"
+        "    thread.start(); thread.join()",
+        OMP_NUM_THREADS="2",
+    )
+    assert done.stdout.split() == ["0", "2"], done.stderr
