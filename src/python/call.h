@@ -11,6 +11,7 @@
 
 #include "core/checks.h"
 #include "python/frameworks.h"
+#include "python/interpreter_exit.h"
 #include "tilewright/context.h"
 
 namespace tilewright::python {
@@ -116,6 +117,7 @@ class Call {
   int position_among(const char* name, nb::handle object,
                      std::initializer_list<const char*> choices) const;
 
+  CallInProgress in_progress_;  ///< First, so that it outlasts the objects below.
   const char* op_;
   Checks check_;
   Gradients gradients_;

@@ -41,7 +41,11 @@ nb::dict gpu_info() {
 
 const Exports exports([](nb::module_& module) {
   module.def("gpu_info", gpu_info);
-  module.def("synchronize", synchronize, nb::call_guard<nb::gil_scoped_release>());
+  module.def("synchronize", [] {
+    const CallInProgress in_progress;
+    const nb::gil_scoped_release release;
+    synchronize();
+  });
   module.def("use_tier", [](std::string_view name) {
     cuda::chosen_tier() = cuda::tier_named(name, "use_tier");
   });

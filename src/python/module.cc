@@ -64,6 +64,7 @@ nb::bytes to_python(const Array<Sum>& sums) {
 NB_MODULE(_core, module) {
   using namespace tilewright::python;
   load_adapter();
+  wait_for_calls_at_exit();
   nb::register_exception_translator(translate_errors);
   for (const Exports* exports = all_exports; exports != nullptr; exports = exports->next) {
     exports->define(module);

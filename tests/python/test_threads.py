@@ -129,3 +129,58 @@ def test_a_new_thread_follows_the_number_that_pytorch_was_given(ones):
         OMP_NUM_THREADS="2",
     )
     assert done.stdout.split() == ["0", "2"], done.stderr
+
+
+BUSY_DAEMONS = """
+import os, signal, sys, threading, numpy as np, tilewright as tw
+x = np.ones((256, 256), "f")
+index = np.arange(256) % 7
+class SlowZero:
+    def __index__(self):
+        threading.Event().wait(0.01)
+        return 0
+def repeat(call, started):
+    while True:
+        call()
+        started.set()
+for call in (
+    lambda: tw.softmax_grad(x, x),
+    lambda: tw.scatter_max(x, index),
+    lambda: tw.softmax_grad(x, x, dim=SlowZero()),
+    tw.synchronize,
+):
+    started = threading.Event()
+    threading.Thread(target=repeat, args=(call, started), daemon=True).start()
+    started.wait()
+signal.alarm(60)
+class SlowToFinalise:
+    def __del__(self, sleep=__import__("time").sleep):
+        sleep(0.1)
+sys.modules["slow"] = SlowToFinalise()
+"""
+
+
+def test_daemon_threads_inside_calls_leave_the_exit_status_alone():
+    done = run_python(BUSY_DAEMONS + "sys.exit(7)")
+    assert (done.returncode, done.stderr) == (7, "")
+
+
+def test_a_forked_child_does_not_wait_for_the_calls_of_its_parent():
+    done = run_python(
+        BUSY_DAEMONS + "if os.fork() == 0: signal.alarm(60); sys.exit(7)\n"
+        "print(os.waitstatus_to_exitcode(os.wait()[1]))"
+    )
+    assert (done.returncode, done.stdout) == (0, "7\n"), done.stderr
+
+
+def test_an_exit_handler_can_still_wait_for_a_call_in_a_daemon_thread():
+    done = run_python(
+        "import atexit, signal, threading\n"
+        "start = threading.Event()\n"
+        "atexit.register(lambda: (start.set(), thread.join()))\n"
+        "import numpy as np, tilewright as tw\n"
+        "def work(): start.wait(); print(tw.non_finite_check([np.float32([np.inf])]))\n"
+        "thread = threading.Thread(target=work, daemon=True)\n"
+        "thread.start(); signal.alarm(60)"
+    )
+    assert (done.returncode, done.stdout) == (0, "[1.]\n"), done.stderr
