@@ -84,6 +84,15 @@ void Call::fail_for_lack_of_memory() const {
   throw nb::python_error();
 }
 
+TensorView Call::input(Name name, nb::handle object) {
+  const TensorView view = view_of(name, object, /*writable=*/false);
+  if (gradients_ == Gradients::refuse) {
+    inputs_.reserve(4);  // enough for most operators
+    inputs_.push_back({name, view});
+  }
+  return view;
+}
+
 std::optional<TensorView> Call::optional_input(Name name, nb::handle object) {
   return object.is_none() ? std::nullopt : std::optional(input(name, object));
 }
@@ -97,8 +106,21 @@ MutableTensorView Call::in_place(Name name, nb::handle object) {
   return as_mutable(view_of(name, object, /*writable=*/true));
 }
 
-Call::Output Call::given(nb::handle out) {
-  return {nb::borrow(out), as_mutable(view_of("out", out, /*writable=*/true))};
+Call::Output Call::given(nb::handle out, std::string_view replaceable) {
+  const TensorView view = view_of("out", out, /*writable=*/true);
+  if (with_gradient_) {
+    // The dispatcher copies a new result into `out`, so the operator's own checks never see it.
+    std::optional<Argument> replaced;
+    for (const Input& input : inputs_) {
+      if (input.name.base == replaceable) {
+        replaced.emplace(Argument{input.name, input.view});
+      } else {
+        check_.separate({"out", view}, {input.name, input.view});
+      }
+    }
+    check_.writable({"out", view}, {}, replaced);
+  }
+  return {nb::borrow(out), as_mutable(view)};
 }
 
 Call::Output Call::allocate(const ResultSpec& spec) {

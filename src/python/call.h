@@ -49,7 +49,7 @@ class Call {
     if (allocation_is_replaced()) context_.scratch = &memory_.emplace("scratch", nb::handle());
   }
 
-  TensorView input(Name name, nb::handle object) { return view_of(name, object, false); }
+  TensorView input(Name name, nb::handle object);
   std::optional<TensorView> optional_input(Name name, nb::handle object);
 
   /// Fills in an empty view as `input` would, if that takes no Python code and nothing else.
@@ -61,10 +61,11 @@ class Call {
   /// A PyTorch tensor if any input was one, else a NumPy array.
   Output allocate(const ResultSpec& spec);
 
-  /// The caller's `out`, or a new tensor as `describe()` says if that is None.
+  /// The caller's `out`, or a new tensor as `describe()` says if that is None. `replaceable` names
+  /// the input, if any, that `out` may be.
   template <class Describe>
-  Output output(nb::handle out, Describe describe) {
-    return out.is_none() ? allocate(describe()) : given(out);
+  Output output(nb::handle out, Describe describe, std::string_view replaceable = {}) {
+    return out.is_none() ? allocate(describe()) : given(out, replaceable);
   }
 
   /// Calls `body(context)` without the GIL.
@@ -105,7 +106,12 @@ class Call {
   }
 
  private:
-  Output given(nb::handle out);
+  struct Input {
+    Name name;
+    TensorView view;
+  };
+
+  Output given(nb::handle out, std::string_view replaceable);
   TensorView view_of(Name name, nb::handle object, bool writable);
   bool needs_adapter(nb::handle tensor);
 
@@ -127,6 +133,7 @@ class Call {
   std::optional<Name> with_gradient_;  ///< The first argument that needs one.
   nb::handle first_tensor_;
   nb::handle written_tensor_;
+  std::vector<Input> inputs_;        ///< Of a call that could be left to the dispatcher.
   std::vector<nb::object> adapted_;  ///< Kept alive for their views.
 };
 

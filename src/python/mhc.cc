@@ -18,7 +18,7 @@ nb::object run(nb::handle x, nb::handle h_res, nb::handle h_out, nb::handle h_po
                nb::handle out_object) {
   Call call(mhc::op_name);
   const mhc::Inputs in = inputs_of(call, x, h_res, h_out, h_post);
-  const Call::Output out = call.output(out_object, [&] { return result_spec(in); });
+  const Call::Output out = call.output(out_object, [&] { return result_spec(in); }, "x");
   call.run([&](const Context& context) {
     mhc_post(in.x, in.h_res, in.h_out, in.h_post, out.view, context);
   });

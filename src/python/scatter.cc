@@ -63,7 +63,8 @@ nb::object run_div(nb::handle src_object, nb::handle count_object, nb::handle ou
   Call call(div_name);
   const TensorView src = call.input("src", src_object);
   const TensorView count = call.input("count", count_object);
-  const Call::Output out = call.output(out_object, [&] { return div_result_spec(src, count); });
+  const Call::Output out =
+      call.output(out_object, [&] { return div_result_spec(src, count); }, "src");
   call.run([&](const Context& context) { scatter_mean_div(src, count, out.view, context); });
   return out.object;
 }

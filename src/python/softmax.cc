@@ -17,7 +17,9 @@ nb::object run(nb::handle dy_object, nb::handle y_object, nb::handle dim_object,
   const TensorView dy = call.input("dy", dy_object);
   const TensorView y = call.input("y", y_object);
   const int dim = call.small_integer("dim", dim_object);
-  const Call::Output out = call.output(out_object, [&] { return result_spec(result, dy, y, dim); });
+  const Call::Output out = call.output(
+      out_object, [&] { return result_spec(result, dy, y, dim); },
+      result == Result::front ? "" : "dy");
   call.run([&](const Context& context) {
     (result == Result::front ? softmax_grad_front : softmax_grad)(dy, y, out.view, dim, context);
   });

@@ -125,6 +125,49 @@ def test_message_and_nothing_written(kind, call, error, message):
     assert all((kind.get(tensor) == 1).all() for tensor in made)
 
 
+def weights(*shape):
+    return tw.mx_quantize(torch.ones(shape), "e2m1")
+
+
+INDEX = torch.tensor([0, 1, 0, 1])
+POINTERS = torch.tensor([0, 1, 4])
+
+# Each gets two tensors of [4, 4].
+OVERLAPS = {
+    "scatter_sum": lambda x, y: tw.scatter_sum(x, INDEX, 0, x[:2]),
+    "scatter_max": lambda x, y: tw.scatter_max(x, INDEX, 0, x),
+    "segment_csr": lambda x, y: tw.segment_csr(x, POINTERS, x[2:]),
+    "gather_coo": lambda x, y: tw.gather_coo(x[:2], INDEX, x),
+    "scatter_mean_div": lambda x, y: tw.scatter_mean_div(x, y[0], out=x.T),
+    "count": lambda x, y: tw.scatter_mean_div(x, y[0], out=y),
+    "softmax_grad": lambda x, y: tw.softmax_grad(x[:3], y[:3], out=x[1:]),
+    "y": lambda x, y: tw.softmax_grad(x, y, out=y),
+    "softmax_grad_front": lambda x, y: tw.softmax_grad_front(x, y, out=x[0]),
+    "itself": lambda x, y: tw.softmax_grad(x, x, out=y[0].expand(4, 4)),
+    "mhc_post": lambda x, y: tw.mhc_post(x, None, y[0], y[1], out=x.T),
+    "h_res": lambda x, y: tw.mhc_post(x, y, x[0].clone(), x[1].clone(), out=y),
+    "mx_matmul": lambda x, y: tw.mx_matmul(x, weights(4, 4), out=x),
+    "bias": lambda x, y: tw.mx_matmul(x, weights(4, 4), bias=y[0], out=y),
+    "mx_grouped_matmul": lambda x, y: tw.mx_grouped_matmul(x, weights(2, 4, 4), POINTERS, out=x),
+    "offsets": lambda x, y: tw.mx_grouped_matmul(
+        x, weights(2, 4, 4), y.detach()[0, :3].view(torch.int32), out=y
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OVERLAPS)
+def test_an_overlapping_out_is_refused_with_gradients_as_without(name):
+    messages = []
+    for with_gradients in (False, True):
+        x, y = (torch.ones(4, 4, requires_grad=with_gradients).clone() for _ in range(2))
+        with pytest.raises(ValueError, match=r"out must .* overlap") as refusal:
+            OVERLAPS[name](x, y)
+        messages.append(str(refusal.value))
+        assert (x == 1).all()
+        assert (y == 1).all()
+    assert messages[0] == messages[1]
+
+
 @pytest.mark.parametrize(
     "call",
     [
