@@ -29,8 +29,8 @@ void gradient_report(std::span<const TensorView> tensors, const MutableTensorVie
                      const NonFiniteCounts& counts, double norm_type = 2,
                      const Context& context = {});
 
-/// In one pass, writes the counts and multiplies every tensor in place by `inv_scale` (float32,
-/// shape []). The counts are of the values before that. The tensors share no elements.
+/// In one pass, multiplies every tensor in place by `inv_scale` (float32, shape []) and writes the
+/// counts of the products, so an element that overflows is counted. The tensors share no elements.
 void check_and_unscale(std::span<const MutableTensorView> tensors, const TensorView& inv_scale,
                        const NonFiniteCounts& counts, const Context& context = {});
 

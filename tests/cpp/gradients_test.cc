@@ -165,14 +165,26 @@ TEST_P(Gradients, UnscalesAndClipsRandomLists) {
   });
 }
 
-TEST_P(Gradients, CountsBeforeItMultiplies) {
+TEST_P(Gradients, CountsWhatUnscalingItselfMakesNonFinite) {
   Random random(0);
-  const Tensor tensor(DType::float16, {3}, {60000, 1, NAN});
-  const Tensor inv_scale(DType::float32, {}, {2});
-  const Results out(1, random);
-  check_and_unscale({&tensor.view(), 1}, inv_scale, {out.nans, out.infs});
-  EXPECT_TRUE(identical(tensor.values(), {infinity, 2, NAN}));
-  EXPECT_EQ(std::pair(out.nans.values(), out.infs.values()), std::pair(Values{1}, Values{0}));
+  for (const auto& [dtype, largest] : {std::pair{DType::float16, 65504.0},
+                                       {DType::bfloat16, 0x1.fep127},
+                                       {DType::float32, 0x1.fffffep127},
+                                       {DType::float64, std::numeric_limits<double>::max()}}) {
+    // The first four lie on either side of what rounds to infinity in a 16-bit dtype.
+    for (const double factor : {1.0002, 1.0003, 1.001, 1.003, 4.0, infinity}) {
+      SCOPED_TRACE(text(dtype, " times ", factor));
+      Tensor tensor(dtype, {203}, random, Tensor::Use::output);
+      tensor.fill(
+          [&, top = largest](int64_t) { return random.pick<double>({0, 1, top, -top, NAN}); });
+      const Tensor inv_scale(DType::float32, {}, {factor});
+      const Results out(1, random);
+      check_and_unscale({&tensor.view(), 1}, inv_scale, {out.nans, out.infs});
+      const std::pair counts(out.nans.values(), out.infs.values());
+      EXPECT_EQ(counts, expected_counts({tensor}));
+      EXPECT_TRUE(factor < 4 || counts.second[0] > 0);
+    }
+  }
 }
 
 TEST_P(Gradients, ClipsByAFactorThatFloat32CannotHold) {

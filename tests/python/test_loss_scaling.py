@@ -61,6 +61,42 @@ def test_the_scaler_follows_pytorch(where, sparse, fused, unscale_first):
     torch.testing.assert_close(got[1], want[1], rtol=0, atol=1e-6 if sparse else 0)
 
 
+@pytest.mark.parametrize("unscale_first", [False, True])
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize(
+    ("scale", "gradient", "weight", "culprits"),
+    [
+        (0.25, 2.0, -8.0, []),
+        (0.25, 1e38, 0.0, [("w", 0, 1)]),
+        (2.0**-140, 2.0**-139, 0.0, [("w", 0, 1)]),
+        (0.0, 0.0, 0.0, [("w", 1, 0)]),
+    ],
+)
+def test_a_step_is_skipped_if_unscaling_overflows(
+    where, fused, unscale_first, scale, gradient, weight, culprits
+):
+    (parameter,) = with_gradients(torch.tensor([gradient]))
+    optimizer = torch.optim.SGD([("w", parameter)], lr=1, fused=fused)
+    scaler = ready_scaler(where, scale)
+    if unscale_first:
+        scaler.unscale_(optimizer)
+    scaler.step(optimizer)
+    assert (parameter.item(), scaler.culprits()) == (weight, culprits)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_training_resumes_after_any_number_of_bad_steps(where, fused):
+    parameter = nn.Parameter(torch.zeros(3))
+    optimizer = torch.optim.SGD([parameter], lr=1, fused=fused)
+    scaler = ready_scaler(where)
+    for slope in [math.nan] * 170 + [3.0, 2.0]:
+        optimizer.zero_grad()
+        scaler.scale(slope * parameter.sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert parameter.tolist() == [-5] * 3
+
+
 def test_culprits_across_optimisers_and_steps(where):
     model = nn.ModuleDict({name: nn.Linear(3, 1) for name in "ab"})
     optimizers = [

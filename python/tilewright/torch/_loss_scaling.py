@@ -1,5 +1,6 @@
 """Replacements for PyTorch's GradScaler and clip_grad_norm_."""
 
+import inspect
 import math
 import warnings
 from collections.abc import Iterable, Iterator
@@ -64,7 +65,8 @@ class GradScaler(torch.amp.GradScaler):
     """`torch.amp.GradScaler`, with its arguments, schedule and `state_dict`, and with `culprits`.
 
     It checks and unscales in one pass. With DTensor gradients, all ranks of their meshes skip the
-    same steps.
+    same steps. A step is also skipped if unscaling is what overflows, and the scale never backs off
+    below 2^-126.
     """
 
     _checks: tuple[_Check, ...] = ()
@@ -101,7 +103,28 @@ class GradScaler(torch.amp.GradScaler):
         found.sort(key=lambda entry: entry[0])
         return [culprit for _, culprit in reversed(found)]
 
-    # Every check of the base class comes through here: for a fused optimiser, with a factor of 1.
+    def update(self, new_scale: float | torch.Tensor | None = None) -> None:
+        super().update(new_scale)
+        if new_scale is None and self._scale is not None:
+            # Any lower, its reciprocal would soon be infinite, and every later step be skipped.
+            self._scale.clamp_(min=torch.finfo(torch.float32).smallest_normal)
+
+    def _check_inf_per_device(self, optimizer: Any) -> dict[Any, Any]:
+        """The check for a fused optimiser, which divides by `grad_scale` after it, unchecked.
+
+        Only a scale below 1 can overflow there. So the check itself undoes such a scale, and leaves
+        the optimiser to divide by 1. With any other scale its factor is 1, and it writes nothing.
+        """
+        if "grad_scaler" in inspect.signature(optimizer.step).parameters:
+            return super()._check_inf_per_device(optimizer)  # it reads the scale for itself
+        scale, _ = self._check_scale_growth_tracker("step")
+        factor = scale.reciprocal().clamp_(min=1)
+        found = self._unscale_grads_(optimizer, factor, torch.zeros_like(scale), allow_fp16=True)
+        self._per_optimizer_states[id(optimizer)]["found_inf_per_device"] = found
+        optimizer.grad_scale = factor * getattr(optimizer, "grad_scale", 1)  # `step` deletes it
+        return found
+
+    # Every check comes through here.
     @_disable_dynamo
     @torch.no_grad()
     def _unscale_grads_(

@@ -19,7 +19,7 @@ struct GradientKernels {
   /// Returns the norm. `counts` comes as zeros.
   double (*measure)(const Chunk& chunk, double norm_type, Counts& counts);
 
-  /// Counts the values, then multiplies them.
+  /// Multiplies the values, and counts the products.
   Counts (*scale)(const Chunk& chunk, const Factor& factor);
 };
 

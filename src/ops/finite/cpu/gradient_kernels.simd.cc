@@ -72,9 +72,14 @@ Counts scale_as(const Chunk& chunk, Factor factor) {
   const bool writes = factor.whole != 1;
   Counter<T> counter;
   const auto update = [&](int64_t at, int64_t length) __attribute__((always_inline)) {
-    const U8 elements = load_bytes(data + at, length);
+    U8 elements = load_bytes(data + at, length);
+    if (writes) {
+      elements = multiply<T>(elements, factor);
+      store_bytes(data + at, elements, length);
+      // A factor that is not finite turns the zeros past the end into NaN.
+      if (length < vector_bytes) elements = load_bytes(data + at, length);
+    }
     counter.add(elements);
-    if (writes) store_bytes(data + at, multiply<T>(elements, factor), length);
   };
   const ListAhead ahead(data, bytes, chunk.next);
   int64_t at = 0;

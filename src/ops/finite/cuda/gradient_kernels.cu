@@ -75,6 +75,15 @@ class Counter {
     if (!isfinite(value)) halves_ += isnan(value) ? 0x10000 : 1;
   }
 
+  /// The same for a value that is yet to be rounded to `T`.
+  template <class T>
+  __device__ void add_as(float value) {
+    constexpr float overflow = std::is_same_v<T, Half>       ? 65520.0F
+                               : std::is_same_v<T, BFloat16> ? 0x1.ffp127F
+                                                             : static_cast<float>(infinity);
+    if (!(fabsf(value) < overflow)) halves_ += isnan(value) ? 0x10000 : 1;
+  }
+
   /// The whole warp must call. Integer atomics give the same result in any order.
   __device__ void publish(const ChunkTable& table, int tensor) {
     if (table.nans == nullptr || !__any_sync(all_lanes, halves_ != 0)) return;
@@ -194,8 +203,9 @@ __device__ void scale_as(const Chunk& chunk, const Factor& factor, Counter& coun
   const int head = min(chunk.count(), static_cast<int>(to_boundary));
   const int vectors = (chunk.count() - head) / P::size;
   const auto scaled = [&](float value) {
-    counter.add(value);
-    return value * factor.first * factor.second;
+    const float product = value * factor.first * factor.second;
+    counter.add_as<T>(product);
+    return product;
   };
 
   P packs[chunk_items] = {};
@@ -207,11 +217,12 @@ __device__ void scale_as(const Chunk& chunk, const Factor& factor, Counter& coun
 #pragma unroll
   for (int k = 0; k < chunk_items; ++k) {
     const int at = (k * scan_threads) + thread_in_block();
+    if (at >= vectors) break;
     float values[P::size];
     packs[k].unpack(values);
 #pragma unroll
     for (float& value : values) value = scaled(value);
-    if (at < vectors && factor.whole != 1) P::store(data + head + (at * P::size), values);
+    if (factor.whole != 1) P::store(data + head + (at * P::size), values);
   }
 
   // A thread for each element before the first whole vector, and after the last.
@@ -226,8 +237,9 @@ __device__ void scale_doubles(const Chunk& chunk, double factor, Counter& counte
   auto* data = reinterpret_cast<double*>(chunk.data);
 #pragma unroll 4
   for (int i = thread_in_block(); i < chunk.count(); i += scan_threads) {
-    counter.add(data[i]);
-    if (factor != 1) data[i] *= factor;
+    const double product = data[i] * factor;
+    counter.add(product);
+    if (factor != 1) data[i] = product;
   }
 }
 
