@@ -267,3 +267,28 @@ def test_errors(kind, call, error, message):
 
     with pytest.raises(error, match=message):
         finish()
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype"),
+    [
+        (float(np.finfo("f4").min), "f4"),
+        (float(np.finfo("f8").min), "f8"),
+        (1_700_000_000_000_000_001, "i8"),
+        (-(2**63), "i8"),
+    ],
+)
+def test_a_mean_is_right_when_its_sum_does_not_fit(kind, value, dtype):
+    src, index = kind.put(np.full(10, value, dtype)), kind.put(np.zeros(10, "i8"))
+    for mean in (
+        tw.scatter_mean(src, index),
+        tw.scatter_mean(src, tw.ScatterPlan(index)),
+        tw.segment_mean_coo(src, index),
+        tw.segment_mean_csr(src, kind.put([0, 10])),
+    ):
+        # A float may be one place off, since the sum is rounded before it is divided.
+        assert mean.tolist() == [
+            value
+            if dtype == "i8"
+            else pytest.approx(value, rel=2**-52 if dtype == "f8" else 2**-23)
+        ]

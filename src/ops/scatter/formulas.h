@@ -104,16 +104,61 @@ TILEWRIGHT_ANYWHERE bool beats(bool largest, T challenger, T holder) {
 template <class T>
 struct alignas(16) Cell {
   T value;
-  std::int64_t arg;  ///< For `min` and `max`: the row that holds it, or -1.
+
+  /// For `min` and `max`: the row that holds the value, or -1. For `add`: the carry, which says how
+  /// many times 2^64 an integer sum has beyond `value`, or how many times 2^1024 a double has.
+  std::int64_t arg;
 
   static TILEWRIGHT_ANYWHERE Cell empty(Combine combine) {
-    return {static_cast<T>(combine == Combine::multiply ? 1 : 0), -1};
+    return of(combine, static_cast<T>(combine == Combine::multiply ? 1 : 0), -1);
+  }
+
+  static TILEWRIGHT_ANYWHERE Cell of(Combine combine, T term, std::int64_t row) {
+    return {term, combine == Combine::add ? 0 : row};
+  }
+
+  /// What would overflow goes into the carry.
+  TILEWRIGHT_ANYWHERE void add(T term) {
+    T sum = plus(value, term);
+    if constexpr (std::is_integral_v<T>) {
+      if (((value ^ sum) & (term ^ sum)) < 0) arg += term < 0 ? -1 : 1;
+    } else if (sum == HUGE_VAL || sum == -HUGE_VAL) {
+      // The larger of the two is at least 2^1023, so taking 2^1024 from it is exact.
+      const int sign = sum < 0 ? -1 : 1;
+      const bool term_is_larger = term * sign > value * sign;
+      const T reduced = (((term_is_larger ? term : value) / 2) - (sign * 0x1p1023)) * 2;
+      sum = reduced + (term_is_larger ? value : term);
+      arg += sign;
+    }
+    value = sum;
+  }
+
+  /// A sum with its carry, divided by a count below 2^56. Integers round down.
+  TILEWRIGHT_ANYWHERE T over(std::int64_t count) const {
+    if constexpr (std::is_integral_v<T>) {
+      if (arg == 0) return (value / count) - (value % count < 0 ? 1 : 0);
+      // Long division of the 128 bits. The quotient's upper word is dropped.
+      const std::int64_t upper = (arg - (value < 0 ? 1 : 0)) % count;
+      auto rest = static_cast<std::uint64_t>(upper < 0 ? upper + count : upper);
+      std::uint64_t quotient = 0;
+      for (int shift = 56; shift >= 0; shift -= 8) {
+        rest = (rest << 8) | ((std::uint64_t(value) >> shift) & 0xff);
+        quotient = (quotient << 8) | (rest / std::uint64_t(count));
+        rest %= std::uint64_t(count);
+      }
+      return static_cast<T>(quotient);
+    } else {
+      const auto divisor = static_cast<double>(count);
+      if (arg == 0) return value / divisor;
+      return ((value * 0x1p-64) + (static_cast<double>(arg) * 0x1p960)) / divisor * 0x1p64;
+    }
   }
 
   TILEWRIGHT_ANYWHERE void merge(Combine combine, const Cell& other) {
     const bool largest = combine == Combine::max;
     if (combine == Combine::add) {
-      value = plus(value, other.value);
+      add(other.value);
+      arg += other.arg;
     } else if (combine == Combine::multiply) {
       value = times(value, other.value);
     } else if (other.arg >= 0 &&
@@ -155,9 +200,17 @@ struct SegmentValues {
 };
 
 /// `arg` ends as -1 unless a row won.
-template <class T>
+template <class Real, class T = Total<Real>>
 TILEWRIGHT_ANYWHERE Cell<T> finish(const Finish& how, Cell<T> cell, const SegmentValues<T>& own) {
   const std::int64_t count = own.count > 0 ? own.count : 1;
+  if constexpr (!std::is_same_v<Real, float>) {  // a double holds any sum of floats
+    if (how.ending == Ending::mean || how.ending == Ending::total) {
+      if (own.has_start) cell.add(own.start);
+      if (how.ending == Ending::mean) return {cell.over(count), -1};
+      return {cell.arg == 0 ? cell.value : cell.over(1), -1};
+    }
+    if (how.combine == Combine::add && cell.arg != 0) cell.value = cell.over(1);
+  }
   const T sum = own.has_start ? plus(cell.value, own.start) : cell.value;
   if (how.ending == Ending::total) return {sum, -1};
   if (how.ending == Ending::product) {
@@ -168,7 +221,7 @@ TILEWRIGHT_ANYWHERE Cell<T> finish(const Finish& how, Cell<T> cell, const Segmen
     return !own.has_start || wins ? cell : Cell<T>{own.start, -1};
   }
   if constexpr (std::is_integral_v<T>) {
-    return {(sum / count) - (sum % count < 0 ? 1 : 0), -1};
+    return {sum, -1};  // the other endings are for floats
   } else {
     if (how.ending == Ending::mean) return {sum / static_cast<double>(count), -1};
     if (how.ending == Ending::log) return {std::log(sum + how.eps), -1};

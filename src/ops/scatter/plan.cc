@@ -42,7 +42,7 @@ void plan_segments(MeanPlan& plan, DType dtype, const Hardware& hardware) {
   const Shape& shape = plan.shape;
   plan.method = MeanPlan::Method::segments;
   plan.steps = shape.length + shape.segments;
-  plan.part_length = 1024;
+  plan.part_length = MeanPlan::segment_part_steps;
   plan.parts = ceil_div(plan.steps, plan.part_length);
   plan.tile_rows = 4;
   const RowPlan slicing =

@@ -8,7 +8,7 @@ namespace tilewright::scatter {
 RowPlan make_div_plan(int64_t rows, int64_t cols, DType dtype, const Hardware& hardware);
 
 /// Both methods add a few rows at a time in float32 and those sums in float64, in parts whose
-/// bounds do not depend on the hardware.
+/// bounds do not depend on the hardware. A sum that overflows in float32 is redone in float64.
 struct MeanPlan {
   enum class Method : std::uint8_t {
     /// Each part of src is added, as it lies, into a table of its own. Reading in order beats
@@ -24,6 +24,9 @@ struct MeanPlan {
 
   /// A table's float32 sum moves on to a float64 one after this many rows.
   static constexpr int64_t spill_rows = 16;
+
+  /// The length of a part, with segments.
+  static constexpr int64_t segment_part_steps = 1024;
 
   struct Unit {
     int64_t batch;

@@ -94,7 +94,7 @@ struct Folder {
     std::array<int64_t, pass_tile> winners;
     const auto finish_all = [&](Finish known, bool has_start) __attribute__((always_inline)) {
       for (std::size_t col = 0; col < static_cast<std::size_t>(width); ++col) {
-        const Total result = finish<Value>(
+        const Total result = finish<Real>(
             known, cells[col], {count, has_start, start_at(col), p_at(col), factor_at(col)});
         rows[3][col] = static_cast<Real>(result.value);
         winners[col] = result.arg >= 0 ? result.arg : length;

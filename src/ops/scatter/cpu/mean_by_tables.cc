@@ -1,3 +1,5 @@
+#include <cfenv>
+
 #include "ops/scatter/cpu/mean.h"
 
 namespace tilewright::scatter {
@@ -25,13 +27,14 @@ class TableMeans {
     const Shape& shape = plan_.shape;
     std::fill_n(table.counts, shape.segments, 0);
     std::fill_n(table.recent, shape.segments * table.width, 0.0F);
+    // The processor's overflow flag is free, whereas a search would read the whole table again.
+    if (has_overflowed()) std::feclearexcept(FE_OVERFLOW);
     for (int64_t row = unit.steps.begin; row < unit.steps.end; row += plan_.tile_rows) {
-      const int64_t position = (job_.list_of(unit.batch) * shape.length) + row;
-      const int64_t left = unit.steps.end - row;
-      kernels_.add_to_table({job_.dtype, job_.src_at(unit.batch, row, unit.cols.begin),
-                             job_.src_stride, std::min(plan_.tile_rows, left), job_.index.dtype,
-                             advanced(job_.index.data, position * size_of(job_.index.dtype)), left},
-                            table);
+      kernels_.add_to_table(rows_from(unit, row, plan_.tile_rows), table);
+    }
+    if (has_overflowed()) {
+      kernels_.repair_table(rows_from(unit, unit.steps.begin, unit.steps.size()), table,
+                            shape.segments);
     }
   }
 
@@ -45,6 +48,21 @@ class TableMeans {
   }
 
  private:
+  static bool has_overflowed() { return std::fetestexcept(FE_OVERFLOW) != 0; }
+
+  /// At most `count` of the unit's rows.
+  IndexedRows rows_from(const MeanPlan::Unit& unit, int64_t row, int64_t count) const {
+    const int64_t position = (job_.list_of(unit.batch) * plan_.shape.length) + row;
+    const int64_t left = unit.steps.end - row;
+    return {job_.dtype,
+            job_.src_at(unit.batch, row, unit.cols.begin),
+            job_.src_stride,
+            std::min(count, left),
+            job_.index.dtype,
+            advanced(job_.index.data, position * size_of(job_.index.dtype)),
+            left};
+  }
+
   const MeanKernels& kernels_;
   const MeanJob& job_;
   const MeanPlan& plan_;

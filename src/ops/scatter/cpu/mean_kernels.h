@@ -31,6 +31,10 @@ struct IndexedRows {
 
 /// Running sums, [segments, width].
 struct Table {
+  /// Set in a count by `repair_table`, after which that row of `earlier` is in use however few rows
+  /// the segment has.
+  static constexpr int64_t repaired = int64_t{1} << 62;
+
   int64_t width;
   int64_t* counts;
   float* recent;    ///< Since the count was last a multiple of MeanPlan::spill_rows.
@@ -55,6 +59,9 @@ struct MeanKernels {
   void (*sum_rows)(const SortedRows& src, Range positions, double* sums);
 
   void (*store_segment)(const Means& means, const double* sums, int64_t count);
+
+  /// Redoes in float64 the sums that are not finite, of a table that holds exactly these rows.
+  void (*repair_table)(const IndexedRows& src, Table table, int64_t segments);
 
   // These two take at most MeanPlan::max_tile_elements.
 

@@ -46,11 +46,40 @@ TILEWRIGHT_INLINE void add_range(SortedRows src, Range positions, double* sums) 
   for (; at < positions.end; ++at) add_rows<1, gathered, T>(src, at, ahead, sums);
 }
 
+/// It reads whole packs, whose spare lanes must be finite.
+TILEWRIGHT_INLINE bool are_finite(const double* sums, int64_t width) {
+  U64 nan_bits{};  // a finite value times zero has none but its sign
+  for (int64_t at = 0; at < width; at += pack_size) {
+    const WidePack pack = load_wide(sums + at);
+    nan_bits |= as<U64>(((pack.parts[0] + pack.parts[1]) + (pack.parts[2] + pack.parts[3])) * 0);
+  }
+  return across_lanes(as<U32>(nan_bits << 1), [](U32 a, U32 b) { return a | b; })[0] == 0;
+}
+
+/// Redoes in float64 the sums that are not finite. The others keep their bits, since which columns
+/// share a unit depends on the number of threads.
+template <class T>
+[[gnu::noinline]] void repair_sums(const SortedRows& src, Range positions, double* sums) {
+  alignas(cache_line) double wide[tile_capacity];
+  for (int64_t at = 0; at < src.width; at += pack_size) store_wide(wide + at, {});
+  const ReadAhead ahead(src.width * bytes_of<T>, src.stride * bytes_of<T>);
+  for (int64_t at = positions.begin; at < positions.end; ++at) {
+    src.rows != nullptr ? add_rows<1, true, T>(src, at, ahead, wide)
+                        : add_rows<1, false, T>(src, at, ahead, wide);
+  }
+  for (int64_t col = 0; col < src.width; ++col) {
+    if (!__builtin_isfinite(sums[col])) sums[col] = wide[col];
+  }
+}
+
 template <class T>
 [[gnu::flatten]] void sum_rows(const SortedRows& src, Range positions, double* sums) {
   for (int64_t at = 0; at < src.width; at += pack_size) store_wide(sums + at, {});
   src.rows != nullptr ? add_range<true, T>(src, positions, sums)
                       : add_range<false, T>(src, positions, sums);
+  // Fewer than four rows were added in float64 already, and float16 cannot overflow a float32.
+  if (std::is_same_v<T, Half> || positions.size() < 4) return;
+  if (!are_finite(sums, src.width)) repair_sums<T>(src, positions, sums);
 }
 
 TILEWRIGHT_INLINE double factor_for(const Means& means, int64_t count) {
@@ -159,6 +188,37 @@ template <class T>
 }
 
 template <class T>
+[[gnu::flatten]] void repair_table(const IndexedRows& src, Table table, int64_t segments) {
+  // While a sum is being redone in `earlier`, a NaN in `recent` says so.
+  for (int64_t segment = 0; segment < segments; ++segment) {
+    const Table row = table.from(segment);
+    for (int64_t col = 0; col < table.width; ++col) {
+      if (*row.counts < MeanPlan::spill_rows) row.earlier[col] = 0;
+      if (__builtin_isfinite(row.earlier[col] + row.recent[col])) continue;
+      row.earlier[col] = 0;
+      row.recent[col] = __builtin_nanf("");
+    }
+    *row.counts |= Table::repaired;
+  }
+  with_index_type(src.index_dtype, [&]<class Index>() {
+    for (int64_t i = 0; i < src.rows; ++i) {
+      const Table row = table.from(load_vector<Index>(static_cast<const Index*>(src.index) + i));
+      const T* stored = static_cast<const T*>(src.first) + (i * src.stride);
+      for_each_pack({0, table.width}, [&](int64_t at, auto count) {
+        float values[pack_size];
+        store<Order::natural>(values, load<Order::natural>(stored + at, count));
+        for (int64_t lane = 0; lane < count_of(count); ++lane) {
+          if (__builtin_isnan(row.recent[at + lane])) row.earlier[at + lane] += values[lane];
+        }
+      });
+    }
+  });
+  for (int64_t at = 0; at < segments * table.width; ++at) {
+    if (__builtin_isnan(table.recent[at])) table.recent[at] = 0;
+  }
+}
+
+template <class T>
 [[gnu::flatten]] void store_table(const Means& means, Table first, int64_t parts, int64_t stride) {
   const int64_t width = first.width;
   alignas(cache_line) double sums[tile_capacity];
@@ -175,7 +235,7 @@ template <class T>
     int64_t count = 0;
     for (int64_t part = 0; part < parts; ++part) {
       const Table row = first.from((part * stride) + segment);
-      count += *row.counts;
+      count += *row.counts & ~Table::repaired;
       if (*row.counts < MeanPlan::spill_rows) continue;
       for (int64_t col = 0; col < width; ++col) sums[at + col] += row.earlier[col];
     }
@@ -189,6 +249,7 @@ template <class T>
 constexpr MeanKernels mean_kernels{
     .sum_rows = TILEWRIGHT_BY_FLOAT_TYPE(sum_rows),
     .store_segment = TILEWRIGHT_BY_FLOAT_TYPE(store_segment),
+    .repair_table = TILEWRIGHT_BY_FLOAT_TYPE(repair_table),
     .add_to_table = TILEWRIGHT_BY_FLOAT_TYPE(add_to_table),
     .store_table = TILEWRIGHT_BY_FLOAT_TYPE(store_table),
 };

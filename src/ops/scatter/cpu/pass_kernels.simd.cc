@@ -1,6 +1,7 @@
 #include "ops/scatter/cpu/pass_kernels.h"
 
 #include "cpu/simd/exponential.h"
+#include "ops/scatter/plan.h"
 
 namespace tilewright::scatter {
 namespace {
@@ -235,6 +236,32 @@ TILEWRIGHT_INLINE void keep_best(const RowGroup<Real>& group, int64_t offset, in
   }
 }
 
+/// A fold's sums again, with carries. A sum that did not overflow gets the same bits.
+template <class Real>
+[[gnu::noinline]] void add_with_carries(const TermColumns& terms, int64_t segment,
+                                        const int64_t* rows, int64_t length, Range positions,
+                                        Cell<Real>* cells) {
+  for (int64_t col = 0; col < terms.width; ++col) cells[col] = Cell<Real>::empty(Combine::add);
+  for_each_group<Real>(terms, segment, rows, length, positions, [&](const RowGroup<Real>& group) {
+    for (int64_t i = 0; i < group.count; ++i) {
+      for (int64_t col = 0; col < terms.width; ++col) {
+        cells[col].add(folded<Real>(terms.formula, group.rows[i][col]));
+      }
+    }
+  });
+}
+
+/// Whether every term is so small that no sum of a part's terms can overflow.
+TILEWRIGHT_INLINE bool are_small(const RowGroup<int64_t>& group, int64_t width) {
+  constexpr std::uint64_t limit = (std::uint64_t{1} << 62) / MeanPlan::segment_part_steps;
+  std::uint64_t bits = 0;
+  for (int64_t col = 0; col < width; ++col) {
+    TILEWRIGHT_UNROLL
+    for (const int64_t* row : group.rows) bits |= static_cast<std::uint64_t>(row[col]) + limit;
+  }
+  return bits < 2 * limit;
+}
+
 template <class Real>
 void fold(const TermColumns& terms, Combine combine, int64_t segment, const int64_t* rows,
           int64_t length, Range positions, Cell<Total<Real>>* cells) {
@@ -247,8 +274,12 @@ void fold(const TermColumns& terms, Combine combine, int64_t segment, const int6
 
   if (combine == Combine::add || combine == Combine::multiply) {
     Tile<T> totals;
+    [[maybe_unused]] bool fits = true;
     for (int64_t col = 0; col < width; ++col) totals.values[col] = Cell<T>::empty(combine).value;
     for_each_group<Real>(terms, segment, rows, length, positions, [&](const RowGroup<Real>& group) {
+      if constexpr (std::is_integral_v<Real>) {
+        if (terms.x.size == bytes_of<Real>) fits = fits && are_small(group, width);
+      }
       T* own = totals.values;
       for (int64_t i = 0; i < group.count; ++i) {
         const Real* values = group.rows[i];
@@ -262,7 +293,15 @@ void fold(const TermColumns& terms, Combine combine, int64_t segment, const int6
         }
       }
     });
-    for (int64_t col = 0; col < width; ++col) cells[col] = {totals.values[col], -1};
+    for (int64_t col = 0; col < width; ++col)
+      cells[col] = Cell<T>::of(combine, totals.values[col], -1);
+    if constexpr (std::is_same_v<Real, double>) {
+      for (int64_t col = 0; col < width; ++col) fits &= __builtin_isfinite(totals.values[col]) != 0;
+    }
+    if constexpr (std::is_same_v<Real, T>) {
+      if (combine == Combine::add && !fits)
+        add_with_carries(terms, segment, rows, length, positions, cells);
+    }
     return;
   }
 

@@ -41,6 +41,23 @@ __device__ bool merge_groups(float (&sums)[pack], int run, int lanes) {
   return lanes == warp_size || __shfl_up_sync(all_lanes, run, lanes) != run || lane < lanes;
 }
 
+/// No number of values below this can overflow a float32 sum.
+constexpr float least_large = 0x1p127F / large_unit;
+
+/// Moves the values that are not small enough for `args.sums` into `args.large_sums`.
+template <int pack>
+__device__ void divert_large(const AtomicArgs& args, int64_t position, float (&values)[pack]) {
+  float large[pack];
+#pragma unroll
+  for (int e = 0; e < pack; ++e) {
+    const bool is_large = fabsf(values[e]) >= least_large;
+    large[e] = is_large ? values[e] * (1 / large_unit) : 0;
+    if (is_large) values[e] = 0;
+  }
+  add_atomically(args.large_sums + position, large);
+  *args.any_large = 1;
+}
+
 /// A warp takes one tile of a window of 32 rows. Each group of `lanes` lanes walks as many rows,
 /// with one atomic for each run of equal keys.
 template <class P>
@@ -82,9 +99,9 @@ __global__ void __launch_bounds__(mean_threads) add_rows(const __grid_constant__
   const bool in_row = col < layout.width;
   int run = -1;
   float sums[P::size] = {};
+  const auto position = [&] { return (((copy * sizes.keys()) + run) * layout.width) + col; };
   const auto flush = [&] {
-    if (run < 0 || !in_row) return;
-    add_atomically(args.sums + (((copy * sizes.keys()) + run) * layout.width) + col, sums);
+    if (run >= 0 && in_row) add_atomically(args.sums + position(), sums);
   };
   for (int done = 0; done < lanes; done += rows_in_flight) {
     P packs[rows_in_flight] = {};
@@ -106,6 +123,10 @@ __global__ void __launch_bounds__(mean_threads) add_rows(const __grid_constant__
       run = keys[k];
       float values[P::size];
       packs[k].unpack(values);
+      float peak = 0;
+#pragma unroll
+      for (const float value : values) peak = fmaxf(peak, fabsf(value));
+      if (!std::is_same_v<T, Half> && peak >= least_large) divert_large(args, position(), values);
 #pragma unroll
       for (int e = 0; e < P::size; ++e) sums[e] = continues ? sums[e] + values[e] : values[e];
     }
@@ -125,7 +146,20 @@ __global__ void divide_sums(const __grid_constant__ AtomicArgs args) {
   const auto key = static_cast<uint32_t>(row - (copy * sizes.keys()));
   float sums[P::size];
   Pack<float, P::size>::load(args.sums + first).unpack(sums);
-  write_mean<P>(args.operands, copy, key, first - (row * width), sums, args.counts[key]);
+  const int64_t col = first - (row * width);
+  const int count = args.counts[key];
+  if (*args.any_large == 0) return write_mean<P>(args.operands, copy, key, col, sums, count);
+
+  // A running total's rounding must not carry a mean of finite values past the dtype's largest.
+  constexpr double largest =
+      std::is_same_v<typename P::Element, float> ? 0x1.fffffep127 : 0x1.fep127;
+  double totals[P::size];
+#pragma unroll
+  for (int e = 0; e < P::size; ++e) {
+    totals[e] = sums[e] + (double{args.large_sums[first + e]} * large_unit);
+    if (isfinite(totals[e])) totals[e] = fmin(fmax(totals[e], -largest * count), largest * count);
+  }
+  write_mean<P>(args.operands, copy, key, col, totals, count);
 }
 
 template <class P>

@@ -141,9 +141,10 @@ class CudaEngine final : public Engine {
                       const GatherKernels& kernels) {
     const Sizes& sizes = plan.sizes;
     const int64_t node = sizes.copies * plan.layout.width;
-    auto* nodes = call_.scratch().take<float>(sizes.leaves() + sizes.branches(), node);
-    const GatherArgs args{operands, groups_.sorted(), nodes, nodes + (sizes.leaves() * node),
-                          plan.team};
+    const int64_t count = sizes.leaves() + sizes.branches();
+    auto* nodes = call_.scratch().take<float>(2 * count, node);
+    const GatherArgs args{operands,     groups_.sorted(), nodes, nodes + (sizes.leaves() * node),
+                          count * node, plan.team};
     call_.launch(plan.leaves, kernels.leaves, args);
     call_.launch(plan.branches, kernels.branches, args);
     call_.launch(plan.segments, kernels.segments, args);
@@ -154,10 +155,17 @@ class CudaEngine final : public Engine {
     const int64_t keys = plan.sizes.keys();
     const int64_t sums = plan.sizes.copies * keys * plan.layout.width;
     constexpr int64_t header = 64;  // keeps rows of sums on whole cache lines
-    auto* words = call_.scratch().take<float>(header + sums + keys);
-    call_.zero(words, (header + sums + keys) * bytes_of<float>);
-    AtomicArgs args{operands, groups_.checked(), words + header,
-                    reinterpret_cast<std::int32_t*>(words + header + sums)};
+    const int64_t to_counts = header + (2 * sums);
+    auto* words = call_.scratch().take<float>(to_counts + keys);
+    call_.zero(words, (to_counts + keys) * bytes_of<float>);
+    AtomicArgs args{
+        .operands = operands,
+        .index = groups_.checked(),
+        .sums = words + header,
+        .counts = reinterpret_cast<std::int32_t*>(words + to_counts),
+        .large_sums = words + header + sums,
+        .any_large = reinterpret_cast<std::int32_t*>(words + header - 1),
+    };
     args.index.first_bad = reinterpret_cast<unsigned long long*>(words);
     call_.launch(plan.add, kernels.add, args);
     call_.launch(plan.divide, kernels.divide, args);

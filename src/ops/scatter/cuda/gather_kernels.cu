@@ -12,14 +12,17 @@ template <class P>
 constexpr int resident_blocks = P::size == 8 ? 4 : 5;
 
 /// The rows in flight are added in float32 and those sums in float64, so a long segment does not
-/// drift.
+/// drift. If a float32 sum is not finite, its few terms are read again and added in float64.
 template <int pack>
 class Adders : public Team {
  public:
   double sums[pack] = {};
 
-  __device__ Adders(const MeanOperands& operands, int64_t tasks, int size)
-      : Team(operands.layout, pack, tasks, size), operands_(operands), size_(size) {}
+  __device__ Adders(const GatherArgs& args, int64_t tasks, int size)
+      : Team(args.operands.layout, pack, tasks, size),
+        operands_(args.operands),
+        to_large_node_(args.to_large_node),
+        size_(size) {}
 
   __device__ bool exists() const { return copy < operands_.sizes.copies; }
 
@@ -41,7 +44,14 @@ class Adders : public Team {
       for (int k = 0; k < rows_in_flight; ++k) {
         if (at + (k * slots) < end) packs[k] = P::load(src + (rows[k] * operands_.src_stride));
       }
-      add(packs);
+      if (try_to_add(packs)) continue;
+#pragma unroll 1
+      for (uint32_t own = at; own < min(at + (rows_in_flight * slots), end); own += slots) {
+        float values[pack];
+        P::load(src + (order[own] * operands_.src_stride)).unpack(values);
+#pragma unroll
+        for (int e = 0; e < pack; ++e) sums[e] += values[e];
+      }
     }
   }
 
@@ -57,7 +67,16 @@ class Adders : public Team {
         const uint32_t node = at + (k * slots);
         if (node < end) loaded[k] = *reinterpret_cast<const Node*>(nodes + offset(count, node));
       }
-      add(loaded);
+      if (try_to_add(loaded)) continue;
+#pragma unroll 1
+      for (uint32_t node = at; node < min(at + (batch * slots), end); node += slots) {
+        const float* values = nodes + offset(count, node);
+#pragma unroll
+        for (int e = 0; e < pack; ++e) {
+          sums[e] +=
+              isfinite(values[e]) ? values[e] : double{values[to_large_node_ + e]} * large_unit;
+        }
+      }
     }
   }
 
@@ -71,10 +90,15 @@ class Adders : public Team {
   }
 
   __device__ void store_node(float* nodes, int64_t count) const {
+    float* own = nodes + offset(count, task);
     Node node;
 #pragma unroll
-    for (int e = 0; e < pack; ++e) node.values[e] = static_cast<float>(sums[e]);
-    *reinterpret_cast<Node*>(nodes + offset(count, task)) = node;
+    for (int e = 0; e < pack; ++e) {
+      node.values[e] = static_cast<float>(sums[e]);
+      if (!isfinite(node.values[e]))
+        own[to_large_node_ + e] = static_cast<float>(sums[e] / large_unit);
+    }
+    *reinterpret_cast<Node*>(own) = node;
   }
 
  private:
@@ -84,8 +108,9 @@ class Adders : public Team {
     __device__ void unpack(float (&to)[pack]) const { memcpy(to, values, sizeof values); }
   };
 
+  /// Adds nothing, and returns false, unless the float32 sums are all finite.
   template <class Packed, int count>
-  __device__ void add(const Packed (&packs)[count]) {
+  __device__ bool try_to_add(const Packed (&packs)[count]) {
     float total[pack];
     packs[0].unpack(total);
 #pragma unroll
@@ -95,8 +120,13 @@ class Adders : public Team {
 #pragma unroll
       for (int e = 0; e < pack; ++e) total[e] += values[e];
     }
+    float zero_or_nan = 0;
+#pragma unroll
+    for (const float sum : total) zero_or_nan = fmaf(sum, 0, zero_or_nan);
+    if (zero_or_nan != 0) return false;
 #pragma unroll
     for (int e = 0; e < pack; ++e) sums[e] += total[e];
+    return true;
   }
 
   __device__ bool has_columns() const { return col < operands_.layout.width; }
@@ -106,6 +136,7 @@ class Adders : public Team {
   }
 
   const MeanOperands& operands_;
+  const int64_t& to_large_node_;
   int size_;
 };
 
@@ -113,7 +144,7 @@ template <class P>
 __global__ void __launch_bounds__(mean_threads, resident_blocks<P>)
     sum_leaves(const __grid_constant__ GatherArgs args) {
   const int64_t leaves = args.operands.sizes.leaves();
-  Adders<P::size> team(args.operands, leaves, warp_size);
+  Adders<P::size> team(args, leaves, warp_size);
   const int owner = team.exists() ? args.sorted.owners[team.task] : -1;
   if (owner < 0) return;
   team.template add_rows<P>(owner, args.sorted.order, team.task * tree_fan,
@@ -122,10 +153,10 @@ __global__ void __launch_bounds__(mean_threads, resident_blocks<P>)
 }
 
 template <int pack>
-__global__ void __launch_bounds__(mean_threads)
+__global__ void __launch_bounds__(mean_threads, 4)
     sum_branches(const __grid_constant__ GatherArgs args) {
   const Sizes& sizes = args.operands.sizes;
-  Adders<pack> team(args.operands, sizes.branches(), warp_size);
+  Adders<pack> team(args, sizes.branches(), warp_size);
   const uint32_t first = team.task * tree_fan;
   if (!team.exists() || branch_owner(args.sorted, team.task) < 0) return;
   team.add_nodes(args.leaves, sizes.leaves(), first, first + tree_fan);
@@ -136,7 +167,7 @@ template <class P>
 __global__ void __launch_bounds__(mean_threads, resident_blocks<P>)
     sum_segments(const __grid_constant__ GatherArgs args) {
   const Sizes& sizes = args.operands.sizes;
-  Adders<P::size> team(args.operands, sizes.keys(), args.team);
+  Adders<P::size> team(args, sizes.keys(), args.team);
   const uint32_t key = team.task;
   const uint32_t begin = team.exists() ? args.sorted.offsets[key] : 0;
   const uint32_t end = team.exists() ? args.sorted.offsets[key + 1] : 0;

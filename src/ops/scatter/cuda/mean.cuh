@@ -22,9 +22,14 @@ __device__ void write_mean(const MeanOperands& operands, int64_t copy, uint32_t 
               (segment * operands.out_stride) + col;
   float values[P::size] = {};
   if (operands.include_out) P::load(out).unpack(values);
-  const auto divisor = static_cast<float>(operands.divide ? max(count, 1U) : 1);
+  const uint32_t rows = operands.divide ? max(count, 1U) : 1;
+  const auto divisor = static_cast<float>(rows);
 #pragma unroll
-  for (int e = 0; e < P::size; ++e) values[e] = static_cast<float>(sums[e] + values[e]) / divisor;
+  for (int e = 0; e < P::size; ++e) {
+    const auto total = static_cast<float>(sums[e] + values[e]);
+    values[e] = isfinite(total) ? total / divisor
+                                : static_cast<float>((double{sums[e]} + values[e]) / rows);
+  }
   P::store(out, values);
 }
 

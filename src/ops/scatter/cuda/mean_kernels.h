@@ -10,6 +10,9 @@ inline constexpr int rows_in_flight = 4;  ///< For each lane.
 /// Elements of any dtype, so that neighbouring lanes add to neighbouring 16 bytes.
 inline constexpr int atomic_pack = 4;
 
+/// A sum that a float32 may not hold is kept divided by this, which exceeds any count of rows.
+inline constexpr float large_unit = 0x1p32F;
+
 /// A row is spread over `lanes` lanes, a pack each. One wider than a warp takes several tiles.
 struct RowLayout {
   int64_t width;
@@ -36,6 +39,9 @@ struct GatherArgs {
   SortedEntries sorted;
   float* leaves;    ///< [copies, leaves, width]
   float* branches;  ///< [copies, branches, width]
+
+  /// A node that is not finite has its sum this much further on, in units of `large_unit`.
+  int64_t to_large_node;
   int team;
 };
 
@@ -47,12 +53,16 @@ struct GatherKernels {
 
 GatherKernels gather_kernels(DType dtype, cuda::Packing packing);
 
-/// Sums and counts start as zero.
+/// Everything that it points to in scratch memory starts as zero.
 struct AtomicArgs {
   MeanOperands operands;
   CheckedIndex index;
   float* sums;           ///< [copies, keys, width]
   std::int32_t* counts;  ///< [keys]
+
+  /// Like `sums`, in units of `large_unit`, for the values that could overflow those.
+  float* large_sums;
+  std::int32_t* any_large;
 };
 
 struct AtomicKernels {

@@ -130,7 +130,13 @@ class Folder {
 #pragma unroll
       for (int k = 0; k < batch; ++k) {
         if (at + (k * team_.slots) < end) {
-          cell_.merge(args_.finish.combine, {folded<Value>(terms.formula, x[k]), rows[k]});
+          const Combine combine = args_.finish.combine;
+          const Value term = folded<Value>(terms.formula, x[k]);
+          if (std::is_same_v<Real, float> && combine == Combine::add) {
+            cell_.value = plus(cell_.value, term);  // a double holds any sum of floats
+          } else {
+            cell_.merge(combine, Cell<Value>::of(combine, term, rows[k]));
+          }
         }
       }
     }
@@ -157,7 +163,7 @@ class Folder {
     const auto own = [&](const Operand& operand) -> Value {
       return column(operand).template load<Real>(segment_);
     };
-    const Cell<Value> result = finish<Value>(
+    const Cell<Value> result = finish<Real>(
         args_.finish, cell_,
         {count, args_.start.size > 0, own(args_.start), own(args_.terms.p), own(args_.factor)});
     column(args_.out).store(segment_, static_cast<Real>(result.value));
