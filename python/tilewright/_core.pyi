@@ -1,5 +1,5 @@
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 from tilewright._types import Array, SameKind, Tensor
 
@@ -8,11 +8,13 @@ _Parts: TypeAlias = tuple[SameKind, SameKind, Any, Any, SameKind | None]
 # weight, scale, bias, iters, eps, norm_eps
 _Connection: TypeAlias = tuple[Tensor, Tensor, Tensor, int, float, float]
 _Plan: TypeAlias = dict[str, Any]
+_Result = TypeVar("_Result")
 
 version: str
 
 def set_num_threads(n: int, /) -> None: ...
 def synchronize() -> None: ...
+def finish_before_exit(function: Callable[[], _Result], /) -> _Result: ...
 def machine_info() -> dict[str, Any]: ...
 def gpu_info() -> dict[str, Any]: ...
 def plain_read(data: Tensor, /) -> int: ...

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
+from tilewright import _core
 from tilewright._adapter import NeedsDispatcher, is_autocast
 
 Arguments = ParamSpec("Arguments")
@@ -26,7 +27,8 @@ def with_torch_operator(direct: Callable[Arguments, Result]) -> Callable[Argumen
     @functools.wraps(direct)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         torch = sys.modules.get("torch")
-        if torch is None or not torch.compiler.is_dynamo_compiling():
+        is_compiling = torch is not None and torch.compiler.is_dynamo_compiling()
+        if not is_compiling:
             try:
                 return direct(*args, **kwargs)
             except NeedsDispatcher:
@@ -37,8 +39,10 @@ def with_torch_operator(direct: Callable[Arguments, Result]) -> Callable[Argumen
         # Through the package, which waits for any thread that is still filling the table.
         from tilewright.torch import _library
 
-        result: Result = _library.DISPATCHED[name](*args, **kwargs)
-        return result
+        twin: Callable[..., Result] = _library.DISPATCHED[name]
+        if is_compiling:
+            return twin(*args, **kwargs)
+        return _core.finish_before_exit(functools.partial(twin, *args, **kwargs))
 
     # torch.compile allows each code object only a few graphs.
     function: Any = call

@@ -65,6 +65,11 @@ NB_MODULE(_core, module) {
   using namespace tilewright::python;
   load_adapter();
   wait_for_calls_at_exit();
+  // PyTorch's dispatcher has C++ frames too, so the exit must wait for a call that goes through it.
+  module.def("finish_before_exit", [](nb::handle function) {
+    const CallInProgress in_progress;
+    return function();
+  });
   nb::register_exception_translator(translate_errors);
   for (const Exports* exports = all_exports; exports != nullptr; exports = exports->next) {
     exports->define(module);

@@ -165,6 +165,21 @@ def test_daemon_threads_inside_calls_leave_the_exit_status_alone():
     assert (done.returncode, done.stderr) == (7, "")
 
 
+def test_the_exit_waits_for_a_daemon_thread_inside_the_dispatcher():
+    done = run_python(
+        "import sys, threading, time, torch, tilewright as tw\n"
+        "from tilewright.torch import _library\n"
+        "started, twin = threading.Event(), _library.DISPATCHED['softmax_grad']\n"
+        "def slow_twin(*tensors):\n"
+        "    started.set(); time.sleep(0.5); print(twin(*tensors).tolist(), flush=True)\n"
+        "_library.DISPATCHED['softmax_grad'] = slow_twin\n"
+        "x = torch.ones(2, requires_grad=True)\n"
+        "threading.Thread(target=tw.softmax_grad, args=(x, x), daemon=True).start()\n"
+        "started.wait(); sys.exit(7)"
+    )
+    assert (done.returncode, done.stdout) == (7, "[-1.0, -1.0]\n"), done.stderr
+
+
 def test_a_forked_child_does_not_wait_for_the_calls_of_its_parent():
     done = run_python(
         BUSY_DAEMONS + "if os.fork() == 0: signal.alarm(60); sys.exit(7)\n"

@@ -1,5 +1,6 @@
 """Registering the operators with PyTorch, as `torch.ops.tilewright`. Those names are private."""
 
+import weakref
 from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
@@ -13,6 +14,11 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 DISPATCHED: dict[str, Callable[..., Any]] = {}
 
 _LIBRARY: Any = torch.library.Library("tilewright", "FRAGMENT")  # type: ignore[no-untyped-call]
+
+# PyTorch would unregister the operators in an exit handler, under any daemon thread that is in one.
+for _reference in weakref.getweakrefs(_LIBRARY):
+    if isinstance(_reference.__callback__, weakref.finalize):
+        _reference.__callback__.atexit = False
 
 
 def dispatched(function: Function) -> Function:
