@@ -22,7 +22,7 @@ enum class ScaleRounding : std::uint8_t { floor, ceil, rceil, even };
 /// `fast` may round the activations of a product with 4-bit weights, and never changes a weight. On
 /// a CPU an activation moves by at most 1/254 of the largest in its block. In relative norm, that
 /// keeps a product within 1e-2 on Gaussian data, and within 5e-2 on every layer of GPT-2 and
-/// SmolLM2, whose activations have outliers. docs/operators.md has the figures.
+/// SmolLM2-135M, whose activations have outliers. docs/operators.md has the figures.
 enum class Precision : std::uint8_t { exact, fast };
 
 /// A [..., K] tensor in which each block of elements along K shares a scale.
@@ -76,7 +76,8 @@ struct MatmulOptions {
 };
 
 /// out[..., n] = sum over k of a[..., k] * b[n, k], plus bias[n], as if both were dequantised to
-/// float32. `b` [N, K] is read as stored. `out` is float32, float16 or bfloat16.
+/// float32. `b` [N, K] is read as stored. `out` is float32, float16 or bfloat16. A tensor scale
+/// multiplies the finished sum, which must itself fit in float32.
 void mx_matmul(const MXTensor& a, const MXTensor& b, const MutableTensorView& out,
                const MatmulOptions& options = {}, const Context& context = {});
 

@@ -187,8 +187,8 @@ def mx_matmul(
         precision: "exact" computes as if both sides were dequantised to float32. With 4-bit
             weights, "fast" may move each activation by 1/254 of the largest in its block, and
             never changes a weight. In relative norm, that is within 1e-2 on Gaussian data, and
-            within 5e-2 on every layer of GPT-2 and SmolLM2. With either, a row's last places can
-            depend on how many rows there are.
+            within 5e-2 on every layer of GPT-2 and SmolLM2-135M. With either, a row's last places
+            can depend on how many rows there are.
         out: Where to write the result.
 
     Returns:

@@ -381,6 +381,24 @@ TEST_P(MhcPreOnTiles, MatchesReferenceOnSeveralPiecesBlocksAndParts) {
   check_forward(random, tile_layer(random, 258, 3, 513));  // two workers get a block each
 }
 
+// Two streams cancel in the second piece, and would swallow the first piece's sum if they met it.
+TEST_P(MhcPreOnTiles, SumsAPieceOnItsOwnOnAnyNumberOfThreads) {
+  Random random(0);
+  Tensor x(f32, {32, 3, 1024});
+  x.fill([](int64_t) { return 1; });
+  Tensor weight(f32, {15, 3 * 1024});
+  weight.fill([](int64_t i) { return i == 0 ? 1 : 0; });
+  weight.set(512, 0x1p60);
+  weight.set(1024 + 512, -0x1p60);
+  const Tensor scale(f32, {3}, {1, 1, 1});
+  const Tensor bias(f32, {15}, std::vector(15, 0.0));
+  for_each_schedule(random, [&](const Context& context) {
+    const Tensor h_pre(f32, {32, 3});
+    mhc_coefficients(x, {weight, scale, bias}, {.h_pre = h_pre.view()}, {}, context);
+    EXPECT_NEAR(h_pre.values()[0], 1 / (1 + std::exp(-1.0)), 1e-5);
+  });
+}
+
 // Random signs would let a missing term hide. Here every value's later terms are large and
 // positive.
 TEST_P(MhcPreOnTiles, LosesNoTerm) {

@@ -1,5 +1,5 @@
 // The CPU's matrix engines: which one a product gets, and the edges that each has of its own.
-#include "ops/mx/matmul/backward.h"
+#include "ops/mx/experts/experts.h"
 #include "ops/mx/matmul/cpu/engine.h"
 #include "support/harness.h"
 #include "support/matmul_checks.h"
@@ -87,6 +87,57 @@ TEST_P(Engines, WideActivationsLoseNoBit) {
       EXPECT_TRUE(identical(back.values(), a.values())) << text(dtype, " from 2^", lowest);
     }
   }
+}
+
+// The scaled gradient has bits that tiles would flush, though the gradient itself has none.
+TEST_P(Engines, RowScalesCostASmallGradientNoBit) {
+  Random random(0);
+  Packed b = random_packed(MXFormat::nvfp4, {9}, 32, random);
+  Tensor scales(DType::float32, {9});
+  scales.fill([&](int64_t) { return 1e-5 * (1 + std::abs(random.normal())); });
+  b.view.tensor_scale = scales.view();
+  for (const DType dtype : {DType::float32, DType::bfloat16}) {
+    Tensor grad(dtype, {5, 9});
+    grad.fill([&](int64_t) { return 1e-30 * (1 + std::abs(random.normal())); });
+    expect_result(random, DType::float32, {5, 32}, mx::backward_reference(grad, b.view).a,
+                  [&](Tensor& out, const Context& context) {
+                    mx_matmul_backward(grad, b.view, {.a = out.view()}, context);
+                  });
+  }
+}
+
+// Only the route on which the scale multiplies the sums gives the very same bits.
+TEST_P(Engines, EqualRowScalesCountAsOne) {
+  Random random(0);
+  Packed b = random_packed(MXFormat::nvfp4, {40}, 32, random);
+  const Tensor grad = normal_tensor(DType::bfloat16, {5, 40}, random);
+  const auto gradient_with = [&](const Tensor& scales) {
+    b.view.tensor_scale = scales.view();
+    const Tensor out(DType::float32, {5, 32});
+    mx_matmul_backward(grad, b.view, {.a = out.view()});
+    return out.values();
+  };
+  EXPECT_TRUE(identical(gradient_with(Tensor(DType::float32, {40}, std::vector(40, 0.003))),
+                        gradient_with(Tensor(DType::float32, {}, {0.003}))));
+}
+
+TEST_P(Engines, TheExpertsGradientIsNotRoundedToTheTokensDtype) {
+  Random random(0);
+  const Packed gate = random_packed(MXFormat::e2m1, {1, 32}, 32, random);
+  const Packed up = random_packed(MXFormat::e2m1, {1, 32}, 32, random);
+  const Packed down = random_packed(MXFormat::e2m1, {1, 32}, 32, random);
+  const Tensor narrow = normal_tensor(DType::bfloat16, {8, 32}, random);
+  const Tensor grad = normal_tensor(DType::float32, {8, 32}, random);
+  const Tensor wide(DType::float32, {8, 32}, narrow.values());
+  const Tensor index(DType::int32, {8, 1}, std::vector(8, 0.0));
+  const Tensor weight(DType::float32, {8, 1}, std::vector(8, 1.0));
+  const MXExperts experts{gate.view, up.view, down.view};
+  expect_result(random, DType::float32, {8, 32},
+                mx::experts_backward_reference(grad, {wide, index, weight, experts}).x,
+                [&](Tensor& out, const Context& context) {
+                  mx_experts_backward(grad, narrow, index, weight, experts, {.x = out.view()},
+                                      context);
+                });
 }
 
 // Whole numbers leave an activation's later terms zero, which must not meet an infinite weight.

@@ -27,6 +27,7 @@ struct AmxProjectionBuffer {
   TilePair weight[max_mix_steps * column_steps * max_terms];
   TilePair x[column_steps * max_terms];
   float sums[amx_side][max_mix_steps * amx_side];
+  double piece_totals[amx_block * (max_mixes + 1)];
   double totals[amx_block * (max_mixes + 1)];  ///< For the caller.
 };
 

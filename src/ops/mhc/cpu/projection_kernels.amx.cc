@@ -147,10 +147,14 @@ class StripProjection {
 template <class T>
 void project(const ProjectionOperands& operands, Tile tile, AmxProjectionBuffer* buffer,
              double* totals) {
+  // A piece is summed on its own first, so that it does not matter whether workers share pieces.
+  const int64_t count = tile.rows.size() * (operands.shape.mixes + 1);
+  for (int64_t i = 0; i < count; ++i) buffer->piece_totals[i] = 0;
   const ConfiguredTiles tiles;
   for (int64_t stream = 0; stream < operands.shape.streams; ++stream) {
-    StripProjection<T>(operands, tile, stream, *buffer).add_to(totals);
+    StripProjection<T>(operands, tile, stream, *buffer).add_to(buffer->piece_totals);
   }
+  for (int64_t i = 0; i < count; ++i) totals[i] += buffer->piece_totals[i];
 }
 
 constexpr AmxProjectionKernels amx_projection_kernels{.project = TILEWRIGHT_BY_FLOAT_TYPE(project)};

@@ -51,8 +51,8 @@ int64_t MatmulPlan::decoded_bytes() const {
 }
 
 int64_t MatmulPlan::tile_bytes() const {
-  return (tile_rows * geometry.words_for(depth) * bytes_of<Word>)+(sums_floats() *
-                                                                   bytes_of<float>)+decoded_bytes();
+  const int64_t words = (tile_rows * geometry.words_for(depth)) + sums_floats();
+  return decoded_bytes() + (words * bytes_of<Word>);
 }
 
 int64_t room_for_whole_depth(const Shape& shape, const Geometry& geometry) {

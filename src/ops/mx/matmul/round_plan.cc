@@ -4,7 +4,8 @@ namespace tilewright::mx {
 
 int64_t round_rows(int64_t length) {
   constexpr int64_t tallest_tile = 256;
-  return std::max(round_down(round_floats / std::max<int64_t>(length, 64), tallest_tile), tallest_tile);
+  return std::max(round_down(round_floats / std::max<int64_t>(length, 64), tallest_tile),
+                  tallest_tile);
 }
 
 std::vector<Round> make_rounds(std::span<const int64_t> offsets, int64_t max_rows) {

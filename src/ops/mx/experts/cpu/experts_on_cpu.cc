@@ -38,10 +38,7 @@ struct Block {
     return take_rows(std::min(routing.rows(), max_rows), shape.inner);
   }
 
-  /// The terms of `rows`, which are those of x or of its gradient, sorted by expert.
-  int terms(const RowReader& rows) const {
-    return terms_of(call, rows, routing.rows(), shape.width);
-  }
+  int terms_of_x() const { return terms_of(call, x, routing.rows(), shape.width); }
 
   /// out[t] = sum over s of weight[t, s] * rows[row of the slot]
   void combine(const MutableTensorView& rows, const RowWriter& out) const;
@@ -128,7 +125,7 @@ void experts_on_cpu(const ExpertsInputs& inputs, const ExpertsShape& shape,
 
   const MutableTensorView hidden = block.take_hidden();
   const RowReader hidden_rows(call, TensorView(hidden));
-  const int terms = block.terms(block.x);
+  const int terms = block.terms_of_x();
   const Product first(call, block.rounds,
                       {Direction::forward, block.gate, terms, inputs.precision, &block.up});
   // With the terms of x, an engine that gains by it rounds the hidden values as finely as x's
@@ -164,13 +161,23 @@ void experts_backward_on_cpu(const TensorView& grad_view, const ExpertsInputs& i
   const Hidden hidden{block.take_hidden(), block.take_hidden(), block.take_hidden()};
   const RowReader gate_gradients(call, TensorView(hidden.gate));
   const RowReader up_gradients(call, TensorView(hidden.up));
-  const int terms = block.terms(block.x);
+  const int terms = block.terms_of_x();
   const Product gate_and_up(call, block.rounds,
                             {Direction::forward, block.gate, terms, Precision::exact, &block.up});
-  const Product to_hidden(call, block.rounds, {Direction::backward, block.down, block.terms(grad)});
-  const std::span<const Round> rounds_to_x = out.x ? block.rounds : std::span<const Round>();
-  const Product from_gate(call, rounds_to_x, {Direction::backward, block.gate, terms});
-  const Product from_up(call, rounds_to_x, {Direction::backward, block.up, terms});
+  const Operands by_down = backward_operands(call, block.down, grad, block.routing.rows());
+  const Product to_hidden(call, block.rounds, by_down);
+
+  // The gradients of gate and up are float32, and as tiny as what they are made from.
+  const bool is_tiny = terms == too_small_for_terms || by_down.terms == too_small_for_terms;
+  const auto to_x = [&](const Matrices& b) {
+    return Product(call, out.x ? block.rounds : std::span<const Round>(),
+                   {.direction = Direction::backward,
+                    .b = b,
+                    .terms = is_tiny ? too_small_for_terms : 3,
+                    .scales_activations = b.least_differing_scale().has_value()});
+  };
+  const Product from_gate = to_x(block.gate);
+  const Product from_up = to_x(block.up);
   const MutableTensorView results = block.take_rows(out.x ? block.routing.rows() : 0, shape.width);
   const int64_t slots = shape.tokens * shape.slots;
   auto* weight_gradients = call.scratch().take<float>(slots);

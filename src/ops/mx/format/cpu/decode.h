@@ -76,7 +76,9 @@ struct PaddedStep {
       store_vector(codes + at, part);
     }
     for (int64_t block = 0; block < bytes_of<decltype(scales)>; ++block) {
-      if (block * description.block < count) scales[block] = from_scales[block];
+      // Byte 0 may be a subnormal, on which Intel's cores are slow. This one is normal in any type.
+      constexpr std::uint8_t harmless = 0x40;
+      scales[block] = block * description.block < count ? from_scales[block] : harmless;
     }
   }
 };

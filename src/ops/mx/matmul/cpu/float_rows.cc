@@ -35,12 +35,15 @@ void RowReader::read(int64_t row, Range cols, float* out) const {
   }
 }
 
-int terms_of(const cpu::Call& call, const RowReader& a, int64_t rows, int64_t length) {
+int terms_of(const cpu::Call& call, const RowReader& a, int64_t rows, int64_t length,
+             std::optional<float> least_factor) {
+  const int terms = least_factor ? 3 : a.terms();
   const bool has_tiles = cpu::vector_isa(cpu::machine().isa) != cpu::machine().isa;
-  if (a.terms() < 3 || !has_tiles) return a.terms();
+  if (terms < 3 || !has_tiles) return terms;
 
   // From 2^-103 on, a float32's last place is a normal number, which tiles do not flush.
-  constexpr std::uint32_t smallest_safe = (127 - 103) << 23;
+  const auto smallest_safe =
+      std::bit_cast<std::uint32_t>(0x1p-103F / std::min(least_factor.value_or(1), 1.0F));
   constexpr int64_t piece = 1024;
   std::atomic<bool> found = false;
   cpu::for_each_unit(
@@ -58,7 +61,7 @@ int terms_of(const cpu::Call& call, const RowReader& a, int64_t rows, int64_t le
           if (tiny != 0) found.store(true, std::memory_order_relaxed);
         }
       });
-  return found ? too_small_for_terms : a.terms();
+  return found ? too_small_for_terms : terms;
 }
 
 }  // namespace tilewright::mx

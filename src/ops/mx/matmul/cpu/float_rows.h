@@ -37,8 +37,10 @@ class RowReader {
 };
 
 /// `a.terms()` for its first `rows` of `length`, or `too_small_for_terms` if an engine might split
-/// a value whose last bits lie below the smallest normal float.
-int terms_of(const cpu::Call& call, const RowReader& a, int64_t rows, int64_t length);
+/// a value whose last bits lie below the smallest normal float. With `least_factor`, the values
+/// will first be multiplied in float32 by factors that are no smaller.
+int terms_of(const cpu::Call& call, const RowReader& a, int64_t rows, int64_t length,
+             std::optional<float> least_factor = std::nullopt);
 
 /// A result whose last axis has no gaps.
 class RowWriter {

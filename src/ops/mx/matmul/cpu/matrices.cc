@@ -1,5 +1,8 @@
 #include "ops/mx/matmul/cpu/matrices.h"
 
+#include <cmath>
+#include <limits>
+
 namespace tilewright::mx {
 namespace {
 
@@ -20,6 +23,24 @@ Matrices::Matrices(cpu::Call& call, const MXTensor& tensor, const std::optional<
       k_(logical_shape(tensor)[tensor.data.rank() - 1]),
       bias_(with_group_axis(bias)),
       tensor_scale_(with_group_axis(row_scales(tensor))) {}
+
+std::optional<float> Matrices::least_differing_scale() const {
+  if (!tensor_scale_ || tensor_scale_->strides[1] == 0) return std::nullopt;
+  const auto scale_at = [&view = *tensor_scale_](int64_t group, int64_t row) {
+    const int64_t offset = (group * view.strides[0]) + (row * view.strides[1]);
+    return tilewright::read<float>(advanced(view.data, offset * bytes_of<float>));
+  };
+  bool differ = false;
+  float least = std::numeric_limits<float>::infinity();
+  for (int64_t group = 0; group < tensor_scale_->shape[0]; ++group) {
+    for (int64_t row = 0; row < n_; ++row) {
+      const float scale = scale_at(group, row);
+      differ = differ || scale != scale_at(group, 0);
+      if (scale != 0) least = std::min(least, std::abs(scale));
+    }
+  }
+  return differ ? std::optional(least) : std::nullopt;
+}
 
 // It takes any strides, so that nothing is copied for a group without rows.
 const float* Matrices::read(const std::optional<TensorView>& table, int64_t group, Range rows,

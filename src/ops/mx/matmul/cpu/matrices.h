@@ -20,8 +20,9 @@ class Matrices {
     return rows_.part({(group * n_) + rows.begin, (group * n_) + rows.end}, cols);
   }
 
-  /// Whether the rows of one matrix may differ in their tensor scale.
-  bool scales_each_row() const { return tensor_scale_ && n_ > 1 && tensor_scale_->strides[1] != 0; }
+  /// If some matrix has rows whose tensor scales differ, the least magnitude of any other than
+  /// zero. It compares values and not strides, since layers store equal scales for every row.
+  std::optional<float> least_differing_scale() const;
 
   /// These fill `memory` for some rows and return it, or return null if there is no such thing.
   const float* bias(int64_t group, Range rows, float* memory) const {

@@ -4,6 +4,15 @@
 
 namespace tilewright::mx {
 
+Operands backward_operands(const cpu::Call& call, const Matrices& b, const RowReader& grad,
+                           int64_t rows) {
+  const std::optional<float> least_scale = b.least_differing_scale();
+  return {.direction = Direction::backward,
+          .b = b,
+          .terms = terms_of(call, grad, rows, b.n(), least_scale),
+          .scales_activations = least_scale.has_value()};
+}
+
 Product::Product(cpu::Call& call, std::span<const Round> rounds, const Operands& operands)
     : call_(call), operands_(operands) {
   int64_t most_words = 0;
@@ -34,15 +43,13 @@ Product::PlannedRound Product::plan_round(const Round& round) const {
   const bool forward = operands_.direction == Direction::forward;
   const int64_t n = matrices * (forward ? b.n() : b.k());
   const int64_t k = forward ? b.k() : b.n();
-  const bool becomes_float32 =
-      operands_.scales_activations() && operands_.terms != too_small_for_terms;
 
   PlannedRound planned;
   std::vector<Geometry> geometries;
   for (const Band& band : round.bands) {
     const ProductKind kind{operands_.direction,
                            b.format(),
-                           becomes_float32 ? 3 : operands_.terms,
+                           operands_.terms,
                            operands_.precision,
                            {band.rows.size(), n, k}};
     const Engine engine = choose_engine(kind, cpu::machine());
@@ -56,8 +63,7 @@ Product::PlannedRound Product::plan_round(const Round& round) const {
 
 void Product::run(std::size_t round, const RowReader& a, const RowSink& sink) const {
   const PlannedRound& planned = rounds_[round];
-  pack_activations(call_, a, operands_.scales_activations() ? &operands_.b : nullptr,
-                   planned.bands);
+  pack_activations(call_, a, operands_.scales_activations ? &operands_.b : nullptr, planned.bands);
   cpu::for_each_unit(planned.plan.split, [&](int64_t worker, int64_t unit) {
     const auto [band, tile] = planned.plan.tile(unit);
     TileWorker(call_, operands_, planned.bands[band], planned.plan.bands[band], tile,

@@ -5,6 +5,10 @@
 
 namespace tilewright::mx {
 
+/// For a backward product of the first `rows` of `grad`.
+Operands backward_operands(const cpu::Call& call, const Matrices& b, const RowReader& grad,
+                           int64_t rows);
+
 /// It chooses its engines, makes its plans and takes all its memory when it is made. In `run`, the
 /// rows of what is read and written count from the first of the round.
 class Product {

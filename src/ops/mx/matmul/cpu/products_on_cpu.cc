@@ -24,13 +24,11 @@ void zero_rows_in_no_group(const MutableTensorView& out, Offsets offsets) {
   }
 }
 
-void multiply_groups(cpu::Call& call, Direction direction, const RowReader& a, const Matrices& b,
-                     Offsets offsets, Precision precision, const Output& out) {
-  const int64_t depth = direction == Direction::forward ? b.k() : b.n();
+void multiply_groups(cpu::Call& call, const RowReader& a, const Operands& operands, Offsets offsets,
+                     const Output& out) {
+  const int64_t depth = operands.direction == Direction::forward ? operands.b.k() : operands.b.n();
   const std::vector<Round> rounds = make_rounds(offsets, round_rows(depth));
-  const int terms =
-      terms_of(call, a.from(offsets.front()), offsets.back() - offsets.front(), depth);
-  const Product product(call, rounds, {direction, b, terms, precision});
+  const Product product(call, rounds, operands);
   const RowWriter rows(out.view, call.should_stream(out));
 
   zero_rows_in_no_group(out.view, offsets);
@@ -46,7 +44,9 @@ void forward(const MatmulInputs& inputs, Offsets offsets, const MutableTensorVie
   const RowReader a(call, inputs.a);
   const Matrices b(call, inputs.b, inputs.options.bias);
   const Output out = call.output(out_view, 1);
-  multiply_groups(call, Direction::forward, a, b, offsets, inputs.options.precision, out);
+  const int terms =
+      terms_of(call, a.from(offsets.front()), offsets.back() - offsets.front(), b.k());
+  multiply_groups(call, a, {Direction::forward, b, terms, inputs.options.precision}, offsets, out);
   call.finish(out);
 }
 
@@ -57,8 +57,10 @@ void backward(const TensorView& grad_view, const MXTensor& b, Offsets offsets,
   const Output out_a = out.a ? call.output(*out.a, 1) : Output{};
   const Output out_bias = out.bias ? call.output(*out.bias, 1) : Output{};
   if (out.a) {
-    multiply_groups(call, Direction::backward, grad, Matrices(call, b), offsets, Precision::exact,
-                    out_a);
+    const Matrices weights(call, b);
+    const int64_t rows = offsets.back() - offsets.front();
+    multiply_groups(call, grad, backward_operands(call, weights, grad.from(offsets.front()), rows),
+                    offsets, out_a);
   }
   if (out.bias)
     sum_groups(call, grad, offsets, grad_view.shape[grad_view.rank() - 1],

@@ -115,7 +115,7 @@ void TileWorker::restore_infinities() const {
 /// Returns null if the sums need none. An empty sum stays zero, even if a tensor scale is NaN.
 const float* TileWorker::factors(const Matrices& b, float* memory) const {
   const int64_t group = a_.band.group;
-  if (plan_.shape.k == 0 || operands_.scales_activations()) return nullptr;
+  if (plan_.shape.k == 0 || operands_.scales_activations) return nullptr;
   if (operands_.direction == Direction::forward) return b.tensor_scales(group, cols_, memory);
   if (b.tensor_scales(group, {0, 1}, memory) == nullptr) return nullptr;
   std::fill_n(memory + 1, cols_.size() - 1, memory[0]);

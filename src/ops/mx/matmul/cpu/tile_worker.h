@@ -18,13 +18,11 @@ struct Operands {
   /// results, as a gated activation needs them.
   const Matrices* paired = nullptr;
 
-  int64_t count() const { return paired != nullptr ? 2 : 1; }
-
   /// A backward product sums over the rows of `b`, so tensor scales that differ between those
-  /// cannot wait for the sums.
-  bool scales_activations() const {
-    return direction == Direction::backward && b.scales_each_row();
-  }
+  /// cannot wait for the sums, and multiply the activations instead.
+  bool scales_activations = false;
+
+  int64_t count() const { return paired != nullptr ? 2 : 1; }
 };
 
 /// Takes some columns of a row of the round, with a `RowSums` for each matrix. It may overwrite

@@ -46,8 +46,9 @@ TILEWRIGHT_INLINE void keep_in_register([[maybe_unused]] ByteSums& sums) {
 template <mx::ScaleType type>
 TILEWRIGHT_INLINE F32 scales_from_top_bytes(U32 bytes) {
   if constexpr (type == mx::ScaleType::e8m0) {
-    const F32 powers = as<F32>(max(bytes >> 1, U32{} + (1 << 22)));  // Byte 0 is a subnormal.
-    return fma(powers, F32{}, powers);                               // Byte 255 is NaN, not Inf.
+    // Byte 255 is NaN and not Inf, and byte 0 is a subnormal and not zero.
+    const F32 powers = as<F32>(bytes >> 1);
+    return as<F32>(max(as<U32>(fma(powers, F32{}, powers)), U32{} + (1 << 22)));
   } else {
     static_assert(type == mx::ScaleType::e4m3, "this scale type needs a decoder");
     // In a float32's fields it reads 2^120 too small, subnormals included.
@@ -97,7 +98,7 @@ struct ByteArithmetic {
     float scales[lanes];
     TILEWRIGHT_UNROLL
     for (int64_t first = 0; first < step; first += block) {
-      I32 tops = as<I32>(splat(0x1p-120F));  // The inverse of this is still finite.
+      I32 tops = as<I32>(splat(0x1p-118F));  // Its scale is still a normal number.
       for (int64_t at = first; at < first + block; at += lanes)
         tops = max(tops, load_vector<I32>(values + at) & INT32_MAX);
       const auto top = as<float>(across_lanes(tops, [](I32 a, I32 b) { return max(a, b); })[0]);

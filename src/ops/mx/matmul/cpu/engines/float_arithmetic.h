@@ -3,8 +3,8 @@
 //   Decoder<format>                  how a step of weights becomes words
 //   step_words                       how many words a step is
 //   pack<Slots>(values, steps, to)   the same for activations, in the order of a decoder
-//   add(a, b, sum)                   adds the products of two vectors; a lone word stands for every
-//   lane decode_panels<format>            the weights of a backward product
+//   add(a, b, sum)                   adds two vectors' products; a lone word is in every lane
+//   decode_panels<format>            the weights of a backward product
 //   PanelOrder<format>               the order of their columns
 #pragma once
 
