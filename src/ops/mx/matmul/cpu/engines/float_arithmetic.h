@@ -63,8 +63,8 @@ template <class Words, int rows, int vectors, class Stride, class Prefetcher>
 /// The blocked loop pays for whole vectors of tokens.
 constexpr bool has_few_rows(const mx::ProductKind& kind) {
   const int64_t m = kind.shape.m;
-  const bool nearly_fills_a_panel =
-      m <= panel_tokens && m > std::max<int64_t>(panel_tokens * 3 / 4, 12);
+  const int64_t spare = panel_tokens - m;
+  const bool nearly_fills_a_panel = m > 12 && spare >= 0 && spare < panel_tokens / 4;
   return m <= (mx::describe(kind.weights).bits() == 4 ? 20 : 12) && !nearly_fills_a_panel;
 }
 
