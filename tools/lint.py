@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -26,6 +27,18 @@ def run(command: list[str]) -> bool:
     if done.returncode != 0:
         print(done.stdout + done.stderr, flush=True)
     return done.returncode == 0
+
+
+def no_test_module_is_imported() -> bool:
+    """Importing one ties two files together, and runs its tests twice if it takes their names."""
+    found = [
+        f"{path.relative_to(ROOT)}:{number}: move what this shares to a module that is not test_*"
+        for path in sorted((ROOT / "tests").rglob("*.py"))
+        for number, line in enumerate(path.read_text().splitlines(), 1)
+        if re.match(r"\s*(from|import)\s+test_", line)
+    ]
+    print(*found, sep="\n", end="\n" * bool(found))
+    return not found
 
 
 def chosen_build(file: Path, builds: list[list[str]]) -> list[str]:
@@ -68,7 +81,7 @@ def main() -> bool:
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         failed = list(pool.map(run, commands)).count(False)
     print(f"lint: {failed} of {len(commands)} checks found something")
-    return failed == 0
+    return no_test_module_is_imported() and failed == 0
 
 
 if __name__ == "__main__":

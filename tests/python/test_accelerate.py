@@ -10,8 +10,8 @@ from transformers.models.deepseek_v4 import modeling_deepseek_v4 as original
 
 from mhc_formulas import assert_near
 from processes import run_python
-from test_autograd import Recorder, assert_identical
 from tilewright.torch import accelerate
+from torch_checks import Recorder, assert_identical
 
 TOKENS = torch.randint(3, 96, (2, 11), generator=torch.Generator().manual_seed(0))
 REPLACED = [

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import given
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import tilewright as tw
 import tilewright.torch
 from backends import FLOATS, assert_close, normal, product_error, random_shape, seeds
 from processes import run_python
 from random_mx import FORMATS, length_for, random_mx
+from torch_checks import Recorder, assert_identical
 
 
 @dataclass
@@ -123,10 +123,6 @@ def with_gradients(function, leaves):
     return [result.detach(), *torch.autograd.grad(result, leaves, grad.to(result.dtype))]
 
 
-def assert_identical(got, want):
-    torch.testing.assert_close(got, want, rtol=0, atol=0)
-
-
 @each_problem
 @given(random=seeds)
 def test_gradients_match_float64(on, make, random):
@@ -149,19 +145,6 @@ def test_gradients_match_float64(on, make, random):
     for i in wanted:
         dtype = problem.arrays[i].dtype
         assert_close(on.get(leaves[i].grad), want[i], magnitude[i], dtype, product_error(150))
-
-
-class Recorder(TorchDispatchMode):
-    """Notes each of our operators that is called, with its arguments."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        if function.namespace == "tilewright":
-            self.calls.append((function, args))
-        return function(*args, **(kwargs or {}))
 
 
 @each_problem

@@ -8,7 +8,7 @@ import torch
 
 import tilewright as tw
 from backends import capture
-from test_cuda_matmul import Operands
+from gpu_products import Operands
 from tilewright._experts import mx_experts
 
 GPT_OSS = {"alpha": 1.702, "limit": 7.0, "up_offset": 1.0}

@@ -7,6 +7,7 @@ import cases
 import formulas
 import tilewright as tw
 from backends import BF16, assert_close, finish, product_error
+from gpu_products import MATMUL_SHAPES
 from tilewright import _core
 from tilewright._experts import mx_experts
 
@@ -40,19 +41,6 @@ IN_EVERY_LAYOUT = [
     (cases.mx_matmul, 3, 65, 160),
     (cases.mx_grouped_matmul, 21, 4, 65, 160),
     (cases.mx_experts, 5, 2, 3, 77, 33),
-]
-MATMUL_SHAPES = [
-    (1, 65, 96),
-    (9, 65, 544),
-    (1, 17001, 96),
-    (1, 8500, 288),
-    (17, 17001, 96),
-    (33, 301, 1184),
-    (513, 65, 544),
-    (513, 301, 96),
-    (1024, 301, 288),
-    (65, 8500, 1184),  # more stages than the ring holds
-    (1024, 4097, 96),
 ]
 DENSE = [
     (cases.non_finite_check, (3,) * 260, F32),  # the large table

@@ -7,7 +7,7 @@ import mhc_formulas
 import tilewright as tw
 from backends import capture
 from mhc_formulas import assert_near
-from test_autograd import assert_identical
+from torch_checks import assert_identical
 
 BF16 = torch.bfloat16
 

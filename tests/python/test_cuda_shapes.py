@@ -5,8 +5,7 @@ import itertools
 import pytest
 
 from backends import GPUS
-from test_cuda_kernels import MATMUL_SHAPES
-from test_cuda_matmul import ROWS, WEIGHTS
+from gpu_products import MATMUL_SHAPES, ROWS, WEIGHTS
 from tilewright import _core
 
 SWEEP = list(

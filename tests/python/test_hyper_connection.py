@@ -12,8 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 from backends import random_shape, seeds
 from mhc_formulas import assert_near, hyper_connection
-from test_autograd import Recorder, assert_identical
 from tilewright.torch import HyperConnection
+from torch_checks import Recorder, assert_identical
 
 
 def trained(device, width=19, streams=4, **options):

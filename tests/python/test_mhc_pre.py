@@ -12,7 +12,7 @@ import mhc_formulas
 import tilewright as tw
 from backends import FLOATS, normal, random_shape, seeds
 from mhc_formulas import as_tuple, assert_near
-from test_autograd import Recorder, assert_identical
+from torch_checks import Recorder, assert_identical
 
 NAMES = ["mhc_sinkhorn", "mhc_reduce", "mhc_coefficients", "mhc_pre", "mhc_post_pre"]
 each_function = pytest.mark.parametrize("name", NAMES)

@@ -10,8 +10,8 @@ import torch
 from torch import distributed
 
 import small_models
+from layer_problems import assert_all_near, experts_problem, linear_problem, with_gradients
 from small_models import TOKENS, dense_model, logits_and_gradient
-from test_mx_layers import assert_all_near, experts_problem, linear_problem, with_gradients
 from tilewright.torch import from_pretrained, quantize_
 from two_ranks import join_two_ranks, run_two_ranks
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import tilewright as tw
 from extras import needs
+from torch_checks import Recorder
 
 
 def every_kind(x, index, indptr, size):
@@ -43,17 +43,6 @@ def arguments(device, rows=12, size=4, width=3):
 def with_gradient(function, x, *rest):
     result = function(x, *rest)
     return result, torch.autograd.grad((result**2).sum(), x)[0]
-
-
-class Recorder(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace == "tilewright":
-            self.calls.append((op, args))
-        return op(*args, **(kwargs or {}))
 
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute")  # from within opcheck
