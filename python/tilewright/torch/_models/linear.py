@@ -1,6 +1,6 @@
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import distributed, nn
@@ -85,6 +85,10 @@ class MXLinear(PackedLayer, nn.Linear):
     def weight(self) -> MXTensor[torch.Tensor]:  # type: ignore[override]
         """[N, K], or this rank's rows, with the `device` and `dtype` of a dense layer's weight."""
         return _Weight(self)
+
+    def stand_in_for(self, dense: nn.Module) -> None:
+        super().stand_in_for(dense)
+        self._dtype = cast(torch.Tensor, dense.weight).dtype
 
     def _packed_weight(self) -> MXTensor[torch.Tensor]:
         buffers = self._buffers  # Module.__getattr__ is slow

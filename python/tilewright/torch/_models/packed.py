@@ -90,6 +90,10 @@ class PackedLayer(nn.Module):
     _format: Format
     _share: Share
 
+    def stand_in_for(self, dense: nn.Module) -> None:
+        """Takes over what a model and its adapters may ask of the module that this one replaces."""
+        self.train(dense.training)
+
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         """`to`, `half` and their like come through here. They convert floats, and move integers."""
         kept = [t for name, t in self._buffers.items() if name.endswith(TENSOR_SCALE_ENDING)]

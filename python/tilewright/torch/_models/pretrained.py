@@ -96,8 +96,9 @@ def _layer(dense: Any, name: str, packed: "dict[str, PackedWeight]", group: Any)
         layer.num_experts = share.total
     else:
         layer = MXLinear(weights[0], share.of(dense.bias))
-        layer.out_features, layer._dtype = share.total, dense.weight.dtype
+        layer.out_features = share.total
     layer._share = share
+    layer.stand_in_for(dense)
     return layer
 
 

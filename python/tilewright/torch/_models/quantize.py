@@ -160,8 +160,8 @@ def quantize_(
             layer: Any = MXExperts(*weights, *expert_biases(dense), **settings, group=group)
         else:
             layer = MXLinear(weights[0], dense.bias, group=group)
-            layer._dtype = dense.weight.dtype
         layer.precision = precision
-        model.set_submodule(name, layer.train(dense.training))
+        layer.stand_in_for(dense)
+        model.set_submodule(name, layer)
     prepare_saving(model)
     return names
