@@ -39,4 +39,7 @@ function(tilewright_add_kernels target isa)
   target_compile_definitions(${target} PRIVATE
     TILEWRIGHT_ISA=${isa} TILEWRIGHT_ISA_HEADER="cpu/simd/${isa}.h")
   target_compile_options(${target} PRIVATE ${TILEWRIGHT_KERNEL_OPTIMIZATION})
+  if(NOT isa STREQUAL amx)  # it has too few files to gain
+    tilewright_precompile_headers(${target})
+  endif()
 endfunction()

@@ -11,6 +11,7 @@ add_library(test_objects OBJECT ${test_sources})
 target_include_directories(test_objects PUBLIC .)
 target_compile_options(test_objects PRIVATE -O1)  # they are long, and not what takes the time
 target_link_libraries(test_objects PUBLIC tilewright_internal GTest::gtest_main)
+tilewright_precompile_headers(test_objects <gtest/gtest.h>)
 
 add_executable(tilewright_tests)
 target_link_libraries(tilewright_tests PRIVATE test_objects tilewright)
@@ -38,6 +39,7 @@ if(baseline IN_LIST TILEWRIGHT_ISAS)
   target_compile_options(tilewright_stand_in_tests PRIVATE
     -O1 -fno-strict-aliasing -fcf-protection=none
     -Wno-unknown-pragmas $<$<CXX_COMPILER_ID:Clang>:-Wno-pass-failed>)  # the pragmas are for nvcc
+  tilewright_precompile_headers(tilewright_stand_in_tests)
   list(TRANSFORM TILEWRIGHT_ISAS PREPEND tilewright_ OUTPUT_VARIABLE cpu_kernels)
   target_link_libraries(tilewright_stand_in_tests PRIVATE
     test_objects tilewright_common ${dispatch} ${cpu_kernels} OpenMP::OpenMP_CXX)
