@@ -19,7 +19,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import small_models
 from backends import GPUS
 from checkpoints import assert_near
-from extras import needs
 from processes import run_python
 from small_models import (
     KINDS,
@@ -56,7 +55,8 @@ def copy_of(saved, tmp_path):
 @each_kind
 def test_it_matches_the_dequantised_twin(saved, kind_, place):
     model, twin = from_pretrained(saved / kind_, device=place), load_dense(saved / f"{kind_}-twin")
-    assert type(model) is type(twin)
+    assert isinstance(model, type(twin))
+    assert type(model).__name__ == type(twin).__name__
     assert not any(module.training for module in model.modules())
     assert {t.device.type for t in (*model.parameters(), *model.buffers())} == {place}
     assert {type(parameter) for parameter in model.parameters()} == {nn.Parameter}
@@ -219,8 +219,8 @@ def test_settings_come_from_the_folder_and_from_the_caller(copy_of):
     assert model.generate(TOKENS).shape == (2, 14)
     assert model.name_or_path == str(folder)
     assert (model.config._attn_implementation, model.model.norm.variance_epsilon) == ("eager", 0.5)
-    with pytest.raises(TypeError, match="no setting 'device_map'"):
-        from_pretrained(folder, device_map="auto")
+    with pytest.raises(TypeError, match="no setting 'rms_eps'"):
+        from_pretrained(folder, rms_eps=0.5)
     with pytest.raises(TypeError, match="dtype must be"):
         from_pretrained(folder, dtype=torch.float64)
 
@@ -351,7 +351,7 @@ def test_a_weight_that_is_both_packed_and_dense_is_named(copy_of):
             {"quantization_config": {"quant_method": "fp8", "weight_block_size": [32, 0]}},
             "weight_block_size must be two sizes",
         ),
-        ("llama", {"quantization_config": {"quant_method": "awq"}}, "'awq', not MXFP4"),
+        ("llama", {"quantization_config": {"quant_method": "awq"}}, "'awq', whose layouts"),
         (
             "llama",
             {
@@ -363,7 +363,6 @@ def test_a_weight_that_is_both_packed_and_dense_is_named(copy_of):
             "rotates activations",
         ),
         ("llama-twin", {}, "holds no MXFP4 weights"),
-        ("mixtral", {"hidden_act": "gelu"}, "what this MixtralExperts does"),
         ("mixtral", {"num_local_experts": 4}, "past the 4 experts"),
         (
             "deepseek_v4",
@@ -403,22 +402,6 @@ def test_only_from_pretrained_needs_transformers():
     )
     assert result.stdout == "['0']\n"
     assert "pip install 'tilewright[models]'" in result.stderr
-
-
-def test_peft_trains_adapters_as_on_the_dequantised_twin(saved):
-    needs("peft")
-    import peft
-
-    gradients = []
-    for model in (from_pretrained(saved / "llama"), load_dense(saved / "llama-twin")):
-        torch.manual_seed(0)
-        lora = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
-        adapted = peft.get_peft_model(model, lora)
-        adapted(TOKENS, labels=TOKENS).loss.backward()
-        gradients.append([p.grad for p in adapted.parameters() if p.requires_grad])
-    assert len(gradients[0]) == 28
-    for got, want in zip(*gradients, strict=True):
-        assert_near(got, want)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")

@@ -143,7 +143,7 @@ def test_conv1d_weights_get_blocks_along_k(cli, has_config):
     if not has_config:
         Path("in/config.json").unlink()
     status, out, err = cli("quantize", "in", "out")
-    assert (status, out.count("stored as [K, N]"), "Conv1D" in err) == (0, 8, True)
+    assert (status, out.count("stored as [K, N]"), "will refuse it" in err) == (0, 8, True)
     packed = tw.load_mx("out")
     assert len(packed) == 8
     for name, tensor in packed.items():

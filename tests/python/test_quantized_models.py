@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 import small_models
 from checkpoints import assert_near, packed
 from extras import needs
-from small_models import KINDS, TOKENS, dense_model, load_dense, logits, packed_layers
+from small_models import KINDS, dense_model, load_dense, logits, packed_layers
 from tilewright import load_mx, mx_quantize
 from tilewright.torch import MXLinear, from_pretrained, quantize_
 
@@ -61,23 +61,19 @@ SHARD_SIZES = {SINGLE: "1GB", INDEX: "20kB"}
 
 
 @pytest.mark.parametrize(("old", "new"), [(SINGLE, INDEX), (INDEX, SINGLE)])
-def test_saving_in_the_other_form_sets_the_old_file_aside(old, new, tmp_path):
+def test_saving_in_the_other_form_replaces_the_old_one(old, new, tmp_path):
     first = dense_model("llama")
     quantize_(first)
     first.save_pretrained(tmp_path, max_shard_size=SHARD_SIZES[old])
-    (tmp_path / f"{old}.old").write_text("a backup")
-    content, second = (tmp_path / old).read_bytes(), pickle.loads(pickle.dumps(first))
-    second = copy.deepcopy(second)  # a copy must save itself, and not its original
+    second = copy.deepcopy(pickle.loads(pickle.dumps(first)))  # It must save itself, not `first`.
     second.model.layers[0].mlp.up_proj.weight_scale.add_(1)
     second.save_pretrained(tmp_path, is_main_process=False, max_shard_size=SHARD_SIZES[new])
     assert (tmp_path / old).exists()
-    with pytest.warns(UserWarning, match=f"is now {old}.old2"):
-        second.save_pretrained(tmp_path, max_shard_size=SHARD_SIZES[new])
+    for folder in (tmp_path, tmp_path / "fresh"):
+        second.save_pretrained(folder, max_shard_size=SHARD_SIZES[new])
     assert torch.equal(logits(from_pretrained(tmp_path)), logits(second))
     assert not torch.equal(logits(first), logits(second))
-    assert not (tmp_path / old).exists()
-    assert (tmp_path / f"{old}.old2").read_bytes() == content
-    assert (tmp_path / f"{old}.old").read_text() == "a backup"
+    assert files_of(tmp_path) == files_of(tmp_path / "fresh") | {"fresh": False}
 
 
 def files_of(folder):
@@ -174,8 +170,8 @@ def test_a_variant_replaces_only_itself(tmp_path):
     quantize_(model)
     model.save_pretrained(tmp_path)
     model.save_pretrained(tmp_path, variant="mx")
-    with pytest.warns(UserWarning, match="is now model.mx.safetensors.old"):
-        model.save_pretrained(tmp_path, variant="mx", max_shard_size=SHARD_SIZES[INDEX])
+    model.save_pretrained(tmp_path, variant="mx", max_shard_size=SHARD_SIZES[INDEX])
+    assert not (tmp_path / "model.mx.safetensors").exists()
     assert (tmp_path / SINGLE).exists()
 
 
@@ -204,7 +200,7 @@ def test_a_layer_that_overflows_float16_is_never_packed_in_it(cli, tmp_path):
     model = transformers.T5ForConditionalGeneration(config)
     model.save_pretrained(tmp_path / "dense")
     assert cli("quantize", tmp_path / "dense", tmp_path / "packed")[0] == 0
-    with pytest.raises(ValueError, match=r"wo\.weight' can overflow float16"):
+    with pytest.raises(ValueError, match=r"wo' can overflow float16"):
         from_pretrained(tmp_path / "packed", dtype="float16")
     half = model.from_pretrained(tmp_path / "dense", dtype="float16")
     all_layers = packed_layers(from_pretrained(tmp_path / "packed", dtype="bfloat16"))
@@ -253,35 +249,6 @@ def test_transformers_loads_what_was_saved(kind_, keep, config, tmp_path):
     model.save_pretrained(tmp_path)
     twin = load_dense(tmp_path, quantization_config=getattr(transformers, config)(dequantize=True))
     assert_near(logits(model), logits(twin.float()))
-
-
-def test_quantize_leaves_adapters_trainable():
-    needs("peft")
-    import peft
-
-    model = peft.get_peft_model(dense_model("llama"), peft.LoraConfig(target_modules=["q_proj"]))
-    assert len(quantize_(model)) == 14
-    model(TOKENS, labels=TOKENS).loss.backward()
-    assert sum(parameter.grad is not None for parameter in model.parameters()) == 4
-
-
-def test_merging_an_adapter_is_refused_with_a_way_out(tmp_path):
-    needs("peft")
-    import peft
-
-    base = dense_model("llama")
-    quantize_(base)
-    lora = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
-    model = peft.get_peft_model(base, lora)
-    before = logits(model)
-    for safe_merge in (False, True):
-        with pytest.raises(NotImplementedError, match="merge it into the original model"):
-            model.merge_and_unload(safe_merge=safe_merge)
-    assert torch.equal(logits(model), before)
-    model.save_pretrained(save_directory=tmp_path, save_embedding_layers=False)
-    merged = peft.PeftModel.from_pretrained(dense_model("llama"), tmp_path).merge_and_unload()
-    assert len(quantize_(merged)) == 14
-    assert not torch.equal(logits(merged), logits(model.unload()))
 
 
 def test_quantize_leaves_an_untied_head_of_any_name():

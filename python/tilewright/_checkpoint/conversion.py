@@ -1,9 +1,9 @@
-"""Writes a checkpoint again in compressed-tensors' MXFP4 layout."""
+"""Writes a checkpoint again with MXFP4 weights."""
 
 import json
 import math
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -13,16 +13,16 @@ import numpy as np
 import safetensors.numpy
 
 from tilewright._checkpoint.files import all_parts, file_size, read_json, visible_files
-from tilewright._checkpoint.layouts import BLOCK
+from tilewright._checkpoint.guessed_architecture import GuessedArchitecture, guessable_types
 from tilewright._checkpoint.safetensors_file import MappedTensor
-from tilewright._checkpoint.selection import Layer, select
+from tilewright._checkpoint.selection import Architecture, Packing, select
 from tilewright._checkpoint.shards import INDEX, SINGLE, map_tensors
 from tilewright._finite import gradient_report
+from tilewright._formats import FORMATS
 from tilewright._mx import Rounding, mx_dequantize, mx_quantize
 from tilewright._types import Array
 
 CONFIG = "config.json"
-FORMAT = "mxfp4-pack-quantized"
 DEFAULT_ROUNDING: Rounding = "even"
 """Of a model's scales, as in compressed-tensors. The standard's "floor" clips more weights."""
 PIECE = 1 << 19
@@ -38,30 +38,10 @@ _TEMPLATES = "additional_chat_templates"
 class LayerReport:
     name: str
     shape: tuple[int, ...]
-    """[N, K]."""
+    """[N, K], or [E, N, K] for fused experts."""
     transposed: bool
     error: float
     """The norm of what rounding changed, over the weight's."""
-
-
-def quantization_config(ignore: list[str]) -> dict[str, Any]:
-    """compressed-tensors' MXFP4A16 scheme, for all linear layers but those in `ignore`."""
-    weights = {
-        "num_bits": 4,
-        "type": "float",
-        "strategy": "group",
-        "group_size": BLOCK,
-        "symmetric": True,
-        "dynamic": False,
-        "scale_dtype": "torch.uint8",
-    }
-    return {
-        "quant_method": "compressed-tensors",
-        "format": FORMAT,
-        "quantization_status": "compressed",
-        "config_groups": {"group_0": {"targets": ["Linear"], "format": FORMAT, "weights": weights}},
-        "ignore": ignore,
-    }
 
 
 def _read_config(file: Path) -> dict[str, Any]:
@@ -89,29 +69,51 @@ def _write_json(file: Path, content: dict[str, Any]) -> None:
     file.write_text(json.dumps(content, indent=2) + "\n")
 
 
+def _architecture(
+    tensors: Mapping[str, MappedTensor], file: Path, config: dict[str, Any]
+) -> Architecture:
+    """transformers is asked only about a model whose names are not known to tell enough."""
+    kind = config.get("model_type")
+    if not isinstance(kind, str):
+        return GuessedArchitecture(tensors, None, is_sure=True)
+    guessed = GuessedArchitecture(tensors, kind, is_sure=True)
+    if kind in guessable_types():
+        return guessed
+    try:
+        from tilewright.torch._models.built_architecture import built_architecture
+
+        return built_architecture(file, guessed)
+    except (ImportError, ValueError):
+        # A model that brings its own code has its layers under their stored names.
+        return GuessedArchitecture(tensors, kind, is_sure="auto_map" in config)
+
+
 def _quantize(
-    layer: Layer, rounding: Rounding, add_bytes: Callable[[int], None]
-) -> tuple[Array, Array, float]:
-    n, k = layer.rows.shape
-    data, scale = np.empty((n, k // 2), np.uint8), np.empty((n, k // BLOCK), np.uint8)
+    packing: Packing, rounding: Rounding, add_bytes: Callable[[int], None]
+) -> tuple[dict[str, Array], float]:
+    """Returns what to store, and the error."""
+    format, weight = FORMATS[packing.layout.format], packing.rows
+    *stack, n, k = weight.shape
+    data = np.empty((*stack, n, format.data_bytes(k)), np.uint8)
+    scale = np.empty((*stack, n, format.block_count(k)), np.uint8)
     norm = change = 0.0
     step = max(1, PIECE // k)
-    for start in range(0, n, step):
-        rows = slice(start, start + step)
-        with np.errstate(over="ignore", invalid="ignore"):  # both are reported below
-            values = layer.rows[rows].astype(np.float32, order="C")
-            packed = mx_quantize(values, "e2m1", scale_rounding=rounding)
+    for *matrix, piece in np.ndindex(*stack, math.ceil(n / step)):
+        rows = (*matrix, slice(piece * step, (piece + 1) * step))
+        with np.errstate(over="ignore", invalid="ignore"):  # Both are reported below.
+            values = weight[rows].astype(np.float32, order="C")
+            packed = mx_quantize(values, format.name, scale_rounding=rounding)
             difference = mx_dequantize(packed) - values
         data[rows], scale[rows] = packed.data, packed.scale
         norm = math.hypot(norm, gradient_report([values]).norm)
         change = math.hypot(change, gradient_report([difference]).norm)
         if not math.isfinite(change):
             raise ValueError(
-                f"{layer.stored.file}: {layer.stored} holds NaN, Inf or a value too large for "
+                f"{packing.stored.file}: {packing.stored} holds NaN, Inf or a value too large for "
                 "MXFP4, which would spoil its whole block; `tilewright scan` finds NaN and Inf"
             )
-        add_bytes(layer.rows[rows].nbytes)
-    return data, scale, change / norm if norm else 0.0
+        add_bytes(weight[rows].nbytes)
+    return packing.layout.dealt_out(packing.keys, data, scale), change / norm if norm else 0.0
 
 
 class Conversion:
@@ -134,13 +136,16 @@ class Conversion:
             file_size(file)
         self.inputs = [*self.shards, *self.companions, *[self.folder / CONFIG] * has_config]
 
-        self.selection = select(tensors, self._config.get("model_type"), keep)
-        if not self.selection.layers:
+        self.architecture = _architecture(tensors, self.folder / CONFIG, self._config)
+        self.selection = select(tensors, self.architecture, keep)
+        if not self.selection.packed:
             reasons = ", ".join(dict.fromkeys(self.selection.kept.values())) or "no matrices"
             raise ValueError(f"{source}: holds no linear layer's weight to quantise ({reasons})")
-        for name in self.selection.layers:
-            if taken := tensors.get(f"{name}_packed") or tensors.get(f"{name}_scale"):
-                raise ValueError(f"{taken.file}: {taken} has a name that {name!r} needs")
+        for name, packing in self.selection.packed.items():
+            for key in (key for weight in packing.keys for key in packing.layout.keys(weight)):
+                if taken := tensors.get(key):
+                    raise ValueError(f"{taken.file}: {taken} has a name that {name!r} needs")
+        self.settings = self.architecture.settings(self.selection)
 
     def _write_shard(
         self,
@@ -153,10 +158,11 @@ class Conversion:
         arrays: dict[str, Array] = {}
         errors = []
         for tensor in tensors:
-            if layer := self.selection.layers.get(tensor.name):
-                data, scale, error = _quantize(layer, rounding, add_bytes)
-                arrays |= {f"{tensor.name}_packed": data, f"{tensor.name}_scale": scale}
-                errors.append(LayerReport(tensor.name, layer.rows.shape, layer.transposed, error))
+            if packing := self.selection.packed.get(tensor.name):
+                parts, error = _quantize(packing, rounding, add_bytes)
+                arrays |= parts
+                shape = packing.rows.shape
+                errors.append(LayerReport(tensor.name, shape, packing.transposed, error))
             else:
                 arrays[tensor.name] = tensor.array
                 add_bytes(tensor.array.nbytes)
@@ -175,8 +181,7 @@ class Conversion:
         add_bytes: Callable[[int], None],
     ) -> list[LayerReport]:
         """One shard for each of the source's. Only its packed weights are held in memory."""
-        quantization = {"quantization_config": quantization_config(self.selection.ignore)}
-        _write_json(folder / CONFIG, self._config | quantization)
+        _write_json(folder / CONFIG, self._config | {"quantization_config": self.settings})
         for file in self.companions:
             copy = folder / file.relative_to(self.folder)
             copy.parent.mkdir(exist_ok=True)

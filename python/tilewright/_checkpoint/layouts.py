@@ -1,11 +1,18 @@
 """How each writer of checkpoints names and stores the parts of an MX tensor, a row each."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
 from tilewright._formats import FORMATS, Format
 from tilewright._types import Array
+
+if TYPE_CHECKING:
+    import torch
+
+Bytes = TypeVar("Bytes", Array, "torch.Tensor")
 
 BLOCK = FORMATS["e2m1"].block
 """Of MXFP4, in which whole models are stored."""
@@ -43,6 +50,25 @@ class Layout:
     refused: tuple[str, ...] = ()
     """The endings of further parts that would change the values, and that we cannot apply."""
 
+    def keys(self, weight: str) -> tuple[str, str]:
+        """Of the data and the block scales."""
+        stem = weight.removesuffix(self.name_ending)
+        return stem + self.data.ending, stem + self.scale.ending
+
+    def dealt_out(self, weights: Sequence[str], data: Bytes, scale: Bytes) -> dict[str, Bytes]:
+        """What to store for `weights`, which take equal runs of the rows [..., N, bytes]."""
+        if self.has_block_axis:
+            (weight,) = weights
+            return dict(
+                zip(self.keys(weight), (data.reshape(*scale.shape, -1), scale), strict=True)
+            )
+        data, scale = (part.reshape(len(weights), -1, part.shape[-1]) for part in (data, scale))
+        return {
+            key: part[place]
+            for place, weight in enumerate(weights)
+            for key, part in zip(self.keys(weight), (data, scale), strict=True)
+        }
+
 
 _GLOBAL_SCALE = Part("weight_global_scale", ("F32",))
 _SCALE_2 = Part("weight_scale_2", ("F32", "BF16"))
@@ -51,9 +77,19 @@ TENSOR_SCALE_ENDINGS = (_GLOBAL_SCALE.ending, _SCALE_2.ending, "weight_tensor_sc
 
 _OFFSETS_AND_ORDER = ("weight_zero_point", "weight_g_idx")
 
+# These two are the layouts that we write.
+GPT_OSS = Layout("e2m1", "", Part("_blocks", PACKED), Part("_scales", E8M0), has_block_axis=True)
+COMPRESSED_TENSORS = Layout(
+    "e2m1",
+    "weight",
+    Part("weight_packed", PACKED),
+    Part("weight_scale", E8M0),
+    refused=_OFFSETS_AND_ORDER,
+)
+
 LAYOUTS = (
-    # gpt-oss, as transformers stores it and as it was first released.
-    Layout("e2m1", "", Part("_blocks", PACKED), Part("_scales", E8M0), has_block_axis=True),
+    GPT_OSS,
+    # gpt-oss, as it was first released.
     Layout("e2m1", "", Part(".blocks", PACKED), Part(".scales", E8M0), has_block_axis=True),
     # DeepSeek-V4's experts.
     Layout("e2m1", "weight", Part("weight", PACKED), Part("scale", E8M0)),
@@ -65,14 +101,7 @@ LAYOUTS = (
         Part("weight_scale", E8M0),
         refused=(*_OFFSETS_AND_ORDER, "pre_quant_scale"),
     ),
-    # compressed-tensors.
-    Layout(
-        "e2m1",
-        "weight",
-        Part("weight_packed", PACKED),
-        Part("weight_scale", E8M0),
-        refused=_OFFSETS_AND_ORDER,
-    ),
+    COMPRESSED_TENSORS,
     Layout(
         "nvfp4",
         "weight",
@@ -98,6 +127,15 @@ LAYOUTS = (
     Layout("e4m3", "weight", Part("weight", E4M3), Part("weight_scale", E8M0), has_lookalikes=True),
     Layout("e5m2", "weight", Part("weight", E5M2), Part("weight_scale", E8M0), has_lookalikes=True),
 )
+
+EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+"""The layers of one expert that make each of the fused weights, in the order of their rows."""
+
+
+def keys_one_by_one(experts: str, fused: str, count: int) -> tuple[str, ...]:
+    """compressed-tensors has no fused weights, and stores each expert's as linear layers."""
+    parts = EXPERT_PARTS[fused]
+    return tuple(f"{experts}.{expert}.{part}.weight" for expert in range(count) for part in parts)
 
 
 @dataclass(frozen=True)

@@ -1,56 +1,64 @@
-"""Which weights of a checkpoint to quantise. A file does not say what kind of layer a tensor
-belongs to, so this goes by the names that transformers' models use."""
+"""Chooses the weights of a checkpoint to pack, and the names that they get."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from typing import Protocol
 
-from tilewright._checkpoint.layouts import BLOCK, TENSOR_SCALE_ENDINGS
+from tilewright._checkpoint.layouts import COMPRESSED_TENSORS, GPT_OSS, TENSOR_SCALE_ENDINGS, Layout
 from tilewright._checkpoint.safetensors_file import MappedTensor
+from tilewright._checkpoint.settings import Settings
 from tilewright._types import Array
 
 _WIDE_FLOATS = ("F64", "F32", "F16", "BF16")
 
-# Patterns for a module's name.
-_IN_A_BLOCK = r"(.*\.)?[0-9]+\."
-_HEAD = r"(.*\.)?(lm_heads?|embed_out)(\.|$)|(head|output|score|classifier)(\.|$)"
-_ROUTER = r"(.*\.)?(gate|gate\.wg|shared_expert_gate|router(\..*)?)$"
-_EMBEDDING = (
-    r"(.*\.)?(wte|wpe|shared|[^.]*(emb|relative_\w*bias)[^.]*)$|.*embed\w*(\.layers)?\.[0-9]+$"
-)
-_NORM = r"(.*\.)?([^.]*[nN]orm[^.]*|ln(_\w+)?)$"
-_TIME_STEP = r"(.*\.)?dt_proj$"  # Mamba multiplies with its weight, and never calls it
-_GROUPED = r"(.*\.)?(wo_a|o_a_proj)$"  # DeepSeek-V4's: each group of rows has its own input
-_EXPERT = r"(.*\.experts)\.[0-9]+\."
-_CONV1D = r"(.*\.)?(c_attn|q_attn|c_fc|c_proj)$"
-
-# Others, such as gpt_bigcode and gpt_neo, give those names to ordinary linear layers.
-_CONV1D_MODELS = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
-
 
 @dataclass(frozen=True)
-class Layer:
-    """A weight to quantise."""
+class Packing:
+    """How one stored weight is written."""
 
     stored: MappedTensor
-    transposed: bool
-    """Whether it is stored as [K, N]."""
+    keys: tuple[str, ...]
+    """Its rows are dealt out evenly to these weights. Only fused experts have more than one."""
+    transposed: bool = False
+    """Whether it is stored as [..., K, N]."""
+    layout: Layout = COMPRESSED_TENSORS
 
     @property
     def rows(self) -> Array:
-        """[N, K]."""
-        return self.stored.array.T if self.transposed else self.stored.array
+        """[N, K], or [E, N, K] for fused experts."""
+        return self.stored.array.swapaxes(-1, -2) if self.transposed else self.stored.array
 
 
 @dataclass
 class Selection:
-    layers: dict[str, Layer] = field(default_factory=dict)
+    packed: dict[str, Packing] = field(default_factory=dict)
     kept: dict[str, str] = field(default_factory=dict)
     """Why each other weight of two or more axes stays as it is."""
-    ignore: list[str] = field(default_factory=list)
-    """The modules that stay, as compressed-tensors matches them."""
+
+    def packed_keys(self) -> list[str]:
+        return [key for packing in self.packed.values() for key in packing.keys]
+
+    def is_gpt_oss(self) -> bool:
+        return any(packing.layout is GPT_OSS for packing in self.packed.values())
+
+    def keep(self, names: Iterable[str], reason: str) -> None:
+        for name in list(names):
+            del self.packed[name]
+            self.kept[name] = reason
+
+
+class Architecture(Protocol):
+    """What is known of the model that a checkpoint belongs to."""
+
+    def packing(self, tensor: MappedTensor) -> Packing | str:
+        """How to pack a weight of two or more axes, or the reason to keep it."""
+
+    def experts_of(self, key: str) -> str | None:
+        """The module of experts that this weight is part of."""
+
+    def settings(self, selection: Selection) -> Settings: ...
 
 
 def _require_unquantised(tensor: MappedTensor) -> None:
@@ -61,61 +69,6 @@ def _require_unquantised(tensor: MappedTensor) -> None:
         raise ValueError(f"{tensor.file}: is quantised already: it holds {tensor}")
 
 
-def _block(name: str) -> str:
-    """Such as `transformer.h.3.`."""
-    return numbered[0] if (numbered := re.match(_IN_A_BLOCK, name)) else ""
-
-
-def _orientations(tensors: Mapping[str, MappedTensor]) -> dict[str, set[bool]]:
-    """Whether each block's GPT-2 layers are [K, N], where shapes tell: `c_attn` has more outputs
-    than inputs, and a bias has one element for each output."""
-    seen = defaultdict(set)
-    for name, tensor in tensors.items():
-        module, shape = name.removesuffix(".weight"), tensor.array.shape
-        if len(shape) == len(set(shape)) == 2 and re.match(_CONV1D, module):
-            if bias := tensors.get(f"{module}.bias"):
-                seen[_block(name)].add(bias.array.size == shape[1])
-            elif module.endswith("c_attn"):
-                seen[_block(name)].add(shape[0] < shape[1])
-    return seen
-
-
-def _is_transposed(tensor: MappedTensor, seen: set[bool], model_type: object) -> bool:
-    if not re.match(_CONV1D, tensor.name.removesuffix(".weight")):
-        return False
-    if len(seen) == 1:
-        return True in seen
-    if model_type is None:
-        raise ValueError(
-            f"{tensor.file}: {tensor} is [K, N] in GPT-2 and [N, K] in other models; "
-            "a config.json with a model_type must be beside it"
-        )
-    return model_type in _CONV1D_MODELS
-
-
-def _reason_in_name(module: str, has_blocks: bool) -> str | None:
-    for pattern, reason in (
-        (_HEAD, "output head"),
-        (_EMBEDDING, "embedding"),
-        (_NORM, "norm"),
-        (_ROUTER, "router"),
-        (_TIME_STEP, "Mamba's time step"),
-        (_GROUPED, "grouped projection"),
-    ):
-        if re.match(pattern, module):
-            return reason
-    # Embeddings and heads have too many names to list, but lie outside the numbered layers.
-    return "outside the layers" if has_blocks and not re.match(_IN_A_BLOCK, module) else None
-
-
-def _reason_in_shape(tensor: MappedTensor) -> str | None:
-    if tensor.array.ndim == 3 and re.search("expert|moe", tensor.name):
-        return "fused experts"
-    if tensor.array.ndim > 2 or tensor.name.rpartition(".")[2] != "weight":
-        return "not a linear layer"
-    return None if tensor.array.size else "empty"
-
-
 def _matching(names: Iterable[str], pattern: str) -> list[str]:
     """The pattern stands for any run of whole parts of a name."""
     if not (found := [name for name in names if fnmatchcase(f".{name}.", f"*.{pattern}.*")]):
@@ -123,51 +76,30 @@ def _matching(names: Iterable[str], pattern: str) -> list[str]:
     return found
 
 
-def _pattern_for(module: str) -> str:
-    """A loader may put a prefix such as `transformer.` before the stored name."""
-    return rf"re:(.*\.)?{re.escape(module)}$"
-
-
-def _keep_experts_alike(selection: Selection) -> None:
-    """Loaders fuse a layer's experts, so all are packed or none."""
-    mixed = {found[1] for name in selection.kept if (found := re.match(_EXPERT, name))}
-    for name in list(selection.layers):
-        if (found := re.match(_EXPERT, name)) and found[1] in mixed:
-            del selection.layers[name]
-            selection.kept[name] = "like the other experts"
+def _fit_the_layout(selection: Selection, architecture: Architecture) -> None:
+    # Loaders fuse a layer's experts, so all are packed or none.
+    mixed = set(map(architecture.experts_of, selection.kept)) - {None}
+    alike = (name for name in selection.packed if architecture.experts_of(name) in mixed)
+    selection.keep(alike, "like the other experts")
+    if selection.is_gpt_oss():
+        others = (name for name, how in selection.packed.items() if how.layout is not GPT_OSS)
+        selection.keep(others, "gpt-oss's layout packs only experts")
 
 
 def select(
-    tensors: Mapping[str, MappedTensor], model_type: object, keep: Sequence[str]
+    tensors: Mapping[str, MappedTensor], architecture: Architecture, keep: Sequence[str]
 ) -> Selection:
     """`keep` holds shell patterns for further modules that stay."""
     for tensor in tensors.values():
         _require_unquantised(tensor)
     weights = {n: t for n, t in tensors.items() if t.dtype in _WIDE_FLOATS and t.array.ndim >= 2}
     asked = {name for pattern in keep for name in _matching(weights, pattern)}
-    has_blocks = any(_block(name.rpartition(".")[0]) for name in weights)
-    orientations = _orientations(tensors)
-
     selection = Selection()
     for name, tensor in weights.items():
-        reason = _reason_in_shape(tensor) or _reason_in_name(name.rpartition(".")[0], has_blocks)
-        if reason or name in asked:
-            selection.kept[name] = reason or "--keep"
-            continue
-        layer = Layer(tensor, _is_transposed(tensor, orientations[_block(name)], model_type))
-        if layer.rows.shape[1] % BLOCK:
-            selection.kept[name] = f"K is not a multiple of {BLOCK}"
+        verdict = "--keep" if name in asked else architecture.packing(tensor)
+        if isinstance(verdict, str):
+            selection.kept[name] = verdict
         else:
-            selection.layers[name] = layer
-    _keep_experts_alike(selection)
-
-    # A tied head is not stored, and loaders rename routers, so those go by pattern.
-    selection.ignore = ["lm_head", f"re:{_HEAD}", f"re:{_ROUTER}"]
-    if has_blocks:
-        selection.ignore.append(f"re:(?!{_IN_A_BLOCK})")
-    selection.ignore += [
-        _pattern_for(name.removesuffix(".weight"))
-        for name, reason in selection.kept.items()
-        if name.endswith(".weight") and reason not in ("router", "output head")
-    ]
+            selection.packed[name] = verdict
+    _fit_the_layout(selection, architecture)
     return selection

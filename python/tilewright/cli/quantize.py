@@ -9,14 +9,16 @@ from typing import Any, get_args
 
 from rich.filesize import decimal
 
-from tilewright._checkpoint.conversion import CONFIG, DEFAULT_ROUNDING, FORMAT, Conversion
+from tilewright._checkpoint.conversion import CONFIG, DEFAULT_ROUNDING, Conversion
 from tilewright._checkpoint.files import read_json
+from tilewright._checkpoint.guessed_architecture import GuessedArchitecture
+from tilewright._checkpoint.settings import FORMAT, is_closed
 from tilewright._checkpoint.shards import INDEX, SINGLE
 from tilewright._checkpoint.staging import staged_folder, workspace_beside
 from tilewright._mx import Rounding
 from tilewright.cli.command import FileProgress, UsageError, counted, print_json, printable
 
-SUMMARY = "write a safetensors checkpoint again with MXFP4 weights, in compressed-tensors' layout"
+SUMMARY = "write a safetensors checkpoint again with MXFP4 weights, in a standard layout"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -124,6 +126,17 @@ def _print(report: dict[str, Any]) -> None:
     )
 
 
+def _why_transformers_refuses(conversion: Conversion) -> str:
+    if isinstance(conversion.architecture, GuessedArchitecture) and (
+        not conversion.architecture.is_sure
+    ):
+        return (
+            "transformers will refuse this checkpoint, since it could not be asked what it calls "
+            "the model's layers; pip install 'tilewright[models]' and quantise again to change that"
+        )
+    return "transformers cannot read this layout, and will refuse it; load it with tilewright"
+
+
 def run(args: argparse.Namespace) -> int:
     conversion = Conversion(args.source, args.keep)
     _require_apart(args.source, conversion.inputs, args.target)
@@ -150,6 +163,7 @@ def run(args: argparse.Namespace) -> int:
         "output_bytes": output_bytes,
         "layers": [asdict(x) for x in sorted(layers, key=lambda x: _in_layer_order(x.name))],
         "kept": {name: kept[name] for name in sorted(kept, key=_in_layer_order)},
+        "transformers_refuses": is_closed(conversion.settings),
         "copied": [str(file.relative_to(conversion.folder)) for file in conversion.companions],
     }
     (print_json if args.json else _print)(report)
@@ -159,10 +173,6 @@ def run(args: argparse.Namespace) -> int:
             f"they are in {printable(str(workspace))}",
             file=sys.stderr,
         )
-    if any(layer.transposed for layer in layers):
-        print(
-            "note: load this model with tilewright; "
-            "transformers alone would give its Conv1D layers random weights",
-            file=sys.stderr,
-        )
+    if is_closed(conversion.settings):
+        print(f"note: {_why_transformers_refuses(conversion)}", file=sys.stderr)
     return 0

@@ -13,10 +13,11 @@ import torch
 import transformers
 
 from tilewright._checkpoint.files import escaped, read_json
+from tilewright._checkpoint.settings import Settings
+from tilewright.torch._models.foreign_settings import require_runnable
 
 MAX_LAYERS = 1024
 
-_METHODS = ("mxfp4", "compressed-tensors", "fp8", "tilewright")
 _LAYER_COUNT = re.compile(r"(n|num)_\w*layers?|(en|de)coder_layers")
 
 
@@ -50,26 +51,8 @@ def _require_few_layers(file: Path, content: dict[str, Any]) -> None:
                 raise ValueError(f"{file}: {key} must be at most {MAX_LAYERS}, got {value}")
 
 
-def _tile_of(file: Path, quantization: Any) -> list[int] | None:
-    if not isinstance(quantization, dict):
-        raise ValueError(f"{file}: quantization_config must be a JSON object")
-    if quantization and (method := quantization.get("quant_method")) not in _METHODS:
-        raise ValueError(f"{file}: the model is quantised with {method!r}, not MXFP4")
-    if quantization.get("transform_config"):
-        raise ValueError(f"{file}: its transform_config rotates activations, which we cannot do")
-    match tile := quantization.get("weight_block_size"):
-        case None:
-            return None
-        case [int(rows), int(columns)] if min(rows, columns) > 0:
-            return [rows, columns]
-    raise ValueError(f"{file}: weight_block_size must be two sizes above 0, got {tile!r}")
-
-
-def read_config(file: Path, overrides: dict[str, Any]) -> tuple[Any, list[int] | None]:
-    """Also returns the size of the tiles that share a scale in FP8 weights.
-
-    The quantiser's settings are taken out, so that transformers does not act on them.
-    """
+def read_config(file: Path, overrides: dict[str, Any]) -> tuple[Any, Settings]:
+    """The `quantization_config` is returned apart, so that transformers does not act on it."""
     content = read_json(file)
     kind = content.get("model_type")
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
@@ -84,7 +67,8 @@ def read_config(file: Path, overrides: dict[str, Any]) -> tuple[Any, list[int] |
     quantization: Any = {}
     for part in (config.get_text_config(), config):
         quantization = vars(part).pop("quantization_config", None) or quantization
-    return config, _tile_of(file, quantization)
+    require_runnable(file, quantization)
+    return config, quantization
 
 
 def read_generation_config(file: Path) -> Any:
@@ -99,7 +83,15 @@ def skeleton_of(file: Path, config: Any) -> Any:
         model_class = getattr(transformers, names[0])
     elif type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    elif type(config) in transformers.MODEL_MAPPING:
+        model_class = transformers.MODEL_MAPPING[type(config)]
     else:
         raise ValueError(f"{file}: names no architecture of transformers")
     with _blaming(file), torch.device("meta"):
         return model_class(copy.deepcopy(config))
+
+
+def skeleton_like(model: Any) -> Any:
+    """The dense model that a loader will build from this one's config."""
+    with torch.device("meta"):
+        return type(model)(copy.deepcopy(model.config))

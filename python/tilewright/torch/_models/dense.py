@@ -3,77 +3,107 @@
 import itertools
 import math
 import sys
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
+from torch import nn
 
 EXPERT_WEIGHTS = ("gate_up_proj", "down_proj")
 EXPERT_BIASES = ("gate_up_proj_bias", "down_proj_bias")
 
 
-def _runs_as(module: Any, source: str, name: str) -> bool:
-    """A subclass may have a `forward` of its own. A class that is not imported has no instances."""
-    kind = getattr(sys.modules.get(source), name, None)
+class Gate(TypedDict):
+    """The keywords that describe the gated activation of an MXExperts."""
+
+    interleaved: bool
+    alpha: float
+    limit: float
+    up_offset: float
+
+
+def loaded_class(source: str, name: str) -> Any:
+    """None if its library is not imported. Then there are no instances to look for."""
+    return getattr(sys.modules.get(source), name, None)
+
+
+def _runs_as(module: nn.Module, source: str, name: str) -> bool:
+    """A subclass may have a `forward` of its own."""
+    kind = loaded_class(source, name)
     return kind is not None and isinstance(module, kind) and type(module).forward is kind.forward
 
 
-def linear_weight(module: Any) -> Any:
-    """[N, K], or None for a module that is not just a product and a bias."""
-    falcon = "transformers.models.falcon.modeling_falcon"
-    if _runs_as(module, "torch.nn", "Linear") or _runs_as(module, falcon, "FalconLinear"):
-        return module.weight
-    return module.weight.T if _runs_as(module, "transformers.pytorch_utils", "Conv1D") else None
+def is_llama4_experts(module: nn.Module) -> bool:
+    return _runs_as(module, "transformers.models.llama4.modeling_llama4", "Llama4TextExperts")
 
 
-def overflows_float16(model: Any, name: str) -> bool:
+def is_transposed(module: nn.Module) -> bool:
+    """Whether its weights are [..., K, N]."""
+    is_conv1d = _runs_as(module, "transformers.pytorch_utils", "Conv1D")
+    return is_conv1d or is_llama4_experts(module) or getattr(module, "is_transposed", False)
+
+
+def _is_linear(module: nn.Module) -> bool:
+    """Whether it is just a product and a bias."""
+    return (
+        _runs_as(module, "torch.nn", "Linear")
+        or _runs_as(module, "transformers.models.falcon.modeling_falcon", "FalconLinear")
+        or _runs_as(module, "transformers.pytorch_utils", "Conv1D")
+    )
+
+
+def _first_of(module: nn.Module, names: tuple[str, ...], default: float) -> float:
+    found = (getattr(module, name, None) for name in names)
+    return next((float(value) for value in found if isinstance(value, int | float)), default)
+
+
+def _gated(module: Any, gate_up: torch.Tensor) -> Any:
+    if is_llama4_experts(module):
+        gate, up = gate_up.chunk(2, 1)
+        return module.act_fn(gate) * up
+    return module._apply_gate(gate_up)
+
+
+def expert_gate(module: nn.Module) -> Gate | None:
+    """The keywords with which MXExperts computes what these experts of transformers do, if any.
+
+    Models differ in their gated activation and do not declare it, so we try it on some numbers.
+    """
+    has_interface = hasattr(module, "_apply_gate") and hasattr(module, "is_transposed")
+    if not (has_interface or is_llama4_experts(module)):
+        return None
+    if set(module.state_dict()) - set(EXPERT_BIASES) != set(EXPERT_WEIGHTS):
+        return None
+    if getattr(module, "has_post_expert_norm", False):
+        return None
+    alpha = _first_of(module, ("alpha", "swiglu_alpha"), 1.0)
+    limit = _first_of(module, ("limit", "swiglu_limit"), math.inf)
+    width = as_rows(module, module.get_parameter(EXPERT_WEIGHTS[0])).shape[1]
+    spiral = torch.arange(4 * width, dtype=torch.float32, device="cpu")
+    probe = (spiral.sin() * (spiral % 13 - 2).exp2()).view(4, width)  # It reaches past any limit.
+    wanted = _gated(module, probe.clone())
+    for interleaved, up_offset in itertools.product((False, True), (0.0, 1.0)):
+        gate, up = (probe[:, ::2], probe[:, 1::2]) if interleaved else probe.chunk(2, 1)
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+        if torch.allclose(gate * (alpha * gate).sigmoid() * (up + up_offset), wanted, atol=1e-6):
+            return Gate(interleaved=interleaved, alpha=alpha, limit=limit, up_offset=up_offset)
+    return None
+
+
+def as_rows(module: nn.Module, weight: torch.Tensor) -> torch.Tensor:
+    """A view of one of the module's weights as [..., N, K]. It also turns that back."""
+    return weight.mT if is_transposed(module) else weight
+
+
+def packable_weights(module: nn.Module) -> dict[str, torch.Tensor]:
+    """By name, as [..., N, K]. There are none in a module that no packed layer can replace."""
+    names = ("weight",) if _is_linear(module) else EXPERT_WEIGHTS if expert_gate(module) else ()
+    return {name: as_rows(module, getattr(module, name)) for name in names}
+
+
+def overflows_float16(model: nn.Module, name: str) -> bool:
     """Whether transformers runs this layer of a float16 model in float32, as it does T5's `wo`.
 
     A packed layer would return float16, and the model would clamp the Inf without a word.
     """
     kept = getattr(model, "_keep_in_fp32_modules", None) or ()
     return any(f".{part}." in f".{name}." for part in kept)
-
-
-def expert_weights(module: Any) -> list[Any]:
-    """[E, 2 I, H] and [E, H, I]."""
-    weights = [getattr(module, name) for name in EXPERT_WEIGHTS]
-    return [weight.mT for weight in weights] if module.is_transposed else weights
-
-
-def expert_biases(module: Any) -> list[Any]:
-    biases = (getattr(module, name, None) for name in EXPERT_BIASES)
-    return [None if bias is None else bias.detach() for bias in biases]
-
-
-def _first_of(module: Any, names: tuple[str, ...], default: float) -> float:
-    found = (getattr(module, name, None) for name in names)
-    return next((float(value) for value in found if isinstance(value, int | float)), default)
-
-
-def expert_settings(module: Any) -> dict[str, Any] | None:
-    """The keywords with which MXExperts computes what these experts of transformers do, if any.
-
-    Models differ in their gated activation and do not declare it, so we try it on some numbers.
-    """
-    names = set(module.state_dict()) if hasattr(module, "_apply_gate") else set()
-    if names - set(EXPERT_BIASES) != set(EXPERT_WEIGHTS) or not hasattr(module, "is_transposed"):
-        return None
-    if getattr(module, "has_post_expert_norm", False):
-        return None
-    alpha = _first_of(module, ("alpha", "swiglu_alpha"), 1.0)
-    limit = _first_of(module, ("limit", "swiglu_limit"), math.inf)
-    width = expert_weights(module)[0].shape[1]
-    spiral = torch.arange(4 * width, dtype=torch.float32, device="cpu")
-    probe = (spiral.sin() * (spiral % 13 - 2).exp2()).view(4, width)  # up to 1024, past any limit
-    wanted = module._apply_gate(probe.clone())
-    for interleaved, up_offset in itertools.product((False, True), (0.0, 1.0)):
-        gate, up = (probe[:, ::2], probe[:, 1::2]) if interleaved else probe.chunk(2, 1)
-        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-        if torch.allclose(gate * (alpha * gate).sigmoid() * (up + up_offset), wanted, atol=1e-6):
-            return {
-                "interleaved": interleaved,
-                "alpha": alpha,
-                "limit": limit,
-                "up_offset": up_offset,
-            }
-    return None

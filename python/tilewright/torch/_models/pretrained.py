@@ -1,44 +1,30 @@
-"""Loads a transformers model without ever expanding its packed weights.
-
-transformers loads all else in its usual way, with a placeholder for each packed weight. Then the
-modules that have placeholders are replaced.
-"""
+"""Loads an MXFP4 checkpoint as a transformers model, without expanding its packed weights."""
 
 import importlib.util
 import os
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import distributed
 
+from tilewright._adapter import dtype_name
 from tilewright._mx import Precision
-from tilewright.torch._models.dense import (
-    EXPERT_WEIGHTS,
-    expert_biases,
-    expert_settings,
-    overflows_float16,
-)
-from tilewright.torch._models.experts import MXExperts
-from tilewright.torch._models.linear import MXLinear
-from tilewright.torch._models.packed import FLOATS, PackedLayer, checked_precision
-from tilewright.torch._models.ranks import Share
-from tilewright.torch._models.saving import prepare_saving
+from tilewright.torch._models.dense import overflows_float16
+from tilewright.torch._models.foreign_settings import activation_settings
+from tilewright.torch._models.packed import FLOATS, checked_precision
 
 if TYPE_CHECKING:
-    from tilewright.torch._models.stored import PackedWeight
+    from tilewright.torch._models.stored import StoredModel
+
+Device = torch.device | str | int
 
 # AutoConfig would take these, and the weights would come from the usual place all the same.
 _HUB_OPTIONS = {"cache_dir", "force_download", "local_files_only", "proxies", "subfolder", "token"}
 _OTHER_LOADERS = {"code_revision", "gguf_file", "quantization_config", "trust_remote_code"}
+_AUTOMATIC_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 _NAMES_SHOWN = 8
-
-
-class _Placeholder(torch.Tensor):
-    """One element, broadcast to a weight's shape. A conversion would allocate all of it."""
-
-    def to(self, *_: Any, **__: Any) -> "_Placeholder":
-        return self
 
 
 def _require_settings(overrides: dict[str, Any]) -> None:
@@ -84,29 +70,67 @@ def _require_a_fit(folder: Path, model: Any, report: dict[str, Any]) -> None:
         )
 
 
-def _layer(dense: Any, name: str, packed: "dict[str, PackedWeight]", group: Any) -> PackedLayer:
-    """Made of this rank's share alone, so that the rest is never read."""
-    settings = expert_settings(dense)
-    whole = [packed[f"{name}.{leaf}"] for leaf in (EXPERT_WEIGHTS if settings else ["weight"])]
-    share = Share(whole[0].shape[0], group)
-    weights: Any = [weight.run(share.start, share.stop) for weight in whole]
-    layer: PackedLayer
-    if settings:
-        layer = MXExperts(*weights, *map(share.of, expert_biases(dense)), **settings)
-        layer.num_experts = share.total
-    else:
-        layer = MXLinear(weights[0], share.of(dense.bias))
-        layer.out_features = share.total
-    layer._share = share
-    layer.stand_in_for(dense)
-    return layer
+def _one_device(
+    device: Device | None, device_map: Device | dict[str, Device] | None
+) -> torch.device:
+    if device is not None and device_map is not None:
+        raise TypeError("from_pretrained: pass device or device_map, not both")
+    if device_map in _AUTOMATIC_MAPS:
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if not isinstance(device_map, dict):
+        return torch.device(next(d for d in (device, device_map, "cpu") if d is not None))
+    if "disk" in device_map.values() or len(set(map(torch.device, device_map.values()))) != 1:
+        raise ValueError(
+            "from_pretrained: device_map must name one device, since packed layers are not "
+            "offloaded; to spread a model over several, pass a group of ranks"
+        )
+    return torch.device(next(iter(device_map.values())))
+
+
+def _float_type(asked: torch.dtype | str) -> torch.dtype:
+    dtype = getattr(torch, asked, None) if isinstance(asked, str) else asked
+    if not isinstance(dtype, torch.dtype) or dtype not in FLOATS:
+        raise TypeError(f"from_pretrained: dtype must be float32, float16 or bfloat16, got {asked}")
+    return dtype
+
+
+def _require_runnable(folder: Path, skeleton: Any, stored: "StoredModel") -> None:
+    if not (stored.packed or stored.expanded_modules):
+        raise ValueError(
+            f"{folder}: holds no MXFP4 weights; make them with `tilewright quantize` or quantize_"
+        )
+    for name in stored.packed if stored.origin.dtype == torch.float16 else ():
+        if overflows_float16(skeleton, name):
+            raise ValueError(
+                f"{folder}: the results of {name!r} can overflow float16; "
+                "pass dtype=torch.bfloat16 or torch.float32"
+            )
+    _require_a_fit(folder, skeleton, stored.shortfall())
+
+
+def _tell_what_differs(folder: Path, stored: "StoredModel") -> None:
+    dtype = dtype_name(stored.origin.dtype)
+    if asked := activation_settings(stored.origin.settings):
+        warnings.warn(
+            f"{folder}: asks for quantised activations ({', '.join(asked)}), but they stay in "
+            f"{dtype}, so results differ from those of a library that rounds them",
+            stacklevel=3,
+        )
+    if expanded := stored.expanded_modules:
+        others = f" and {len(expanded) - 1} more" if len(expanded) > 1 else ""
+        warnings.warn(
+            f"{folder}: no packed layer can stand in for {expanded[0]!r}{others}, so those weights "
+            f"are expanded to {dtype}, which takes more memory and gives the same results",
+            stacklevel=3,
+        )
 
 
 def from_pretrained(
     path: str | os.PathLike[str],
     *,
     dtype: torch.dtype | str | None = None,
-    device: torch.device | str | int = "cpu",
+    device: Device | None = None,
+    device_map: Device | dict[str, Device] | None = None,
     precision: Precision = "exact",
     group: "distributed.ProcessGroup | None" = None,
     revision: str | None = None,
@@ -114,13 +138,15 @@ def from_pretrained(
 ) -> Any:
     """Loads an MXFP4 checkpoint as a transformers model, in eval mode. Its weights stay packed.
 
-    It reads gpt-oss, DeepSeek-V4 and compressed-tensors. On the CPU, weights are memory-mapped.
+    It reads the layouts of gpt-oss, DeepSeek-V4, compressed-tensors, Quark and MiMo. On the CPU,
+    weights are memory-mapped.
 
     Args:
         path: A folder, or the name of a model on the Hugging Face hub.
         dtype: Of activations and of all that is not packed. It defaults to the config's, or else
             bfloat16.
-        device: Where the model goes.
+        device: Where the model goes. The default is the CPU.
+        device_map: The same, as transformers spells it. "auto" is the GPU, if there is one.
         precision: As for `mx_matmul`.
         group: Ranks that each load a share of every packed layer, and all of the rest. They must
             all call the model with the same inputs, and all get the whole result.
@@ -129,55 +155,41 @@ def from_pretrained(
 
     Raises:
         FileNotFoundError: The folder, its config or a shard is missing.
-        ValueError: A file is damaged, a tensor is missing, unexpected or misshapen, or the model
-            is not one that MXLinear and MXExperts can run.
+        ValueError: A file is damaged, a tensor is missing, unexpected or misshapen, or the
+            checkpoint is quantised in a way that we cannot run.
     """
     if importlib.util.find_spec("transformers") is None:
         raise ImportError("from_pretrained needs: pip install 'tilewright[models]'")
     from tilewright.torch._models.config import read_config, read_generation_config, skeleton_of
+    from tilewright.torch._models.names import Names
+    from tilewright.torch._models.quantizer import Load, MXConfig
     from tilewright.torch._models.stored import StoredModel
 
     checked_precision("from_pretrained", precision)
     _require_settings(overrides)
+    place = _one_device(device, device_map)
+    overrides.pop("low_cpu_mem_usage", None)  # Model cards pass it, and it always holds.
+    asked = overrides.pop("torch_dtype", None) if dtype is None else dtype
     folder = _folder(path, revision)
-    config, tile = read_config(folder / "config.json", overrides)
+    config, settings = read_config(folder / "config.json", overrides)
     generation = read_generation_config(folder / "generation_config.json")
-    asked = (config.dtype or torch.bfloat16) if dtype in (None, "auto") else dtype
-    floats: Any = getattr(torch, asked, None) if isinstance(asked, str) else asked
-    if floats not in FLOATS:
-        raise TypeError(f"from_pretrained: dtype must be float32, float16 or bfloat16, got {asked}")
+    floats = _float_type(config.dtype or torch.bfloat16 if asked in (None, "auto") else asked)
 
     skeleton = skeleton_of(folder / "config.json", config)
-    stored = StoredModel(folder, skeleton, tile)
-    if not stored.packed:
-        raise ValueError(
-            f"{folder}: holds no MXFP4 weights; make them with `tilewright quantize` or quantize_"
-        )
-    for name in stored.packed if floats == torch.float16 else ():
-        if overflows_float16(skeleton, name):
-            raise ValueError(
-                f"{folder}: the results of {name!r} can overflow float16; "
-                "pass dtype=torch.bfloat16 or torch.float32"
-            )
-    _require_a_fit(folder, skeleton, stored.shortfall())
-    nothing = torch.zeros((), dtype=floats).as_subclass(_Placeholder)
-    placeholders = {name: nothing.expand_as(skeleton.get_parameter(name)) for name in stored.packed}
+    stored = StoredModel(folder, Names(skeleton), settings, floats)
+    _require_runnable(folder, skeleton, stored)
     model, report = type(skeleton).from_pretrained(
         None,
         config=config,
-        state_dict=stored.dense(floats) | placeholders,
+        quantization_config=MXConfig(settings, Load(stored, place, precision, group)),
+        state_dict=stored.dense(),
         dtype=floats,
         generation_config=generation,
         use_kernels=False,
-        ignore_mismatched_sizes=True,  # they are reported below
+        ignore_mismatched_sizes=True,  # They are reported below.
         output_loading_info=True,
     )
     _require_a_fit(folder, model, report)
-
-    for name in dict.fromkeys(weight.rpartition(".")[0] for weight in stored.packed):
-        layer = _layer(model.get_submodule(name), name, stored.packed, group)
-        layer.precision = precision
-        model.set_submodule(name, layer.to(device))
+    _tell_what_differs(folder, stored)
     model.name_or_path = model.config.name_or_path = os.fspath(path)
-    prepare_saving(model)
-    return model.to(device).eval()
+    return model.to(place).eval()

@@ -1,9 +1,8 @@
 """Replaces the layers of a model in memory."""
 
-from collections import Counter
+import gc
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from typing import Any
 
 import torch
 from torch import distributed, nn
@@ -11,32 +10,11 @@ from torch import distributed, nn
 from tilewright._adapter import dtype_name
 from tilewright._checkpoint.conversion import DEFAULT_ROUNDING
 from tilewright._mx import Precision, Rounding, mx_dequantize, mx_quantize
-from tilewright.torch._models.dense import (
-    expert_biases,
-    expert_settings,
-    expert_weights,
-    linear_weight,
-    overflows_float16,
-)
-from tilewright.torch._models.experts import MXExperts
-from tilewright.torch._models.linear import MXLinear
+from tilewright.torch._models.choice import is_dispatched, is_transformers_model, reasons_to_keep
+from tilewright.torch._models.dense import expert_gate, packable_weights
 from tilewright.torch._models.packed import FLOATS, MODEL_FORMAT, checked_precision
-from tilewright.torch._models.saving import prepare_saving
-
-_HEADS = {"lm_head", "head", "classifier", "score", "embed_out"}
-_ROUTERS = {"gate", "router", "shared_expert_gate"}
-_TIME_STEPS = {"dt_proj"}  # Mamba multiplies with its weight, and never calls it
-_ADAPTERS = {"lora_A", "lora_B"}  # packing would freeze them
-
-# These multiply with their children's weights themselves.
-_READ_WEIGHTS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
-
-
-def _weights(module: nn.Module) -> list[Any]:
-    """As [..., N, K]. There are none in a module that we cannot replace."""
-    if (weight := linear_weight(module)) is not None:
-        return [weight]
-    return expert_weights(module) if expert_settings(module) else []
+from tilewright.torch._models.ranks import Share
+from tilewright.torch._models.replacement import replacement
 
 
 def _named(model: nn.Module, keep: Iterable[str]) -> set[nn.Module]:
@@ -49,38 +27,18 @@ def _named(model: nn.Module, keep: Iterable[str]) -> set[nn.Module]:
     return found
 
 
-def _head(model: Any) -> set[Any]:
-    """In transformers, it is whatever a task adds to the base model."""
-    body = getattr(model, "base_model", model)
-    output = getattr(model, "get_output_embeddings", lambda: None)()
-    return set(model.modules()) - set(body.modules()) | {output}
+def _owners(layers: set[nn.Module]) -> list[nn.Module]:
+    """The outermost transformers models that hold any of these layers.
 
-
-def _is_dispatched(module: nn.Module) -> bool:
-    """Whether accelerate has wrapped its `forward`, to move its inputs or to fetch its weights."""
-    return "_hf_hook" in vars(module)
-
-
-def _chosen(model: nn.Module, keep: Iterable[str]) -> list[str]:
-    kept = _named(model, keep) | _head(model)
-    uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
-    is_half = any(weight.dtype == torch.float16 for weight in model.parameters())
-    chosen = []
-    for name, module in model.named_modules():
-        parts = name.split(".")
-        if isinstance(module, _READ_WEIGHTS):
-            kept.update(module.modules())
-        if module in kept or (_HEADS | _ROUTERS | _TIME_STEPS | _ADAPTERS).intersection(parts):
-            continue
-        if is_half and overflows_float16(model, name):
-            continue
-        is_tied = any(uses[id(weight)] > 1 for weight in module.parameters(recurse=False))
-        has_own_forward = "forward" in vars(module) and not _is_dispatched(module)
-        has_hooks = module._forward_hooks or module._forward_pre_hooks or has_own_forward
-        weights = [] if is_tied or has_hooks else _weights(module)
-        if weights and all(weight.shape[-1] % MODEL_FORMAT.block == 0 for weight in weights):
-            chosen.append(name)
-    return chosen
+    The caller may have passed only a part of a model, whose `save_pretrained` must then describe
+    the new layers all the same. A module does not know its parent, so we ask the collector.
+    """
+    objects = gc.get_objects()
+    kinds = set(filter(is_transformers_model, set(map(type, objects))))
+    models = [model for model in objects if type(model) in kinds and "_modules" in vars(model)]
+    holders = [model for model in models if not layers.isdisjoint(model.modules())]
+    inner = {part for model in holders for part in model.modules() if part is not model}
+    return [model for model in holders if model not in inner]
 
 
 def _stays_finite(weight: torch.Tensor, rounding: Rounding) -> bool:
@@ -94,8 +52,8 @@ def _stays_finite(weight: torch.Tensor, rounding: Rounding) -> bool:
 
 def _require_packable(model: nn.Module, name: str, rounding: Rounding) -> None:
     module = model.get_submodule(name)
-    for weight in _weights(module):
-        if _is_dispatched(module) or (weight.is_meta and any(map(_is_dispatched, model.modules()))):
+    for weight in packable_weights(module).values():
+        if is_dispatched(module) or (weight.is_meta and any(map(is_dispatched, model.modules()))):
             raise ValueError(
                 f"quantize_: {name} is offloaded or dispatched by a device_map, which a packed "
                 "layer cannot follow; load the model on one device, or use `tilewright quantize`, "
@@ -125,10 +83,11 @@ def quantize_(
 
     Embeddings, norms, routers, tied weights, the head, LoRA adapters and Mamba's `dt_proj` stay as
     they are. So does a layer that has forward hooks or a `forward` of its own, whose K is no
-    multiple of 32, or that transformers keeps in float32 in a float16 model.
+    multiple of 32, or that transformers keeps in float32 in a float16 model. In a transformers
+    model, so does all that lies outside its numbered layers.
 
     Args:
-        model: Any module, on any device.
+        model: Any module, on any device. It may be a part of a larger model.
         keep: More modules to leave, with all that they hold. Each is a glob for the last parts
             of a name, such as "self_attn" or "layers.0.*_proj".
         scale_rounding: As for `mx_quantize`, but the default is "even", which loses less.
@@ -145,23 +104,25 @@ def quantize_(
     if not isinstance(model, nn.Module):
         raise TypeError(f"quantize_: model must be an nn.Module, got {type(model).__name__}")
     checked_precision("quantize_", precision)
-    names = _chosen(model, keep)
+    kept = _named(model, keep)
+    chosen = [name for name, reason in reasons_to_keep(model).items() if reason is None]
+    names = [name for name in chosen if model.get_submodule(name) not in kept]
     if "" in names:
         raise ValueError("quantize_: a lone layer cannot be replaced in place; see MXLinear")
-    for name in names:  # before anything changes
+    for name in names:  # Nothing has changed yet.
         _require_packable(model, name, scale_rounding)
+    owners = _owners({model.get_submodule(name) for name in names})
     for name in names:
-        dense: Any = model.get_submodule(name)
-        weights: Any = [
-            mx_quantize(weight.detach(), MODEL_FORMAT.name, scale_rounding=scale_rounding)
-            for weight in _weights(dense)
+        dense = model.get_submodule(name)
+        weights = packable_weights(dense).values()
+        share = Share(len(next(iter(weights))), group)
+        own = [
+            mx_quantize(share.of(weight.detach()), MODEL_FORMAT.name, scale_rounding=scale_rounding)
+            for weight in weights
         ]
-        if settings := expert_settings(dense):
-            layer: Any = MXExperts(*weights, *expert_biases(dense), **settings, group=group)
-        else:
-            layer = MXLinear(weights[0], dense.bias, group=group)
-        layer.precision = precision
-        layer.stand_in_for(dense)
-        model.set_submodule(name, layer)
-    prepare_saving(model)
+        model.set_submodule(name, replacement(dense, expert_gate(dense), own, share, precision))
+    for owner in owners:
+        from tilewright.torch._models.quantizer import adopt  # It imports transformers.
+
+        adopt(owner)
     return names

@@ -1,55 +1,182 @@
-"""Makes `save_pretrained` write a folder that `from_pretrained` reads back."""
+"""Lays out a packed model's tensors, and its `quantization_config`, as others read them."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any, NoReturn
+from dataclasses import dataclass
+from typing import Any
 
-from tilewright._checkpoint.conversion import quantization_config
-from tilewright.torch._models.dense import linear_weight
+import torch
+
+from tilewright._checkpoint import MappedTensor, settings
+from tilewright._checkpoint.layouts import COMPRESSED_TENSORS, GPT_OSS
+from tilewright._checkpoint.settings import Settings
+from tilewright._mx import MXTensor, mx_dequantize
+from tilewright.torch._models.built_architecture import (
+    fits_compressed_tensors,
+    is_experts,
+    true_settings,
+)
+from tilewright.torch._models.dense import EXPERT_WEIGHTS, as_rows, is_llama4_experts
+from tilewright.torch._models.expanded import as_torch
 from tilewright.torch._models.experts import MXExperts
+from tilewright.torch._models.names import Names, Route, Tensors, as_usually_stored, usual_keys
+from tilewright.torch._models.origin import Origin
 from tilewright.torch._models.packed import MODEL_FORMAT, PackedLayer
-from tilewright.torch._models.staged_save import save_staged
+
+_EARLIER_SETTINGS = "source_quantization_config"
 
 
-def _refuse_a_share(*_: Any, **__: Any) -> NoReturn:
-    raise ValueError(
-        "save_pretrained: this rank holds only its share of the model; "
-        "load the model without a group to save it, or save each rank's state_dict()"
-    )
+@dataclass(frozen=True)
+class Checkpoint:
+    tensors: Tensors
+    settings: Settings
 
 
-def _save_packed(model: Any, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """It checks the layers now, since others may have been put in after the config was made."""
+def require_saveable(model: torch.nn.Module) -> None:
     for name, layer in model.named_modules():
+        if isinstance(layer, PackedLayer) and layer._share.group is not None:
+            raise ValueError(
+                "save_pretrained: this rank holds only its share of the model; "
+                "load the model without a group to save it, or save each rank's state_dict()"
+            )
         if isinstance(layer, PackedLayer) and layer._format != MODEL_FORMAT.name:
             raise ValueError(
                 f"save_pretrained: {name!r} has {layer._format} weights, and a model's checkpoint "
                 "holds only MXFP4; save the model's state_dict()"
             )
-    return save_staged(model, save, *args, **kwargs)
 
 
-def _quantization_config(model: Any, layers: list[PackedLayer]) -> dict[str, Any]:
-    """Names another library's layout where the keys are exactly that, so that it can load them."""
-    experts = [layer for layer in layers if isinstance(layer, MXExperts)]
-    modules = dict(model.named_modules())
-    if not experts:
-        dense = [name for name, module in modules.items() if linear_weight(module) is not None]
-        return quantization_config(ignore=dense)
-    if model.config.model_type == "gpt_oss" and experts == layers:
-        dense = [name for name, module in modules.items() if hasattr(module, "gate_up_proj")]
-        return {"quant_method": "mxfp4", "modules_to_not_convert": dense}
-    return {"quant_method": "tilewright"}
+def _matrices(tensors: Tensors) -> list[str]:
+    return [key for key, tensor in tensors.items() if tensor.ndim >= 2]
 
 
-def prepare_saving(model: Any) -> None:
-    """Does nothing to a model that is not transformers', or that has no packed layer."""
-    layers = [module for module in model.modules() if isinstance(module, PackedLayer)]
-    if not layers or not hasattr(model, "save_pretrained"):
-        return
-    model.config.quantization_config = _quantization_config(model, layers)
-    model._weight_conversions = []  # they would take packed bytes for floats, and cut them up
-    if any(layer._share.group is not None for layer in layers):
-        model.save_pretrained = _refuse_a_share
-    elif getattr(model.save_pretrained, "func", None) is not _save_packed:
-        model.save_pretrained = partial(_save_packed, model, model.save_pretrained)
+def _is_dense(stored: MappedTensor) -> bool:
+    return stored.array.ndim >= 2 and stored.array.itemsize > 1
+
+
+class _Writer:
+    """Takes the model's `state_dict` apart into packed weights and dense tensors."""
+
+    def __init__(self, model: Any, state: Tensors, names: Names, origin: Origin) -> None:
+        self._model, self._names, self._origin = model, names, origin
+        self._dense = dict(state)
+        self._packed: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
+        for module, layer in model.named_modules():
+            if isinstance(layer, MXExperts):
+                for leaf in EXPERT_WEIGHTS:
+                    self._take(f"{module}.{leaf}", GPT_OSS.keys(f"{module}.{leaf}"))
+            elif isinstance(layer, PackedLayer):
+                self._take(f"{module}.weight", COMPRESSED_TENSORS.keys(f"{module}.weight"))
+
+    def _take(self, name: str, keys: tuple[str, str]) -> None:
+        if name not in self._names.state:
+            raise ValueError(
+                f"save_pretrained: {name!r} is no weight of a {type(self._model).__name__} with "
+                "this config, so no loader would find it; save the model's state_dict()"
+            )
+        if missing := [key for key in keys if key not in self._dense]:
+            raise ValueError(f"save_pretrained: state_dict lacks {missing[0]!r}")
+        data, scale = map(self._dense.pop, keys)
+        self._packed[name] = data.reshape(*scale.shape[:-1], -1), scale
+
+    def _dense_tensors(self) -> Tensors:
+        """Under the keys that they came with, or else under those that transformers gives them."""
+        names, tensors, placed = self._names, {}, set()
+        for key, place in self._origin.places.items():
+            if place.name in self._dense and place.route not in (
+                Route.REARRANGED,
+                Route.TRANSPOSED,
+            ):
+                tensors[key] = names.piece(place, self._dense[place.name], is_packed=False)
+                placed.add(place.name)
+        # transformers would join these with a packed weight, or with one that has its key already.
+        joined = {names.joined_with(name) for name in (*self._packed, *placed)} - {None}
+        rest = {}
+        for name, tensor in self._dense.items():
+            if name in placed:
+                continue
+            if name in names.state and is_llama4_experts(names.module(name.rpartition(".")[0])):
+                keys = names.expert_keys(name)
+                tensors |= zip(keys, tensor.mT.reshape(len(keys), -1, tensor.shape[1]), strict=True)
+            elif names.joined_with(name) in joined:
+                tensors[name] = tensor
+            else:
+                rest[name] = tensor
+        return tensors | as_usually_stored(self._model, rest)
+
+    def as_it_came(self) -> Checkpoint | None:
+        """In the layout of its origin, if that describes the model's quantised weights still."""
+        origin, names = self._origin, self._names
+        method = origin.settings.get("quant_method")
+        is_described = method != settings.METHOD or origin.settings.get("config_groups")
+        if method in (None, "tilewright") or not is_described:
+            return None
+        if self._packed.keys() != {origin.places[key].name for key in origin.packed}:
+            return None
+        tensors = self._dense_tensors()
+        for key, expanded in origin.expanded.items():
+            if (now := tensors.pop(key, None)) is None:
+                return None
+            if not torch.equal(now, expanded.values().to(origin.dtype).to(now)):
+                return None
+        dense = _matrices(tensors)
+        for expanded in origin.expanded.values():
+            tensors |= {part.name: as_torch(part) for part in expanded.parts}
+        for key, forms in origin.packed.items():
+            place = origin.places[key]
+            for form, whole in zip(forms, self._packed[place.name], strict=True):
+                piece = names.piece(place, whole, is_packed=True)
+                tensors[form.key] = piece.reshape(form.shape).view(form.dtype)
+        if method != settings.METHOD:
+            return Checkpoint(tensors, origin.settings)
+        true = true_settings(names, origin.settings, origin.packed, dense, origin.expanded)
+        return Checkpoint(tensors, true)
+
+    def _is_gpt_oss(self) -> bool:
+        is_all_experts = all(data.ndim == 3 for data, _ in self._packed.values())
+        return is_all_experts and self._model.config.model_type == "gpt_oss"
+
+    def _keys_of_packed(self) -> dict[str, tuple[str, ...]]:
+        """Experts that compressed-tensors has no layout for are left out."""
+        names, keys = self._names, {}
+        linears = [name for name, (data, _) in self._packed.items() if data.ndim == 2]
+        usual = usual_keys(self._model, [name for name in linears if not names.joined_with(name)])
+        usual |= {p.name: key for key, p in self._origin.places.items() if p.route is Route.RENAMED}
+        for name in list(self._packed):
+            module = names.module(name.rpartition(".")[0])
+            if is_experts(module):
+                if fits_compressed_tensors(module):
+                    keys[name] = names.expert_keys(name)
+            elif key := names.linear_key(name, usual.get(name, name)):
+                keys[name] = (key,)
+            else:  # Loaders would rearrange it under any key. Its values fit any float exactly.
+                values = mx_dequantize(MXTensor(*self._packed.pop(name), MODEL_FORMAT.name))
+                self._dense[name] = as_rows(module, values).to(self._model.dtype)
+        return keys
+
+    def standard(self) -> Checkpoint:
+        keys = {} if self._is_gpt_oss() else self._keys_of_packed()
+        tensors = self._dense_tensors()
+        dense = _matrices(tensors)
+        for name, parts in self._packed.items():
+            layout = COMPRESSED_TENSORS if name in keys else GPT_OSS
+            tensors |= layout.dealt_out(keys.get(name, (name,)), *parts)
+        if self._is_gpt_oss():
+            modules = self._model.named_modules()
+            experts = [n for n, m in modules if is_experts(m) and not isinstance(m, PackedLayer)]
+            return Checkpoint(tensors, settings.gpt_oss(experts))
+        if keys.keys() != self._packed.keys():
+            return Checkpoint(tensors, settings.closed_to_all())
+        packed = [key for some in keys.values() for key in some]
+        dense += [key for key, stored in self._origin.passed_over.items() if _is_dense(stored)]
+        true = true_settings(self._names, settings.compressed_tensors(), packed, dense)
+        return Checkpoint(tensors, true)
+
+
+def checkpoint_of(model: Any, state: Tensors, names: Names, origin: Origin) -> Checkpoint:
+    """`state` is the part of the model's `state_dict` that is worth saving."""
+    writer = _Writer(model, state, names, origin)
+    if (checkpoint := writer.as_it_came()) is None:
+        checkpoint = writer.standard()
+        if len(origin.settings) > 1:  # They no longer hold, but are the user's to keep.
+            checkpoint.settings[_EARLIER_SETTINGS] = origin.settings
+    unused = {key: as_torch(stored) for key, stored in origin.passed_over.items()}
+    return Checkpoint(unused | checkpoint.tensors, checkpoint.settings)

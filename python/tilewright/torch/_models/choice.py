@@ -1,0 +1,86 @@
+"""Applies the rule for what is packed to a model's modules, with what only modules can tell."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import nn
+
+from tilewright._checkpoint.rule import has_blocks, reason_bypassed, reason_to_keep
+from tilewright.torch._models.dense import loaded_class, overflows_float16, packable_weights
+
+# These multiply with their children's weights themselves.
+_READ_WEIGHTS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
+
+
+def is_transformers_model(kind: type) -> bool:
+    base = loaded_class("transformers.modeling_utils", "PreTrainedModel")
+    return base is not None and issubclass(kind, base)
+
+
+def is_dispatched(module: nn.Module) -> bool:
+    """Whether accelerate has wrapped its `forward`, to move its inputs or to fetch its weights."""
+    return "_hf_hook" in vars(module)
+
+
+def bypassed(model: nn.Module) -> dict[nn.Module, str]:
+    """The layers whose weights the model uses without calling them, each with the reason."""
+    found: dict[nn.Module, str] = {}
+    for name, module in model.named_modules():
+        if isinstance(module, _READ_WEIGHTS):
+            found |= dict.fromkeys(module.modules(), "its parent reads its weight")
+        elif reason := reason_bypassed(name):
+            found[module] = reason
+    return found
+
+
+def _has_own_behaviour(module: nn.Module) -> bool:
+    has_own_forward = "forward" in vars(module) and not is_dispatched(module)
+    return bool(module._forward_hooks or module._forward_pre_hooks or has_own_forward)
+
+
+def _added_by_task(model: Any) -> set[nn.Module]:
+    """The head of a transformers model is whatever a task adds to the base model."""
+    return set(model.modules()) - set(model.base_model.modules()) | {model.get_output_embeddings()}
+
+
+def reasons_to_keep(model: nn.Module) -> dict[str, str | None]:
+    """For each module that a packed layer could replace: why it stays, or None to pack it."""
+    if not is_transformers_model(type(model)):
+        return _reasons(model, blocks_only=False, head=set()) | _reasons_inside(model)
+    linears = (name for name, module in model.named_modules() if hasattr(module, "weight"))
+    return _reasons(model, blocks_only=has_blocks(linears), head=_added_by_task(model))
+
+
+def _reasons_inside(wrapper: nn.Module) -> dict[str, str | None]:
+    """A transformers model is judged by itself, also inside another module, such as PEFT's."""
+    found: dict[str, str | None] = {}
+    for name, child in wrapper.named_children():
+        judge = reasons_to_keep if is_transformers_model(type(child)) else _reasons_inside
+        found |= {f"{name}.{inner}": reason for inner, reason in judge(child).items() if reason}
+    return found
+
+
+def _reasons(model: nn.Module, blocks_only: bool, head: set[nn.Module]) -> dict[str, str | None]:
+    uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
+    is_half = any(weight.dtype == torch.float16 for weight in model.parameters())
+    never_called = bypassed(model)
+
+    def reason(name: str, module: nn.Module, widths: list[int]) -> str | None:
+        if found := reason_to_keep(name, widths, blocks_only=blocks_only):
+            return found
+        if module in head:
+            return "output head"
+        if any(uses[id(weight)] > 1 for weight in module.parameters(recurse=False)):
+            return "tied"
+        if _has_own_behaviour(module):
+            return "it has hooks"
+        if is_half and overflows_float16(model, name):
+            return "it overflows float16"
+        return never_called.get(module)
+
+    return {
+        name: reason(name, module, [weight.shape[-1] for weight in weights.values()])
+        for name, module in model.named_modules()
+        if (weights := packable_weights(module))
+    }

@@ -1,0 +1,69 @@
+"""What a loaded model remembers of its checkpoint, so that a save loses none of it."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from tilewright._checkpoint import MappedTensor
+from tilewright._checkpoint.rule import IN_A_BLOCK
+from tilewright._checkpoint.settings import Settings
+from tilewright.torch._models.expanded import Expanded, torch_dtype
+from tilewright.torch._models.names import Names, Place
+
+_ACTIVATION_SCALE = re.compile(
+    r"(.*\.)?(input|output|prob_output|q|k|v|kv)_(global_scale|scale|scale_2|zero_point)"
+)
+
+
+class PartForm(NamedTuple):
+    """How the data or the scales of a packed weight were stored."""
+
+    key: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @staticmethod
+    def of(stored: MappedTensor) -> "PartForm":
+        return PartForm(stored.name, torch_dtype(stored), stored.array.shape)
+
+
+@dataclass
+class Origin:
+    settings: Settings = field(default_factory=dict)
+    dtype: torch.dtype = torch.float32
+    """To which the expanded weights were rounded."""
+    places: dict[str, Place] = field(default_factory=dict)
+    """Of each weight, by the key that it would have if it were dense."""
+    packed: dict[str, tuple[PartForm, ...]] = field(default_factory=dict)
+    expanded: dict[str, Expanded] = field(default_factory=dict)
+    passed_over: dict[str, MappedTensor] = field(default_factory=dict)
+    """The tensors that the model has no use for. They stay mapped, and are read only to save."""
+
+    def __deepcopy__(self, _: Any) -> "Origin":
+        return self  # It never changes, and may hold gigabytes.
+
+
+def _is_for_another_task(names: Names, stored: MappedTensor) -> bool:
+    """Such as BERT's pooler: the model lacks its module, which lies outside the layers."""
+    module = stored.name.rpartition(".")[0]
+    if not module or re.match(IN_A_BLOCK, f"{module}.") or stored.array.itemsize == 1:
+        return False
+    modules = dict(names.skeleton.named_modules())
+    return names.renamed(module, modules)[0] not in modules
+
+
+def passed_over(names: Names, tensors: Mapping[str, MappedTensor]) -> dict[str, MappedTensor]:
+    """Those that the model does without, and gives the same results."""
+    return {
+        key: stored
+        for key, stored in tensors.items()
+        if names.place(key) is None
+        and (
+            names.is_optional(key)
+            or _ACTIVATION_SCALE.fullmatch(key)
+            or _is_for_another_task(names, stored)
+        )
+    }

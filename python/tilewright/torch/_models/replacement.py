@@ -1,0 +1,48 @@
+"""Makes the packed layer that takes a dense module's place."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from tilewright._mx import MXTensor, Precision
+from tilewright.torch._models.dense import EXPERT_BIASES, Gate, is_llama4_experts
+from tilewright.torch._models.experts import MXExperts
+from tilewright.torch._models.linear import MXLinear
+from tilewright.torch._models.packed import PackedLayer
+from tilewright.torch._models.ranks import Share
+
+
+class Llama4Experts(MXExperts):
+    """Llama 4 weighs the tokens first, and hands every expert its own copy of them."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+        """x is [E * T, H]."""
+        experts = torch.arange(self.num_experts, device=x.device)
+        index = experts.repeat_interleave(len(x) // self.num_experts)[:, None]
+        return super().forward(x, index, x.new_ones(index.shape))
+
+
+def replacement(
+    dense: nn.Module,
+    gate: Gate | None,
+    weights: Sequence[MXTensor[Any]],
+    share: Share,
+    precision: Precision,
+) -> PackedLayer:
+    """`weights` hold this rank's share alone, and `gate` is None for a linear layer."""
+    layer: PackedLayer
+    if gate is None:
+        layer = MXLinear(weights[0], share.of(dense.bias), precision=precision)
+        layer.out_features = share.total
+    else:
+        biases = [getattr(dense, name, None) for name in EXPERT_BIASES]
+        gate_up_bias, down_bias = (b if b is None else share.of(b.detach()) for b in biases)
+        kind = Llama4Experts if is_llama4_experts(dense) else MXExperts
+        gate_up, down = weights
+        layer = kind(gate_up, down, gate_up_bias, down_bias, **gate, precision=precision)
+        layer.num_experts = share.total
+    layer._share = share
+    layer.stand_in_for(dense)
+    return layer
