@@ -98,7 +98,7 @@ class MXQuantizer(HfQuantizer):
                 model.set_submodule(name, layer.to(load.device))
         for part in model.modules():  # A model inside another can be saved by itself.
             if is_transformers_model(type(part)) and _holds_packed_layers(part):
-                part.__class__ = packed_class(type(part))
+                part.__class__ = packed_class(part.__class__)
                 if not isinstance(getattr(part, "hf_quantizer", None), MXQuantizer):
                     part.hf_quantizer = MXQuantizer(MXConfig(settings.closed_to_all()))
         return model
