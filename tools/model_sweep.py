@@ -1,9 +1,10 @@
 """Packs, saves and loads a tiny model of each type in transformers, here and with transformers
 alone, and exits with 1 if any gives other results or if we refuse what we wrote.
 
-Each line has the CPU time, and a letter for each step. The three groups are the command's output, that model saved
-again, and the output of quantize_. In each group come the writing, then loading by tilewright, by
-transformers, and by transformers with dequantize=True.
+Each line has the CPU time, and a letter for each step. The three groups are the command's output,
+that model saved again, and the output of quantize_. In each group come the writing, then loading by
+tilewright, by transformers, and by transformers with dequantize=True. The share of the parameters
+that the command and quantize_ pack follows, with ≠ if they pack different layers.
 
     . right    r refused    0 nothing to pack    - not reached    W wrong    F failed
 """
@@ -17,13 +18,14 @@ import resource
 import signal
 import sys
 import tempfile
+import warnings
 from collections import Counter
 from dataclasses import asdict
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 # Some default configs name a backbone on the hub. The libraries read these as they are imported.
-os.environ |= {"HF_HUB_OFFLINE": "1", "TQDM_DISABLE": "1", "OMP_NUM_THREADS": "1"}
+os.environ |= {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "NO", "OMP_NUM_THREADS": "1"}
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests" / "python"))
 
 import torch
@@ -107,9 +109,10 @@ def children_seconds() -> float:
 
 def describe(result: trips.Result) -> str:
     if result.skipped:
-        return "skipped: {}: {:.160}".format(*result.skipped)
+        return "skipped: {}: {:.240}".format(*result.skipped)
     if not result.steps:
-        return f"{result.model_class}({', '.join(result.inputs)})"
+        kind = "  a mixture" if result.is_mixture else ""
+        return f"{result.model_class}({', '.join(result.inputs)}){kind}"
     letters = {name: LETTERS[step.verdict] for name, step in result.steps.items()}
     groups = ["".join(letters.get(w + r, "-") for r in READERS) for w in WRITERS]
     shares = [
@@ -139,6 +142,7 @@ def main() -> int:
     args = parse_arguments()
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
+    warnings.simplefilter("ignore")  # Each step records its own.
     torch.set_num_threads(1)
     tilewright.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:  # The children inherit all that this imports.

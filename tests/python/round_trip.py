@@ -56,6 +56,7 @@ class Result:
     model_type: str
     model_class: str = ""
     inputs: list[str] = field(default_factory=list)
+    is_mixture: bool = False
     skipped: tuple[str, str] | None = None
     """The kind of reason, and the details."""
     kept: dict[str, list[str]] = field(default_factory=dict)
@@ -245,7 +246,7 @@ def _stored_layers(folder):
 
 
 def _patterns_to_keep(keep, seed, model, folder):
-    """The same layers as the command names them and as quantize_ does, or None if there are none."""
+    """The same layers by the command's names and by quantize_'s, or None if there are none."""
     modules = dict(model.named_modules())
     if keep == "experts":
         with safe_open(folder / "model.safetensors", "pt") as file:
@@ -297,16 +298,17 @@ def dense_reference(result, folder):
         result.skipped = (reason.args[0], " ".join(reason.args[1].split())[:400])
         return None
     result.model_class, result.inputs = type(model).__name__, list(inputs)
+    result.is_mixture = any("expert" in name for name, _ in model.named_parameters())
     _make_packing_lossless(model)
-    steps = {}
-    with _judged(steps, "dense") as step:
-        reference = _Reference(model, inputs)
-        model.save_pretrained(folder)
-        loaded, report = type(model).from_pretrained(
-            folder, dtype=torch.float32, output_loading_info=True
-        )
-        reference.compare(loaded, report["missing_keys"])
-        return reference
+    for _ in range(2):  # Loading resets a few values, such as a padding row, so try its result too.
+        with _judged({}, "dense") as step:
+            reference = _Reference(model, inputs)
+            model.save_pretrained(folder)
+            model, report = type(model).from_pretrained(
+                folder, dtype=torch.float32, output_loading_info=True
+            )
+            reference.compare(model, report["missing_keys"])
+            return reference
     result.skipped = ("transformers does not load it back", step.message)
     return None
 
