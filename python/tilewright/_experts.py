@@ -1,20 +1,22 @@
+"""A mixture-of-experts block on MX weights. Its public form is `tilewright.torch.MXExperts`."""
+
 import math
-from typing import Any
 
 from tilewright import _core
-from tilewright._dispatch import with_torch_operator
+from tilewright._dispatch import routed
 from tilewright._mx import MXTensor, Precision, require_mx
-from tilewright._types import SameKind, Tensor
+from tilewright._types import DType, SameKind, Tensor
+
+_mx_experts = routed(_core.mx_experts)
 
 
-@with_torch_operator
 def mx_experts(
     x: SameKind,
     index: Tensor,
     weight: Tensor,
-    gate: MXTensor[Any],
-    up: MXTensor[Any],
-    down: MXTensor[Any],
+    gate: MXTensor[Tensor],
+    up: MXTensor[Tensor],
+    down: MXTensor[Tensor],
     *,
     gate_bias: Tensor | None = None,
     up_bias: Tensor | None = None,
@@ -24,7 +26,7 @@ def mx_experts(
     up_offset: float = 0.0,
     first_expert: int = 0,
     total_experts: int | None = None,
-    out_dtype: Any = None,
+    out_dtype: DType | None = None,
     precision: Precision = "exact",
 ) -> SameKind:
     """A mixture-of-experts block. Slot s sends token t to expert e = index[t, s]:
@@ -56,5 +58,4 @@ def mx_experts(
     require_mx("mx_experts: down", down)
     tensors = (x, index, weight, gate._parts, up._parts, down._parts, gate_bias, up_bias, down_bias)
     settings = (alpha, limit, up_offset, first_expert, total_experts)
-    result: SameKind = _core.mx_experts(tensors + settings, out_dtype, precision)
-    return result
+    return _mx_experts(tensors + settings, out_dtype, precision)

@@ -1,15 +1,21 @@
+"""Finding NaNs and infinities in a list of tensors, and the list's norm."""
+
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from tilewright import _core
 from tilewright._adapter import is_tensor
-from tilewright._dispatch import with_torch_operator
+from tilewright._dispatch import routed
 from tilewright._types import SameKind, Tensor
+
+_non_finite_check = routed(_core.non_finite_check, differentiable=False)
+_gradient_report = routed(_core.gradient_report, differentiable=False)
 
 
 class GradientReport(NamedTuple):
     """What `gradient_report` found, as tensors of the kind that it was given."""
 
+    # Before Python 3.11 a named tuple cannot be generic, and a union would burden every caller.
     norm: Any
     """Float64 of shape []."""
     nan_count: Any
@@ -18,25 +24,15 @@ class GradientReport(NamedTuple):
     """Int64, one for each tensor."""
 
 
-def _as_tuple(op: str, tensors: Any) -> tuple[Any, ...]:
-    """An iterator is spent here, since a call that needs PyTorch's dispatcher starts twice."""
+def _as_tuple(op: str, tensors: Iterable[SameKind]) -> tuple[SameKind, ...]:
+    """A tuple can be read twice, as a call that falls back on PyTorch's dispatcher needs."""
     if type(tensors) not in (list, tuple):
         if is_tensor(tensors):
-            return (tensors,)
+            return (cast(SameKind, tensors),)
         if isinstance(tensors, Mapping) or not isinstance(tensors, Iterable):
             kind = type(tensors).__name__
             raise TypeError(f"{op}: tensors must be a list of tensors, got {kind}")
     return tuple(tensors)
-
-
-@with_torch_operator
-def _non_finite_check(tensors: tuple[SameKind, ...]) -> SameKind:
-    return _core.non_finite_check(tensors)
-
-
-@with_torch_operator
-def _gradient_report(tensors: tuple[Tensor, ...]) -> GradientReport:
-    return GradientReport(*_core.gradient_report(tensors, 2.0))
 
 
 def non_finite_check(tensors: Iterable[SameKind]) -> SameKind:
@@ -51,8 +47,7 @@ def non_finite_check(tensors: Iterable[SameKind]) -> SameKind:
     Returns:
         The flag as float32 of shape [1]: 1.0 or 0.0.
     """
-    flag: SameKind = _non_finite_check(_as_tuple("non_finite_check", tensors))
-    return flag
+    return _non_finite_check(_as_tuple("non_finite_check", tensors))
 
 
 def gradient_report(tensors: Iterable[Tensor]) -> GradientReport:
@@ -70,4 +65,4 @@ def gradient_report(tensors: Iterable[Tensor]) -> GradientReport:
         `.norm`, float64 of shape []; `.nan_count` and `.inf_count`, int64 with one entry for each
         tensor. None of them has a gradient.
     """
-    return _gradient_report(_as_tuple("gradient_report", tensors))
+    return GradientReport(*_gradient_report(_as_tuple("gradient_report", tensors), 2.0))

@@ -1,6 +1,6 @@
 """The extension's table of block-scaled formats, and the sizes that follow from a row of it."""
 
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from tilewright import _core
 
@@ -32,10 +32,12 @@ class FormatDescription(NamedTuple):
         return self.data_bytes(k) + self.block_count(k)
 
 
-FORMATS = {row["name"]: FormatDescription(**row) for row in _core.mx_formats()}
+FORMATS: dict[str, FormatDescription] = {
+    row["name"]: FormatDescription(**row) for row in _core.mx_formats()
+}
 
 
-def describe(format: Any, caller: str = "MXTensor") -> FormatDescription:
+def describe(format: object, caller: str = "MXTensor") -> FormatDescription:
     if not isinstance(format, str) or format not in FORMATS:
         names = ", ".join(f"'{name}'" for name in FORMATS)
         raise ValueError(f"{caller}: format must be one of {names}, got {format!r}")

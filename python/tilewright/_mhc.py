@@ -1,11 +1,17 @@
-from typing import Any
+"""The steps of a manifold-constrained hyper-connection (mHC), before and after a sublayer."""
 
 from tilewright import _core
-from tilewright._dispatch import with_torch_operator
-from tilewright._types import SameKind
+from tilewright._dispatch import routed
+from tilewright._types import OneOrSeveral, SameKind
+
+_mhc_post = routed(_core.mhc_post)
+_mhc_sinkhorn = routed(_core.mhc_sinkhorn)
+_mhc_reduce = routed(_core.mhc_reduce)
+_mhc_coefficients = routed(_core.mhc_coefficients)
+_mhc_pre = routed(_core.mhc_pre)
+_mhc_post_pre = routed(_core.mhc_post_pre)
 
 
-@with_torch_operator
 def mhc_post(
     x: SameKind,
     h_res: SameKind | None,
@@ -30,10 +36,9 @@ def mhc_post(
     Returns:
         The new streams, with the shape and dtype of `x`.
     """
-    return _core.mhc_post(x, h_res, h_out, h_post, out)
+    return _mhc_post(x, h_res, h_out, h_post, out)
 
 
-@with_torch_operator
 def mhc_sinkhorn(logits: SameKind, *, iters: int = 20, eps: float = 1e-6) -> SameKind:
     """Makes square matrices nearly doubly stochastic.
 
@@ -47,10 +52,9 @@ def mhc_sinkhorn(logits: SameKind, *, iters: int = 20, eps: float = 1e-6) -> Sam
     Returns:
         float32 [..., n, n].
     """
-    return _core.mhc_sinkhorn(logits, iters, eps)
+    return _mhc_sinkhorn(logits, iters, eps)
 
 
-@with_torch_operator
 def mhc_reduce(x: SameKind, h_pre: SameKind) -> SameKind:
     """Mixes the streams into a sublayer's input: the sum over j of h_pre[..., j] * x[..., j, :].
 
@@ -61,10 +65,9 @@ def mhc_reduce(x: SameKind, h_pre: SameKind) -> SameKind:
     Returns:
         [..., D], with the dtype of `x`.
     """
-    return _core.mhc_reduce(x, h_pre)
+    return _mhc_reduce(x, h_pre)
 
 
-@with_torch_operator
 def mhc_coefficients(
     x: SameKind,
     weight: SameKind,
@@ -74,7 +77,7 @@ def mhc_coefficients(
     iters: int = 20,
     eps: float = 1e-6,
     norm_eps: float = 1e-6,
-) -> Any:
+) -> OneOrSeveral:
     """The coefficients that each token's streams choose for themselves.
 
         m      = weight @ flat(x) / sqrt(mean(x * x) + norm_eps)
@@ -92,10 +95,9 @@ def mhc_coefficients(
     Returns:
         h_pre [..., n], h_post [..., n] and h_res [..., n, n], in float32. For a head, h_pre alone.
     """
-    return _core.mhc_coefficients(x, (weight, scale, bias, iters, eps, norm_eps), False)
+    return _mhc_coefficients(x, (weight, scale, bias, iters, eps, norm_eps), False)
 
 
-@with_torch_operator
 def mhc_pre(
     x: SameKind,
     weight: SameKind,
@@ -105,7 +107,7 @@ def mhc_pre(
     iters: int = 20,
     eps: float = 1e-6,
     norm_eps: float = 1e-6,
-) -> Any:
+) -> OneOrSeveral:
     """The step of a hyper-connection that comes before a sublayer.
 
     It is `mhc_coefficients`, whose arguments it takes, and `mhc_reduce`, in one pass over `x`.
@@ -114,10 +116,9 @@ def mhc_pre(
         The sublayer's input h_in [..., D], with the dtype of `x`, and the h_post and h_res that
         `mhc_post` takes. For a head, h_in alone.
     """
-    return _core.mhc_pre(x, (weight, scale, bias, iters, eps, norm_eps), False)
+    return _mhc_pre(x, (weight, scale, bias, iters, eps, norm_eps), False)
 
 
-@with_torch_operator
 def mhc_post_pre(
     x: SameKind,
     h_res: SameKind | None,
@@ -130,11 +131,11 @@ def mhc_post_pre(
     iters: int = 20,
     eps: float = 1e-6,
     norm_eps: float = 1e-6,
-) -> Any:
+) -> OneOrSeveral:
     """One sublayer's `mhc_post` and the next one's `mhc_pre`, in one pass.
 
     Returns:
         The new streams, and then their h_in, h_post and h_res. For a head, the streams and h_in.
     """
     connection = weight, scale, bias, iters, eps, norm_eps
-    return _core.mhc_post_pre(x, h_res, h_out, h_post, connection, False)
+    return _mhc_post_pre(x, h_res, h_out, h_post, connection, False)

@@ -1,12 +1,14 @@
+"""Block-scaled (MX) tensors: their wrapper, conversions to and from floats, and matrix products."""
+
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, cast
 
 import numpy as np
 
 from tilewright import _core
 from tilewright._adapter import is_torch_tensor, scalar_beside, to_torch
-from tilewright._dispatch import with_torch_operator
+from tilewright._dispatch import routed
 from tilewright._formats import Format as Format
-from tilewright._types import SameKind, Tensor
+from tilewright._types import Device, DType, HeldKind, Parts, SameKind, Tensor
 
 if TYPE_CHECKING:
     import torch
@@ -14,14 +16,14 @@ if TYPE_CHECKING:
 Rounding: TypeAlias = Literal["floor", "ceil", "rceil", "even"]
 Precision: TypeAlias = Literal["exact", "fast"]
 
+_mx_check = routed(_core.mx_check, differentiable=False)
+_mx_quantize = routed(_core.mx_quantize, differentiable=False)
+_mx_dequantize = routed(_core.mx_dequantize, differentiable=False)
+_mx_matmul = routed(_core.mx_matmul)
+_mx_grouped_matmul = routed(_core.mx_grouped_matmul)
 
-@with_torch_operator
-def mx_length(data: Tensor, scale: Tensor, format: Format, k: int | None, tensor_scale: Any) -> int:
-    """Checks the parts of an MXTensor, and returns K."""
-    return _core.mx_check((data, scale, format, k, tensor_scale))
 
-
-class MXTensor(Generic[SameKind]):
+class MXTensor(Generic[HeldKind]):
     """A [..., K] tensor in a block-scaled format. It wraps stored bytes and copies nothing.
 
         value[..., k] = element[..., k] * 2 ** (scale[..., k // 32] - 127)
@@ -39,26 +41,27 @@ class MXTensor(Generic[SameKind]):
     """
 
     __slots__ = ("_parts",)
-    _parts: tuple[SameKind, SameKind, Format, int, SameKind | None]
+    _parts: Parts[HeldKind]
 
     def __init__(
         self,
-        data: SameKind,
-        scale: SameKind,
+        data: HeldKind,
+        scale: HeldKind,
         format: Format,
         *,
         k: int | None = None,
         tensor_scale: "Tensor | np.floating[Any] | float | None" = None,
     ) -> None:
         factor = None if tensor_scale is None else scalar_beside(tensor_scale, data)
-        self._parts = (data, scale, format, mx_length(data, scale, format, k, factor), factor)
+        length = _mx_check((data, scale, format, k, factor))
+        self._parts = (data, scale, format, length, cast("HeldKind | None", factor))
 
     @property
-    def data(self) -> SameKind:
+    def data(self) -> HeldKind:
         return self._parts[0]
 
     @property
-    def scale(self) -> SameKind:
+    def scale(self) -> HeldKind:
         return self._parts[1]
 
     @property
@@ -70,7 +73,7 @@ class MXTensor(Generic[SameKind]):
         return self._parts[3]
 
     @property
-    def tensor_scale(self) -> SameKind | None:
+    def tensor_scale(self) -> HeldKind | None:
         """None, unless the format has one."""
         return self._parts[4]
 
@@ -79,14 +82,15 @@ class MXTensor(Generic[SameKind]):
         """The shape that the bytes stand for, [..., K]."""
         return (*self.data.shape[:-1], self.k)
 
-    def to(self, device: "str | int | torch.device") -> "MXTensor[torch.Tensor]":
+    def to(self, device: Device) -> "MXTensor[torch.Tensor]":
         """The same bytes as PyTorch tensors on `device`, such as "cuda".
 
         Tensors that are there already are shared. NumPy arrays are always copied.
         """
         data, scale = to_torch(self.data, device), to_torch(self.scale, device)
-        factor: Any = self.tensor_scale
-        if factor is not None:  # `to_torch` moves bits, which would cut a tensor from its gradient
+        factor: Tensor | None = self.tensor_scale
+        # `to_torch` moves raw bits, which would hide that a tensor scale requires a gradient.
+        if factor is not None:
             factor = factor.to(device) if is_torch_tensor(factor) else to_torch(factor, device)
         return MXTensor(data, scale, self.format, k=self.k, tensor_scale=factor)
 
@@ -99,22 +103,23 @@ def require_mx(argument: str, value: object) -> None:
         raise TypeError(f"{argument} must be an MXTensor, got {type(value).__name__}")
 
 
-def row_scales(t: MXTensor[Any]) -> Any:
+def row_scales(t: MXTensor[SameKind]) -> SameKind | None:
     """The tensor scale, if there is one, as a view with a value for each row: [..., N]."""
     given, rows = t.tensor_scale, t.shape[:-1]
     if given is None:
         return None
-    return given.expand(rows) if is_torch_tensor(given) else np.broadcast_to(given, rows)
+    view = given.expand(rows) if is_torch_tensor(given) else np.broadcast_to(given, rows)
+    return cast(SameKind, view)
 
 
 def select_rows(t: MXTensor[SameKind], index: Any) -> MXTensor[SameKind]:
     """`t[index]`, for an index of the leading axes that leaves K alone."""
-    factors = None if t.tensor_scale is None else row_scales(t)[index]
-    data, scale = cast(Any, t.data)[index], cast(Any, t.scale)[index]
-    return MXTensor(data, scale, t.format, k=t.k, tensor_scale=factors)
+    factors = row_scales(t)
+    data, scale = cast(SameKind, t.data[index]), cast(SameKind, t.scale[index])
+    tensor_scale = None if factors is None else factors[index]
+    return MXTensor(data, scale, t.format, k=t.k, tensor_scale=tensor_scale)
 
 
-@with_torch_operator
 def mx_quantize(
     x: SameKind,
     format: Format,
@@ -146,13 +151,12 @@ def mx_quantize(
         An MXTensor whose `data` and `scale` are uint8. The `tensor_scale` of "nvfp4" has the shape
         x.shape[:-2] + (1,), or () for a vector.
     """
-    result: MXTensor[SameKind] = MXTensor.__new__(MXTensor)  # the parts need no second check
-    result._parts = _core.mx_quantize(x, format, scale_rounding, None, None)
+    result: MXTensor[SameKind] = MXTensor.__new__(MXTensor)  # The parts need no second check.
+    result._parts = _mx_quantize(x, format, scale_rounding, None, None)
     return result
 
 
-@with_torch_operator
-def mx_dequantize(t: MXTensor[SameKind], *, dtype: Any = None) -> SameKind:
+def mx_dequantize(t: MXTensor[SameKind], *, dtype: DType | None = None) -> SameKind:
     """The values that an MXTensor stands for.
 
         value[..., k] = element[..., k] * its block's scale, times the tensor scale if there is one
@@ -162,16 +166,15 @@ def mx_dequantize(t: MXTensor[SameKind], *, dtype: Any = None) -> SameKind:
         dtype: float32 (the default), float16 or bfloat16: a NumPy or PyTorch dtype, or its name.
     """
     require_mx("mx_dequantize: t", t)
-    return _core.mx_dequantize(t._parts, dtype)
+    return _mx_dequantize(t._parts, dtype)
 
 
-@with_torch_operator
 def mx_matmul(
     a: MXTensor[SameKind] | SameKind,
-    b: MXTensor[Any],
+    b: MXTensor[Tensor],
     *,
     bias: Tensor | None = None,
-    out_dtype: Any = None,
+    out_dtype: DType | None = None,
     precision: Precision = "exact",
     out: SameKind | None = None,
 ) -> SameKind:
@@ -196,17 +199,16 @@ def mx_matmul(
     """
     require_mx("mx_matmul: b", b)
     a_parts = a._parts if isinstance(a, MXTensor) else None
-    return _core.mx_matmul(a, a_parts, b._parts, bias, out_dtype, precision, out)
+    return _mx_matmul(a, a_parts, b._parts, bias, out_dtype, precision, out)
 
 
-@with_torch_operator
 def mx_grouped_matmul(
     a: MXTensor[SameKind] | SameKind,
-    b: MXTensor[Any],
+    b: MXTensor[Tensor],
     offsets: Tensor,
     *,
     bias: Tensor | None = None,
-    out_dtype: Any = None,
+    out_dtype: DType | None = None,
     precision: Precision = "exact",
     out: SameKind | None = None,
 ) -> SameKind:
@@ -232,4 +234,4 @@ def mx_grouped_matmul(
     """
     require_mx("mx_grouped_matmul: b", b)
     a_parts = a._parts if isinstance(a, MXTensor) else None
-    return _core.mx_grouped_matmul(a, a_parts, b._parts, offsets, bias, out_dtype, precision, out)
+    return _mx_grouped_matmul(a, a_parts, b._parts, offsets, bias, out_dtype, precision, out)

@@ -1,3 +1,5 @@
+"""The number of CPU threads, and waiting for GPUs."""
+
 from tilewright import _core
 
 

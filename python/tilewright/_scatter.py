@@ -1,20 +1,20 @@
 """torch_scatter's scatter functions, with its signatures, and CANN's last step of a mean."""
 
-from typing import Any
-
 from tilewright import _core
-from tilewright._dispatch import with_torch_operator
+from tilewright._dispatch import routed
 from tilewright._scatter_calls import (
     ScatterPlan,
     by_index,
     named_reduction,
     reduce_groups,
+    select_in_groups,
     softmax_groups,
 )
-from tilewright._types import SameKind
+from tilewright._types import SameKind, Tensor
+
+_scatter_mean_div = routed(_core.scatter_mean_div)
 
 
-@with_torch_operator
 def scatter_mean_div(src: SameKind, count: SameKind, *, out: SameKind | None = None) -> SameKind:
     """The last step of a scatter mean: turns sums into means.
 
@@ -28,12 +28,12 @@ def scatter_mean_div(src: SameKind, count: SameKind, *, out: SameKind | None = N
     Returns:
         The means, with the shape and dtype of `src`.
     """
-    return _core.scatter_mean_div(src, count, out)
+    return _scatter_mean_div(src, count, out)
 
 
 def scatter(
     src: SameKind,
-    index: SameKind | ScatterPlan[Any],
+    index: SameKind | ScatterPlan[Tensor],
     dim: int = -1,
     out: SameKind | None = None,
     dim_size: int | None = None,
@@ -65,12 +65,12 @@ def scatter(
     """
     kind = named_reduction("scatter", reduce, ("sum", "add", "mul", "mean", "min", "max"))
     groups = by_index(index, dim, dim_size)
-    return reduce_groups("scatter", kind, src, groups, out, deterministic)[0]
+    return reduce_groups("scatter", kind, src, groups, out, deterministic)
 
 
 def scatter_sum(
     src: SameKind,
-    index: SameKind | ScatterPlan[Any],
+    index: SameKind | ScatterPlan[Tensor],
     dim: int = -1,
     out: SameKind | None = None,
     dim_size: int | None = None,
@@ -79,12 +79,12 @@ def scatter_sum(
 ) -> SameKind:
     """out[s] + the sum of src[i] where index[i] == s. The arguments are those of `scatter`."""
     groups = by_index(index, dim, dim_size)
-    return reduce_groups("scatter_sum", "sum", src, groups, out, deterministic)[0]
+    return reduce_groups("scatter_sum", "sum", src, groups, out, deterministic)
 
 
 def scatter_mean(
     src: SameKind,
-    index: SameKind | ScatterPlan[Any],
+    index: SameKind | ScatterPlan[Tensor],
     dim: int = -1,
     out: SameKind | None = None,
     dim_size: int | None = None,
@@ -98,34 +98,34 @@ def scatter_mean(
     Integer means round down.
     """
     groups = by_index(index, dim, dim_size)
-    return reduce_groups("scatter_mean", "mean", src, groups, out, deterministic)[0]
+    return reduce_groups("scatter_mean", "mean", src, groups, out, deterministic)
 
 
 def scatter_mul(
     src: SameKind,
-    index: SameKind | ScatterPlan[Any],
+    index: SameKind | ScatterPlan[Tensor],
     dim: int = -1,
     out: SameKind | None = None,
     dim_size: int | None = None,
 ) -> SameKind:
     """out[s] * the product of src[i] where index[i] == s. The arguments are those of `scatter`."""
-    return reduce_groups("scatter_mul", "mul", src, by_index(index, dim, dim_size), out)[0]
+    return reduce_groups("scatter_mul", "mul", src, by_index(index, dim, dim_size), out)
 
 
 def scatter_min(
     src: SameKind,
-    index: SameKind | ScatterPlan[Any],
+    index: SameKind | ScatterPlan[Tensor],
     dim: int = -1,
     out: SameKind | None = None,
     dim_size: int | None = None,
 ) -> tuple[SameKind, SameKind]:
     """Each segment's smallest value, and its position along `dim`. See `scatter_max`."""
-    return reduce_groups("scatter_min", "min", src, by_index(index, dim, dim_size), out)
+    return select_in_groups("scatter_min", "min", src, by_index(index, dim, dim_size), out)
 
 
 def scatter_max(
     src: SameKind,
-    index: SameKind | ScatterPlan[Any],
+    index: SameKind | ScatterPlan[Tensor],
     dim: int = -1,
     out: SameKind | None = None,
     dim_size: int | None = None,
@@ -135,12 +135,12 @@ def scatter_max(
     The lowest position wins a tie, and takes the gradient. NaN beats any number. Where a segment is
     empty, or `out` is not beaten, the position is `src.shape[dim]`.
     """
-    return reduce_groups("scatter_max", "max", src, by_index(index, dim, dim_size), out)
+    return select_in_groups("scatter_max", "max", src, by_index(index, dim, dim_size), out)
 
 
 def scatter_std(
     src: SameKind,
-    index: SameKind | ScatterPlan[Any],
+    index: SameKind | ScatterPlan[Tensor],
     dim: int = -1,
     out: SameKind | None = None,
     dim_size: int | None = None,
@@ -151,12 +151,12 @@ def scatter_std(
     out[s] = sqrt((out[s] + sum of (src[i] - mean[s]) ** 2) / max(count[s] - unbiased, 1))
     """
     groups = by_index(index, dim, dim_size)
-    return reduce_groups("scatter_std", "std", src, groups, out, unbiased=unbiased)[0]
+    return reduce_groups("scatter_std", "std", src, groups, out, unbiased=unbiased)
 
 
 def scatter_logsumexp(
     src: SameKind,
-    index: SameKind | ScatterPlan[Any],
+    index: SameKind | ScatterPlan[Tensor],
     dim: int = -1,
     out: SameKind | None = None,
     dim_size: int | None = None,
@@ -168,12 +168,12 @@ def scatter_logsumexp(
     `scatter`.
     """
     groups = by_index(index, dim, dim_size)
-    return reduce_groups("scatter_logsumexp", "logsumexp", src, groups, out, eps=eps)[0]
+    return reduce_groups("scatter_logsumexp", "logsumexp", src, groups, out, eps=eps)
 
 
 def scatter_softmax(
     src: SameKind,
-    index: SameKind | ScatterPlan[Any],
+    index: SameKind | ScatterPlan[Tensor],
     dim: int = -1,
     dim_size: int | None = None,
 ) -> SameKind:
@@ -186,7 +186,7 @@ def scatter_softmax(
 
 def scatter_log_softmax(
     src: SameKind,
-    index: SameKind | ScatterPlan[Any],
+    index: SameKind | ScatterPlan[Tensor],
     dim: int = -1,
     eps: float = 1e-12,
     dim_size: int | None = None,

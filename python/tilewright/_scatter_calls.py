@@ -1,23 +1,22 @@
-"""The few calls that the scatter, segment and gather functions come down to."""
+"""ScatterPlan, and the few calls of the extension that all scatter functions come down to."""
 
-from typing import Any, Generic
+from typing import TYPE_CHECKING, Generic
 
 from tilewright import _core
-from tilewright._adapter import to_torch
-from tilewright._dispatch import with_torch_operator
-from tilewright._types import SameKind
+from tilewright._adapter import is_torch_tensor, to_torch
+from tilewright._dispatch import routed
+from tilewright._types import Device, Groups, HeldKind, SameKind, Tensor
 
-Groups = tuple[Any, Any, bool, int | None, int | None]
-"""The index, its plan, whether it is an indptr, `dim` (None for the index's last axis), and the
-result's size along that (None if the index must tell)."""
+if TYPE_CHECKING:
+    import torch
+
+_scatter_plan = routed(_core.scatter_plan, differentiable=False)
+_scatter_reduce = routed(_core.scatter_reduce)
+_scatter_expand = routed(_core.scatter_expand)
+softmax_groups = routed(_core.scatter_softmax)
 
 
-@with_torch_operator
-def sort_index(index: Any, dim_size: int | None) -> tuple[int, Any]:
-    return _core.scatter_plan(index, dim_size)
-
-
-class ScatterPlan(Generic[SameKind]):
+class ScatterPlan(Generic[HeldKind]):
     """An index, sorted once. Pass it in place of `index` to every call that shares it: each layer,
     and its backward pass. Results are those of the index itself.
 
@@ -29,34 +28,35 @@ class ScatterPlan(Generic[SameKind]):
 
     __slots__ = ("_dim_size", "_index", "_sorted")
 
-    def __init__(self, index: SameKind, dim_size: int | None = None) -> None:
-        self._dim_size, self._sorted = sort_index(index, dim_size)
-        tensor: Any = index
-        self._index = tensor.clone() if hasattr(tensor, "clone") else tensor.copy()
+    def __init__(self, index: HeldKind, dim_size: int | None = None) -> None:
+        self._dim_size, self._sorted = _scatter_plan(index, dim_size)
+        given: Tensor = index
+        self._index: Tensor = given.clone() if is_torch_tensor(given) else given.copy()
 
     @property
     def dim_size(self) -> int:
         return self._dim_size
 
-    def to(self, device: Any) -> "ScatterPlan[Any]":
+    def to(self, device: Device) -> "ScatterPlan[torch.Tensor]":
         """A plan of the same index, as a PyTorch tensor on `device`. It is sorted anew."""
         return ScatterPlan(to_torch(self._index, device), self._dim_size)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._index, self._dim_size)  # each kind of device sorts its own way
+    def __reduce__(self) -> tuple[type, tuple[Tensor, int]]:
+        # The index is sorted anew on loading, because each kind of device sorts in its own way.
+        return type(self), (self._index, self._dim_size)
 
     def __repr__(self) -> str:
         return f"ScatterPlan(shape={tuple(self._index.shape)}, dim_size={self._dim_size})"
 
 
-def by_index(index: Any, dim: int | None, dim_size: int | None) -> Groups:
+def by_index(index: Tensor | ScatterPlan[Tensor], dim: int | None, dim_size: int | None) -> Groups:
     if isinstance(index, ScatterPlan):
         size = index._dim_size if dim_size is None else dim_size
         return index._index, index._sorted, False, dim, size
     return index, None, False, dim, dim_size
 
 
-def by_indptr(indptr: Any) -> Groups:
+def by_indptr(indptr: Tensor) -> Groups:
     return indptr, None, True, None, None
 
 
@@ -68,7 +68,6 @@ def named_reduction(op: str, reduce: str, choices: tuple[str, ...]) -> str:
     return "sum" if reduce == "add" else reduce
 
 
-@with_torch_operator
 def reduce_groups(
     op: str,
     reduce: str,
@@ -78,15 +77,20 @@ def reduce_groups(
     deterministic: bool = True,
     unbiased: bool = True,
     eps: float = 0.0,
+) -> SameKind:
+    """Reduces each group. Errors name `op`, the function that the user called."""
+    return _scatter_reduce(op, reduce, src, groups, out, deterministic, unbiased, eps)[0]
+
+
+def select_in_groups(
+    op: str, reduce: str, src: SameKind, groups: Groups, out: SameKind | None
 ) -> tuple[SameKind, SameKind]:
-    return _core.scatter_reduce(op, reduce, src, groups, out, deterministic, unbiased, eps)
+    """Each group's "min" or "max", and its position."""
+    result, positions = _scatter_reduce(op, reduce, src, groups, out, True, True, 0.0)
+    assert positions is not None
+    return result, positions
 
 
-@with_torch_operator
 def gather_groups(op: str, src: SameKind, groups: Groups, out: SameKind | None) -> SameKind:
-    return _core.scatter_expand(op, "sum", src, groups, out, None, None, None, True)
-
-
-@with_torch_operator
-def softmax_groups(src: SameKind, groups: Groups, log: bool, eps: float) -> SameKind:
-    return _core.scatter_softmax(src, groups, log, eps)
+    """Repeats each slice of `src` over its group, which is what a sum's backward pass does."""
+    return _scatter_expand(op, "sum", src, groups, out, None, None, None, True)

@@ -1,7 +1,5 @@
 """torch_scatter's segment and gather functions. They work along the last axis of the index."""
 
-from typing import Any
-
 from tilewright._scatter_calls import (
     ScatterPlan,
     by_index,
@@ -9,8 +7,9 @@ from tilewright._scatter_calls import (
     gather_groups,
     named_reduction,
     reduce_groups,
+    select_in_groups,
 )
-from tilewright._types import SameKind
+from tilewright._types import SameKind, Tensor
 
 _REDUCTIONS = ("sum", "add", "mean", "min", "max")
 
@@ -30,36 +29,36 @@ def segment_csr(
         reduce: "sum" or "add", "mean", "min" or "max". Empty segments are 0.
     """
     kind = named_reduction("segment_csr", reduce, _REDUCTIONS)
-    return reduce_groups("segment_csr", kind, src, by_indptr(indptr), out)[0]
+    return reduce_groups("segment_csr", kind, src, by_indptr(indptr), out)
 
 
 def segment_sum_csr(src: SameKind, indptr: SameKind, out: SameKind | None = None) -> SameKind:
     """`segment_csr` with `reduce="sum"`."""
-    return reduce_groups("segment_sum_csr", "sum", src, by_indptr(indptr), out)[0]
+    return reduce_groups("segment_sum_csr", "sum", src, by_indptr(indptr), out)
 
 
 def segment_mean_csr(src: SameKind, indptr: SameKind, out: SameKind | None = None) -> SameKind:
     """`segment_csr` with `reduce="mean"`."""
-    return reduce_groups("segment_mean_csr", "mean", src, by_indptr(indptr), out)[0]
+    return reduce_groups("segment_mean_csr", "mean", src, by_indptr(indptr), out)
 
 
 def segment_min_csr(
     src: SameKind, indptr: SameKind, out: SameKind | None = None
 ) -> tuple[SameKind, SameKind]:
     """`segment_csr` with `reduce="min"`, and the positions as in `scatter_min`."""
-    return reduce_groups("segment_min_csr", "min", src, by_indptr(indptr), out)
+    return select_in_groups("segment_min_csr", "min", src, by_indptr(indptr), out)
 
 
 def segment_max_csr(
     src: SameKind, indptr: SameKind, out: SameKind | None = None
 ) -> tuple[SameKind, SameKind]:
     """`segment_csr` with `reduce="max"`, and the positions as in `scatter_max`."""
-    return reduce_groups("segment_max_csr", "max", src, by_indptr(indptr), out)
+    return select_in_groups("segment_max_csr", "max", src, by_indptr(indptr), out)
 
 
 def segment_coo(
     src: SameKind,
-    index: SameKind | ScatterPlan[Any],
+    index: SameKind | ScatterPlan[Tensor],
     out: SameKind | None = None,
     dim_size: int | None = None,
     reduce: str = "sum",
@@ -69,47 +68,47 @@ def segment_coo(
     `reduce` is "sum" or "add", "mean", "min" or "max".
     """
     kind = named_reduction("segment_coo", reduce, _REDUCTIONS)
-    return reduce_groups("segment_coo", kind, src, by_index(index, None, dim_size), out)[0]
+    return reduce_groups("segment_coo", kind, src, by_index(index, None, dim_size), out)
 
 
 def segment_sum_coo(
     src: SameKind,
-    index: SameKind | ScatterPlan[Any],
+    index: SameKind | ScatterPlan[Tensor],
     out: SameKind | None = None,
     dim_size: int | None = None,
 ) -> SameKind:
     """`segment_coo` with `reduce="sum"`."""
-    return reduce_groups("segment_sum_coo", "sum", src, by_index(index, None, dim_size), out)[0]
+    return reduce_groups("segment_sum_coo", "sum", src, by_index(index, None, dim_size), out)
 
 
 def segment_mean_coo(
     src: SameKind,
-    index: SameKind | ScatterPlan[Any],
+    index: SameKind | ScatterPlan[Tensor],
     out: SameKind | None = None,
     dim_size: int | None = None,
 ) -> SameKind:
     """`segment_coo` with `reduce="mean"`."""
-    return reduce_groups("segment_mean_coo", "mean", src, by_index(index, None, dim_size), out)[0]
+    return reduce_groups("segment_mean_coo", "mean", src, by_index(index, None, dim_size), out)
 
 
 def segment_min_coo(
     src: SameKind,
-    index: SameKind | ScatterPlan[Any],
+    index: SameKind | ScatterPlan[Tensor],
     out: SameKind | None = None,
     dim_size: int | None = None,
 ) -> tuple[SameKind, SameKind]:
     """`segment_coo` with `reduce="min"`, and the positions as in `scatter_min`."""
-    return reduce_groups("segment_min_coo", "min", src, by_index(index, None, dim_size), out)
+    return select_in_groups("segment_min_coo", "min", src, by_index(index, None, dim_size), out)
 
 
 def segment_max_coo(
     src: SameKind,
-    index: SameKind | ScatterPlan[Any],
+    index: SameKind | ScatterPlan[Tensor],
     out: SameKind | None = None,
     dim_size: int | None = None,
 ) -> tuple[SameKind, SameKind]:
     """`segment_coo` with `reduce="max"`, and the positions as in `scatter_max`."""
-    return reduce_groups("segment_max_coo", "max", src, by_index(index, None, dim_size), out)
+    return select_in_groups("segment_max_coo", "max", src, by_index(index, None, dim_size), out)
 
 
 def gather_csr(src: SameKind, indptr: SameKind, out: SameKind | None = None) -> SameKind:
@@ -121,7 +120,7 @@ def gather_csr(src: SameKind, indptr: SameKind, out: SameKind | None = None) -> 
 
 
 def gather_coo(
-    src: SameKind, index: SameKind | ScatterPlan[Any], out: SameKind | None = None
+    src: SameKind, index: SameKind | ScatterPlan[Tensor], out: SameKind | None = None
 ) -> SameKind:
     """out[i] = src[index[i]], along the last axis of `index`, which need not be sorted."""
     tensor, plan, *_ = by_index(index, None, None)

@@ -1,9 +1,13 @@
+"""Softmax's backward pass, whole and as its first half."""
+
 from tilewright import _core
-from tilewright._dispatch import with_torch_operator
+from tilewright._dispatch import routed
 from tilewright._types import SameKind
 
+_softmax_grad_front = routed(_core.softmax_grad_front)
+_softmax_grad = routed(_core.softmax_grad)
 
-@with_torch_operator
+
 def softmax_grad_front(
     dy: SameKind, y: SameKind, *, dim: int = -1, out: SameKind | None = None
 ) -> SameKind:
@@ -20,10 +24,9 @@ def softmax_grad_front(
     Returns:
         z as float32, with the shape of `dy` less `dim`.
     """
-    return _core.softmax_grad_front(dy, y, dim, out)
+    return _softmax_grad_front(dy, y, dim, out)
 
 
-@with_torch_operator
 def softmax_grad(
     dy: SameKind, y: SameKind, *, dim: int = -1, out: SameKind | None = None
 ) -> SameKind:
@@ -40,4 +43,4 @@ def softmax_grad(
     Returns:
         dx, with the shape and dtype of `dy`.
     """
-    return _core.softmax_grad(dy, y, dim, out)
+    return _softmax_grad(dy, y, dim, out)

@@ -1,3 +1,4 @@
+// The exports to Python that describe the GPUs, wait for them and show a plan of their launches.
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
@@ -39,16 +40,19 @@ nb::dict gpu_info() {
   return info;
 }
 
+void wait_for_gpus() {
+  const CallInProgress in_progress;
+  const nb::gil_scoped_release release;
+  synchronize();
+}
+
+/// For tests, which run the kernels of every tier that a GPU has.
+void use_tier(std::string_view name) { cuda::chosen_tier() = cuda::tier_named(name, "use_tier"); }
+
 const Exports exports([](nb::module_& module) {
-  module.def("gpu_info", gpu_info);
-  module.def("synchronize", [] {
-    const CallInProgress in_progress;
-    const nb::gil_scoped_release release;
-    synchronize();
-  });
-  module.def("use_tier", [](std::string_view name) {
-    cuda::chosen_tier() = cuda::tier_named(name, "use_tier");
-  });
+  define(module, gpu_info, "gpu_info() -> dict[str, Any]");
+  define(module, wait_for_gpus, "synchronize() -> None");
+  define(module, use_tier, "use_tier(name: str) -> None");
 });
 
 }  // namespace

@@ -1,3 +1,4 @@
+// The exports to Python that describe the CPU, set its threads and measure its memory.
 #include "cpu/machine.h"
 
 #include "core/build.h"
@@ -24,6 +25,7 @@ nb::dict machine_info() {
   return info;
 }
 
+/// The benchmark times this and `copy_bytes` to learn how fast the memory can be.
 int read_bytes(nb::handle data) {
   Call call("plain_read");
   const TensorView view = call.input("data", data);
@@ -44,26 +46,31 @@ void copy_bytes(nb::handle from, nb::handle to) {
   cpu::plain_copy(source.data, target.data, std::min(byte_count(source), byte_count(target)));
 }
 
+// The switches below are for tests. Each `set_` function returns the value that it replaced.
+
+void use_isa(const std::string& name) {
+  cpu::Machine& machine = cpu::machine();
+  machine.isa = cpu::supported_isa_named(name, "use_isa");
+  machine.fast_bfloat16_dot = cpu::has_fast_bfloat16_dot(machine.isa);
+}
+
+template <auto setting>
+int64_t set(int64_t bytes) {
+  return std::exchange(cpu::machine().*setting, bytes);
+}
+
 const Exports exports([](nb::module_& module) {
   module.attr("version") = TILEWRIGHT_VERSION;
-  define_operator(module, "set_num_threads", set_threads);
-  module.def("machine_info", machine_info);
-  module.def("plain_read", read_bytes);
-  module.def("plain_copy", copy_bytes);
+  define(module, set_threads, "set_num_threads(n: int) -> None");
+  define(module, machine_info, "machine_info() -> dict[str, Any]");
+  define(module, read_bytes, "plain_read(data: Tensor) -> int");
+  define(module, copy_bytes, "plain_copy(source: Tensor, target: Tensor) -> None");
 
-  // For tests.
-  module.def("use_isa", [](const std::string& name) {
-    cpu::Machine& machine = cpu::machine();
-    machine.isa = cpu::supported_isa_named(name, "use_isa");
-    machine.fast_bfloat16_dot = cpu::has_fast_bfloat16_dot(machine.isa);
-  });
-  module.def("set_bytes_per_worker",
-             [](int64_t bytes) { return std::exchange(cpu::machine().bytes_per_worker, bytes); });
-  module.def("set_fast_memory",
-             [](int64_t bytes) { return std::exchange(cpu::machine().fast_memory, bytes); });
-  module.def("set_streaming_bytes",
-             [](int64_t bytes) { return std::exchange(cpu::machine().streaming_bytes, bytes); });
-  define_operator(module, "allocate_with", allocate_with);
+  define(module, use_isa, "use_isa(name: str) -> None");
+  define(module, set<&cpu::Machine::bytes_per_worker>, "set_bytes_per_worker(count: int) -> int");
+  define(module, set<&cpu::Machine::fast_memory>, "set_fast_memory(count: int) -> int");
+  define(module, set<&cpu::Machine::streaming_bytes>, "set_streaming_bytes(count: int) -> int");
+  define(module, allocate_with, "allocate_with(empty: Callable[..., Tensor] | None) -> None");
 });
 
 }  // namespace

@@ -1,3 +1,4 @@
+// The exports of mhc_post to Python.
 #include "tilewright/mhc.h"
 
 #include "ops/mhc/backward.h"
@@ -18,7 +19,8 @@ nb::object run(nb::handle x, nb::handle h_res, nb::handle h_out, nb::handle h_po
                nb::handle out_object) {
   Call call(mhc::op_name);
   const mhc::Inputs in = inputs_of(call, x, h_res, h_out, h_post);
-  const Call::Output out = call.output(out_object, [&] { return result_spec(in); }, "x");
+  const Call::Output out =
+      call.output(out_object, [&] { return ResultSpec{in.x.dtype, in.x.shape}; }, "x");
   call.run([&](const Context& context) {
     mhc_post(in.x, in.h_res, in.h_out, in.h_post, out.view, context);
   });
@@ -32,14 +34,13 @@ nb::bytes run_reference(nb::handle x, nb::handle h_res, nb::handle h_out, nb::ha
   return to_python(reference(in));
 }
 
-/// The gradients of x, h_res (or None), h_out and h_post. Only the benchmark passes `outs`.
+/// Returns the gradients of x, h_res (or None), h_out and h_post. Only the benchmark passes `outs`,
+/// which are four tensors to write them into.
 nb::tuple run_backward(nb::handle grad_object, nb::handle x, nb::handle h_res, nb::handle h_out,
                        nb::handle h_post, nb::handle outs) {
   Call call(mhc::backward_name);
   const TensorView grad = call.input("grad", grad_object);
   const mhc::Inputs in = inputs_of(call, x, h_res, h_out, h_post);
-  Checks check = call.check();
-  check_backward_inputs(check, grad, in);
   const auto gradient_of = [&](const TensorView& input, int position) {
     const nb::object given = outs.is_none() ? nb::none() : nb::object(outs[position]);
     return call.output(given, [&] { return ResultSpec{input.dtype, input.shape}; });
@@ -83,12 +84,25 @@ nb::dict cuda_plan(int64_t tokens, int64_t streams, int64_t width, const std::st
 }
 
 const Exports exports([](nb::module_& module) {
-  define_operator(module, "mhc_post", run);
-  define_operator(module, "mhc_post_reference", run_reference);
-  define_operator(module, "mhc_post_backward", run_backward);
-  define_operator(module, "mhc_post_backward_reference", run_backward_reference);
-  module.def("mhc_post_plan", plan);
-  define_operator(module, "mhc_post_cuda_plan", cuda_plan);
+  define(module, run,
+         "mhc_post(x: SameKind, h_res: Tensor | None, h_out: Tensor, h_post: Tensor, "
+         "out: Tensor | None) -> SameKind");
+  define(module, run_backward,
+         "mhc_post_backward(grad: SameKind, x: Tensor, h_res: Tensor | None, h_out: Tensor, "
+         "h_post: Tensor, outs: Sequence[Tensor] | None) "
+         "-> tuple[SameKind, SameKind | None, SameKind, SameKind]");
+  define(module, run_reference,
+         "mhc_post_reference(x: Array, h_res: Array | None, h_out: Array, h_post: Array) "
+         "-> bytes");
+  define(module, run_backward_reference,
+         "mhc_post_backward_reference(grad: Array, x: Array, h_res: Array | None, h_out: Array, "
+         "h_post: Array) -> tuple[bytes, ...]");
+  define(module, plan,
+         "mhc_post_plan(tokens: int, streams: int, width: int, dtype: str, workers: int, "
+         "fast_memory: int) -> Plan");
+  define(module, cuda_plan,
+         "mhc_post_cuda_plan(tokens: int, streams: int, width: int, dtype: str, "
+         "multiprocessors: int | None, shared_memory: int | None) -> Plan");
 });
 
 }  // namespace

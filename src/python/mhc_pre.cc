@@ -1,4 +1,4 @@
-// The steps of a hyper-connection that come before a sublayer.
+// The exports to Python of the steps of a hyper-connection that come before a sublayer.
 #include "ops/mhc/pre_backward.h"
 #include "ops/mhc/reduce.h"
 #include "python/exports.h"
@@ -24,7 +24,8 @@ class Results {
     return std::nullopt;
   }
 
-  /// Has `body(context)` write them. A single one is returned by itself, and several as a tuple.
+  /// Calls `body(context)` to write the tensors. Returns a lone tensor by itself, and several as a
+  /// tuple.
   template <class Body>
   nb::object written_by(Body body) {
     call_.run(body);
@@ -42,13 +43,12 @@ MhcOptions options_of(const Call& call, nb::handle iters, nb::handle eps) {
           .eps = static_cast<float>(call.number("eps", eps))};
 }
 
-/// `connection` is (weight, scale, bias, iters, eps, norm_eps).
 mhc::PreInputs inputs_of(Call& call, nb::handle x, const nb::tuple& connection) {
-  MhcOptions options = options_of(call, connection[3], connection[4]);
-  options.norm_eps = static_cast<float>(call.number("norm_eps", connection[5]));
+  const auto [weight, scale, bias, iters, eps, norm_eps] = items_of<6>(connection);
+  MhcOptions options = options_of(call, iters, eps);
+  options.norm_eps = static_cast<float>(call.number("norm_eps", norm_eps));
   return {call.input("x", x),
-          {call.input("weight", connection[0]), call.input("scale", connection[1]),
-           call.input("bias", connection[2])},
+          {call.input("weight", weight), call.input("scale", scale), call.input("bias", bias)},
           options};
 }
 
@@ -57,15 +57,20 @@ mhc::PreSpecs specs_of(const Call& call, const mhc::PreInputs& inputs) {
   return check_inputs(check, inputs);
 }
 
-/// Adds h_post and h_res, unless the weight is a head's, and what the backward pass needs.
+/// Adds h_post and h_res, unless the weight is that of a model's head. A PyTorch operator needs a
+/// fixed number of results, so with `for_backward` a head gets None for both, and the projection
+/// that the backward pass reads comes last.
 MhcCoefficients add_last_results(Results& results, const mhc::PreInputs& inputs,
-                                 const mhc::PreSpecs& specs, bool projection) {
+                                 const mhc::PreSpecs& specs, bool for_backward) {
   MhcCoefficients out;
   if (!inputs.shape().is_head()) {
     out.h_post = results.add(specs.gates);
     out.h_res = results.add(specs.h_res);
+  } else if (for_backward) {
+    out.h_post = results.add_none();
+    out.h_res = results.add_none();
   }
-  if (projection) out.projection = results.add(specs.projection);
+  if (for_backward) out.projection = results.add(specs.projection);
   return out;
 }
 
@@ -111,33 +116,33 @@ nb::object reduce_backward(nb::handle grad_object, nb::handle x, nb::handle h_pr
       [&](const Context& context) { mhc_reduce_backward(grad, in.x, in.h_pre, out, context); });
 }
 
-nb::object coefficients(nb::handle x, const nb::tuple& connection, bool projection) {
+nb::object coefficients(nb::handle x, const nb::tuple& connection, bool for_backward) {
   Call call(mhc::coefficients_name);
   const mhc::PreInputs in = inputs_of(call, x, connection);
   const mhc::PreSpecs specs = specs_of(call, in);
   Results results(call);
   const MutableTensorView h_pre = results.add(specs.gates);
-  MhcCoefficients out = add_last_results(results, in, specs, projection);
+  MhcCoefficients out = add_last_results(results, in, specs, for_backward);
   out.h_pre = h_pre;
   return results.written_by([&](const Context& context) {
     mhc_coefficients(in.x, in.parameters, out, in.options, context);
   });
 }
 
-nb::object pre(nb::handle x, const nb::tuple& connection, bool projection) {
+nb::object pre(nb::handle x, const nb::tuple& connection, bool for_backward) {
   Call call(mhc::pre_name);
   const mhc::PreInputs in = inputs_of(call, x, connection);
   const mhc::PreSpecs specs = specs_of(call, in);
   Results results(call);
   const MutableTensorView h_in = results.add(specs.h_in);
-  const MhcCoefficients out = add_last_results(results, in, specs, projection);
+  const MhcCoefficients out = add_last_results(results, in, specs, for_backward);
   return results.written_by([&](const Context& context) {
     mhc_pre(in.x, in.parameters, h_in, out, in.options, context);
   });
 }
 
 nb::object post_pre(nb::handle x, nb::handle h_res, nb::handle h_out, nb::handle h_post,
-                    const nb::tuple& connection, bool projection) {
+                    const nb::tuple& connection, bool for_backward) {
   Call call(mhc::post_pre_name);
   const mhc::PreInputs in = inputs_of(call, x, connection);
   const mhc::Inputs post{in.x, call.optional_input("h_res", h_res), call.input("h_out", h_out),
@@ -146,24 +151,25 @@ nb::object post_pre(nb::handle x, nb::handle h_res, nb::handle h_out, nb::handle
   Results results(call);
   const MutableTensorView new_x = results.add_like(in.x);
   const MutableTensorView h_in = results.add(specs.h_in);
-  const MhcCoefficients out = add_last_results(results, in, specs, projection);
+  const MhcCoefficients out = add_last_results(results, in, specs, for_backward);
   return results.written_by([&](const Context& context) {
     mhc_post_pre(in.x, post.h_res, post.h_out, post.h_post, in.parameters, new_x, h_in, out,
                  in.options, context);
   });
 }
 
-/// From the gradients of (x, h_in, h_pre, h_post, h_res), any of which may be None, to those of x,
-/// weight (or None), scale and bias.
+/// Any of `grads` may be None. Returns the gradients of x, weight, scale and bias. That of weight
+/// costs the most, and is None unless `of_weight` asks for it.
 nb::object pre_backward(const nb::tuple& grads, nb::handle x, nb::handle projection_object,
                         const nb::tuple& connection, bool of_weight) {
   Call call(mhc::pre_backward_name);
   const mhc::PreInputs in = inputs_of(call, x, connection);
   const TensorView projection = call.input("projection", projection_object);
+  const auto [of_x, of_h_in, of_h_pre, of_h_post, of_h_res] = items_of<5>(grads);
   const MhcIncomingGradients grad{
-      call.optional_input("grad.x", grads[0]), call.optional_input("grad.h_in", grads[1]),
-      call.optional_input("grad.h_pre", grads[2]), call.optional_input("grad.h_post", grads[3]),
-      call.optional_input("grad.h_res", grads[4])};
+      call.optional_input("grad.x", of_x), call.optional_input("grad.h_in", of_h_in),
+      call.optional_input("grad.h_pre", of_h_pre), call.optional_input("grad.h_post", of_h_post),
+      call.optional_input("grad.h_res", of_h_res)};
   const auto& [weight, scale, bias] = in.parameters;
   Results results(call);
   const MhcPreGradients out{
@@ -184,15 +190,28 @@ nb::tuple pre_reference(nb::handle x, const nb::tuple& connection) {
 }
 
 const Exports exports([](nb::module_& module) {
-  define_operator(module, "mhc_sinkhorn", sinkhorn);
-  define_operator(module, "mhc_sinkhorn_backward", sinkhorn_backward);
-  define_operator(module, "mhc_reduce", reduce);
-  define_operator(module, "mhc_reduce_backward", reduce_backward);
-  define_operator(module, "mhc_coefficients", coefficients);
-  define_operator(module, "mhc_pre", pre);
-  define_operator(module, "mhc_post_pre", post_pre);
-  define_operator(module, "mhc_pre_backward", pre_backward);
-  define_operator(module, "mhc_pre_reference", pre_reference);
+  define(module, sinkhorn, "mhc_sinkhorn(logits: SameKind, iters: int, eps: float) -> SameKind");
+  define(module, sinkhorn_backward,
+         "mhc_sinkhorn_backward(grad: SameKind, logits: Tensor, iters: int, eps: float) "
+         "-> SameKind");
+  define(module, reduce, "mhc_reduce(x: SameKind, h_pre: Tensor) -> SameKind");
+  define(module, reduce_backward,
+         "mhc_reduce_backward(grad: SameKind, x: Tensor, h_pre: Tensor) "
+         "-> tuple[SameKind, SameKind]");
+  define(module, coefficients,
+         "mhc_coefficients(x: Tensor, connection: Connection, for_backward: bool) "
+         "-> OneOrSeveral");
+  define(module, pre,
+         "mhc_pre(x: Tensor, connection: Connection, for_backward: bool) -> OneOrSeveral");
+  define(module, post_pre,
+         "mhc_post_pre(x: Tensor, h_res: Tensor | None, h_out: Tensor, h_post: Tensor, "
+         "connection: Connection, for_backward: bool) -> OneOrSeveral");
+  define(module, pre_backward,
+         "mhc_pre_backward(grads: tuple[Tensor | None, ...], x: SameKind, projection: Tensor, "
+         "connection: Connection, of_weight: bool) "
+         "-> tuple[SameKind, SameKind | None, SameKind, SameKind]");
+  define(module, pre_reference,
+         "mhc_pre_reference(x: Array, connection: Connection) -> tuple[bytes, bytes, bytes]");
 });
 
 }  // namespace

@@ -1,3 +1,5 @@
+// The extension module tilewright._core: it gathers the families' exports, and turns the library's
+// errors into Python's.
 #include <nanobind/stl/vector.h>
 
 #include "python/exports.h"
@@ -25,7 +27,19 @@ void translate_errors(const std::exception_ptr& thrown, void* /*payload*/) {
   }
 }
 
+/// PyTorch's dispatcher has C++ frames too, so the exit must wait for a call that goes through it.
+nb::object finish_before_exit(nb::handle function, nb::handle arguments) {
+  const CallInProgress in_progress;
+  return function(*arguments);
+}
+
 }  // namespace
+
+std::string positional_definition(std::string_view signature) {
+  std::string definition = text("def ", signature);
+  if (definition.find(':') != std::string::npos) definition.insert(definition.rfind(')'), ", /");
+  return definition;
+}
 
 Exports::Exports(void (*definer)(nb::module_&)) noexcept
     : define(definer), next(std::exchange(all_exports, this)) {}
@@ -65,11 +79,9 @@ NB_MODULE(_core, module) {
   using namespace tilewright::python;
   load_adapter();
   wait_for_calls_at_exit();
-  // PyTorch's dispatcher has C++ frames too, so the exit must wait for a call that goes through it.
-  module.def("finish_before_exit", [](nb::handle function) {
-    const CallInProgress in_progress;
-    return function();
-  });
+  define(module, finish_before_exit,
+         "finish_before_exit(function: Callable[..., Result], arguments: tuple[object, ...]) "
+         "-> Result");
   nb::register_exception_translator(translate_errors);
   for (const Exports* exports = all_exports; exports != nullptr; exports = exports->next) {
     exports->define(module);

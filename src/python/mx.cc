@@ -1,5 +1,4 @@
 // The MX family's exports to Python.
-#include <array>
 #include <tuple>
 
 #include "ops/mx/convert/convert_plan.h"
@@ -13,17 +12,6 @@ namespace tilewright::python {
 namespace {
 
 using namespace mx;
-
-/// The items of a tuple that the package itself has built. The tuple keeps them alive.
-template <std::size_t count>
-std::array<nb::handle, count> items_of(nb::handle tuple) {
-  std::array<nb::handle, count> items;
-  for (std::size_t i = 0; i < count; ++i) {
-    items[i] = PyTuple_GetItem(tuple.ptr(), static_cast<Py_ssize_t>(i));
-    if (!items[i].is_valid()) throw nb::python_error();
-  }
-  return items;
-}
 
 MXFormat format_of(const Call& call, nb::handle name) {
   const auto position = [&](auto... formats) {
@@ -57,11 +45,7 @@ nb::list format_table() {
   return table;
 }
 
-std::optional<int64_t> optional_integer(const Call& call, const char* name, nb::handle object) {
-  return object.is_none() ? std::nullopt : std::optional(call.integer(name, object));
-}
-
-/// An MXTensor crosses as a tuple of its parts.
+/// Python passes an MXTensor as the tuple of its parts.
 MXTensor tensor_of(Call& call, const PartNames& names, nb::handle parts) {
   const auto [data, scale, format, k, tensor_scale] = items_of<5>(parts);
   return {.data = call.input(names.data, data),
@@ -71,7 +55,7 @@ MXTensor tensor_of(Call& call, const PartNames& names, nb::handle parts) {
           .tensor_scale = call.optional_input(names.tensor_scale, tensor_scale)};
 }
 
-/// Returns K.
+/// Checks the parts of a new MXTensor, and returns its length K.
 int64_t check_parts(nb::handle parts) {
   constexpr PartNames names{"data", "scale", "k", "tensor_scale"};
   Call call("MXTensor");
@@ -84,7 +68,7 @@ ScaleRounding rounding_of(const Call& call, nb::handle rounding) {
   return call.choice<ScaleRounding>("scale_rounding", rounding, {"floor", "ceil", "rceil", "even"});
 }
 
-/// Only the benchmark passes outputs.
+/// Returns the parts of an MXTensor. Only the benchmark passes `data_out` and `scale_out`.
 nb::tuple quantize(nb::handle x_object, nb::handle format_object, nb::handle rounding_object,
                    nb::handle data_out, nb::handle scale_out) {
   Call call(quantize_name);
@@ -118,7 +102,7 @@ nb::object dequantize(nb::handle parts, nb::handle dtype) {
   return out.object;
 }
 
-/// `a_parts` is None for plain activations.
+/// `a_parts` holds the parts of `a` if that is an MXTensor, and is None for plain activations.
 MatmulInputs inputs_of(Call& call, nb::handle a, nb::handle a_parts, nb::handle b,
                        nb::handle bias) {
   return {a_parts.is_none() ? Activations(call.input("a", a))
@@ -131,6 +115,7 @@ Precision precision_of(const Call& call, nb::handle precision) {
   return call.choice<Precision>("precision", precision, {"exact", "fast"});
 }
 
+/// The caller's `out`, or a new tensor of `shape()`, whose dtype is `out_dtype` or else float32.
 template <class ShapeOf>
 Call::Output result_of(Call& call, nb::handle out_dtype, nb::handle out_object, ShapeOf shape) {
   const DType dtype =
@@ -143,7 +128,8 @@ Call::Output result_of(Call& call, nb::handle out_dtype, nb::handle out_object, 
   return out;
 }
 
-/// None, unless it has a dtype.
+/// Allocates a gradient, and points `view` at it. The caller passes None as the dtype of a gradient
+/// that it does not want, and then gets None.
 nb::object new_gradient(Call& call, const char* dtype_name, nb::handle dtype, const Dims& shape,
                         std::optional<MutableTensorView>& view) {
   if (dtype.is_none()) return nb::none();
@@ -175,7 +161,7 @@ nb::object multiply_groups(nb::handle a, nb::handle a_parts, nb::handle b, nb::h
   return out.object;
 }
 
-/// The gradients of a and bias. With `offsets`, the product was grouped.
+/// Returns the gradients of a and bias. The product was a grouped one unless `offsets` is None.
 nb::tuple multiply_backward(nb::handle grad_object, nb::handle b_parts, nb::handle offsets_object,
                             nb::handle a_dtype, nb::handle bias_dtype) {
   Call call(offsets_object.is_none() ? backward_name : grouped_backward_name);
@@ -202,7 +188,7 @@ float real_of(const Call& call, const char* name, nb::handle object) {
   return value;
 }
 
-/// `block` is the arguments of the Python function, from x to total_experts.
+/// `block` holds the inputs that the forward and the backward pass of an expert block share.
 ExpertsInputs block_of(Call& call, nb::handle block) {
   const auto [x, index, weight, gate, up, down, gate_bias, up_bias, down_bias, alpha, limit,
               up_offset, first_expert, total_experts] = items_of<14>(block);
@@ -225,7 +211,6 @@ nb::object run_experts(nb::handle block, nb::handle out_dtype, nb::handle precis
   Call call(experts_name);
   const ExpertsInputs in = block_of(call, block);
   const Precision precision = precision_of(call, precision_object);
-  experts_shape(experts_name, in);
   const Call::Output out = result_of(call, out_dtype, nb::none(), [&] { return in.x.shape; });
   call.run([&](const Context& context) {
     mx_experts(in.x, in.index, in.weight, in.experts, out.view, precision, context);
@@ -233,7 +218,7 @@ nb::object run_experts(nb::handle block, nb::handle out_dtype, nb::handle precis
   return out.object;
 }
 
-/// The gradients of x and weight.
+/// Returns the gradients of x and weight.
 nb::tuple run_experts_backward(nb::handle grad_object, nb::handle block, nb::handle x_dtype,
                                nb::handle weight_dtype) {
   Call call(experts_backward_name);
@@ -283,6 +268,12 @@ nb::dict conversion_cuda_plan(int64_t rows, int64_t k, const std::string& /*dtyp
                    gpu_to_plan_for(multiprocessors, shared_memory));
 }
 
+nb::dict matmul_plan(int64_t m, int64_t n, int64_t k, int64_t workers, int64_t fast_memory) {
+  const ProductKind kind{Direction::forward, MXFormat::e2m1, 1, Precision::exact, {m, n, k}};
+  const Geometry geometry = choose_engine(kind, cpu::machine()).geometry;
+  return to_python(make_matmul_plan(kind.shape, geometry, {workers, fast_memory}).summary());
+}
+
 nb::dict matmul_cuda_plan(int64_t m, int64_t n, int64_t k, Override multiprocessors,
                           Override shared_memory) {
   const cuda::Gpu gpu = gpu_to_plan_for(multiprocessors, shared_memory);
@@ -290,28 +281,54 @@ nb::dict matmul_cuda_plan(int64_t m, int64_t n, int64_t k, Override multiprocess
 }
 
 const Exports exports([](nb::module_& module) {
-  module.def("mx_formats", format_table);
-  module.def("mx_check", check_parts);
-  define_operator(module, "mx_quantize", quantize);
-  define_operator(module, "mx_dequantize", dequantize);
-  define_operator(module, "mx_matmul", multiply);
-  define_operator(module, "mx_matmul_backward", multiply_backward);
-  define_operator(module, "mx_grouped_matmul", multiply_groups);
-  define_operator(module, "mx_experts", run_experts);
-  define_operator(module, "mx_experts_backward", run_experts_backward);
-  define_operator(module, "mx_matmul_reference", multiply_reference);
-  module.def("mx_quantize_reference", run_quantize_reference);
-  module.def("mx_quantize_plan", conversion_plan<quantize_name>);
-  module.def("mx_dequantize_plan", conversion_plan<dequantize_name>);
-  define_operator(module, "mx_quantize_cuda_plan", conversion_cuda_plan<quantize_name>);
-  define_operator(module, "mx_dequantize_cuda_plan", conversion_cuda_plan<dequantize_name>);
-  define_operator(module, "mx_matmul_cuda_plan", matmul_cuda_plan);
-  module.def(
-      "mx_matmul_plan", [](int64_t m, int64_t n, int64_t k, int64_t workers, int64_t fast_memory) {
-        const ProductKind kind{Direction::forward, MXFormat::e2m1, 1, Precision::exact, {m, n, k}};
-        const Geometry geometry = choose_engine(kind, cpu::machine()).geometry;
-        return to_python(make_matmul_plan(kind.shape, geometry, {workers, fast_memory}).summary());
-      });
+  define(module, format_table, "mx_formats() -> list[dict[str, Any]]");
+  define(module, check_parts, "mx_check(parts: UncheckedParts) -> int");
+  define(module, quantize,
+         "mx_quantize(x: SameKind, format: str, scale_rounding: str, data_out: Tensor | None, "
+         "scale_out: Tensor | None) -> Parts[SameKind]");
+  define(module, dequantize, "mx_dequantize(t: Parts[SameKind], dtype: DType | None) -> SameKind");
+  define(module, multiply,
+         "mx_matmul(a: object, a_parts: Parts[SameKind] | None, b_parts: Parts[Tensor], "
+         "bias: Tensor | None, out_dtype: DType | None, precision: str, out: SameKind | None) "
+         "-> SameKind");
+  define(module, multiply_groups,
+         "mx_grouped_matmul(a: object, a_parts: Parts[SameKind] | None, b_parts: Parts[Tensor], "
+         "offsets: Tensor, bias: Tensor | None, out_dtype: DType | None, precision: str, "
+         "out: SameKind | None) -> SameKind");
+  define(module, multiply_backward,
+         "mx_matmul_backward(grad: SameKind, b_parts: Parts[Tensor], offsets: Tensor | None, "
+         "a_dtype: DType | None, bias_dtype: DType | None) "
+         "-> tuple[SameKind | None, SameKind | None]");
+  define(module, run_experts,
+         "mx_experts(block: ExpertBlock[SameKind], out_dtype: DType | None, precision: str) "
+         "-> SameKind");
+  define(module, run_experts_backward,
+         "mx_experts_backward(grad: SameKind, block: tuple[object, ...], "
+         "x_dtype: DType | None, weight_dtype: DType | None) "
+         "-> tuple[SameKind | None, SameKind | None]");
+  define(module, multiply_reference,
+         "mx_matmul_reference(a: Array | None, a_parts: UncheckedParts | None, "
+         "b_parts: UncheckedParts, bias: Array | None) -> bytes");
+  define(module, run_quantize_reference,
+         "mx_quantize_reference(x: Array, format: str, scale_rounding: str) "
+         "-> tuple[bytes, bytes, bytes]");
+  define(module, conversion_plan<quantize_name>,
+         "mx_quantize_plan(rows: int, k: int, dtype: str, workers: int, fast_memory: int) "
+         "-> Plan");
+  define(module, conversion_plan<dequantize_name>,
+         "mx_dequantize_plan(rows: int, k: int, dtype: str, workers: int, fast_memory: int) "
+         "-> Plan");
+  define(module, matmul_plan,
+         "mx_matmul_plan(m: int, n: int, k: int, workers: int, fast_memory: int) -> Plan");
+  define(module, conversion_cuda_plan<quantize_name>,
+         "mx_quantize_cuda_plan(rows: int, k: int, dtype: str, multiprocessors: int | None, "
+         "shared_memory: int | None) -> Plan");
+  define(module, conversion_cuda_plan<dequantize_name>,
+         "mx_dequantize_cuda_plan(rows: int, k: int, dtype: str, multiprocessors: int | None, "
+         "shared_memory: int | None) -> Plan");
+  define(module, matmul_cuda_plan,
+         "mx_matmul_cuda_plan(m: int, n: int, k: int, multiprocessors: int | None, "
+         "shared_memory: int | None) -> Plan");
 });
 
 }  // namespace

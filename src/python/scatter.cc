@@ -1,3 +1,4 @@
+// The exports of the scatter, segment and gather functions to Python.
 #include <nanobind/stl/string_view.h>
 
 #include <set>
@@ -11,9 +12,10 @@ namespace {
 
 using namespace scatter;
 
-/// A GPU may name the operator in an error long after the call.
+/// A copy of the operator's name that is never freed, because a GPU may report an error long after
+/// the call.
 const char* lasting(nb::handle name) {
-  static std::set<std::string, std::less<>> names;  // under the GIL
+  static std::set<std::string, std::less<>> names;  // The GIL guards it.
   const auto wanted = nb::cast<std::string_view>(name);
   const auto known = names.find(wanted);
   return (known != names.end() ? known : names.emplace(wanted).first)->c_str();
@@ -26,24 +28,24 @@ Reduction reduction_of(const Call& call, nb::handle name) {
                                 {"sum", "mean", "mul", "min", "max", "std", "logsumexp"});
 }
 
-/// It crosses as the tuple (index, plan, is_indptr, dim, size). `size` is that of the result along
-/// `dim`, if the caller knows it.
+/// How a call groups the slices of its source. Python passes this as a `Groups` tuple. `size` is
+/// the result's length along `dim`, if the caller knows it.
 struct Grouped {
   ScatterIndex index;
   int dim;
   std::optional<int64_t> size;
 
   Grouped(Call& call, nb::handle parts) {
-    const nb::object axis = parts[3];
-    const nb::object length = parts[4];
-    index.is_indptr = flag(parts[2]);
-    index.tensor = call.input(index.is_indptr ? "indptr" : "index", parts[0]);
-    index.plan = call.optional_input("plan", parts[1]);
+    const auto [tensor, plan, is_indptr, axis, length] = items_of<5>(parts);
+    index.is_indptr = flag(is_indptr);
+    index.tensor = call.input(index.is_indptr ? "indptr" : "index", tensor);
+    index.plan = call.optional_input("plan", plan);
     dim = axis.is_none() ? std::max(index.tensor.rank() - 1, 0) : call.small_integer("dim", axis);
-    if (!length.is_none()) size = call.integer("dim_size", length);
+    size = optional_integer(call, "dim_size", length);
   }
 
-  /// Without a size, this reads the index, and may wait for a GPU.
+  /// The dtype and shape of a reduction's result. Without a `size`, this reads the index to find
+  /// one, and may wait for a GPU.
   ResultSpec segments(const Call& call, const char* op, const TensorView& src,
                       DTypeSet dtypes) const {
     const auto spec = [&](const Context& context) {
@@ -64,12 +66,12 @@ nb::object run_div(nb::handle src_object, nb::handle count_object, nb::handle ou
   const TensorView src = call.input("src", src_object);
   const TensorView count = call.input("count", count_object);
   const Call::Output out =
-      call.output(out_object, [&] { return div_result_spec(src, count); }, "src");
+      call.output(out_object, [&] { return ResultSpec{src.dtype, src.shape}; }, "src");
   call.run([&](const Context& context) { scatter_mean_div(src, count, out.view, context); });
   return out.object;
 }
 
-/// Returns the result and, for min and max, the winning rows.
+/// Returns the result, and the winners' positions for min and max or None for other reductions.
 nb::tuple run_reduce(nb::handle name, nb::handle reduce_object, nb::handle src_object,
                      nb::handle parts, nb::handle out_object, nb::handle deterministic,
                      nb::handle unbiased, nb::handle eps) {
@@ -96,7 +98,8 @@ nb::tuple run_reduce(nb::handle name, nb::handle reduce_object, nb::handle src_o
   return nb::make_tuple(out.object, arg);
 }
 
-/// The backward pass of a reduction; that of a sum is the gather.
+/// Spreads each segment's values over its rows, which is the backward pass of a reduction. For a
+/// sum it is also the forward pass of a gather.
 nb::object run_expand(nb::handle name, nb::handle reduce_object, nb::handle values_object,
                       nb::handle parts, nb::handle out_object, nb::handle src, nb::handle start,
                       nb::handle arg, nb::handle unbiased) {
@@ -151,8 +154,7 @@ nb::object run_softmax_backward(nb::handle grad_object, nb::handle result_object
 nb::tuple run_plan(nb::handle index_object, nb::handle dim_size) {
   Call call("ScatterPlan");
   const TensorView index = call.input("index", index_object);
-  const auto size =
-      dim_size.is_none() ? std::nullopt : std::optional(call.integer("dim_size", dim_size));
+  const std::optional<int64_t> size = optional_integer(call, "dim_size", dim_size);
   const int64_t segments =
       call.unlocked([&](const Context& context) { return planned_segments(index, size, context); });
   if (index.rank() != 1) return nb::make_tuple(segments, nb::none());
@@ -169,7 +171,7 @@ nb::bytes run_div_reference(nb::handle src_object, nb::handle count_object) {
   return to_python(div_reference(src, count));
 }
 
-/// Along the first axis.
+/// The reference of a mean along the first axis.
 nb::bytes run_mean_reference(nb::handle src_object, nb::handle index_object, int64_t segments) {
   Call call(mean_name);
   const TensorView src = call.input("src", src_object);
@@ -208,18 +210,39 @@ nb::dict mean_cuda_plan(int64_t rows, int64_t cols, int64_t segments, const std:
 }
 
 const Exports exports([](nb::module_& module) {
-  define_operator(module, "scatter_mean_div", run_div);
-  define_operator(module, "scatter_reduce", run_reduce);
-  define_operator(module, "scatter_expand", run_expand);
-  define_operator(module, "scatter_softmax", run_softmax);
-  define_operator(module, "scatter_softmax_backward", run_softmax_backward);
-  define_operator(module, "scatter_plan", run_plan);
-  module.def("scatter_mean_div_reference", run_div_reference);
-  module.def("scatter_mean_reference", run_mean_reference);
-  module.def("scatter_mean_div_plan", div_plan);
-  module.def("scatter_mean_plan", mean_plan);
-  define_operator(module, "scatter_mean_div_cuda_plan", div_cuda_plan);
-  define_operator(module, "scatter_mean_cuda_plan", mean_cuda_plan);
+  define(module, run_div,
+         "scatter_mean_div(src: SameKind, count: Tensor, out: Tensor | None) -> SameKind");
+  define(module, run_reduce,
+         "scatter_reduce(op: str, reduce: str, src: SameKind, groups: Groups, "
+         "out: Tensor | None, deterministic: bool, unbiased: bool, eps: float) "
+         "-> tuple[SameKind, SameKind | None]");
+  define(module, run_expand,
+         "scatter_expand(op: str, reduce: str, values: SameKind, groups: Groups, "
+         "out: Tensor | None, src: Tensor | None, start: Tensor | None, arg: Tensor | None, "
+         "unbiased: bool) -> SameKind");
+  define(module, run_softmax,
+         "scatter_softmax(src: SameKind, groups: Groups, log: bool, eps: float) -> SameKind");
+  define(module, run_softmax_backward,
+         "scatter_softmax_backward(grad: SameKind, result: Tensor, groups: Groups, log: bool) "
+         "-> SameKind");
+  define(module, run_plan,
+         "scatter_plan(index: SameKind, dim_size: int | None) -> tuple[int, SameKind | None]");
+  define(module, run_div_reference,
+         "scatter_mean_div_reference(src: Array, count: Array) -> bytes");
+  define(module, run_mean_reference,
+         "scatter_mean_reference(src: Array, index: Array, segments: int) -> bytes");
+  define(module, div_plan,
+         "scatter_mean_div_plan(rows: int, cols: int, dtype: str, workers: int, "
+         "fast_memory: int) -> Plan");
+  define(module, mean_plan,
+         "scatter_mean_plan(rows: int, cols: int, segments: int, dtype: str, workers: int, "
+         "fast_memory: int) -> Plan");
+  define(module, div_cuda_plan,
+         "scatter_mean_div_cuda_plan(rows: int, cols: int, dtype: str, "
+         "multiprocessors: int | None, shared_memory: int | None) -> Plan");
+  define(module, mean_cuda_plan,
+         "scatter_mean_cuda_plan(rows: int, cols: int, segments: int, dtype: str, "
+         "multiprocessors: int | None, shared_memory: int | None) -> Plan");
 });
 
 }  // namespace

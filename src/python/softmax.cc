@@ -1,3 +1,4 @@
+// The exports of softmax_grad_front and softmax_grad to Python.
 #include "tilewright/softmax.h"
 
 #include "ops/softmax/backward.h"
@@ -17,9 +18,10 @@ nb::object run(nb::handle dy_object, nb::handle y_object, nb::handle dim_object,
   const TensorView dy = call.input("dy", dy_object);
   const TensorView y = call.input("y", y_object);
   const int dim = call.small_integer("dim", dim_object);
-  const Call::Output out = call.output(
-      out_object, [&] { return result_spec(result, dy, y, dim); },
-      result == Result::front ? "" : "dy");
+  const Call::Output out =
+      result == Result::front
+          ? call.output(out_object, [&] { return result_spec(result, dy, y, dim); })
+          : call.output(out_object, [&] { return ResultSpec{dy.dtype, dy.shape}; }, "dy");
   call.run([&](const Context& context) {
     (result == Result::front ? softmax_grad_front : softmax_grad)(dy, y, out.view, dim, context);
   });
@@ -63,16 +65,32 @@ nb::dict cuda_plan(int64_t rows, int64_t cols, const std::string& dtype, Overrid
 }
 
 const Exports exports([](nb::module_& module) {
-  define_operator(module, "softmax_grad_front", run<Result::front>);
-  define_operator(module, "softmax_grad", run<Result::gradient>);
-  define_operator(module, "softmax_grad_front_backward", run_backward<Result::front>);
-  define_operator(module, "softmax_grad_backward", run_backward<Result::gradient>);
-  module.def("softmax_grad_front_reference", run_reference<Result::front>);
-  module.def("softmax_grad_reference", run_reference<Result::gradient>);
-  module.def("softmax_grad_front_plan", plan<Result::front>);
-  module.def("softmax_grad_plan", plan<Result::gradient>);
-  define_operator(module, "softmax_grad_front_cuda_plan", cuda_plan<Result::front>);
-  define_operator(module, "softmax_grad_cuda_plan", cuda_plan<Result::gradient>);
+  define(module, run<Result::front>,
+         "softmax_grad_front(dy: SameKind, y: Tensor, dim: int, out: Tensor | None) -> SameKind");
+  define(module, run<Result::gradient>,
+         "softmax_grad(dy: SameKind, y: Tensor, dim: int, out: Tensor | None) -> SameKind");
+  define(module, run_backward<Result::front>,
+         "softmax_grad_front_backward(grad: SameKind, dy: Tensor, y: Tensor, dim: int) "
+         "-> tuple[SameKind, SameKind]");
+  define(module, run_backward<Result::gradient>,
+         "softmax_grad_backward(grad: SameKind, dy: Tensor, y: Tensor, dim: int) "
+         "-> tuple[SameKind, SameKind]");
+  define(module, run_reference<Result::front>,
+         "softmax_grad_front_reference(dy: Array, y: Array) -> bytes");
+  define(module, run_reference<Result::gradient>,
+         "softmax_grad_reference(dy: Array, y: Array) -> bytes");
+  define(module, plan<Result::front>,
+         "softmax_grad_front_plan(rows: int, cols: int, dtype: str, workers: int, "
+         "fast_memory: int) -> Plan");
+  define(module, plan<Result::gradient>,
+         "softmax_grad_plan(rows: int, cols: int, dtype: str, workers: int, fast_memory: int) "
+         "-> Plan");
+  define(module, cuda_plan<Result::front>,
+         "softmax_grad_front_cuda_plan(rows: int, cols: int, dtype: str, "
+         "multiprocessors: int | None, shared_memory: int | None) -> Plan");
+  define(module, cuda_plan<Result::gradient>,
+         "softmax_grad_cuda_plan(rows: int, cols: int, dtype: str, multiprocessors: int | None, "
+         "shared_memory: int | None) -> Plan");
 });
 
 }  // namespace

@@ -166,7 +166,7 @@ def test_opcheck_of_packed_operands(on, format, k):
     parts = tw.mx_quantize(x, format)._parts
     torch.library.opcheck(ops.mx_quantize, (x, format, "floor"))
     torch.library.opcheck(ops.mx_dequantize, (*parts, torch.bfloat16))
-    torch.library.opcheck(ops.mx_matmul, (*parts, *parts, None, None, torch.float32, "exact"))
+    torch.library.opcheck(ops.mx_matmul, (*parts, *parts, None, torch.float32, "exact"))
 
 
 @each_problem

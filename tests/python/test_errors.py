@@ -1,14 +1,19 @@
 """A bad argument names the operator, itself, what was expected and what was given."""
 
 import re
+from functools import partial
 
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import tilewright as tw
 from backends import finish
+from torch_checks import Recorder
 
 
 def mx(t, rows, k, format="e2m1"):
@@ -155,17 +160,65 @@ OVERLAPS = {
 }
 
 
+def under_a_mode(function):
+    def recorded(*tensors):
+        with Recorder():
+            return function(*tensors)
+
+    return recorded
+
+
+ROUTES = {
+    "eager": lambda function: function,
+    "mode": under_a_mode,
+    "make_fx": make_fx,
+    "symbolic": partial(make_fx, tracing_mode="symbolic", _allow_non_fake_inputs=True),
+    "compiled": partial(torch.compile, fullgraph=True, backend="aot_eager"),
+}
+
+
+@pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("name", OVERLAPS)
-def test_an_overlapping_out_is_refused_with_gradients_as_without(name):
-    messages = []
-    for with_gradients in (False, True):
-        x, y = (torch.ones(4, 4, requires_grad=with_gradients).clone() for _ in range(2))
-        with pytest.raises(ValueError, match=r"out must .* overlap") as refusal:
-            OVERLAPS[name](x, y)
-        messages.append(str(refusal.value))
-        assert (x == 1).all()
-        assert (y == 1).all()
-    assert messages[0] == messages[1]
+def test_an_overlapping_out_is_refused_on_every_route(name, route):
+    with pytest.raises(ValueError, match=r"out must .* overlap") as direct:
+        OVERLAPS[name](torch.ones(4, 4), torch.ones(4, 4))
+    with_gradients = route in ("eager", "mode")  # Otherwise these two would call directly.
+    x, y = (torch.ones(4, 4, requires_grad=with_gradients).clone() for _ in range(2))
+    torch.compiler.reset()
+    error = RuntimeError if route == "compiled" else ValueError  # The compiler wraps any error.
+    with pytest.raises(error, match=re.escape(str(direct.value))):
+        ROUTES[route](OVERLAPS[name])(x, y)
+    assert (x == 1).all()
+    assert (y == 1).all()
+
+
+def test_an_overlap_is_found_between_tensors_that_wrap_the_same_array():
+    array = np.ones(7, np.float32)
+    dy, out = torch.from_numpy(array[:6]), torch.from_numpy(array[1:])
+    with pytest.raises(ValueError, match="out must be exactly dy or share no memory with it"):
+        tw.softmax_grad(dy, torch.ones(6, requires_grad=True), out=out)
+
+
+def test_a_compiled_out_may_interleave_with_an_input_and_the_check_leaves_the_graph():
+    def function(storage):
+        tw.softmax_grad(storage[:, 0], storage[:, 1], out=storage[:, 2])
+        y = storage[:, 1]
+        return tw.softmax_grad(storage[:, 0], y, out=y.clone())
+
+    graphs = []
+    backend = aot_autograd(
+        fw_compiler=lambda graph, _: graphs.append(graph.code) or make_boxed_func(graph)
+    )
+    torch.compiler.reset()
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend=backend)
+    for rows, stance in [(2, "default"), (5, "fail_on_recompile")]:
+        want = torch.rand(rows, 3)
+        got = want.clone()
+        with torch.compiler.set_stance(stance):
+            assert torch.equal(compiled(got), function(want))
+        assert torch.equal(got, want)
+    assert "softmax_grad" in graphs[0]
+    assert "check_out" not in graphs[0]
 
 
 @pytest.mark.parametrize(
@@ -174,6 +227,7 @@ def test_an_overlapping_out_is_refused_with_gradients_as_without(name):
         lambda x, index: tw.softmax_grad(x, x, dim=1.5),
         lambda x, index: tw.scatter_sum(x, index, 2**70),
         lambda x, index: tw.scatter_softmax(x, index, dim_size="2"),
+        lambda x, index: tw.scatter_sum(x, index, dim_size=torch.tensor(2.5)),
         lambda x, index: tw.scatter_logsumexp(x, index, eps=None),
         lambda x, index: tw.mx_matmul(x, tw.mx_quantize(torch.ones(3, 2), "e2m1"), precision=1),
     ],

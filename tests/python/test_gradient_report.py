@@ -66,10 +66,14 @@ def test_an_empty_list_and_a_wrong_one():
         tw.gradient_report({"w": np.ones(1)})
 
 
-@pytest.mark.parametrize("name", ["non_finite_check", "gradient_report"])
-def test_the_torch_operators_pass_opcheck(name):
+@pytest.mark.parametrize(
+    ("name", "options"), [("non_finite_check", ()), ("gradient_report", (2.0,))]
+)
+def test_the_torch_operators_pass_opcheck(name, options):
     tensors = [torch.randn(3, 4).T, torch.randn(5, dtype=torch.bfloat16)]
-    results = torch.library.opcheck(getattr(torch.ops.tilewright, name).default, (tensors,))
+    results = torch.library.opcheck(
+        getattr(torch.ops.tilewright, name).default, (tensors, *options)
+    )
     assert set(results.values()) == {"SUCCESS"}
 
 

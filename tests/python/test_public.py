@@ -1,4 +1,4 @@
-"""What is public must keep working, so nothing becomes public without being in the manual."""
+"""What is public must keep working, so nothing becomes public without a row in the index."""
 
 import inspect
 import pkgutil
@@ -6,13 +6,12 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 import tilewright as tw
 import tilewright.torch
-from tilewright.torch._library import DISPATCHED
 
 ROOT = Path(__file__).parents[2]
-MANUAL = "".join(page.read_text("utf-8") for page in ROOT.glob("docs/*.md"))
 PACKAGES = [tw, tilewright.torch]
 
 
@@ -20,45 +19,72 @@ def public(names):
     return {name for name in names if not name.startswith("_")}
 
 
-def undocumented(names):
-    return {name for name in names if not re.search(rf"(?<![\w-]){name}(?![\w-])", MANUAL)}
+def indexed(heading):
+    """The names in one table of docs/api.md, each with the target of its row's link."""
+    page = (ROOT / "docs/api.md").read_text("utf-8")
+    section = page.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
+    links = {}
+    for names, phrase in re.findall(r"^\| (`.*?`) \| (.*) \|$", section, re.M):
+        (target,) = re.findall(r"\]\((.*?)\)", phrase)
+        for name in re.findall(r"`(.*?)`", names):
+            assert name not in links, f"{name} has two rows"
+            links[name] = target
+    return links
+
+
+def own_members(kind):
+    """The methods and properties that tilewright adds to those of other libraries' classes."""
+    ours = [base for base in kind.__mro__ if base.__module__.startswith("tilewright")]
+    theirs = {name for base in kind.__mro__ if base not in ours for name in dir(base)}
+    return public(name for base in ours for name in vars(base)) - theirs
+
+
+def instance_attributes():
+    """The index may also list an attribute that only an instance has."""
+    gate_up, down = (tw.mx_quantize(torch.ones(1, rows, 32), "e2m1") for rows in (64, 32))
+    examples = [
+        tilewright.torch.MXLinear(tw.mx_quantize(torch.ones(1, 32), "e2m1")),
+        tilewright.torch.MXExperts(gate_up, down),
+        tilewright.torch.HyperConnection(torch.tanh, 2),
+    ]
+    return {f"{type(example).__name__}.{name}" for example in examples for name in dir(example)}
 
 
 @pytest.mark.parametrize("package", PACKAGES)
 def test_a_package_shows_only_what_it_lists(package):
     modules = public(module.name for module in pkgutil.iter_modules(package.__path__))
-    assert modules <= {"torch", "cli", "bench"}  # the manual disowns the last two
+    assert modules <= {"torch", "cli", "bench"}  # The manual says that the last two are private.
     assert public(vars(package)) - modules == set(package.__all__)
 
 
 @pytest.mark.parametrize("package", PACKAGES)
-def test_every_name_and_member_has_a_docstring_and_is_in_the_manual(package):
-    names = set(package.__all__)
+def test_the_index_has_exactly_the_python_names(package):
+    defined = set(package.__all__) | ({"__version__"} & set(vars(package)))
     for name in package.__all__:
         value = getattr(package, name)
         assert value.__doc__, name
         if inspect.isclass(value):
-            inherited = {member for base in value.__bases__ for member in dir(base)}
-            names |= public(vars(value)) - inherited
-    assert not undocumented(names)
+            defined |= {f"{name}.{member}" for member in own_members(value)}
+    listed = set(indexed(package.__name__))
+    assert listed == defined | (listed & instance_attributes())
+
+
+def test_the_index_has_exactly_the_cpp_names_and_links_each_to_its_header():
+    declaration = r"^(?:(?:struct|class|enum class|using) (\w+)|\w[\w:<>, ]* (\w+)\()"
+    declared = {
+        type_name or function: f"../include/tilewright/{header.name}"
+        for header in ROOT.glob("include/tilewright/*.h")
+        for type_name, function in re.findall(declaration, header.read_text("utf-8"), re.M)
+    }
+    assert indexed("C++") == declared
 
 
 def test_every_command_and_option_is_in_the_manual(cli):
+    manual = "".join(page.read_text("utf-8") for page in ROOT.glob("docs/*.md"))
     commands = re.findall(r"^    (\w+)  ", cli("--help")[1], re.M)
     assert "quantize" in commands
     helps = "".join(cli(command, "--help")[1] for command in commands)
     options = set(re.findall(r"^  (--[a-z-]+)", helps, re.M))
     assert "--fast-memory" in options
-    assert not undocumented({*options, *(f"tilewright {command}" for command in commands)})
-
-
-def test_functions_take_the_same_arguments_through_the_dispatcher():
-    def arguments(function):
-        spec = inspect.getfullargspec(inspect.unwrap(function))
-        return spec.args, spec.defaults, spec.kwonlyargs, spec.kwonlydefaults
-
-    twins = {name: DISPATCHED[name] for name in tw.__all__ if name in DISPATCHED}
-    spelled_out = [name for name, twin in twins.items() if not inspect.getfullargspec(twin).varargs]
-    assert "mx_matmul" in spelled_out
-    for name in spelled_out:
-        assert arguments(twins[name]) == arguments(getattr(tw, name)), name
+    names = {*options, *(f"tilewright {command}" for command in commands)}
+    assert not {name for name in names if not re.search(rf"(?<![\w-]){name}(?![\w-])", manual)}

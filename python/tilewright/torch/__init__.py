@@ -5,6 +5,7 @@ from tilewright.torch import _finite as _finite
 from tilewright.torch import _mhc as _mhc
 from tilewright.torch import _mhc_pre as _mhc_pre
 from tilewright.torch import _mx as _mx
+from tilewright.torch import _mx_matmul as _mx_matmul
 from tilewright.torch import _scatter as _scatter
 from tilewright.torch import _softmax as _softmax
 from tilewright.torch._accelerate import accelerate

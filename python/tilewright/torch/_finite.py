@@ -1,48 +1,52 @@
-"""The finite family as PyTorch operators. Their results have no gradients."""
-
-from collections.abc import Sequence
-from typing import Any
+"""non_finite_check and gradient_report as PyTorch operators. Their results have no gradients."""
 
 import torch
+from torch import Tensor
 
 from tilewright import _core
-from tilewright._finite import GradientReport
 from tilewright.torch import _shards
-from tilewright.torch._library import define, dispatched, tensor
+from tilewright.torch._library import tensor, twin
+from tilewright.torch._operator import Operator
 
 
-def _fake_report(tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-    nans, infs = (tensors[0].new_empty(len(tensors), dtype=torch.int64) for _ in range(2))
-    return tensors[0].new_empty((), dtype=torch.float64), nans, infs
+class NonFiniteCheck(Operator[Tensor], name="non_finite_check"):
+    tensors: list[Tensor]
+
+    def kernel(self) -> Tensor:
+        return _core.non_finite_check(tuple(self.tensors))
+
+    def fake(self) -> Tensor:
+        return self.tensors[0].new_empty(1, dtype=torch.float32)
 
 
-_CHECK = define(
-    "non_finite_check(Tensor[] tensors) -> Tensor",
-    lambda tensors: _core.non_finite_check(tuple(tensors)),
-    lambda tensors: tensors[0].new_empty(1, dtype=torch.float32),
-)
-_REPORT = define(
-    "gradient_report(Tensor[] tensors) -> (Tensor, Tensor, Tensor)",
-    lambda tensors: _core.gradient_report(tuple(tensors), 2.0),
-    _fake_report,
-)
+class Report(Operator[tuple[Tensor, Tensor, Tensor]], name="gradient_report"):
+    tensors: list[Tensor]
+    norm_type: float
+
+    def kernel(self) -> tuple[Tensor, Tensor, Tensor]:
+        return _core.gradient_report(tuple(self.tensors), self.norm_type)
+
+    def fake(self) -> tuple[Tensor, Tensor, Tensor]:
+        first, count = self.tensors[0], len(self.tensors)
+        nans, infs = (first.new_empty(count, dtype=torch.int64) for _ in range(2))
+        return first.new_empty((), dtype=torch.float64), nans, infs
 
 
-def _detached(op: str, tensors: tuple[Any, ...]) -> list[torch.Tensor]:
+def _detached(op: str, tensors: tuple[object, ...]) -> list[Tensor]:
     return [tensor(op, f"tensors[{i}]", value).detach() for i, value in enumerate(tensors)]
 
 
-@dispatched
-def _non_finite_check(tensors: tuple[Any, ...]) -> Any:
+@twin
+def non_finite_check(tensors: tuple[object, ...]) -> Tensor:
     values = _detached("non_finite_check", tensors)
     if any(map(_shards.is_dtensor, values)):
-        return _shards.flag_of(_shards.report(values)).reshape(1)
-    return _CHECK(values) if values else torch.zeros(1, dtype=torch.float32)
+        return _shards.flag_of(_shards.report(values, 2.0)).reshape(1)
+    return NonFiniteCheck(values).call() if values else torch.zeros(1, dtype=torch.float32)
 
 
-@dispatched
-def _gradient_report(tensors: tuple[Any, ...]) -> GradientReport:
+@twin
+def gradient_report(tensors: tuple[object, ...], norm_type: float) -> tuple[Tensor, Tensor, Tensor]:
     values = _detached("gradient_report", tensors)
     if not values or any(map(_shards.is_dtensor, values)):
-        return _shards.report(values)
-    return GradientReport(*_REPORT(values))
+        return _shards.report(values, norm_type)
+    return Report(values, norm_type).call()

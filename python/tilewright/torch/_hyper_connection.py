@@ -1,3 +1,5 @@
+"""HyperConnection, the module that wraps a sublayer in the mHC functions."""
+
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +11,9 @@ from tilewright.torch._library import refuse_func_grad
 from tilewright.torch._mhc_pre import PreWithStreams
 
 
-def add_to_streams(x: Any, h_res: Any, h_out: Any, h_post: Any) -> Any:
+def add_to_streams(
+    x: torch.Tensor, h_res: torch.Tensor, h_out: torch.Tensor, h_post: torch.Tensor
+) -> torch.Tensor:
     """mhc_post, with the dtype that `x + h_out` would have."""
     if h_out.dtype != x.dtype:
         dtype = torch.promote_types(x.dtype, h_out.dtype)
@@ -35,7 +39,7 @@ class HyperConnection(nn.Module):
 
     def __init__(
         self,
-        sublayer: Callable[..., Any],
+        sublayer: Callable[..., object],
         width: int,
         streams: int = 4,
         *,
@@ -64,11 +68,11 @@ class HyperConnection(nn.Module):
     def reset_parameters(self) -> None:
         """Starts near a plain residual: each stream gains sublayer(the streams' mean)."""
         n = self.streams
-        self.weight.normal_(std=(n * self.width) ** -0.5)  # zeros would keep the streams equal
+        self.weight.normal_(std=(n * self.width) ** -0.5)  # Zeros would keep the streams equal.
         self.scale.fill_(0.01)
         self.bias.zero_()
         self.bias[:n].fill_(1 / n).logit_(eps=0.01)
-        self.bias[2 * n :: n + 1] = 4  # the diagonal of h_res
+        self.bias[2 * n :: n + 1] = 4  # This is the diagonal of h_res.
 
     @staticmethod
     def expand(x: torch.Tensor, streams: int) -> torch.Tensor:
@@ -80,7 +84,7 @@ class HyperConnection(nn.Module):
         """From [..., streams, width] to the streams' mean."""
         return x.mean(-2)
 
-    def forward(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, x: torch.Tensor, *args: object, **kwargs: object) -> Any:
         if x.shape[-2:] != (self.streams, self.width):
             raise ValueError(
                 f"HyperConnection: x must have shape [..., {self.streams}, {self.width}], "

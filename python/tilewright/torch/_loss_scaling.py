@@ -7,15 +7,21 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch._compile import _disable_dynamo  # the public one imports the compiler, for seconds
 
 from tilewright import _core
 from tilewright._finite import GradientReport
+from tilewright._torch_private import never_compiled, require_grad_scaler_hooks
 from tilewright.torch import _shards
+
+require_grad_scaler_hooks()
 
 
 def _gradients(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-    """Those that exist, with any postponed sums done, and fit to be scaled in place."""
+    """The parameters' gradients, each made fit to be scaled in place.
+
+    Sums that a sparse tensor or a DTensor has postponed are carried out, and a gradient whose
+    elements share memory is copied. The result then replaces the parameter's `grad`.
+    """
     gradients = []
     owners: dict[int, torch.Tensor] = {}
     for parameter in parameters:
@@ -23,7 +29,7 @@ def _gradients(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
             continue
         summed = gradient.coalesce() if gradient.is_sparse else _shards.without_partial(gradient)
         if type(summed) is torch.Tensor and not summed.is_sparse and summed.numel() > 0:
-            # Autograd hands one tensor to two parameters whose views are added.
+            # If views of two parameters were added, autograd gives both the same tensor.
             borrowed = owners.setdefault(summed.data_ptr(), parameter) is not parameter
             if borrowed or summed.is_conj() or 0 in summed.stride():
                 summed = summed.clone(memory_format=torch.contiguous_format)
@@ -34,7 +40,7 @@ def _gradients(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def _mark_written(gradients: list[torch.Tensor], groups: list[_shards.Group]) -> None:
-    """A DTensor and its shard count their versions apart."""
+    """Tells autograd of the writes. A DTensor and its shard each have their own version counter."""
     shards = [shard for group in groups if group.mesh is not None for shard in group.tensors]
     torch.autograd.graph.increment_version([*gradients, *shards])
 
@@ -106,26 +112,31 @@ class GradScaler(torch.amp.GradScaler):
     def update(self, new_scale: float | torch.Tensor | None = None) -> None:
         super().update(new_scale)
         if new_scale is None and self._scale is not None:
-            # Any lower, its reciprocal would soon be infinite, and every later step be skipped.
+            # The reciprocal of a lower scale would soon be infinite, and then every step would be
+            # skipped.
             self._scale.clamp_(min=torch.finfo(torch.float32).smallest_normal)
 
-    def _check_inf_per_device(self, optimizer: Any) -> dict[Any, Any]:
-        """The check for a fused optimiser, which divides by `grad_scale` after it, unchecked.
+    def _check_inf_per_device(self, optimizer: torch.optim.Optimizer) -> dict[Any, Any]:
+        """Checks the gradients of a fused optimiser, which later divides them by `grad_scale`.
 
-        Only a scale below 1 can overflow there. So the check itself undoes such a scale, and leaves
-        the optimiser to divide by 1. With any other scale its factor is 1, and it writes nothing.
+        Nothing checks that division, and it can overflow if the scale is below 1. So this check
+        undoes such a scale, and leaves the optimiser to divide by 1. For any other scale it
+        multiplies by 1, which writes nothing.
         """
         if "grad_scaler" in inspect.signature(optimizer.step).parameters:
-            return super()._check_inf_per_device(optimizer)  # it reads the scale for itself
+            # Such an optimiser reads the scale for itself, and ignores `grad_scale`.
+            return super()._check_inf_per_device(optimizer)
         scale, _ = self._check_scale_growth_tracker("step")
         factor = scale.reciprocal().clamp_(min=1)
         found = self._unscale_grads_(optimizer, factor, torch.zeros_like(scale), allow_fp16=True)
         self._per_optimizer_states[id(optimizer)]["found_inf_per_device"] = found
-        optimizer.grad_scale = factor * getattr(optimizer, "grad_scale", 1)  # `step` deletes it
+        # PyTorch's `step` multiplies the scale by this attribute, and deletes it afterwards.
+        grad_scale = factor * getattr(optimizer, "grad_scale", 1)
+        optimizer.grad_scale = grad_scale  # type: ignore[attr-defined]
         return found
 
-    # Every check comes through here.
-    @_disable_dynamo
+    # Both `unscale_` and `step` check the gradients through this method.
+    @never_compiled
     @torch.no_grad()
     def _unscale_grads_(
         self,
@@ -135,7 +146,7 @@ class GradScaler(torch.amp.GradScaler):
         allow_fp16: bool,
     ) -> dict[torch.device, torch.Tensor]:
         if not any(state["found_inf_per_device"] for state in self._per_optimizer_states.values()):
-            self._checks = ()  # the first check of a new step
+            self._checks = ()  # This is the first check of a new step.
         everything = (value for group in optimizer.param_groups for value in group["params"])
         parameters = [parameter for parameter in everything if parameter.grad is not None]
         gradients = _gradients(parameters)
@@ -159,10 +170,11 @@ class GradScaler(torch.amp.GradScaler):
         return {found_inf.device: _shards.flag_of(report).to(found_inf.device)}
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_checks": ()}  # or a pickle would hold the parameters
+        # The checks refer to the parameters, which a pickle of the scaler should not hold.
+        return super().__getstate__() | {"_checks": ()}
 
 
-@_disable_dynamo
+@never_compiled
 @torch.no_grad()
 def clip_grad_norm_(
     parameters: torch.Tensor | Iterable[torch.Tensor],

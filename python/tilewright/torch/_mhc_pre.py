@@ -1,224 +1,313 @@
 """The steps of a hyper-connection that come before a sublayer, as PyTorch operators."""
 
-from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple, TypeAlias
 
 import torch
+from torch import Tensor
 
-from tilewright import _core
-from tilewright.torch._library import define, dispatched, tensor
-from tilewright.torch._mhc import POST_INPUTS, in_float32, post_gradients, post_inputs
-
-
-def _dense_like(*tensors: Any) -> list[Any]:
-    return [t.new_empty(t.shape) for t in tensors]
-
-
-def _float32(like: Any, *shape: int) -> Any:
-    return like.new_empty(shape, dtype=torch.float32)
-
+from tilewright import _core, _types
+from tilewright.torch._library import twin
+from tilewright.torch._mhc import MhcPost
+from tilewright.torch._operator import Context, Gradients, Operator, dense_like, with_twin
+from tilewright.torch._records import Float32, Record
 
 # ---- Sinkhorn and the reduction, by themselves
 
 
-def _save_sinkhorn(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    logits, *ctx.options = inputs
-    ctx.save_for_backward(logits)
+@with_twin
+class MhcSinkhorn(Operator[Tensor], name="mhc_sinkhorn"):
+    logits: Tensor
+    iters: int
+    eps: float
+
+    def kernel(self) -> Tensor:
+        return _core.mhc_sinkhorn(self.logits, self.iters, self.eps)
+
+    def fake(self) -> Tensor:
+        return dense_like(self.logits, torch.float32)
+
+    def backward(self, grad: Tensor) -> Gradients:
+        return {"logits": MhcSinkhornBackward(grad, self).call()}
 
 
-_SINKHORN_GRADIENT = define(
-    "mhc_sinkhorn_backward(Tensor grad, Tensor logits, int iters, float eps) -> Tensor",
-    _core.mhc_sinkhorn_backward,
-    lambda grad, logits, iters, eps: logits.new_empty(logits.shape),
-)
-_SINKHORN = define(
-    "mhc_sinkhorn(Tensor logits, int iters, float eps) -> Tensor",
-    _core.mhc_sinkhorn,
-    lambda logits, iters, eps: _float32(logits, *logits.shape),
-    lambda ctx, grad: (_SINKHORN_GRADIENT(grad, *ctx.saved_tensors, *ctx.options), None, None),
-    _save_sinkhorn,
-)
+class MhcSinkhornBackward(Operator[Tensor], name="mhc_sinkhorn_backward"):
+    grad: Tensor
+    inputs: MhcSinkhorn
+
+    def kernel(self) -> Tensor:
+        inputs = self.inputs
+        return _core.mhc_sinkhorn_backward(self.grad, inputs.logits, inputs.iters, inputs.eps)
+
+    def fake(self) -> Tensor:
+        return dense_like(self.inputs.logits)
 
 
-def _fake_h_in(x: Any) -> Any:
+def _fake_h_in(x: Tensor) -> Tensor:
     return x.new_empty((*x.shape[:-2], x.shape[-1]))
 
 
-_REDUCE_GRADIENTS = define(
-    "mhc_reduce_backward(Tensor grad, Tensor x, Tensor h_pre) -> (Tensor, Tensor)",
-    _core.mhc_reduce_backward,
-    lambda grad, x, h_pre: tuple(_dense_like(x, h_pre)),
-)
-_REDUCE = define(
-    "mhc_reduce(Tensor x, Tensor h_pre) -> Tensor",
-    _core.mhc_reduce,
-    lambda x, h_pre: _fake_h_in(x),
-    lambda ctx, grad: _REDUCE_GRADIENTS(grad, *ctx.saved_tensors),
-    lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
-)
+@with_twin
+class MhcReduce(Operator[Tensor], name="mhc_reduce"):
+    x: Tensor
+    h_pre: Float32
+
+    def kernel(self) -> Tensor:
+        return _core.mhc_reduce(self.x, self.h_pre)
+
+    def fake(self) -> Tensor:
+        return _fake_h_in(self.x)
+
+    def backward(self, grad: Tensor) -> Gradients:
+        x, h_pre = MhcReduceBackward(grad, self).call()
+        return {"x": x, "h_pre": h_pre}
 
 
-@dispatched
-def mhc_sinkhorn(logits: Any, *, iters: int = 20, eps: float = 1e-6) -> Any:
-    return _SINKHORN(tensor("mhc_sinkhorn", "logits", logits), iters, eps)
+class MhcReduceBackward(Operator[tuple[Tensor, Tensor]], name="mhc_reduce_backward"):
+    grad: Tensor
+    inputs: MhcReduce
+
+    def kernel(self) -> tuple[Tensor, Tensor]:
+        return _core.mhc_reduce_backward(self.grad, self.inputs.x, self.inputs.h_pre)
+
+    def fake(self) -> tuple[Tensor, Tensor]:
+        return dense_like(self.inputs.x), dense_like(self.inputs.h_pre)
 
 
-@dispatched
-def mhc_reduce(x: Any, h_pre: Any) -> Any:
-    op = "mhc_reduce"
-    return _REDUCE(tensor(op, "x", x), in_float32(op, "h_pre", h_pre))
+# ---- The operators that project the streams with a connection's weight. Each has a first result of
+# its own, then h_post and h_res, which are None for a model's head, and last the projection, which
+# only the backward pass reads.
+
+_Results: TypeAlias = tuple[Tensor, Tensor | None, Tensor | None, Tensor]
+_StreamsAndResults: TypeAlias = tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor]
 
 
-# ---- The operators that project. Each returns a list, which a head's weight makes shorter, and
-# which ends in the projection: all that the backward pass needs beside the inputs.
+class Connection(NamedTuple):
+    weight: Float32
+    scale: Float32
+    bias: Float32
+    iters: int
+    eps: float
+    norm_eps: float
 
-_CONNECTION = "Tensor weight, Tensor scale, Tensor bias, int iters, float eps, float norm_eps"
 
-
-def _fake_last_results(x: Any, weight: Any, *_: Any) -> list[Any]:
+def _fake_results(first: Tensor, x: Tensor, connection: Connection) -> _Results:
     *tokens, n = x.shape[:-1]
-    mixes = weight.shape[0]
-    for_post = [] if mixes == n else [_float32(x, *tokens, n), _float32(x, *tokens, n, n)]
-    return [*for_post, _float32(x, *tokens, mixes + 1)]
+    mixes = connection.weight.shape[0]
+
+    def for_each_token(*shape: int) -> Tensor:
+        return x.new_empty((*tokens, *shape), dtype=torch.float32)
+
+    if mixes == n:
+        return first, None, None, for_each_token(mixes + 1)
+    return first, for_each_token(n), for_each_token(n, n), for_each_token(mixes + 1)
 
 
-def _fake_pre(x: Any, *connection: Any) -> list[Any]:
-    return [_fake_h_in(x), *_fake_last_results(x, *connection)]
+class _Incoming(NamedTuple):
+    """The gradients of whichever results an operator has, and its caller has used."""
+
+    grad_x: Tensor | None = None
+    grad_h_in: Tensor | None = None
+    grad_h_pre: Tensor | None = None
+    grad_h_post: Tensor | None = None
+    grad_h_res: Tensor | None = None
 
 
-def _run_gradients(*arguments: Any) -> list[Any]:
-    grads, (x, projection, of_weight), connection = arguments[:5], arguments[5:8], arguments[8:]
-    gradients = _core.mhc_pre_backward(grads, x, projection, connection, of_weight)
-    return [gradient for gradient in gradients if gradient is not None]
+class _Projected(Record):
+    """What the backward pass of all three operators reads."""
+
+    x: Tensor
+    projection: Tensor
+    connection: Connection
+    of_weight: bool
+    """Whether the weight needs its gradient, which costs the most."""
+
+    def gradients(self, incoming: _Incoming) -> dict[str, Tensor | None]:
+        x, weight, scale, bias = MhcPreBackward(incoming, self).call()
+        return {"x": x, "weight": weight, "scale": scale, "bias": bias}
 
 
-def _fake_gradients(*arguments: Any) -> list[Any]:
-    x, _, of_weight, weight, scale, bias = arguments[5:11]
-    return _dense_like(x, *([weight] if of_weight else []), scale, bias)
+def _projected(x: Tensor, projection: Tensor, connection: Connection) -> _Projected:
+    return _Projected(x, projection, connection, connection.weight.requires_grad)
 
 
-_GRADIENTS = define(
-    "mhc_pre_backward(Tensor? grad_x, Tensor? grad_h_in, Tensor? grad_h_pre, Tensor? grad_h_post, "
-    f"Tensor? grad_h_res, Tensor x, Tensor projection, bool of_weight, {_CONNECTION}) -> Tensor[]",
-    _run_gradients,
-    _fake_gradients,
-)
+_PreGradients: TypeAlias = tuple[Tensor, Tensor | None, Tensor, Tensor]
 
 
-def _save(ctx: Any, x: Any, projection: Any, connection: Sequence[Any], *more: Any) -> None:
-    weight, scale, bias, iters, eps, norm_eps = connection
-    ctx.save_for_backward(x, projection, weight, scale, bias, *more)
-    ctx.options = iters, eps, norm_eps
-    ctx.set_materialize_grads(False)
+class MhcPreBackward(Operator[_PreGradients], name="mhc_pre_backward"):
+    incoming: _Incoming
+    saved: _Projected
+
+    def kernel(self) -> _PreGradients:
+        saved = self.saved
+        return _core.mhc_pre_backward(
+            self.incoming, saved.x, saved.projection, saved.connection, saved.of_weight
+        )
+
+    def fake(self) -> _PreGradients:
+        x, connection = self.saved.x, self.saved.connection
+        weight = dense_like(connection.weight) if self.saved.of_weight else None
+        return dense_like(x), weight, dense_like(connection.scale), dense_like(connection.bias)
 
 
-def _gradients(
-    ctx: Any,
-    saved: Sequence[Any],
-    h_post: Any = None,
-    h_res: Any = None,
-    *,
-    x: Any = None,
-    h_in: Any = None,
-    h_pre: Any = None,
-) -> tuple[Any, ...]:
-    """From the gradients of what the arguments name, to those of x and the connection."""
-    streams, projection, *parameters = saved
-    grads = x, h_in, h_pre, h_post, h_res
-    of_weight = ctx.needs_input_grad[-6]  # the inputs end in the connection
-    out = _GRADIENTS(*grads, streams, projection, of_weight, *parameters, *ctx.options)
-    return out[0], out[1] if of_weight else None, out[-2], out[-1], None, None, None
+class MhcCoefficients(Operator[_Results], name="mhc_coefficients"):
+    x: Tensor
+    connection: Connection
+
+    def kernel(self) -> _Results:
+        results: _Results = _core.mhc_coefficients(self.x, self.connection, True)
+        return results
+
+    def fake(self) -> _Results:
+        h_pre = self.x.new_empty(self.x.shape[:-1], dtype=torch.float32)
+        return _fake_results(h_pre, self.x, self.connection)
+
+    def save(self, result: _Results) -> _Projected:
+        *_, projection = result
+        return _projected(self.x, projection, self.connection)
+
+    @staticmethod
+    def backward(
+        saved: _Projected,
+        h_pre: Tensor | None,
+        h_post: Tensor | None,
+        h_res: Tensor | None,
+        _: object,
+    ) -> Gradients:
+        return saved.gradients(_Incoming(grad_h_pre=h_pre, grad_h_post=h_post, grad_h_res=h_res))
 
 
-def _save_pre(ctx: Any, inputs: tuple[Any, ...], output: list[Any]) -> None:
-    _save(ctx, inputs[0], output[-1], inputs[1:])
+class MhcPre(Operator[_Results], name="mhc_pre"):
+    x: Tensor
+    connection: Connection
+
+    def kernel(self) -> _Results:
+        results: _Results = _core.mhc_pre(self.x, self.connection, True)
+        return results
+
+    def fake(self) -> _Results:
+        return _fake_results(_fake_h_in(self.x), self.x, self.connection)
+
+    def save(self, result: _Results) -> _Projected:
+        *_, projection = result
+        return _projected(self.x, projection, self.connection)
+
+    @staticmethod
+    def backward(
+        saved: _Projected,
+        h_in: Tensor | None,
+        h_post: Tensor | None,
+        h_res: Tensor | None,
+        _: object,
+    ) -> Gradients:
+        return saved.gradients(_Incoming(grad_h_in=h_in, grad_h_post=h_post, grad_h_res=h_res))
 
 
-def _save_post_pre(ctx: Any, inputs: tuple[Any, ...], output: list[Any]) -> None:
-    _save(ctx, output[0], output[-1], inputs[4:], *inputs[:4])
+class _PostThenPre(Record):
+    post: MhcPost
+    pre: _Projected
 
 
-def _post_pre_backward(ctx: Any, grads: list[Any]) -> tuple[Any, ...]:
-    saved = ctx.saved_tensors  # once: activation checkpointing allows no more
-    new_x, *connection = _gradients(ctx, saved[:5], *grads[2:-1], x=grads[0], h_in=grads[1])
-    return *post_gradients(new_x, *saved[5:]), *connection
+class MhcPostPre(Operator[_StreamsAndResults], name="mhc_post_pre"):
+    post: MhcPost
+    connection: Connection
 
+    def kernel(self) -> _StreamsAndResults:
+        post = self.post
+        results: _StreamsAndResults = _core.mhc_post_pre(
+            post.x, post.h_res, post.h_out, post.h_post, self.connection, True
+        )
+        return results
 
-_COEFFICIENTS = define(
-    f"mhc_coefficients(Tensor x, {_CONNECTION}) -> Tensor[]",
-    lambda x, *connection: list(_core.mhc_coefficients(x, connection, True)),
-    lambda x, *connection: [_float32(x, *x.shape[:-1]), *_fake_last_results(x, *connection)],
-    lambda ctx, grads: _gradients(ctx, ctx.saved_tensors, *grads[1:-1], h_pre=grads[0]),
-    _save_pre,
-)
-_PRE = define(
-    f"mhc_pre(Tensor x, {_CONNECTION}) -> Tensor[]",
-    lambda x, *connection: list(_core.mhc_pre(x, connection, True)),
-    _fake_pre,
-    lambda ctx, grads: _gradients(ctx, ctx.saved_tensors, *grads[1:-1], h_in=grads[0]),
-    _save_pre,
-)
-_POST_PRE = define(
-    f"mhc_post_pre({POST_INPUTS}, {_CONNECTION}) -> Tensor[]",
-    lambda x, h_res, h_out, h_post, *connection: list(
-        _core.mhc_post_pre(x, h_res, h_out, h_post, connection, True)
-    ),
-    lambda x, h_res, h_out, h_post, *connection: [*_dense_like(x), *_fake_pre(x, *connection)],
-    _post_pre_backward,
-    _save_post_pre,
-)
+    def fake(self) -> _StreamsAndResults:
+        streams = self.post.fake()
+        return streams, *MhcPre(streams, self.connection).fake()
+
+    def save(self, result: _StreamsAndResults) -> _PostThenPre:
+        streams, *_, projection = result
+        return _PostThenPre(self.post, _projected(streams, projection, self.connection))
+
+    @staticmethod
+    def backward(
+        saved: _PostThenPre,
+        streams: Tensor | None,
+        h_in: Tensor | None,
+        h_post: Tensor | None,
+        h_res: Tensor | None,
+        _: object,
+    ) -> Gradients:
+        incoming = _Incoming(grad_x=streams, grad_h_in=h_in, grad_h_post=h_post, grad_h_res=h_res)
+        of_pre = saved.pre.gradients(incoming)
+        of_streams = of_pre.pop("x")
+        assert of_streams is not None
+        return {**saved.post.backward(of_streams), **of_pre}
 
 
 class PreWithStreams(torch.autograd.Function):
-    """mhc_pre that first returns `x` itself, for mhc_post to take.
+    """`MhcPre`, with its flat arguments, that first returns `x` itself for mhc_post to take.
 
-    The gradient from mhc_post then arrives here, where the kernel adds it to its own. Autograd
-    would spend a pass over both on that. The sum is a new tensor, since a hook may keep the term.
+    The gradient that mhc_post sends to `x` then arrives here, and the kernel adds it to its own as
+    it goes. Autograd would spend another pass over both on that sum. The sum is a new tensor,
+    because a hook may have kept the incoming one.
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Any, *connection: Any) -> tuple[Any, ...]:
-        h_in, h_post, h_res, projection = _PRE(x, *connection)
-        _save(ctx, x, projection, connection)
+    def forward(
+        ctx: Context,
+        x: Tensor,
+        weight: Tensor,
+        scale: Tensor,
+        bias: Tensor,
+        iters: int,
+        eps: float,
+        norm_eps: float,
+    ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+        connection = Connection(weight, scale, bias, iters, eps, norm_eps)
+        h_in, h_post, h_res, projection = MhcPre(x, connection).call()
+        ctx.save_for_backward(x, projection, weight, scale, bias)
+        ctx.iters, ctx.eps, ctx.norm_eps = iters, eps, norm_eps
+        ctx.set_materialize_grads(False)
         return x.view_as(x), h_in, h_post, h_res
 
     @staticmethod
-    def backward(ctx: Any, x: Any, h_in: Any, h_post: Any, h_res: Any) -> tuple[Any, ...]:
-        return _gradients(ctx, ctx.saved_tensors, h_post, h_res, x=x, h_in=h_in)
+    def backward(
+        ctx: Context,
+        streams: Tensor | None,
+        h_in: Tensor | None,
+        h_post: Tensor | None,
+        h_res: Tensor | None,
+    ) -> tuple[Tensor | None, ...]:
+        x, projection, weight, scale, bias = ctx.saved_tensors
+        connection = Connection(weight, scale, bias, ctx.iters, ctx.eps, ctx.norm_eps)
+        of_weight = ctx.needs_input_grad[MhcPre.layout.positions["weight"]]
+        incoming = _Incoming(grad_x=streams, grad_h_in=h_in, grad_h_post=h_post, grad_h_res=h_res)
+        gradients = _Projected(x, projection, connection, of_weight).gradients(incoming)
+        return MhcPre.in_order(gradients, ctx.needs_input_grad)
 
 
-def _connection(
-    op: str,
-    weight: Any,
-    scale: Any,
-    bias: Any,
-    *,
-    iters: int = 20,
-    eps: float = 1e-6,
-    norm_eps: float = 1e-6,
-) -> tuple[Any, ...]:
-    named = {"weight": weight, "scale": scale, "bias": bias}
-    return *(in_float32(op, name, value) for name, value in named.items()), iters, eps, norm_eps
+def _for_users(results: tuple[Tensor | None, ...]) -> Tensor | tuple[Tensor, ...]:
+    """Leaves out the projection and what a head lacks. A lone result is returned by itself."""
+    kept = [result for result in results[:-1] if result is not None]
+    return kept[0] if len(kept) == 1 else tuple(kept)
 
 
-def _public(results: list[Any]) -> Any:
-    return results[0] if len(results) == 2 else tuple(results[:-1])
+@twin
+def mhc_coefficients(x: object, connection: _types.Connection, for_backward: bool) -> object:
+    return _for_users(MhcCoefficients.convert("mhc_coefficients", x, connection).call())
 
 
-@dispatched
-def mhc_coefficients(x: Any, *args: Any, **kwargs: Any) -> Any:
-    op = "mhc_coefficients"
-    return _public(_COEFFICIENTS(tensor(op, "x", x), *_connection(op, *args, **kwargs)))
+@twin
+def mhc_pre(x: object, connection: _types.Connection, for_backward: bool) -> object:
+    return _for_users(MhcPre.convert("mhc_pre", x, connection).call())
 
 
-@dispatched
-def mhc_pre(x: Any, *args: Any, **kwargs: Any) -> Any:
-    op = "mhc_pre"
-    return _public(_PRE(tensor(op, "x", x), *_connection(op, *args, **kwargs)))
-
-
-@dispatched
-def mhc_post_pre(x: Any, h_res: Any, h_out: Any, h_post: Any, *args: Any, **kwargs: Any) -> Any:
-    op = "mhc_post_pre"
-    post = post_inputs(op, x, h_res, h_out, h_post)
-    return _public(_POST_PRE(*post, *_connection(op, *args, **kwargs)))
+@twin
+def mhc_post_pre(
+    x: object,
+    h_res: object,
+    h_out: object,
+    h_post: object,
+    connection: _types.Connection,
+    for_backward: bool,
+) -> object:
+    post = x, h_res, h_out, h_post
+    return _for_users(MhcPostPre.convert("mhc_post_pre", post, connection).call())

@@ -1,245 +1,353 @@
-"""The scatter family as PyTorch operators, with their gradients."""
+"""The scatter, segment and gather functions as PyTorch operators.
 
-from typing import Any
+Many functions share each operator, so its field `op` holds the name that messages should give.
+"""
+
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from tilewright import _core
-from tilewright._scatter_calls import Groups
+from tilewright import _core, _types
 from tilewright._softmax import softmax_grad_front
-from tilewright.torch._library import define, dispatched, into, tensor
-
-_GROUPS = "Tensor index, Tensor? plan, bool is_indptr, int dim, SymInt? size"
-
-
-def _size(size: Any) -> Any:
-    """It is often a tensor, such as `index.max() + 1`."""
-    if size is None or isinstance(size, (int, float, torch.SymInt)):  # the operator refuses a float
-        return size
-    return int(size)
+from tilewright.torch._library import tensor, twin
+from tilewright.torch._operator import Gradients, Operator, dense_like, with_twin
+from tilewright.torch._out import copy_into, refuse_overlap
+from tilewright.torch._records import Length, Record, length
 
 
-def _groups(op: str, groups: Groups) -> Groups:
-    given, plan, is_indptr, dim, size = groups
-    index = tensor(op, "indptr" if is_indptr else "index", given)
-    plan = None if plan is None else tensor(op, "plan", plan)
-    return index, plan, is_indptr, max(index.ndim - 1, 0) if dim is None else dim, _size(size)
+class Groups(NamedTuple):
+    """Which slices along `dim` belong together."""
+
+    index: Tensor  # type: ignore[assignment]  # It hides the method `tuple.index`.
+    plan: Tensor | None
+    """The index's sorted form, from a ScatterPlan."""
+    is_indptr: bool
+    dim: int
+    size: Length | None
+    """The result's length along `dim`. If it is None, the index's values decide it."""
+
+    def with_size(self, size: int | None) -> "Groups":
+        return Groups(self.index, self.plan, self.is_indptr, self.dim, size)
+
+    def fake_segments(self, rows: Tensor) -> Tensor:
+        """An empty result with one slice for each group."""
+        size = torch.sym_max(self.index.shape[-1] - 1, 0) if self.is_indptr else self.size
+        return self._resized(rows, size)
+
+    def fake_rows(self, segments: Tensor) -> Tensor:
+        """An empty result with one slice for each member of a group."""
+        is_index_length = self.size is None and not self.is_indptr
+        return self._resized(segments, self.index.shape[-1] if is_index_length else self.size)
+
+    def _resized(self, like: Tensor, size: int | torch.SymInt | None) -> Tensor:
+        shape: list[int | torch.SymInt] = list(like.shape)
+        shape[self.dim] = torch.library.get_ctx().new_dynamic_size() if size is None else size
+        return like.new_empty(shape)
 
 
-def _resized(like: Any, dim: int, size: Any) -> Any:
-    """Without a size, the index decides it when the graph runs."""
-    shape = list(like.shape)
-    shape[dim] = torch.library.get_ctx().new_dynamic_size() if size is None else size
-    return like.new_empty(shape)
+# ---- Reductions and gathers
 
 
-def _reduce(
-    src: Any,
-    start: Any,
-    op: str,
-    reduce: str,
-    deterministic: bool,
-    unbiased: bool,
-    eps: float,
-    *groups: Any,
-) -> tuple[Any, Any]:
-    out = None if start is None else start.clone(memory_format=torch.contiguous_format)
-    result, arg = _core.scatter_reduce(op, reduce, src, groups, out, deterministic, unbiased, eps)
-    return result, src.new_empty(0, dtype=torch.int64) if arg is None else arg
+class _Reduced(Record):
+    """What the backward pass of a reduction reads."""
+
+    op: str
+    reduce: str
+    unbiased: bool
+    groups: Groups
+    """Its size is the length of `src`, which the gradient of `src` has too."""
+    src: Tensor | None
+    start: Tensor | None
+    """Like `src`, it is None unless the gradient depends on the values."""
+    arg: Tensor | None
+    """The winners' positions, for "min" and "max"."""
 
 
-def _fake_reduce(src: Any, start: Any, op: str, reduce: str, *rest: Any) -> tuple[Any, Any]:
-    index, _, is_indptr, dim, size = rest[-5:]
-    if is_indptr:
-        size = torch.sym_max(index.shape[-1] - 1, 0)
-    out = _resized(src, dim, size) if start is None else src.new_empty(start.shape)
-    return out, out.new_empty(out.shape if reduce in ("min", "max") else 0, dtype=torch.int64)
+class _SavedScatter(Record):
+    reduced: _Reduced
+    of_src: bool
+    of_start: bool
+    """Whether each of the two inputs needs its gradient."""
 
 
-def _save_reduce(ctx: Any, inputs: Any, output: Any) -> None:
-    src, start, ctx.op, ctx.reduce, _, ctx.unbiased, _, index, plan, ctx.is_indptr, ctx.dim, _ = (
-        inputs
-    )
-    ctx.shape = src.shape
-    values = (src, start) if ctx.reduce in ("mul", "std", "logsumexp") else (None, None)
-    ctx.save_for_backward(index, plan, *values, output[1] if ctx.reduce in ("min", "max") else None)
+class Scatter(Operator[tuple[Tensor, Tensor | None]], name="scatter"):
+    """Returns the reduced values, and the winners' positions for "min" and "max"."""
+
+    src: Tensor
+    start: Tensor | None
+    """What the user's `out` held, which joins the reduction."""
+    op: str
+    reduce: str
+    groups: Groups
+    deterministic: bool = True
+    unbiased: bool = True
+    eps: float = 0.0
+
+    def kernel(self) -> tuple[Tensor, Tensor | None]:
+        start = self.start
+        out = None if start is None else start.clone(memory_format=torch.contiguous_format)
+        options = self.deterministic, self.unbiased, self.eps
+        return _core.scatter_reduce(self.op, self.reduce, self.src, self.groups, out, *options)
+
+    def fake(self) -> tuple[Tensor, Tensor | None]:
+        if self.start is None:
+            out = self.groups.fake_segments(self.src)
+        else:
+            out = self.src.new_empty(self.start.shape)
+        return out, dense_like(out, torch.int64) if self.reduce in ("min", "max") else None
+
+    def save(self, result: tuple[Tensor, Tensor | None]) -> _SavedScatter:
+        _, arg = result
+        groups = self.groups.with_size(self.src.shape[self.groups.dim])
+        reads_values = self.reduce in ("mul", "std", "logsumexp")
+        src, start = (self.src, self.start) if reads_values else (None, None)
+        return _SavedScatter(
+            _Reduced(self.op, self.reduce, self.unbiased, groups, src, start, arg),
+            of_src=self.src.requires_grad,
+            of_start=self.start is not None and self.start.requires_grad,
+        )
+
+    @staticmethod
+    def backward(saved: _SavedScatter, grad: Tensor, _: object) -> Gradients:
+        return {
+            "src": _src_gradient(saved.reduced, grad) if saved.of_src else None,
+            "start": _start_gradient(saved.reduced, grad) if saved.of_start else None,
+        }
 
 
-def _start_gradient(ctx: Any, grad: Any, src: Any, arg: Any, groups: Groups) -> Any:
-    """To what `out` held before the call."""
-    if ctx.reduce == "sum":
+def _src_gradient(saved: _Reduced, grad: Tensor) -> Tensor:
+    if saved.reduce in ("sum", "mean"):
+        return Gather(grad, saved.op, saved.reduce, saved.groups).call()
+    return ScatterBackward(grad, saved).call()
+
+
+def _start_gradient(saved: _Reduced, grad: Tensor) -> Tensor:
+    rows = saved.groups.size
+    assert rows is not None
+    if saved.reduce == "sum":
         return grad
-    if ctx.reduce in ("min", "max"):
-        return grad.masked_fill(arg < ctx.shape[ctx.dim], 0)
-    if ctx.reduce not in ("mean", "mul"):
-        raise NotImplementedError(f"{ctx.op} has no gradient to what `out` held; detach it")
-    values = grad.new_zeros(()).expand(ctx.shape) if src is None else src
-    return _REDUCE(values, grad, ctx.op, ctx.reduce, True, True, 0.0, *groups)[0]
+    if saved.arg is not None:  # `start` has won wherever no row of `src` has.
+        return grad.masked_fill(saved.arg < rows, 0)
+    if saved.reduce not in ("mean", "mul"):
+        raise NotImplementedError(f"{saved.op} has no gradient to what `out` held; detach it")
+    # Both reductions multiply `start` by a factor, which running them on `grad` applies to it.
+    src = saved.src
+    if src is None:  # A mean's factor depends only on the groups' sizes, so zeros will do.
+        shape = list(grad.shape)
+        shape[saved.groups.dim] = rows
+        src = grad.new_zeros(()).expand(shape)
+    scaled, _ = Scatter(src, grad, saved.op, saved.reduce, saved.groups).call()
+    return scaled
 
 
-def _reduce_backward(ctx: Any, grad: Any, _: Any) -> tuple[Any, ...]:
-    index, plan, src, start, arg = ctx.saved_tensors
-    groups = index, plan, ctx.is_indptr, ctx.dim, ctx.shape[ctx.dim]
-    to_src = to_start = None
-    if ctx.needs_input_grad[0] and ctx.reduce in ("sum", "mean"):
-        to_src = _GATHER(grad, ctx.op, ctx.reduce, *groups)
-    elif ctx.needs_input_grad[0]:
-        to_src = _REDUCE_BACKWARD(grad, ctx.op, ctx.reduce, src, start, arg, ctx.unbiased, *groups)
-    if ctx.needs_input_grad[1]:
-        to_start = _start_gradient(ctx, grad, src, arg, groups)
-    return to_src, to_start, *[None] * 10
+class ScatterBackward(Operator[Tensor], name="scatter_backward"):
+    grad: Tensor
+    saved: _Reduced
+
+    def kernel(self) -> Tensor:
+        s = self.saved
+        return _core.scatter_expand(
+            s.op, s.reduce, self.grad, s.groups, None, s.src, s.start, s.arg, s.unbiased
+        )
+
+    def fake(self) -> Tensor:
+        return self.saved.groups.fake_rows(self.grad)
 
 
-_REDUCE = define(
-    "scatter(Tensor src, Tensor? start, str op, str reduce, bool deterministic, bool unbiased, "
-    f"float eps, {_GROUPS}) -> (Tensor, Tensor)",
-    _reduce,
-    _fake_reduce,
-    _reduce_backward,
-    _save_reduce,
-)
+class _SavedGather(Record):
+    op: str
+    reduce: str
+    groups: Groups
 
 
-def _fake_expand(values: Any, *rest: Any) -> Any:
-    index, _, is_indptr, dim, size = rest[-5:]
-    return _resized(values, dim, index.shape[-1] if size is None and not is_indptr else size)
+class Gather(Operator[Tensor], name="gather"):
+    """The backward pass of a sum or a mean, which in turn is the backward pass of this operator.
+
+    Both therefore have derivatives of any order.
+    """
+
+    src: Tensor
+    op: str
+    reduce: str
+    groups: Groups
+
+    def kernel(self) -> Tensor:
+        return _core.scatter_expand(
+            self.op, self.reduce, self.src, self.groups, None, None, None, None, True
+        )
+
+    def fake(self) -> Tensor:
+        return self.groups.fake_rows(self.src)
+
+    def save(self, result: Tensor) -> _SavedGather:
+        segments = self.src.shape[self.groups.dim]
+        return _SavedGather(self.op, self.reduce, self.groups.with_size(segments))
+
+    @staticmethod
+    def backward(saved: _SavedGather, grad: Tensor) -> Gradients:
+        src, _ = Scatter(grad, None, saved.op, saved.reduce, saved.groups).call()
+        return {"src": src}
 
 
-def _save_gather(ctx: Any, inputs: Any, output: Any) -> None:
-    src, ctx.op, ctx.reduce, index, plan, ctx.is_indptr, ctx.dim, _ = inputs
-    ctx.segments = src.shape[ctx.dim]
-    ctx.save_for_backward(index, plan)
+# ---- Softmax within groups
 
 
-def _gather_backward(ctx: Any, grad: Any) -> tuple[Any, ...]:
-    groups = *ctx.saved_tensors, ctx.is_indptr, ctx.dim, ctx.segments
-    return _REDUCE(grad, None, ctx.op, ctx.reduce, True, True, 0.0, *groups)[0], *[None] * 7
+class _SavedSoftmax(Record):
+    result: Tensor
+    groups: Groups
+    log: bool
 
 
-# A sum or a mean and this are each other's backward pass, so both have derivatives of any order.
-_GATHER = define(
-    f"gather(Tensor src, str op, str reduce, {_GROUPS}) -> Tensor",
-    lambda src, op, reduce, *groups: _core.scatter_expand(
-        op, reduce, src, groups, None, None, None, None, True
-    ),
-    _fake_expand,
-    _gather_backward,
-    _save_gather,
-)
+class ScatterSoftmax(Operator[Tensor], name="scatter_softmax"):
+    src: Tensor
+    groups: Groups
+    log: bool
+    eps: float
 
-_REDUCE_BACKWARD = define(
-    "scatter_backward(Tensor grad, str op, str reduce, Tensor? src, Tensor? start, Tensor? arg, "
-    f"bool unbiased, {_GROUPS}) -> Tensor",
-    lambda grad, op, reduce, *rest: _core.scatter_expand(
-        op, reduce, grad, rest[4:], None, *rest[:4]
-    ),
-    _fake_expand,
-)
+    def kernel(self) -> Tensor:
+        return _core.scatter_softmax(self.src, self.groups, self.log, self.eps)
 
+    def fake(self) -> Tensor:
+        return dense_like(self.src)
 
-def _save_softmax(ctx: Any, inputs: Any, output: Any) -> None:
-    _, ctx.log, _, index, plan, *ctx.rest = inputs
-    ctx.save_for_backward(output, index, plan)
+    def save(self, result: Tensor) -> _SavedSoftmax:
+        return _SavedSoftmax(result, self.groups, self.log)
+
+    @staticmethod
+    def backward(saved: _SavedSoftmax, grad: Tensor) -> Gradients:
+        return {"src": ScatterSoftmaxBackward(grad, saved).call()}
 
 
-def _softmax_backward(ctx: Any, grad: Any) -> tuple[Any, ...]:
-    result, index, plan = ctx.saved_tensors
-    return _SOFTMAX_BACKWARD(grad, result, ctx.log, index, plan, *ctx.rest), *[None] * 7
+class ScatterSoftmaxBackward(Operator[Tensor], name="scatter_softmax_backward"):
+    grad: Tensor
+    saved: _SavedSoftmax
+
+    def kernel(self) -> Tensor:
+        saved = self.saved
+        return _core.scatter_softmax_backward(self.grad, saved.result, saved.groups, saved.log)
+
+    def fake(self) -> Tensor:
+        return dense_like(self.grad)
 
 
-def _like_first(first: Any, *_: Any) -> Any:
-    return first.new_empty(first.shape)
+# ---- Sorting an index, and the last step of a mean
 
 
-_SOFTMAX = define(
-    f"scatter_softmax(Tensor src, bool log, float eps, {_GROUPS}) -> Tensor",
-    lambda src, log, eps, *groups: _core.scatter_softmax(src, groups, log, eps),
-    _like_first,
-    _softmax_backward,
-    _save_softmax,
-)
+class SortIndex(Operator[Tensor], name="scatter_plan"):
+    index: Tensor
+    segments: Length
 
-_SOFTMAX_BACKWARD = define(
-    f"scatter_softmax_backward(Tensor grad, Tensor result, bool log, {_GROUPS}) -> Tensor",
-    lambda grad, result, log, *groups: _core.scatter_softmax_backward(grad, result, groups, log),
-    _like_first,
-)
+    def kernel(self) -> Tensor:
+        _, plan = _core.scatter_plan(self.index, self.segments)
+        assert plan is not None  # The twin sorts only an index with one axis.
+        return plan
 
-_PLAN = define(
-    "scatter_plan(Tensor index, SymInt segments) -> Tensor",
-    lambda index, segments: _core.scatter_plan(index, segments)[1],
-    lambda index, segments: index.new_empty(index.shape[0] + segments + 1, dtype=torch.int64),
-)
+    def fake(self) -> Tensor:
+        return self.index.new_empty(self.index.shape[0] + self.segments + 1, dtype=torch.int64)
 
 
-def _save_div(ctx: Any, inputs: Any, output: Any) -> None:
-    src, count = inputs
-    ctx.save_for_backward(count, src if count.requires_grad else None)
+class _SavedDiv(Record):
+    count: Tensor
+    src: Tensor | None
+    """None unless `count` needs a gradient."""
 
 
-def _div_backward(ctx: Any, grad: Any) -> tuple[Any, Any]:
-    count, src = ctx.saved_tensors
-    if src is None:
-        return _DIV(grad, count), None
-    rows = [part.unsqueeze(-1).flatten(count.ndim) for part in (grad, src)]
-    to_count = _DIV(_DIV(softmax_grad_front(*rows), count), -count)
-    return _DIV(grad, count), to_count.masked_fill(count == 0, 0)
+@with_twin
+class ScatterMeanDiv(Operator[Tensor], name="scatter_mean_div"):
+    src: Tensor
+    count: Tensor
+
+    in_place = "src"
+
+    def kernel(self) -> Tensor:
+        return _core.scatter_mean_div(self.src, self.count, None)
+
+    def fake(self) -> Tensor:
+        return dense_like(self.src)
+
+    def backward_reads_in_place(self) -> bool:
+        return self.count.requires_grad
+
+    def save(self, result: Tensor) -> _SavedDiv:
+        return _SavedDiv(self.count, self.src if self.count.requires_grad else None)
+
+    @staticmethod
+    def backward(saved: _SavedDiv, grad: Tensor) -> Gradients:
+        count = saved.count
+        of_src = ScatterMeanDiv(grad, count).call()
+        if saved.src is None:
+            return {"src": of_src}
+        # The gradient of a count is -sum(grad * src) / count**2, with the sum over its row.
+        rows = [part.unsqueeze(-1).flatten(count.ndim) for part in (grad, saved.src)]
+        divided_once = ScatterMeanDiv(softmax_grad_front(rows[0], rows[1]), count).call()
+        of_count = ScatterMeanDiv(divided_once, -count).call()
+        return {"src": of_src, "count": of_count.masked_fill(count == 0, 0)}
 
 
-_DIV = define(
-    "scatter_mean_div(Tensor src, Tensor count) -> Tensor",
-    lambda src, count: _core.scatter_mean_div(src, count, None),
-    _like_first,
-    _div_backward,
-    _save_div,
-)
+# ---- Twins
 
 
-@dispatched
-def scatter_mean_div(src: Any, count: Any, *, out: Any = None) -> Any:
-    op = "scatter_mean_div"
-    src, count = tensor(op, "src", src), tensor(op, "count", count)
-    saved_then_overwritten = out is not None and count.requires_grad
-    return into(op, out, _DIV(src.clone() if saved_then_overwritten else src, count))
-
-
-@dispatched
-def reduce_groups(
-    op: str,
-    reduce: str,
-    src: Any,
-    groups: Groups,
-    out: Any,
-    deterministic: bool = True,
-    unbiased: bool = True,
-    eps: float = 0.0,
-) -> tuple[Any, Any]:
-    # A copy, since the backward pass may need what `out` held.
-    start = None if out is None or groups[2] else tensor(op, "out", out).clone()
-    options = bool(deterministic), bool(unbiased), eps
-    result, arg = _REDUCE(tensor(op, "src", src), start, op, reduce, *options, *_groups(op, groups))
-    return into(op, out, result), arg
-
-
-@dispatched
-def gather_groups(op: str, src: Any, groups: Groups, out: Any) -> Any:
-    index, plan, is_indptr, dim, _ = _groups(op, groups)
-    size = None if out is None else tensor(op, "out", out).shape[dim]
-    return into(
-        op, out, _GATHER(tensor(op, "src", src), op, "sum", index, plan, is_indptr, dim, size)
+def _groups(op: str, given: _types.Groups) -> Groups:
+    index, plan, is_indptr, dim, size = given
+    index = tensor(op, "indptr" if is_indptr else "index", index)
+    return Groups(
+        index,
+        None if plan is None else tensor(op, "plan", plan),
+        is_indptr,
+        max(index.ndim - 1, 0) if dim is None else dim,
+        None if size is None else length(op, "dim_size", size),
     )
 
 
-@dispatched
-def softmax_groups(src: Any, groups: Groups, log: bool, eps: float) -> Any:
+def _refuse_overlap(op: str, out: object, src: Tensor, groups: Groups) -> None:
+    refuse_overlap(op, out, {"src": src, "indptr" if groups.is_indptr else "index": groups.index})
+
+
+@twin
+def scatter_reduce(
+    op: str,
+    reduce: str,
+    src: object,
+    groups: _types.Groups,
+    out: object,
+    deterministic: object,
+    unbiased: object,
+    eps: float,
+) -> tuple[Tensor, Tensor | None]:
+    src, by, start = tensor(op, "src", src), _groups(op, groups), None
+    if out is not None:
+        _refuse_overlap(op, out, src, by)
+        if not by.is_indptr:  # With an indptr, `out` is overwritten and does not join in.
+            start = tensor(op, "out", out).clone()  # The backward pass may need what it held.
+    scatter = Scatter(src, start, op, reduce, by, bool(deterministic), bool(unbiased), eps)
+    result, arg = scatter.call()
+    return copy_into(op, out, result), arg
+
+
+@twin
+def scatter_expand(
+    op: str, reduce: str, values: object, groups: _types.Groups, out: object, *for_backward: object
+) -> Tensor:
+    """Only gathers come here, and they pass nothing that a backward pass would have saved."""
+    src, by = tensor(op, "src", values), _groups(op, groups)
+    if out is not None:
+        _refuse_overlap(op, out, src, by)
+        by = by.with_size(tensor(op, "out", out).shape[by.dim])
+    return copy_into(op, out, Gather(src, op, reduce, by).call())
+
+
+@twin
+def scatter_softmax(src: object, groups: _types.Groups, log: bool, eps: float) -> Tensor:
     op = "scatter_log_softmax" if log else "scatter_softmax"
-    return _SOFTMAX(tensor(op, "src", src), log, eps, *_groups(op, groups))
+    return ScatterSoftmax(tensor(op, "src", src), _groups(op, groups), log, eps).call()
 
 
-@dispatched
-def sort_index(index: Any, dim_size: Any) -> tuple[Any, Any]:
-    index = tensor("ScatterPlan", "index", index)
+@twin
+def scatter_plan(index: object, dim_size: int | Tensor | None) -> tuple[int, Tensor | None]:
+    op = "ScatterPlan"
+    index = tensor(op, "index", index)
     if dim_size is None:
         dim_size = index.max() + 1 if index.numel() > 0 else 0
-    dim_size = _size(dim_size)
-    return dim_size, _PLAN(index, dim_size) if index.ndim == 1 else None
+    segments = length(op, "dim_size", dim_size)
+    return segments, SortIndex(index, segments).call() if index.ndim == 1 else None

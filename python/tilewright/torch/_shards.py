@@ -3,23 +3,29 @@
 import math
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeGuard
 
 import torch
 
 from tilewright import _core
 from tilewright._finite import GradientReport
+from tilewright._torch_private import when_ready
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import DTensor
 
 Tensors = tuple[torch.Tensor, ...]
 
 
-def is_dtensor(tensor: torch.Tensor) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")  # slow to import, and absent if unused
+def is_dtensor(tensor: torch.Tensor) -> TypeGuard["DTensor"]:
+    # The module is slow to import, and there can be no DTensor unless someone has imported it.
+    module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
 
 
-def without_partial(tensor: Any) -> Any:
-    """Carries out a DTensor's pending sums: the norms of their terms say nothing of theirs."""
+def without_partial(tensor: torch.Tensor) -> torch.Tensor:
+    """Carries out a DTensor's pending sums, because the terms' norms do not give the sum's."""
     if not is_dtensor(tensor) or not any(place.is_partial() for place in tensor.placements):
         return tensor
     from torch.distributed.tensor import Replicate
@@ -32,24 +38,23 @@ class Group(NamedTuple):
     """Tensors that one call can take, since they are on one device and spread in one way."""
 
     positions: list[int]
+    """Where the tensors stand in the whole list."""
     tensors: Tensors
     """This rank's elements of each."""
-    mesh: Any
+    mesh: "DeviceMesh | None"
     """None for plain tensors, which every rank is taken to have whole."""
     sharded_axes: tuple[int, ...]
 
 
-def _elements(tensor: Any) -> Any:
+def _elements(tensor: torch.Tensor) -> torch.Tensor:
     if is_dtensor(tensor):
-        tensor = tensor.to_local()
-        if isinstance(tensor, torch.distributed._functional_collectives.AsyncCollectiveTensor):
-            tensor = tensor.wait()
+        tensor = when_ready(tensor.to_local())
     return tensor.values() if tensor.is_sparse else tensor
 
 
-def grouped(tensors: Sequence[Any]) -> list[Group]:
-    """In the order of the list, so that all ranks meet in the same collectives."""
-    members: dict[tuple[Any, Any, tuple[int, ...]], list[int]] = {}
+def grouped(tensors: Sequence[torch.Tensor]) -> list[Group]:
+    """The groups keep the order of the list, so that all ranks meet in the same collectives."""
+    members: dict[tuple[torch.device, DeviceMesh | None, tuple[int, ...]], list[int]] = {}
     for position, tensor in enumerate(tensors):
         mesh, places = (tensor.device_mesh, tensor.placements) if is_dtensor(tensor) else (None, ())
         axes = tuple(axis for axis, place in enumerate(places) if not place.is_replicate())
@@ -60,9 +65,15 @@ def grouped(tensors: Sequence[Any]) -> list[Group]:
     ]
 
 
-def _across_ranks(own: GradientReport, mesh: Any, axis: int, norm_type: float | None) -> Any:
-    """Joins the reports of shards or, without `norm_type`, takes the worst of those of replicas."""
-    # One message: float64 holds any count exactly.
+def _across_ranks(
+    own: GradientReport, mesh: "DeviceMesh", axis: int, norm_type: float | None
+) -> GradientReport:
+    """Joins the reports of the ranks along one axis of a mesh.
+
+    With a `norm_type` the ranks hold shards, whose reports add up. Without one they hold replicas,
+    and the worst of each figure is taken.
+    """
+    # The counts travel in one message with the norm, since float64 holds any count exactly.
     message = torch.cat([own.norm[None], own.nan_count.double(), own.inf_count.double()])
     message = message.to(mesh.device_type)
     gathered = message.new_empty(mesh.size(axis), len(message))
@@ -97,11 +108,13 @@ def combined(
     for group in groups:
         part = measure(group.tensors)
         for axis in group.sharded_axes:
+            assert group.mesh is not None
             part = _across_ranks(part, group.mesh, axis, norm_type)
         parts.append(part)
     whole = _joined(groups, parts, norm_type)
 
-    # Replicas should be equal, but one that is not must not set its rank on a path of its own.
+    # Replicas should be equal. If they are not, all ranks must still get the same report, or one
+    # could skip a step that the others take.
     for mesh in dict.fromkeys(group.mesh for group in groups if group.mesh is not None):
         for axis in range(mesh.ndim):
             if not all(group.mesh == mesh and axis in group.sharded_axes for group in groups):
@@ -115,8 +128,8 @@ def measured(groups: list[Group], norm_type: float) -> GradientReport:
     )
 
 
-def report(tensors: Sequence[torch.Tensor]) -> GradientReport:
-    return measured(grouped([without_partial(tensor) for tensor in tensors]), 2.0)
+def report(tensors: Sequence[torch.Tensor], norm_type: float) -> GradientReport:
+    return measured(grouped([without_partial(tensor) for tensor in tensors]), norm_type)
 
 
 def flag_of(found: GradientReport) -> torch.Tensor:

@@ -1,53 +1,69 @@
 """softmax_grad_front and softmax_grad as PyTorch operators."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
+from torch import Tensor
 
 from tilewright import _core
-from tilewright.torch._library import define, dispatched, into, promoted, spared, tensor
+from tilewright.torch._operator import Gradients, Operator, dense_like, with_twin
+from tilewright.torch._records import Widest
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    dy, y, ctx.dim = inputs
-    ctx.save_for_backward(dy, y)
+@with_twin
+class SoftmaxGradFront(Operator[Tensor], name="softmax_grad_front"):
+    dy: Widest
+    y: Widest
+    dim: int
+
+    def kernel(self) -> Tensor:
+        return _core.softmax_grad_front(self.dy, self.y, self.dim, None)
+
+    def fake(self) -> Tensor:
+        shape = [size for axis, size in enumerate(self.dy.shape) if axis != self.dim % self.dy.ndim]
+        return self.dy.new_empty(shape, dtype=torch.float32)
+
+    def backward(self, grad: Tensor) -> Gradients:
+        dy, y = SoftmaxGradFrontBackward(grad, self).call()
+        return {"dy": dy, "y": y}
 
 
-def _define(name: str, fake: Callable[..., Any]) -> Any:
-    run = getattr(_core, name)
-    gradients = define(
-        f"{name}_backward(Tensor grad, Tensor dy, Tensor y, int dim) -> (Tensor, Tensor)",
-        getattr(_core, f"{name}_backward"),
-        lambda grad, dy, y, dim: (dy.new_empty(dy.shape), dy.new_empty(dy.shape)),
-    )
-    return define(
-        f"{name}(Tensor dy, Tensor y, int dim) -> Tensor",
-        lambda dy, y, dim: run(dy, y, dim, None),
-        fake,
-        lambda ctx, grad: (*gradients(grad, *ctx.saved_tensors, ctx.dim), None),
-        _save,
-    )
+class SoftmaxGradFrontBackward(Operator[tuple[Tensor, Tensor]], name="softmax_grad_front_backward"):
+    grad: Tensor
+    inputs: SoftmaxGradFront
+
+    def kernel(self) -> tuple[Tensor, Tensor]:
+        inputs = self.inputs
+        return _core.softmax_grad_front_backward(self.grad, inputs.dy, inputs.y, inputs.dim)
+
+    def fake(self) -> tuple[Tensor, Tensor]:
+        return dense_like(self.inputs.dy), dense_like(self.inputs.dy)
 
 
-def _fake_front(dy: Any, y: Any, dim: int) -> Any:
-    shape = [size for axis, size in enumerate(dy.shape) if axis != dim % dy.ndim]
-    return dy.new_empty(shape, dtype=torch.float32)
+@with_twin
+class SoftmaxGrad(Operator[Tensor], name="softmax_grad"):
+    dy: Widest
+    y: Widest
+    dim: int
+
+    in_place = "dy"
+
+    def kernel(self) -> Tensor:
+        return _core.softmax_grad(self.dy, self.y, self.dim, None)
+
+    def fake(self) -> Tensor:
+        return dense_like(self.dy)
+
+    def backward(self, grad: Tensor) -> Gradients:
+        dy, y = SoftmaxGradBackward(grad, self).call()
+        return {"dy": dy, "y": y}
 
 
-_FRONT = _define("softmax_grad_front", _fake_front)
-_GRADIENT = _define("softmax_grad", lambda dy, y, dim: dy.new_empty(dy.shape))
+class SoftmaxGradBackward(Operator[tuple[Tensor, Tensor]], name="softmax_grad_backward"):
+    grad: Tensor
+    inputs: SoftmaxGrad
 
+    def kernel(self) -> tuple[Tensor, Tensor]:
+        inputs = self.inputs
+        return _core.softmax_grad_backward(self.grad, inputs.dy, inputs.y, inputs.dim)
 
-@dispatched
-def softmax_grad_front(dy: Any, y: Any, *, dim: int = -1, out: Any = None) -> Any:
-    op = "softmax_grad_front"
-    dy, y = promoted(tensor(op, "dy", dy), tensor(op, "y", y))
-    return into(op, out, _FRONT(dy, y, dim))
-
-
-@dispatched
-def softmax_grad(dy: Any, y: Any, *, dim: int = -1, out: Any = None) -> Any:
-    op = "softmax_grad"
-    dy, y = promoted(tensor(op, "dy", dy), tensor(op, "y", y))
-    return into(op, out, _GRADIENT(spared(dy, out), y, dim))
+    def fake(self) -> tuple[Tensor, Tensor]:
+        return dense_like(self.inputs.dy), dense_like(self.inputs.dy)

@@ -18,7 +18,10 @@ def _unknown(reason: str) -> ValueError:
 
 
 def _innermost_forward(module: nn.Module) -> str:
-    """A `device_map` sets `forward` on the instance, and calls `_old_forward` from it."""
+    """The attribute that holds the module's own forward pass.
+
+    A `device_map` replaces `forward` on the instance, and keeps the original as `_old_forward`.
+    """
     return "_old_forward" if "_old_forward" in vars(module) else "forward"
 
 
@@ -42,7 +45,8 @@ def accelerate(model: nn.Module) -> list[str]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"accelerate: model must be a torch.nn.Module, got {type(model).__name__}")
     nothing = f"{type(model).__name__} has no hyper-connections of transformers' DeepSeek-V4"
-    if _SOURCE not in sys.modules:  # slow to import, and absent if unused
+    # The module is slow to import, and no model can use it unless someone has imported it.
+    if _SOURCE not in sys.modules:
         raise _refusal(nothing)
     try:
         from tilewright.torch._accelerate.deepseek_v4 import REPLACEMENTS
@@ -61,7 +65,7 @@ def accelerate(model: nn.Module) -> list[str]:
             raise _refusal(f"{label} is subclassed or wrapped, so call accelerate before that")
         try:
             rehearse(module)
-        except Exception as error:  # another version's code can fail in any way
+        except Exception as error:  # Another version's code can fail in any way.
             raise _unknown(f"{label}: {error}") from error
 
     for module in chosen.values():

@@ -5,8 +5,8 @@ module: its settings, with small random parameters and stand-ins for its sublaye
 """
 
 import zlib
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import nn
@@ -22,8 +22,8 @@ def _normal(name: str, *shape: int) -> torch.Tensor:
     return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
 
 
-def _sublayer(name: str, hidden_states: torch.Tensor, **others: Any) -> Any:
-    """Its result shows which sublayer this is, and which argument came under which name."""
+def _sublayer(name: str, hidden_states: torch.Tensor, **others: torch.Tensor | None) -> object:
+    """Stands in for a sublayer. The result depends on its name, and on each argument's name."""
     terms = (_normal(key, 1) * value for key, value in others.items() if value is not None)
     result = torch.sin(hidden_states * _normal(name, _WIDTH) + sum(terms))
     return (result, None) if name == "self_attn" else result
@@ -34,7 +34,7 @@ def _connection(name: str, x: torch.Tensor) -> tuple[torch.Tensor, ...]:
     return mixes[..., 0].tanh(), mixes[..., 1:].tanh(), x.mean(-2)
 
 
-def _stand_in(name: str, child: nn.Module, n: int) -> Any:
+def _stand_in(name: str, child: nn.Module, n: int) -> Callable[..., object]:
     if name == "input_norm":
         return _miniature(child, type(child), n)
     return partial(_connection if name.endswith("_hc") else _sublayer, name)
@@ -48,7 +48,7 @@ def _miniature(module: nn.Module, kind: type[nn.Module], n: int) -> nn.Module:
     parts |= {name: _stand_in(name, child, n) for name, child in module.named_children()}
     for name, parameter in module.named_parameters(recurse=False):
         parts[name] = _normal(name, len(parameter), *[n * _WIDTH] * (parameter.ndim - 1))
-    parts |= {"training": True, "gradient_checkpointing": False}  # training shows any dropout
+    parts |= {"training": True, "gradient_checkpointing": False}  # Training shows any dropout.
     return miniature
 
 

@@ -1,0 +1,75 @@
+// The exports that serve calls through PyTorch's dispatcher: whether a call needs it, and the check
+// of an `out` that the operator itself will never see.
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "python/exports.h"
+
+namespace tilewright::python {
+namespace {
+
+/// Whether `test` holds for an item of the tuple, or of a tuple inside it.
+template <class Test>
+bool any_item(nb::handle tuple, Test test) {
+  const Py_ssize_t size = PyTuple_Size(tuple.ptr());
+  for (Py_ssize_t i = 0; i < size; ++i) {
+    const nb::handle item = PyTuple_GetItem(tuple.ptr(), i);
+    if (PyTuple_CheckExact(item.ptr()) ? any_item(item, test) : test(item)) return true;
+  }
+  return false;
+}
+
+/// Whether the arguments can go straight to the dispatcher, with no direct attempt before it. They
+/// can if one of them needs a gradient, and none is an array or an unusual tensor, which only the
+/// direct attempt would know how to refuse.
+bool goes_to_autograd(const nb::tuple& arguments) {
+  const auto has_gradient = [](nb::handle item) {
+    return is_torch_tensor(item) && needs_gradient(item);
+  };
+  const auto is_unusual = [](nb::handle item) {
+    TensorView view;
+    return is_torch_tensor(item) ? !view_torch_tensor(item, view)
+                                 : PyObject_CheckBuffer(item.ptr()) != 0;
+  };
+  return any_item(arguments, has_gradient) && !any_item(arguments, is_unusual);
+}
+
+/// Where a tensor lies: its address, dtype, shape and strides. The address is never read, so a
+/// traced tensor can give its offset within its storage.
+using Placement =
+    std::tuple<std::uintptr_t, std::string_view, std::vector<int64_t>, std::vector<int64_t>>;
+
+TensorView view_at(const Placement& placement) {
+  const auto& [address, dtype, shape, strides] = placement;
+  const auto* data = reinterpret_cast<const void*>(address);  // NOLINT(*-no-int-to-ptr)
+  return {data, dtype_from(dtype), Dims(shape), Dims(strides)};
+}
+
+/// Refuses an `out` that overlaps itself or an input, in the words of the operator `op`. It may be
+/// exactly the input called `in_place`.
+void check_out(std::string_view op, const Placement& out_placement,
+               const std::vector<std::tuple<const char*, Placement>>& inputs,
+               std::string_view in_place) {
+  const Checks check(op);
+  const TensorView out = view_at(out_placement);
+  check.writable({"out", out}, {});
+  for (const auto& [name, placement] : inputs) {
+    const TensorView input = view_at(placement);
+    if (name == in_place) {
+      check.writable({"out", out}, {}, Argument{name, input});
+    } else {
+      check.separate({"out", out}, {name, input});
+    }
+  }
+}
+
+const Exports exports([](nb::module_& module) {
+  define(module, goes_to_autograd, "goes_to_autograd(arguments: tuple[object, ...]) -> bool");
+  define(module, check_out,
+         "check_out(op: str, out: Placement, inputs: list[tuple[str, Placement]], in_place: str) "
+         "-> None");
+});
+
+}  // namespace
+}  // namespace tilewright::python
