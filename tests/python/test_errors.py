@@ -228,6 +228,7 @@ def test_a_compiled_out_may_interleave_with_an_input_and_the_check_leaves_the_gr
         lambda x, index: tw.scatter_sum(x, index, 2**70),
         lambda x, index: tw.scatter_softmax(x, index, dim_size="2"),
         lambda x, index: tw.scatter_sum(x, index, dim_size=torch.tensor(2.5)),
+        lambda x, index: tw.softmax_grad(x, x, dim=torch.tensor(0.5)),
         lambda x, index: tw.scatter_logsumexp(x, index, eps=None),
         lambda x, index: tw.mx_matmul(x, tw.mx_quantize(torch.ones(3, 2), "e2m1"), precision=1),
     ],

@@ -135,13 +135,13 @@ class Operator(Record, Generic[Result]):
     @classmethod
     def _run_save(cls, ctx: Context, inputs: Sequence[object], output: object) -> None:
         saved = cls.layout.gather(inputs).save(output)
-        ctx.layout, ctx.values = saved.layout, saved.layout.flatten(saved)
+        values, tensors = list(saved.layout.flatten(saved)), []
         # Tensors go through autograd, which notices writes to them and lets hooks offload them.
-        tensors = []
         for position in saved.layout.tensor_positions:
-            tensors.append(ctx.values[position])
-            ctx.values[position] = None
+            tensors.append(values[position])
+            values[position] = None
         ctx.save_for_backward(*tensors)
+        ctx.rest = saved.layout, values
         if isinstance(output, tuple):
             ctx.set_materialize_grads(False)
 
@@ -149,10 +149,11 @@ class Operator(Record, Generic[Result]):
     def _run_backward(cls, ctx: Context, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         if len(grads) > 1 and all(grad is None for grad in grads):
             return (None,) * len(cls.layout.arguments)
-        values = list(ctx.values)
-        for position, saved in zip(ctx.layout.tensor_positions, ctx.saved_tensors, strict=True):
+        layout, rest = ctx.rest
+        values = list(rest)
+        for position, saved in zip(layout.tensor_positions, ctx.saved_tensors, strict=True):
             values[position] = saved
-        return cls.in_order(cls.backward(ctx.layout.gather(values), *grads), ctx.needs_input_grad)
+        return cls.in_order(cls.backward(layout.gather(values), *grads), ctx.needs_input_grad)
 
 
 OperatorClass = TypeVar("OperatorClass", bound=type[Operator[Tensor]])
@@ -160,7 +161,7 @@ OperatorClass = TypeVar("OperatorClass", bound=type[Operator[Tensor]])
 
 def with_twin(operator: OperatorClass) -> OperatorClass:
     """Derives the twin of an extension's function that takes the fields, and then perhaps `out`."""
-    op, count = operator.name, operator.layout.field_count
+    op, count = operator.name, len(operator.layout.fields)
 
     def derived(*arguments: object) -> Tensor:
         inputs = operator.convert(op, *arguments[:count])

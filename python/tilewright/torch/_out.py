@@ -33,28 +33,19 @@ def _placement(t: Tensor) -> Placement | None:
     return offset * t.itemsize, dtype_name(t.dtype), sizes[: t.ndim], sizes[t.ndim :]
 
 
-def _may_share_memory(out: Tensor, other: Tensor) -> bool:
-    ours, theirs = out.untyped_storage(), other.untyped_storage()
-    if ours is theirs:
-        return True
-    # Two storages can wrap the same memory, as they do when both were made from one NumPy array.
-    return (
-        _has_memory(out)
-        and _has_memory(other)
-        and ours.data_ptr() < theirs.data_ptr() + theirs.nbytes()
-        and theirs.data_ptr() < ours.data_ptr() + ours.nbytes()
-    )
-
-
 def _check_out(op: str, out: Tensor, names: list[str], inputs: list[Tensor], in_place: str) -> None:
     if is_inside_func_transform():  # Its tensors have no storage to compare.
         return
     if (written := _placement(out)) is None:
         return
+    # Real addresses can be compared across storages, which wrap the same memory if they were made
+    # from one NumPy array. Offsets can be compared only within a storage.
+    is_real = _has_memory(out)
     read = [
         (name, placement)
         for name, t in zip(names, inputs, strict=True)
-        if _may_share_memory(out, t) and (placement := _placement(t)) is not None
+        if (_has_memory(t) if is_real else t.untyped_storage() is out.untyped_storage())
+        and (placement := _placement(t)) is not None
     ]
     _core.check_out(op, written, read, in_place)
 

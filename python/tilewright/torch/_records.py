@@ -7,6 +7,8 @@ converted.
 
 import dataclasses
 import enum
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from types import NoneType, UnionType
 from typing import (
@@ -59,28 +61,31 @@ def float_dtype(op: str, argument: str, dtype: object) -> torch.dtype:
     return _FLOATS[name]
 
 
-def _promoted(operands: list[Tensor], at_least: torch.dtype) -> list[Tensor]:
-    """Under autocast, gives floats the widest of their dtypes and `at_least`."""
-    if not is_autocast(operands[0]) or not all(t.is_floating_point() for t in operands):
+def _promoted(operands: list[Tensor]) -> list[Tensor]:
+    """Under autocast, gives floats the widest of their dtypes."""
+    dtypes = {operand.dtype for operand in operands}
+    if len(dtypes) == 1 or not is_autocast(operands[0]):
         return operands
-    dtype = at_least
-    for operand in operands:
-        dtype = torch.promote_types(dtype, operand.dtype)
-    return [operand.to(dtype) for operand in operands]
+    if not all(dtype.is_floating_point for dtype in dtypes):
+        return operands
+    widest = functools.reduce(torch.promote_types, dtypes)
+    return [operand.to(widest) for operand in operands]
 
 
 def _in_float32(op: str, argument: str, value: object) -> Tensor:
-    converted = tensor(op, argument, value)
-    if converted.dtype == torch.float32:
-        return converted
-    return _promoted([converted], torch.float32)[0]
+    given = tensor(op, argument, value)
+    is_narrow = given.is_floating_point() and given.itemsize == 2
+    return given.float() if is_narrow and is_autocast(given) else given
 
 
-def length(op: str, argument: str, value: object) -> int:
-    """Users often give a length as a tensor, such as `index.max() + 1`."""
+def integer(op: str, argument: str, value: Any) -> int:
+    """Users often give one as a tensor, such as `index.max() + 1`."""
+    if isinstance(value, (int, torch.SymInt)):
+        return cast(int, value)
+    # The dispatcher would round a float tensor down. `index` refuses whatever is not an integer,
+    # but torch.compile cannot trace it on a tensor.
     is_float_tensor = isinstance(value, Tensor) and value.is_floating_point()
-    # Whatever is not an integer is left for the operator to refuse.
-    return int(value) if is_tensor(value) and not is_float_tensor else cast(int, value)
+    return int(value) if is_tensor(value) and not is_float_tensor else operator.index(value)
 
 
 def _truth(op: str, argument: str, value: object) -> bool:
@@ -96,8 +101,8 @@ _TYPES: dict[object, tuple[str, Conversion | None]] = {
     Widest: ("Tensor", tensor),
     Float32: ("Tensor", _in_float32),
     list[Tensor]: ("Tensor[]", None),
-    int: ("int", None),
-    Length: ("SymInt", length),
+    int: ("int", integer),
+    Length: ("SymInt", integer),
     float: ("float", None),
     bool: ("bool", _truth),
     str: ("str", None),
@@ -128,19 +133,28 @@ class Argument(NamedTuple):
     """In the schema, such as "b_data"."""
     label: str
     """In messages, such as "b.data"."""
+    path: str
+    """The attributes that lead to it from the record, such as "saved.b.data"."""
     annotation: object
 
 
-class _Field(NamedTuple):
-    """One field of a record. It is either an inner record or a single value."""
+class _Inner(NamedTuple):
+    """A field that is a record itself."""
 
-    name: str
+    position: int
+    """Among the fields."""
+    values: slice
+    """Where its values lie in the flat list of the outer record."""
+    layout: "Layout"
+
+
+class _Converted(NamedTuple):
+    """A field whose value may need converting when a user gives it."""
+
+    position: int
     label: str
-    start: int
-    """The position of its first value in the record's flat list."""
-    inner: "Layout | None" = None
-    conversion: Conversion | None = None
-    is_optional: bool = False
+    conversion: Conversion
+    is_optional: bool
 
 
 def _field_names(kind: object) -> list[str]:
@@ -151,18 +165,23 @@ def _field_names(kind: object) -> list[str]:
 
 
 class Layout:
-    """Where each value of one class of record lies in the flat list."""
+    """Where each value of one class of record lies in the flat list.
+
+    Every call through the dispatcher translates several times, so the work is prepared here.
+    """
 
     def __init__(self, kind: type, prefix: str = "") -> None:
-        self.kind = kind
+        self.kind, self.fields = kind, _field_names(kind)
         self.arguments: list[Argument] = []
-        self._fields: list[_Field] = []
+        self._inners: list[_Inner] = []
+        self._converted: list[_Converted] = []
         annotations = get_type_hints(kind, include_extras=True)
-        for name in _field_names(kind):
-            self._add(name, prefix, annotations[name])
-        self.field_count = len(self._fields)
-        self._is_flat = all(field.inner is None for field in self._fields)
-        self._widest = [i for i, f in enumerate(self._fields) if annotations[f.name] == Widest]
+        for position, name in enumerate(self.fields):
+            self._add(position, name, prefix, annotations[name])
+        self._widest = [i for i, name in enumerate(self.fields) if annotations[name] == Widest]
+        paths = [argument.path for argument in self.arguments]
+        # For a single path, an attrgetter would return no tuple.
+        self._read_all = operator.attrgetter(*paths) if len(paths) > 1 else None
         self.positions = {argument.name: i for i, argument in enumerate(self.arguments)}
         self.tensor_positions = [
             position
@@ -170,54 +189,51 @@ class Layout:
             if _plain(argument.annotation)[0] in (Tensor, Widest, Float32)
         ]
 
-    def _add(self, name: str, prefix: str, annotation: Any) -> None:
+    def _add(self, position: int, name: str, prefix: str, annotation: Any) -> None:
         label, start = prefix + name, len(self.arguments)
         if Mark.PREFIXED in get_args(annotation):
             annotation, prefix = get_args(annotation)[0], f"{label}."
         if _field_names(annotation):
             inner = Layout(annotation, prefix)
-            self._fields.append(_Field(name, label, start, inner))
-            self.arguments += inner.arguments
-        else:
-            plain, is_optional = _plain(annotation)
-            self._fields.append(_Field(name, label, start, None, _TYPES[plain][1], is_optional))
-            self.arguments.append(Argument(label.replace(".", "_"), label, annotation))
+            self.arguments += [a._replace(path=f"{name}.{a.path}") for a in inner.arguments]
+            self._inners.append(_Inner(position, slice(start, len(self.arguments)), inner))
+            return
+        self.arguments.append(Argument(label.replace(".", "_"), label, name, annotation))
+        plain, is_optional = _plain(annotation)
+        if conversion := _TYPES[plain][1]:
+            self._converted.append(_Converted(position, label, conversion, is_optional))
 
-    def flatten(self, record: object) -> list[Any]:
-        values = []
-        for name, _, _, inner, _, _ in self._fields:
-            if inner is None:
-                values.append(getattr(record, name))
-            else:
-                values += inner.flatten(getattr(record, name))
+    def flatten(self, record: object) -> Sequence[Any]:
+        # The attrgetter is much the faster, but torch.compile cannot trace it.
+        if not torch.compiler.is_dynamo_compiling() and self._read_all is not None:
+            return cast(tuple[Any, ...], self._read_all(record))
+        values = [getattr(record, name) for name in self.fields]
+        for position, _, inner in reversed(self._inners):
+            values[position : position + 1] = inner.flatten(values[position])
         return values
 
     def gather(self, values: Sequence[object]) -> Any:
         """The record whose flat list is `values`."""
-        if self._is_flat:
+        if not self._inners:
             return self.kind(*values)
-        return self.kind(
-            *[
-                values[at]
-                if inner is None
-                else inner.gather(values[at : at + len(inner.arguments)])
-                for _, _, at, inner, _, _ in self._fields
-            ]
-        )
+        fields = list(values)
+        for _, span, inner in reversed(self._inners):
+            fields[span] = [inner.gather(values[span])]
+        return self.kind(*fields)
 
     def convert(self, op: str, given: Sequence[Any]) -> Any:
         """A record of what the user gave to the function `op`, with a tuple for an inner record."""
-        values = list(given)
-        for i, (_, label, _, inner, conversion, is_optional) in enumerate(self._fields):
-            if inner is not None:
-                values[i] = inner.convert(op, values[i])
-            elif conversion is not None and not (is_optional and values[i] is None):
-                values[i] = conversion(op, label, values[i])
-        operands = [values[i] for i in self._widest]
-        if operands and any(operand.dtype != operands[0].dtype for operand in operands):
-            for i, wider in zip(self._widest, _promoted(operands, operands[0].dtype), strict=True):
-                values[i] = wider
-        return self.kind(*values)
+        fields = list(given)
+        for position, label, conversion, is_optional in self._converted:
+            if not (is_optional and fields[position] is None):
+                fields[position] = conversion(op, label, fields[position])
+        for position, _, inner in self._inners:
+            fields[position] = inner.convert(op, fields[position])
+        if self._widest:
+            operands = _promoted([fields[position] for position in self._widest])
+            for position, operand in zip(self._widest, operands, strict=True):
+                fields[position] = operand
+        return self.kind(*fields)
 
 
 @dataclass_transform()

@@ -13,7 +13,7 @@ from tilewright._softmax import softmax_grad_front
 from tilewright.torch._library import tensor, twin
 from tilewright.torch._operator import Gradients, Operator, dense_like, with_twin
 from tilewright.torch._out import copy_into, refuse_overlap
-from tilewright.torch._records import Length, Record, length
+from tilewright.torch._records import Length, Record, integer
 
 
 class Groups(NamedTuple):
@@ -295,8 +295,8 @@ def _groups(op: str, given: _types.Groups) -> Groups:
         index,
         None if plan is None else tensor(op, "plan", plan),
         is_indptr,
-        max(index.ndim - 1, 0) if dim is None else dim,
-        None if size is None else length(op, "dim_size", size),
+        max(index.ndim - 1, 0) if dim is None else integer(op, "dim", dim),
+        None if size is None else integer(op, "dim_size", size),
     )
 
 
@@ -349,5 +349,5 @@ def scatter_plan(index: object, dim_size: int | Tensor | None) -> tuple[int, Ten
     index = tensor(op, "index", index)
     if dim_size is None:
         dim_size = index.max() + 1 if index.numel() > 0 else 0
-    segments = length(op, "dim_size", dim_size)
+    segments = integer(op, "dim_size", dim_size)
     return segments, SortIndex(index, segments).call() if index.ndim == 1 else None
