@@ -1,6 +1,5 @@
 """The types that annotate the package and the extension. PyTorch need not be installed."""
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, Union
 
 import numpy as np
@@ -57,8 +56,8 @@ ExpertBlock: TypeAlias = tuple[
     int | None,  # total_experts
 ]
 
-# Where a tensor lies in memory: its address, dtype, shape and strides.
-Placement: TypeAlias = tuple[int, str, Sequence[int], Sequence[int]]
+# Where a traced tensor lies: its offset in bytes within its storage, dtype, shape and strides.
+Placement: TypeAlias = tuple[int, str, list[int], list[int]]
 
 # How a call would be split among threads or launched on a GPU, as `tilewright plan --json` shows.
 Plan: TypeAlias = dict[str, Any]

@@ -35,40 +35,50 @@ bool goes_to_autograd(const nb::tuple& arguments) {
   return any_item(arguments, has_gradient) && !any_item(arguments, is_unusual);
 }
 
-/// Where a tensor lies: its address, dtype, shape and strides. The address is never read, so a
-/// traced tensor can give its offset within its storage.
+/// Where a traced tensor lies: its offset in bytes within its storage, dtype, shape and strides.
 using Placement =
     std::tuple<std::uintptr_t, std::string_view, std::vector<int64_t>, std::vector<int64_t>>;
 
-TensorView view_at(const Placement& placement) {
-  const auto& [address, dtype, shape, strides] = placement;
-  const auto* data = reinterpret_cast<const void*>(address);  // NOLINT(*-no-int-to-ptr)
-  return {data, dtype_from(dtype), Dims(shape), Dims(strides)};
+/// A view, never to be read, of a PyTorch tensor or of a `Placement`. A tensor that has none is
+/// left for the operator to refuse.
+std::optional<TensorView> view_at(nb::handle object) {
+  if (!PyTuple_CheckExact(object.ptr())) {
+    load_torch_for(object);
+    TensorView view;
+    return view_torch_tensor(object, view) ? std::optional(view) : std::nullopt;
+  }
+  const auto [offset, dtype, shape, strides] = nb::cast<Placement>(object);
+  const auto* data = reinterpret_cast<const void*>(offset);  // NOLINT(*-no-int-to-ptr)
+  return TensorView(data, dtype_from(dtype), Dims(shape), Dims(strides));
 }
 
 /// Refuses an `out` that overlaps itself or an input, in the words of the operator `op`. It may be
-/// exactly the input called `in_place`.
-void check_out(std::string_view op, const Placement& out_placement,
-               const std::vector<std::tuple<const char*, Placement>>& inputs,
+/// exactly the input called `in_place`. `inputs` holds pairs of a name and a tensor.
+void check_out(std::string_view op, nb::handle out_object, const nb::list& inputs,
                std::string_view in_place) {
+  const std::optional<TensorView> out = view_at(out_object);
+  if (!out) return;
   const Checks check(op);
-  const TensorView out = view_at(out_placement);
-  check.writable({"out", out}, {});
-  for (const auto& [name, placement] : inputs) {
-    const TensorView input = view_at(placement);
+  check.writable({"out", *out}, {});
+  for (const nb::handle pair : inputs) {
+    const auto [name_object, tensor] = items_of<2>(pair);
+    const auto* name = nb::cast<const char*>(name_object);
+    const std::optional<TensorView> input = view_at(tensor);
+    if (!input) continue;
     if (name == in_place) {
-      check.writable({"out", out}, {}, Argument{name, input});
+      check.writable({"out", *out}, {}, Argument{name, *input});
     } else {
-      check.separate({"out", out}, {name, input});
+      check.separate({"out", *out}, {name, *input});
     }
   }
 }
 
 const Exports exports([](nb::module_& module) {
   define(module, goes_to_autograd, "goes_to_autograd(arguments: tuple[object, ...]) -> bool");
-  define(module, check_out,
-         "check_out(op: str, out: Placement, inputs: list[tuple[str, Placement]], in_place: str) "
-         "-> None");
+  define(
+      module, check_out,
+      "check_out(op: str, out: Tensor | Placement, inputs: list[tuple[str, Tensor | Placement]], "
+      "in_place: str) -> None");
 });
 
 }  // namespace

@@ -13,6 +13,7 @@ import tilewright.torch
 
 ROOT = Path(__file__).parents[2]
 PACKAGES = [tw, tilewright.torch]
+INTERNAL = {"stand_in_for"}  # Only the package calls this method of the packed layers.
 
 
 def public(names):
@@ -36,7 +37,7 @@ def own_members(kind):
     """The methods and properties that tilewright adds to those of other libraries' classes."""
     ours = [base for base in kind.__mro__ if base.__module__.startswith("tilewright")]
     theirs = {name for base in kind.__mro__ if base not in ours for name in dir(base)}
-    return public(name for base in ours for name in vars(base)) - theirs
+    return public(name for base in ours for name in vars(base)) - theirs - INTERNAL
 
 
 def instance_attributes():

@@ -18,36 +18,29 @@ def _has_memory(t: Tensor) -> bool:
     return type(t).__torch_dispatch__ is Tensor.__torch_dispatch__ and not t.is_meta
 
 
-def _placement(t: Tensor) -> Placement | None:
+def _placement(traced: Tensor) -> Placement | None:
     """A traced tensor has no address, so its offset within its storage stands in for one.
 
     The result is None if the tensor's sizes are unknown until the graph runs.
     """
-    if _has_memory(t):
-        return t.data_ptr(), dtype_name(t.dtype), t.shape, t.stride()
-    examples = [example_value(size) for size in (t.storage_offset(), *t.shape, *t.stride())]
-    known = [size for size in examples if size is not None]
-    if len(known) < len(examples):
+    sizes = (traced.storage_offset(), *traced.shape, *traced.stride())
+    known = [value for size in sizes if (value := example_value(size)) is not None]
+    if len(known) < len(sizes):
         return None
-    offset, *sizes = known
-    return offset * t.itemsize, dtype_name(t.dtype), sizes[: t.ndim], sizes[t.ndim :]
+    offset, shape, strides = known[0], known[1 : traced.ndim + 1], known[traced.ndim + 1 :]
+    return offset * traced.itemsize, dtype_name(traced.dtype), shape, strides
 
 
 def _check_out(op: str, out: Tensor, names: list[str], inputs: list[Tensor], in_place: str) -> None:
     if is_inside_func_transform():  # Its tensors have no storage to compare.
         return
-    if (written := _placement(out)) is None:
-        return
-    # Real addresses can be compared across storages, which wrap the same memory if they were made
-    # from one NumPy array. Offsets can be compared only within a storage.
-    is_real = _has_memory(out)
-    read = [
-        (name, placement)
-        for name, t in zip(names, inputs, strict=True)
-        if (_has_memory(t) if is_real else t.untyped_storage() is out.untyped_storage())
-        and (placement := _placement(t)) is not None
-    ]
-    _core.check_out(op, written, read, in_place)
+    named = zip(names, inputs, strict=True)
+    if _has_memory(out):
+        _core.check_out(op, out, [(name, t) for name, t in named if _has_memory(t)], in_place)
+    elif written := _placement(out):
+        storage = out.untyped_storage()
+        placed = [(name, _placement(t)) for name, t in named if t.untyped_storage() is storage]
+        _core.check_out(op, written, [(name, place) for name, place in placed if place], in_place)
 
 
 # torch.compile cannot trace a look at a tensor's storage, but it does run an operator on its fake

@@ -206,7 +206,7 @@ class Layout:
     def flatten(self, record: object) -> Sequence[Any]:
         # The attrgetter is much the faster, but torch.compile cannot trace it.
         if not torch.compiler.is_dynamo_compiling() and self._read_all is not None:
-            return cast(tuple[Any, ...], self._read_all(record))
+            return self._read_all(record)
         values = [getattr(record, name) for name in self.fields]
         for position, _, inner in reversed(self._inners):
             values[position : position + 1] = inner.flatten(values[position])
