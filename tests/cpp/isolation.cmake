@@ -1,5 +1,6 @@
 # Fails if the objects of one instruction set define a function that other objects may define too:
 # the linker keeps one copy, and that one might not run on the CPU at hand.
+list(FILTER OBJECTS INCLUDE REGEX "\\.o$")  # CMake lists precompiled headers too
 execute_process(COMMAND ${NM} --demangle --defined-only ${OBJECTS}
                 OUTPUT_VARIABLE symbols COMMAND_ERROR_IS_FATAL ANY)
 if(NOT symbols MATCHES "kernels_for")
