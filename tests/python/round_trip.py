@@ -8,6 +8,7 @@ import contextlib
 import copy
 import inspect
 import io
+import json
 import random
 import re
 import warnings
@@ -18,7 +19,7 @@ import numpy as np
 import torch
 from safetensors import safe_open
 from torch import nn
-from transformers import CompressedTensorsConfig
+from transformers import CompressedTensorsConfig, Mxfp4Config
 from transformers.pytorch_utils import Conv1D
 from transformers.quantizers import auto as quantizers
 from transformers.quantizers.quantizer_compressed_tensors import CompressedTensorsHfQuantizer
@@ -113,6 +114,19 @@ def _require_close(what, got, want):
         raise _Mismatch(f"{what} is off by {error / size:.2g} of its norm")
 
 
+def _require_moved(name, fused, model):
+    """transformers splits Llama 4's experts. Each part must be a run of the fused columns."""
+    owner, _, leaf = name.rpartition(".")
+    kinds = leaf.removesuffix("_proj").split("_")
+    try:
+        experts = model.get_submodule(owner)
+        parts = [[getattr(one, f"{kind}_proj").weight.T for kind in kinds] for one in experts]
+    except (AttributeError, TypeError):
+        raise _Mismatch(f"{name} is gone") from None
+    if not torch.equal(torch.stack([torch.cat(part, 1) for part in parts]).float(), fused):
+        raise _Mismatch(f"{name} has other values")
+
+
 def _probe(dense):
     """Arguments that reach every weight of a layer, or None if only its model knows how."""
     if isinstance(dense, nn.Linear | Conv1D) and type(dense).forward in _PLAIN_PRODUCTS:
@@ -149,7 +163,7 @@ class _Reference:
             if not is_dense and any(name.startswith(f"{layer}.") for layer in ours):
                 packed += [name] if want.ndim > 1 and "bias" not in name.rpartition(".")[2] else []
             elif got is None:
-                raise _Mismatch(f"{name} is gone")
+                _require_moved(name, want, model)
             elif not torch.equal(got.to(want.dtype), want):
                 raise _Mismatch(f"{name} has other values")
         for name in ours.keys() & {weight.rpartition(".")[0] for weight in packed}:
@@ -223,7 +237,9 @@ def _read_everywhere(steps, writer, reference, folder):
     with _judged(steps, f"{writer}/transformers", REFUSED):
         _read_with_transformers(reference, folder)
     with _judged(steps, f"{writer}/dequantize", REFUSED):
-        settings = CompressedTensorsConfig(dequantize=True)
+        stored = json.loads((folder / "config.json").read_text())["quantization_config"]
+        is_gpt_oss_layout = stored["quant_method"] == "mxfp4"
+        settings = (Mxfp4Config if is_gpt_oss_layout else CompressedTensorsConfig)(dequantize=True)
         _read_with_transformers(reference, folder, quantization_config=settings)
     return model
 

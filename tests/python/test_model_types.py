@@ -17,15 +17,15 @@ CASES = [
     ("llama", None, RIGHT, RIGHT),
     ("gpt2", None, REFUSED, REFUSED),  # Its layers are Conv1D, which is [K, N].
     ("mixtral", None, RIGHT, RIGHT),  # Its experts are stored one by one, and fused on loading.
-    ("mixtral", "experts", RIGHT, RIGHT),
-    ("granitemoe", None, RIGHT, RIGHT),  # Its experts are stored fused.
+    ("mixtral", "experts", REFUSED, REFUSED),
+    ("granitemoe", None, REFUSED, REFUSED),  # Its experts are stored fused.
     ("gpt_oss", None, RIGHT, RIGHT),  # Its fused experts are transposed, and have biases.
     ("llama4_text", None, RIGHT, RIGHT),  # transformers splits its experts if it is quantised.
-    ("deepseek_v4", None, REFUSED, RIGHT),  # Its layers are renamed, and one is grouped.
-    ("nemotron_h", None, RIGHT, RIGHT),  # Its experts have no gate.
+    ("deepseek_v4", None, RIGHT, RIGHT),  # Its layers are renamed, and one is grouped.
+    ("nemotron_h", None, REFUSED, REFUSED),  # Its experts have no gate.
     ("rwkv", None, REFUSED, RIGHT),  # It rescales some weights in place.
     ("vit", "query", RIGHT, RIGHT),  # The kept layer is renamed on loading.
-    ("mask2former", None, RIGHT, RIGHT),  # nn.MultiheadAttention reads its children's weights.
+    ("mask2former", None, REFUSED, RIGHT),  # It calls some layers through a plain list.
     ("t5", None, REFUSED, RIGHT),  # Its initialiser reads the weights that packing removes.
     ("llava", "layer", RIGHT, RIGHT),  # Its towers are renamed on loading.
 ]
