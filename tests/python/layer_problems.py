@@ -2,6 +2,7 @@
 
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
 import formulas
 import tilewright as tw
@@ -41,17 +42,60 @@ def experts_problem(group=None, experts=5, interleaved=True, format="e2m1"):
     down, second = mx_and_values(format, experts, 96, inner)
     biases = torch.randn(experts, 2 * inner), torch.randn(experts, 96)
 
-    def formula(x, index, weight):
-        both = torch.einsum("th,tkih->tki", x.double(), first[index]) + biases[0][index]
+    def formula(x, index, weight, first_update=0, second_update=0):
+        both = torch.einsum("th,tkih->tki", x.double(), (first + first_update)[index])
+        both = both + biases[0][index]
         gate, up = (both[..., ::2], both[..., 1::2]) if interleaved else both.chunk(2, -1)
         gate, up = gate.clamp(max=2), up.clamp(-2, 2)
         hidden = gate * torch.sigmoid(1.7 * gate) * (up + 1)
-        each = torch.einsum("tki,tkhi->tkh", hidden, second[index]) + biases[1][index]
-        return (each * weight[..., None]).sum(1)
+        each = torch.einsum("tki,tkhi->tkh", hidden, (second + second_update)[index])
+        return ((each + biases[1][index]) * weight[..., None]).sum(1)
 
     x, weight = torch.randn(6, 96, requires_grad=True), torch.rand(6, 2, requires_grad=True)
     layer = MXExperts(gate_up, down, *biases, interleaved=interleaved, **GATING, group=group)
     return layer, (x, torch.randint(experts, (6, 2)), weight), formula
+
+
+class LowRank(nn.Module):
+    """A parametrisation that adds as PEFT's does."""
+
+    def __init__(self, left, right):
+        super().__init__()
+        self.left, self.right = left, right
+
+    def forward(self, weight):
+        return torch.baddbmm(weight, self.left, self.right, alpha=0.5)
+
+
+def adapted_experts_problem(group=None, is_k_first=False, **options):
+    """The inputs end in the four factors of an adapter of rank 3."""
+    layer, inputs, formula = experts_problem(group, **options)
+    names, factors = ("gate_up_proj", "down_proj"), []
+    if is_k_first:
+        dense = nn.Module()
+        for name in names:
+            setattr(dense, name, torch.empty(getattr(layer, name).shape, device="meta").mT)
+        layer.stand_in_for(dense)
+    for name in names:
+        experts, rows, columns = getattr(layer, name).shape
+        factors += [torch.randn(experts, rows, 3) / 4, torch.randn(experts, 3, columns) / 4]
+
+    def adapted_layer(x, index, weight, *factors):
+        layer.to(x.device)
+        for name, left, right in zip(names, factors[::2], factors[1::2], strict=True):
+            parametrize.register_parametrization(layer, name, LowRank(left, right))
+        try:
+            return layer(x, index, weight)
+        finally:
+            for name in names:
+                parametrize.remove_parametrizations(layer, name, leave_parametrized=False)
+
+    def adapted_formula(x, index, weight, *factors):
+        pairs = zip(factors[::2], factors[1::2], strict=True)
+        updates = [0.5 * left.double() @ right.double() for left, right in pairs]
+        return formula(x, index, weight, *(u.mT if is_k_first else u for u in updates))
+
+    return adapted_layer, (*inputs, *(f.requires_grad_() for f in factors)), adapted_formula
 
 
 def with_gradients(function, inputs):

@@ -6,11 +6,18 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
 import tilewright as tw
 from backends import GPUS
 from checkpoints import assert_near, packed
-from layer_problems import assert_all_near, experts_problem, linear_problem, with_gradients
+from layer_problems import (
+    adapted_experts_problem,
+    assert_all_near,
+    experts_problem,
+    linear_problem,
+    with_gradients,
+)
 from tilewright.torch import MXExperts, MXLinear, quantize_
 
 
@@ -32,6 +39,48 @@ def test_values_and_gradients(problem, place):
     got = with_gradients(layer.to(place), [tensor.to(place) for tensor in inputs])
     layer.cpu()
     assert_all_near(got, with_gradients(formula, inputs))
+
+
+@pytest.mark.parametrize("place", ["cpu", "cuda"] if GPUS else ["cpu"])
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("is_k_first", [False, True])
+def test_experts_with_low_rank_terms(format, interleaved, is_k_first, place):
+    options = {"format": format, "interleaved": interleaved, "is_k_first": is_k_first}
+    layer, inputs, formula = adapted_experts_problem(experts=9, **options)
+    got = with_gradients(layer, [tensor.to(place) for tensor in inputs])
+    assert_all_near(got, with_gradients(formula, inputs))
+
+
+def test_low_rank_terms_never_make_a_dense_weight():
+    layer, inputs, _ = adapted_experts_problem()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        with_gradients(layer, inputs)
+    one_experts_down = 96 * 32 * 4
+    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) < one_experts_down
+
+
+def test_adapted_experts_take_and_refuse_what_plain_ones_do():
+    layer, (x, index, weight, *factors), _ = adapted_experts_problem()
+    want = layer(x, index, weight, *factors)
+    batched = layer(x.view(2, 3, -1), index.int().view(2, 3, -1), weight.view(2, 3, -1), *factors)
+    assert torch.equal(batched, want.view(2, 3, -1))
+    assert layer(x[:0], index[:0], weight[:0], *factors).shape == (0, 96)
+    for wrong in (-1, 5):
+        with pytest.raises(IndexError, match=rf"index must lie in \[0, 5\), got {wrong}"):
+            layer(x, index.index_fill(0, torch.tensor(2), wrong), weight, *factors)
+    with pytest.raises(ValueError, match="index and weight must have one shape"):
+        layer(x, index[:3], weight[:3], *factors)
+    with pytest.raises(TypeError, match="index must have dtype int32 or int64, got float32"):
+        layer(x, index.float(), weight, *factors)
+
+
+def test_a_parametrisation_that_does_not_add_is_refused():
+    layer, inputs, _ = experts_problem()
+    parametrize.register_parametrization(layer, "down_proj", nn.Tanh())
+    with pytest.raises(NotImplementedError, match="down_proj is packed"):
+        layer(*inputs)
+    with pytest.raises(RuntimeError, match="set_"):  # PyTorch's words around ours
+        parametrize.remove_parametrizations(layer, "down_proj", leave_parametrized=True)
 
 
 def test_biases_train():

@@ -1,24 +1,53 @@
+"""The experts of a mixture, with packed weights."""
+
 import math
+from functools import partial
 from typing import Any
 
 import torch
-from torch import distributed
+from torch import distributed, nn
 
+from tilewright._adapter import dtype_name
 from tilewright._experts import mx_experts
-from tilewright._formats import FORMATS
-from tilewright._mx import MXTensor, Precision
+from tilewright._formats import FORMATS, Format
+from tilewright._mx import MXTensor, Precision, mx_grouped_matmul
 from tilewright._types import Tensor
 from tilewright.torch._models.packed import (
+    Buffers,
     PackedLayer,
     as_bytes,
     checked_bias,
     checked_precision,
+    dequantized,
     require_four_bits,
     result_dtype,
     tensor_scale_buffer,
     unchecked,
 )
 from tilewright.torch._models.ranks import Share, added, spread
+from tilewright.torch._models.routing import Routing
+from tilewright.torch._models.stand_in import StandIn, Update
+
+_WEIGHTS = ("gate_up_proj", "down_proj")
+
+
+def _stack(buffers: Buffers, format: Format, name: str) -> MXTensor[torch.Tensor]:
+    """[E, N, K]."""
+    data, scale = buffers[f"{name}_blocks"].flatten(2), buffers[f"{name}_scales"]
+    k = scale.shape[2] * FORMATS[format].block
+    return unchecked(data, scale, format, k, buffers[f"{name}_tensor_scale"])
+
+
+def _values(
+    buffers: Buffers, format: Format, name: str, is_k_first: bool, dtype: torch.dtype
+) -> torch.Tensor:
+    values = dequantized(_stack(buffers, format, name), dtype)
+    return values.mT if is_k_first else values
+
+
+def _biases(buffers: Buffers, dtype: torch.dtype) -> torch.Tensor:
+    biases = (buffers[f"{name}_bias"] for name in _WEIGHTS)
+    return torch.cat([bias.to(dtype) for bias in biases if bias is not None], 1)
 
 
 class MXExperts(PackedLayer):
@@ -105,6 +134,30 @@ class MXExperts(PackedLayer):
             if getattr(bias, "requires_grad", False):
                 raise ValueError(f"MXExperts: {name}_bias gets no gradient, so detach it first")
             self.register_buffer(f"{name}_proj_bias", own)
+        self.is_transposed = False  # PEFT shapes an adapter's factors by it
+        self._show_weights(torch.get_default_dtype(), is_k_first=False)
+
+    def stand_in_for(self, dense: nn.Module) -> None:
+        super().stand_in_for(dense)
+        self.is_transposed = getattr(dense, "is_transposed", False)
+        gate_up, down = (getattr(dense, name) for name in _WEIGHTS)
+        # Llama 4 keeps [E, K, N] and does not say so. At most one of the two can be square.
+        hidden, inner = self.hidden_size, self.intermediate_size
+        self._show_weights(down.dtype, (gate_up.shape[1], down.shape[1]) == (hidden, inner))
+
+    def _show_weights(self, dtype: torch.dtype, is_k_first: bool) -> None:
+        """The stand-ins are [E, K, N] if `is_k_first`, and else [E, N, K] as the bytes are."""
+        self._is_k_first = is_k_first
+        buffers, bias_width = self._buffers, 0
+        for name in _WEIGHTS:
+            _, n, k = _stack(buffers, self._format, name).shape
+            shape = (self.num_experts, k, n) if is_k_first else (self.num_experts, n, k)
+            reader = partial(_values, buffers, self._format, name, is_k_first)
+            self._add_stand_in(name, shape, dtype, reader)
+            bias_width += 0 if buffers[f"{name}_bias"] is None else n
+        if bias_width:  # They are buffers, which would not be counted among the parameters.
+            shape_of_biases = self.num_experts, bias_width
+            self._add_stand_in("biases", shape_of_biases, dtype, partial(_biases, buffers))
 
     def _halves(self, gate_up: Any) -> Any:
         if gate_up is None:
@@ -127,11 +180,21 @@ class MXExperts(PackedLayer):
     def forward(self, x: torch.Tensor, index: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         """x is [T, H]; index and weight are [T, k]."""
         share, dtype = self._share, result_dtype(x)
-        gate, up, down = self._matrices()
-        gate_bias, up_bias = self._halves(self.gate_up_proj_bias)
         if share.group is not None:
             x, weight = spread(x, share), spread(weight, share)
-        out: torch.Tensor = mx_experts(
+        own_dtype = dtype if share.group is None else torch.float32  # rounded once, when whole
+        if "parametrizations" in self._modules:  # as while PEFT has an adapter active
+            out = self._adapted(x, index, weight).to(own_dtype)
+        else:
+            out = self._fused(x, index, weight, own_dtype)
+        return out if share.group is None else added(out, share).to(dtype)
+
+    def _fused(
+        self, x: torch.Tensor, index: torch.Tensor, weight: torch.Tensor, dtype: torch.dtype
+    ) -> torch.Tensor:
+        gate, up, down = self._matrices()
+        gate_bias, up_bias = self._halves(self.gate_up_proj_bias)
+        return mx_experts(
             x,
             index,
             weight,
@@ -144,12 +207,54 @@ class MXExperts(PackedLayer):
             alpha=self.alpha,
             limit=self.limit,
             up_offset=self.up_offset,
-            first_expert=share.start,
-            total_experts=share.total,
+            first_expert=self._share.start,
+            total_experts=self._share.total,
             precision=self.precision,
-            out_dtype=dtype if share.group is None else torch.float32,  # rounded once, when whole
+            out_dtype=dtype,
         )
-        return out if share.group is None else added(out, share).to(dtype)
+
+    def _adapted(self, x: torch.Tensor, index: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        """The same in float32, with what has been added to the stand-ins."""
+        if index.shape != weight.shape or index.shape[:-1] != x.shape[:-1]:
+            raise ValueError(
+                f"MXExperts: index and weight must have one shape, with a row for each of x "
+                f"{list(x.shape)}, got {list(index.shape)} and {list(weight.shape)}"
+            )
+        if index.dtype not in (torch.int32, torch.int64):
+            given = dtype_name(index.dtype)
+            raise TypeError(f"MXExperts: index must have dtype int32 or int64, got {given}")
+        tokens, index, weight = (t[None].flatten(0, -2) for t in (x, index, weight))
+        routing = Routing(index, self._share)
+        gate, up = self._halves(self._product("gate_up_proj", routing.rows_of(tokens), routing))
+        if self.limit < math.inf:
+            gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
+        hidden = gate * torch.sigmoid(self.alpha * gate) * (up + self.up_offset)
+        rows = self._product("down_proj", hidden.to(x.dtype), routing)
+        return routing.weighted_sum(rows, weight).view(x.shape)
+
+    def _product(self, name: str, rows: torch.Tensor, routing: Routing) -> torch.Tensor:
+        packed, bias = _stack(self._buffers, self._format, name), self._buffers[f"{name}_bias"]
+        out = mx_grouped_matmul(rows, packed, routing.offsets, bias=bias, precision=self.precision)
+        for update in self._updates(name):
+            out = out + routing.times(rows, update)
+        return out
+
+    def _updates(self, name: str) -> list[Update]:
+        """What parametrisations have added to a weight, as [E, K, N]."""
+        if name in self._parameters:
+            return []
+        adapted = getattr(self, name)
+        if not isinstance(adapted, StandIn):
+            raise NotImplementedError(
+                f"MXExperts: {name} is packed, so an adapter can only add to it, as LoRA does"
+            )
+        updates = []
+        for scale, factors in adapted.updates:
+            if self._share.group is not None:  # Every rank has all the factors, and uses some.
+                factors = tuple(spread(factor, self._share) for factor in factors)
+            update = Update(scale, factors)
+            updates.append(update if self._is_k_first else update.transposed())
+        return updates
 
     def extra_repr(self) -> str:
         names = ("num_experts", "hidden_size", "intermediate_size", "alpha", "limit", "up_offset")

@@ -1,18 +1,22 @@
-import sys
-from collections.abc import Callable
+"""A linear layer with a packed weight."""
+
+from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import distributed, nn
 
-from tilewright._formats import FORMATS
+from tilewright._formats import FORMATS, Format
 from tilewright._mx import MXTensor, Precision, mx_matmul
 from tilewright._types import Tensor
+from tilewright.torch._models.linear_weight import LinearWeight
 from tilewright.torch._models.packed import (
+    Buffers,
     PackedLayer,
     as_bytes,
     checked_bias,
     checked_precision,
+    dequantized,
     require_four_bits,
     result_dtype,
     tensor_scale_buffer,
@@ -21,24 +25,13 @@ from tilewright.torch._models.packed import (
 from tilewright.torch._models.ranks import Share, joined, spread
 
 
-class _Weight(MXTensor[torch.Tensor]):
-    """Models and adapter libraries ask a layer's weight where and how to hold their own tensors."""
+def _matrix(buffers: Buffers, format: Format, k: int) -> MXTensor[torch.Tensor]:
+    data, scale = buffers["weight_packed"], buffers["weight_scale"]
+    return unchecked(data, scale, format, k, buffers["weight_tensor_scale"])
 
-    def __init__(self, layer: "MXLinear") -> None:
-        self._parts = layer._packed_weight()._parts
-        self.device, self.dtype = layer.weight_packed.device, layer._dtype
 
-    @property
-    def data(self) -> torch.Tensor:
-        """PEFT would take these bytes for floats, and gives a layer no other way to refuse."""
-        caller = {} if torch.compiler.is_compiling() else sys._getframe(1).f_globals
-        if caller.get("__name__", "").startswith("peft."):
-            raise NotImplementedError(
-                "MXLinear: PEFT needs a weight of floats to merge an adapter or to derive one "
-                "from it, and this weight is packed in 4 bits; keep a LoRA adapter unmerged, or "
-                "save it, merge it into the original model, and quantise that"
-            )
-        return self._parts[0]
+def _values(buffers: Buffers, format: Format, k: int, dtype: torch.dtype) -> torch.Tensor:
+    return dequantized(_matrix(buffers, format, k), dtype)
 
 
 class MXLinear(PackedLayer, nn.Linear):
@@ -78,27 +71,41 @@ class MXLinear(PackedLayer, nn.Linear):
         own = share.of(checked_bias("MXLinear", "bias", bias, weight))
         if own is not None and not isinstance(own, nn.Parameter):  # else an optimizer may hold it
             own = nn.Parameter(own, own.requires_grad)
+        self._show_weight(torch.get_default_dtype() if own is None else own.dtype)
         self.register_parameter("bias", own)
-        self._dtype: torch.dtype = torch.get_default_dtype() if own is None else own.dtype
-
-    @property
-    def weight(self) -> MXTensor[torch.Tensor]:  # type: ignore[override]
-        """[N, K], or this rank's rows, with the `device` and `dtype` of a dense layer's weight."""
-        return _Weight(self)
 
     def stand_in_for(self, dense: nn.Module) -> None:
         super().stand_in_for(dense)
-        self._dtype = cast(torch.Tensor, dense.weight).dtype
+        self._show_weight(cast(torch.Tensor, dense.weight).dtype)
 
-    def _packed_weight(self) -> MXTensor[torch.Tensor]:
-        buffers = self._buffers  # Module.__getattr__ is slow
-        data, scale = buffers["weight_packed"], buffers["weight_scale"]
-        return unchecked(
-            data, scale, self._format, self.in_features, buffers["weight_tensor_scale"]
-        )
+    def _show_weight(self, dtype: torch.dtype) -> None:
+        reader = partial(_values, self._buffers, self._format, self.in_features)
+        self._add_stand_in("weight", (self.out_features, self.in_features), dtype, reader)
+
+    @property
+    def weight(self) -> LinearWeight:  # type: ignore[override]
+        """[N, K], or this rank's rows: an MXTensor that can be read as a dense layer's weight."""
+        packed = _matrix(self._buffers, self._format, self.in_features)
+        dtype = cast(torch.Tensor, self._parameters["weight"]).dtype
+        return LinearWeight(packed, dtype, self.precision, self._share.group is not None)
+
+    def _already_has(self, name: str, weight: object) -> bool:
+        is_own = isinstance(weight, LinearWeight) and weight._parts[0] is self.weight_packed
+        return is_own or super()._already_has(name, weight)
+
+    @property
+    def W_q(self) -> torch.Tensor:
+        """PEFT calls `dequantize` on a layer that has this attribute, when DoRA needs values."""
+        return self.weight_packed
+
+    def dequantize(self) -> torch.Tensor:
+        """The weight's values, [N, K]."""
+        values: torch.Tensor = self.weight.detach()
+        return values
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        weight, bias = self._packed_weight(), self._parameters["bias"]
+        weight = _matrix(self._buffers, self._format, self.in_features)
+        bias = self._parameters["bias"]  # Module.__getattr__ is slow
         share, dtype = self._share, result_dtype(x)
         if share.group is not None:
             x = spread(x, share)
@@ -107,8 +114,3 @@ class MXLinear(PackedLayer, nn.Linear):
 
     def extra_repr(self) -> str:
         return super().extra_repr() + self._describe_storage()
-
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        """`to`, `half` and their like come through here."""
-        self._dtype = fn(self.weight_scale.new_empty(0, dtype=self._dtype)).dtype
-        return super()._apply(fn, recurse)

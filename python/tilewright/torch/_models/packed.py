@@ -1,6 +1,6 @@
 """What the modules with packed weights have in common."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, get_args
 
 import torch
@@ -8,17 +8,24 @@ from torch import nn
 
 from tilewright._adapter import dtype_name, to_torch
 from tilewright._formats import FORMATS, Format
-from tilewright._mx import MXTensor, Precision, require_mx, row_scales
+from tilewright._mx import MXTensor, Precision, mx_dequantize, require_mx, row_scales
 from tilewright.torch._library import tensor
+from tilewright.torch._models.peft_wrappers import watch_wrappers
 from tilewright.torch._models.ranks import Share
+from tilewright.torch._models.read_only import refuse_change, refuse_share
+from tilewright.torch._models.stand_in import Reader, StandIn
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+Buffers = dict[str, Any]
+"""A layer's own table of buffers, which stays the same object when they move or are loaded."""
 MODEL_FORMAT = FORMATS["e2m1"]
 """MXFP4, the one format in which whole models are quantised, saved and loaded."""
 TENSOR_SCALE_ENDING = "_tensor_scale"
 """Of the name of each buffer that holds a tensor scale."""
 
 _FOUR_BIT_FORMATS = [name for name, format in FORMATS.items() if format.bits == 4]
+
+watch_wrappers()
 
 
 def require_four_bits(argument: str, weight: MXTensor[Any], axes: str) -> None:
@@ -53,7 +60,7 @@ def as_bytes(part: Any) -> torch.Tensor:
     if not isinstance(part, torch.Tensor):
         can_share = part.flags.writeable and part.flags.c_contiguous
         part = torch.from_numpy(part.view("u1")) if can_share else to_torch(part, "cpu")
-    result: torch.Tensor = part.detach().view(torch.uint8).contiguous()
+    result: torch.Tensor = part.as_subclass(torch.Tensor).detach().view(torch.uint8).contiguous()
     return result
 
 
@@ -83,27 +90,61 @@ def unchecked(
     return weight
 
 
+def dequantized(weight: MXTensor[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
+    return mx_dequantize(weight, dtype=dtype if dtype in FLOATS else None).to(dtype)
+
+
 class PackedLayer(nn.Module):
-    """Its packed weights are uint8 buffers, and their tensor scales float32 ones."""
+    """Its packed weights are uint8 buffers, and their tensor scales float32 ones.
+
+    Its parameters include a StandIn for each weight, which `state_dict` leaves out.
+    """
 
     precision: Precision
     _format: Format
     _share: Share
+    _stand_ins: tuple[str, ...] = ()
+    """Their names."""
 
     def stand_in_for(self, dense: nn.Module) -> None:
         """Takes over what a model and its adapters may ask of the module that this one replaces."""
         self.train(dense.training)
+
+    def _add_stand_in(
+        self, name: str, shape: Sequence[int], dtype: torch.dtype, reader: Reader
+    ) -> None:
+        like = next(self.buffers(recurse=False)).new_empty(0, dtype=dtype)
+        is_whole = self._share.group is None
+        self._parameters[name] = StandIn(like, shape, reader if is_whole else refuse_share)
+        if name not in self._stand_ins:
+            self._stand_ins += (name,)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in self._stand_ins:
+            super().__setattr__(name, value)
+        elif not self._already_has(name, value):  # PEFT gives a layer its own weight back
+            refuse_change()
+
+    def _already_has(self, name: str, weight: object) -> bool:
+        return weight is self._parameters.get(name)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         """`to`, `half` and their like come through here. They convert floats, and move integers."""
         kept = [t for name, t in self._buffers.items() if name.endswith(TENSOR_SCALE_ENDING)]
 
         def convert(value: torch.Tensor) -> torch.Tensor:
+            if isinstance(value, StandIn):
+                return value.converted(fn)
             if any(value is tensor_scale for tensor_scale in kept):
                 return fn(value.view(torch.int32)).view(torch.float32)
             return fn(value)
 
         return super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name in self._stand_ins:
+            destination.pop(prefix + name, None)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         """PyTorch would convert bytes by their values, and accept a rounded tensor scale."""
@@ -116,7 +157,14 @@ class PackedLayer(nn.Module):
                 if given.itemsize != 1:
                     raise TypeError(f"{key} must hold bytes, got {dtype_name(given.dtype)}")
                 state_dict[key] = given.view(torch.uint8)
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+        hidden = {name: t for name, t in self._parameters.items() if isinstance(t, StandIn)}
+        self._parameters.update(dict.fromkeys(hidden))  # PyTorch expects no key for a None
+        try:
+            super()._load_from_state_dict(state_dict, prefix, *rest)
+        finally:
+            device = next(self.buffers(recurse=False)).device  # `assign` may have changed it
+            for name, t in hidden.items():
+                self._parameters[name] = t if t.device == device else t.on(device)
 
     def _describe_storage(self) -> str:
         return f", format={self._format}{self._share.describe()}"
