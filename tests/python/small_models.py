@@ -45,6 +45,7 @@ SETTINGS = {
     },
 }
 KINDS = list(SETTINGS)
+SETTINGS["granitemoe"] = _SIZES | _MIXTURE  # Its experts are stored fused.
 SETTINGS["jamba"] = _SIZES | {  # a Mamba layer with an MLP, then attention with experts
     "num_experts": 4,
     "attn_layer_period": 2,

@@ -77,7 +77,8 @@ def _architecture(
     if not isinstance(kind, str):
         return GuessedArchitecture(tensors, None, is_sure=True)
     guessed = GuessedArchitecture(tensors, kind, is_sure=True)
-    if kind in guessable_types():
+    is_guessable = kind in guessable_types()
+    if is_guessable and not guessed.has_unknown_experts:
         return guessed
     try:
         from tilewright.torch._models.built_architecture import built_architecture
@@ -85,7 +86,7 @@ def _architecture(
         return built_architecture(file, guessed)
     except (ImportError, ValueError):
         # A model that brings its own code has its layers under their stored names.
-        return GuessedArchitecture(tensors, kind, is_sure="auto_map" in config)
+        return GuessedArchitecture(tensors, kind, is_sure=is_guessable or "auto_map" in config)
 
 
 def _quantize(

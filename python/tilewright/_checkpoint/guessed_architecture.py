@@ -38,6 +38,10 @@ def _block(name: str) -> str:
     return numbered[0] if (numbered := re.match(IN_A_BLOCK, name)) else ""
 
 
+def _is_fused(tensor: MappedTensor) -> bool:
+    return tensor.array.ndim == 3 and re.search("expert|moe", tensor.name) is not None
+
+
 def _orientations(tensors: Mapping[str, MappedTensor]) -> dict[str, set[bool]]:
     """Whether each block's GPT-2 layers are [K, N], where shapes tell: `c_attn` has more outputs
     than inputs, and a bias has one element for each output."""
@@ -62,6 +66,9 @@ class GuessedArchitecture:
         self._orientations = _orientations(tensors)
         self._has_blocks = has_blocks(
             name.rpartition(".")[0] for name, tensor in tensors.items() if tensor.array.ndim >= 2
+        )
+        self.has_unknown_experts = any(
+            _is_fused(tensor) and not self._fused_packing(tensor) for tensor in tensors.values()
         )
 
     def _is_conv1d(self, tensor: MappedTensor) -> bool:
@@ -90,7 +97,7 @@ class GuessedArchitecture:
         module, _, leaf = tensor.name.rpartition(".")
         if not tensor.array.size:
             return "empty"
-        if tensor.array.ndim == 3 and re.search("expert|moe", tensor.name):
+        if _is_fused(tensor):
             if (packing := self._fused_packing(tensor)) is None:
                 return "fused experts"
         elif tensor.array.ndim > 2 or leaf != "weight":

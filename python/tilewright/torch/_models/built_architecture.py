@@ -57,11 +57,11 @@ class BuiltArchitecture:
     """For tensors that are no part of the model, such as draft layers, it relies on `guessed`."""
 
     def __init__(self, names: Names, guessed: GuessedArchitecture) -> None:
-        self._names, self._guessed = names, guessed
+        self.names, self._guessed = names, guessed
         self._reasons = reasons_to_keep(names.skeleton)
 
     def packing(self, tensor: MappedTensor) -> Packing | str:
-        names, key = self._names, tensor.name
+        names, key = self.names, tensor.name
         if (place := names.place(key)) is None:
             return self._guessed.packing(tensor)
         module = names.module(place.module)
@@ -87,16 +87,16 @@ class BuiltArchitecture:
         return Packing(tensor, names.expert_keys(place.name), transposed)
 
     def experts_of(self, key: str) -> str | None:
-        if (place := self._names.place(key)) is None:
+        if (place := self.names.place(key)) is None:
             return self._guessed.experts_of(key)
-        is_weight = is_experts(self._names.module(place.module)) and "_bias" not in place.name
+        is_weight = is_experts(self.names.module(place.module)) and "_bias" not in place.name
         return place.module if is_weight else None
 
     def settings(self, selection: Selection) -> Settings:
         if selection.is_gpt_oss():
             return self._guessed.settings(selection)
         base = settings.compressed_tensors()
-        return true_settings(self._names, base, selection.packed_keys(), selection.kept)
+        return true_settings(self.names, base, selection.packed_keys(), selection.kept)
 
 
 def built_architecture(file: Path, guessed: GuessedArchitecture) -> BuiltArchitecture:

@@ -41,13 +41,14 @@ class PackedModel(_Base):  # type: ignore[misc]
 
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> Any:
         """transformers would resize the embedding first, and then fail at the head."""
-        sizes = (*args[:2], kwargs.get("new_num_tokens"), kwargs.get("pad_to_multiple_of"))
-        if any(sizes) and isinstance(self.get_output_embeddings(), PackedLayer):
+        if not isinstance(self.get_output_embeddings(), PackedLayer):
+            return super().resize_token_embeddings(*args, **kwargs)
+        if any((*args[:2], kwargs.get("new_num_tokens"), kwargs.get("pad_to_multiple_of"))):
             raise NotImplementedError(
                 "resize_token_embeddings: the head is packed, so it cannot change its size; "
                 "resize the original model, and quantise that"
             )
-        return super().resize_token_embeddings(*args, **kwargs)
+        return self.get_input_embeddings()
 
     # transformers refuses these two for any quantised model, but packed bytes are safe from them.
     half = nn.Module.half

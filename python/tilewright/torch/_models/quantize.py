@@ -14,7 +14,7 @@ from tilewright.torch._models.choice import is_dispatched, is_transformers_model
 from tilewright.torch._models.dense import expert_gate, packable_weights
 from tilewright.torch._models.packed import FLOATS, MODEL_FORMAT, checked_precision
 from tilewright.torch._models.ranks import Share
-from tilewright.torch._models.replacement import replacement
+from tilewright.torch._models.replacement import Slots, replacement
 
 
 def _named(model: nn.Module, keep: Iterable[str]) -> set[nn.Module]:
@@ -112,6 +112,7 @@ def quantize_(
     for name in names:  # Nothing has changed yet.
         _require_packable(model, name, scale_rounding)
     owners = _owners({model.get_submodule(name) for name in names})
+    slots = Slots(model)
     for name in names:
         dense = model.get_submodule(name)
         weights = packable_weights(dense).values()
@@ -120,7 +121,7 @@ def quantize_(
             mx_quantize(share.of(weight.detach()), MODEL_FORMAT.name, scale_rounding=scale_rounding)
             for weight in weights
         ]
-        model.set_submodule(name, replacement(dense, expert_gate(dense), own, share, precision))
+        slots.replace(dense, replacement(dense, expert_gate(dense), own, share, precision))
     for owner in owners:
         from tilewright.torch._models.quantizer import adopt  # It imports transformers.
 

@@ -25,7 +25,7 @@ from tilewright.torch._models.names import Names, Tensors, saves_only_adapter, w
 from tilewright.torch._models.origin import Origin, passed_over
 from tilewright.torch._models.packed import PackedLayer
 from tilewright.torch._models.ranks import Share
-from tilewright.torch._models.replacement import replacement
+from tilewright.torch._models.replacement import Slots, replacement
 from tilewright.torch._models.saving import checkpoint_of, require_saveable
 from tilewright.torch._models.stored import StoredModel
 
@@ -90,12 +90,15 @@ class MXQuantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         if load := self.quantization_config.load:
             self.origin, self.quantization_config.load = load.stored.origin, None
+            slots = Slots(model)
             for name, weights in load.stored.packed.items():
                 share = Share(next(iter(weights.values())).shape[0], load.group)
                 own = [weight.run(share.start, share.stop) for weight in weights.values()]
                 dense, gate = model.get_submodule(name), self._gates.pop(name)
                 layer = replacement(dense, gate, own, share, load.precision)
-                model.set_submodule(name, layer.to(load.device))
+                slots.replace(dense, layer.to(load.device))
+                for leaf in weights:  # PyTorch would multiply with a meta weight, and not raise.
+                    delattr(dense, leaf)
         for part in model.modules():  # A model inside another can be saved by itself.
             if is_transformers_model(type(part)) and _holds_packed_layers(part):
                 part.__class__ = packed_class(part.__class__)

@@ -1,5 +1,6 @@
-"""Makes the packed layer that takes a dense module's place."""
+"""Makes the packed layer that stands in for a dense module, and puts it in that one's place."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -46,3 +47,26 @@ def replacement(
     layer._share = share
     layer.stand_in_for(dense)
     return layer
+
+
+class Slots:
+    """Everywhere that a model refers to its modules.
+
+    Some models, such as Mask2Former, call their layers through a plain list, which `set_submodule`
+    would leave as it was.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._slots: dict[int, list[tuple[Any, Any]]] = defaultdict(list)
+        for module in model.modules():
+            for holder in vars(module).values():
+                if isinstance(holder, list | dict):
+                    for key, item in (
+                        holder.items() if isinstance(holder, dict) else enumerate(holder)
+                    ):
+                        if isinstance(item, nn.Module):
+                            self._slots[id(item)].append((holder, key))
+
+    def replace(self, dense: nn.Module, layer: PackedLayer) -> None:
+        for holder, key in self._slots.pop(id(dense)):
+            holder[key] = layer

@@ -179,4 +179,5 @@ def checkpoint_of(model: Any, state: Tensors, names: Names, origin: Origin) -> C
         if len(origin.settings) > 1:  # They no longer hold, but are the user's to keep.
             checkpoint.settings[_EARLIER_SETTINGS] = origin.settings
     unused = {key: as_torch(stored) for key, stored in origin.passed_over.items()}
-    return Checkpoint(unused | checkpoint.tensors, checkpoint.settings)
+    used = {key: tensor.contiguous() for key, tensor in checkpoint.tensors.items()}
+    return Checkpoint(unused | used, checkpoint.settings)
