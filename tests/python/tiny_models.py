@@ -80,7 +80,7 @@ _SMALL_EFFICIENTNET = {"image_size": 64, "width_coefficient": 0.05, "depth_coeff
 
 # Settings that the rules get wrong, by the model type of the config or sub-config.
 _EXCEPTIONS = {
-    "align_vision_model": _SMALL_EFFICIENTNET,
+    "align_vision_model": _SMALL_EFFICIENTNET | {"width_coefficient": 1.0},
     "apertus1p5": {"image_token_offset": 96, "audio_token_offset": 128},
     "bamba": {"attn_layer_indices": [1]},
     "blt": {"num_hidden_layers": LAYERS},
