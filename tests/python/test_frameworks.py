@@ -143,6 +143,17 @@ def test_tangents_and_vmap_are_refused():
         torch.vmap(lambda t: tw.softmax_grad(t, t))(x)
 
 
+@pytest.mark.filterwarnings("ignore:There is a performance drop")  # PyTorch's, about the loop
+def test_vmap_loops_over_a_scatter_or_a_softmax_inside_a_compiled_function():
+    def function(x):
+        dx = tw.softmax_grad(x, x, out=x.clone())
+        return tw.scatter_sum(dx, torch.tensor([0, 1, 0, 1]), 0, dim_size=2)
+
+    x = torch.rand(3, 4, generator=torch.Generator().manual_seed(0))
+    got = torch.compile(torch.vmap(function), fullgraph=True, backend="aot_eager")(x)
+    assert torch.equal(got, torch.stack([function(row) for row in x]))
+
+
 def test_func_grad_is_refused_with_a_way_out():
     from tilewright.torch import HyperConnection, MXLinear
 

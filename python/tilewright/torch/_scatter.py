@@ -71,8 +71,12 @@ class _SavedScatter(Record):
     """Whether each of the two inputs needs its gradient."""
 
 
-class Scatter(Operator[tuple[Tensor, Tensor | None]], name="scatter"):
-    """Returns the reduced values, and the winners' positions for "min" and "max"."""
+class Scatter(Operator[tuple[Tensor, Tensor]], name="scatter"):
+    """Returns the reduced values, and the winners' positions for "min" and "max".
+
+    For other reductions the positions are empty and not None, because a compiled `vmap` can loop
+    only over an operator whose results are all tensors.
+    """
 
     src: Tensor
     start: Tensor | None
@@ -84,21 +88,26 @@ class Scatter(Operator[tuple[Tensor, Tensor | None]], name="scatter"):
     unbiased: bool = True
     eps: float = 0.0
 
-    def kernel(self) -> tuple[Tensor, Tensor | None]:
+    def has_winners(self) -> bool:
+        return self.reduce in ("min", "max")
+
+    def kernel(self) -> tuple[Tensor, Tensor]:
         start = self.start
         out = None if start is None else start.clone(memory_format=torch.contiguous_format)
         options = self.deterministic, self.unbiased, self.eps
-        return _core.scatter_reduce(self.op, self.reduce, self.src, self.groups, out, *options)
+        out, arg = _core.scatter_reduce(self.op, self.reduce, self.src, self.groups, out, *options)
+        return out, out.new_empty(0, dtype=torch.int64) if arg is None else arg
 
-    def fake(self) -> tuple[Tensor, Tensor | None]:
+    def fake(self) -> tuple[Tensor, Tensor]:
         if self.start is None:
             out = self.groups.fake_segments(self.src)
         else:
             out = self.src.new_empty(self.start.shape)
-        return out, dense_like(out, torch.int64) if self.reduce in ("min", "max") else None
+        return out, out.new_empty(out.shape if self.has_winners() else 0, dtype=torch.int64)
 
-    def save(self, result: tuple[Tensor, Tensor | None]) -> _SavedScatter:
-        _, arg = result
+    def save(self, result: tuple[Tensor, Tensor]) -> _SavedScatter:
+        _, positions = result
+        arg = positions if self.has_winners() else None
         groups = self.groups.with_size(self.src.shape[self.groups.dim])
         reads_values = self.reduce in ("mul", "std", "logsumexp")
         src, start = (self.src, self.start) if reads_values else (None, None)
@@ -314,7 +323,7 @@ def scatter_reduce(
     deterministic: object,
     unbiased: object,
     eps: float,
-) -> tuple[Tensor, Tensor | None]:
+) -> tuple[Tensor, Tensor]:
     src, by, start = tensor(op, "src", src), _groups(op, groups), None
     if out is not None:
         _refuse_overlap(op, out, src, by)
