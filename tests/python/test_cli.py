@@ -49,7 +49,7 @@ def test_check_passes_and_writes_nothing(cli, device, sample, tmp_path):
     assert contents(tmp_path) == before
 
 
-@pytest.mark.parametrize("value", [lambda v: v + 1, lambda v: np.nan, lambda v: np.inf])
+@pytest.mark.parametrize("value", [lambda v: 2 * abs(v) + 1, lambda v: np.nan, lambda v: np.inf])
 def test_one_changed_golden_value_fails_and_is_located(cli, sample, value):
     arguments, golden = sample
     change(golden, 5, value)
@@ -247,7 +247,24 @@ def test_plan_of_the_upstream_sample(cli):
     arguments = ["plan", "softmax_grad_front", "--shape", "960,960", "--workers", 40]
     lines = cli(*arguments)[1].splitlines()
     assert lines[0] == "softmax_grad_front: 960 rows over 40 workers, 24 rows a worker"
-    assert lines[-1] == "worker 39: 24 rows, 936 to 959, in steps of 16 and 8"
+    assert lines[3:] == ["workers 0 to 39: 24 rows each, 0 to 959, in steps of 16 and 8"]
+
+
+def test_a_plan_folds_only_workers_that_are_alike(cli):
+    arguments = ["plan", "softmax_grad", "--shape", "1001,64", "--workers", 40]
+    assert cli(*arguments, "--fast-memory", "192K")[1].splitlines()[3:] == [
+        "worker 0: 26 rows, 0 to 25, in one step",
+        "workers 1 to 39: 25 rows each, 26 to 1000, in one step",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [("192K", 196608), ("192kb", 196608), ("192 KiB", 196608), ("1.5M", 3 << 19), ("1_000", 1000)],
+)
+def test_sizes_take_binary_suffixes(cli, text, size):
+    out = cli("plan", "softmax_grad", "--shape", "9,9", "--fast-memory", text, "--json")[1]
+    assert json.loads(out)["fast_memory"] == size
 
 
 @pytest.mark.parametrize("target", ["cpu", "cuda"])
@@ -265,7 +282,9 @@ def test_every_plan_prints(cli, op, shape):
     plan = json.loads(cli(*arguments, "--json")[1])
     assert sum(share["count"] for share in plan["shares"]) == plan["units"] > 0
     assert 0 < plan["tile_bytes"] <= 20000
-    assert cli(*arguments)[1].count("\nworker ") == plan["workers"]
+    runs = re.findall(r"^workers? (\d+)(?: to (\d+))?:", cli(*arguments)[1], re.M)
+    listed = [n for first, last in runs for n in range(int(first), int(last or first) + 1)]
+    assert listed == list(range(plan["workers"]))
 
 
 @pytest.mark.parametrize(("op", "shape"), PLANNED.items())
@@ -291,6 +310,8 @@ def test_a_cuda_plan_is_for_the_gpu_that_the_options_describe(cli):
     [
         ("plan softmax_grad --shape 9,9 --workers 0", "--workers: must be a whole number from 1"),
         ("plan softmax_grad --shape 9,9 --fast-memory 8", "must hold one tile of 116 bytes, got 8"),
+        ("plan softmax_grad --shape 9,9 --fast-memory 0.1K", "must be whole bytes"),
+        ("plan softmax_grad --shape 9,9 --fast-memory 9Q", "such as 196608, 192K"),
         ("plan softmax_grad --shape 9x9", "must be sizes with commas between"),
         ("plan softmax_grad --shape 9,9,9", "--shape must be ROWS,COLS, got 9,9,9"),
         ("plan mx_matmul --shape 99999999,99999999,99999999", "less than 2^56"),
@@ -302,6 +323,20 @@ def test_a_cuda_plan_is_for_the_gpu_that_the_options_describe(cli):
         ("demo --device cuda:-1", "--device: must be cpu, cuda or cuda:N"),
         ("bench calls --device cuda", "FAMILY must be one of softmax, finite, mhc, scatter, mx"),
         ("check mhc_post nowhere", "--shape must be T,n,D, got none"),
+        ("check mhc_post", "DIR must follow mhc_post"),
+        ("check nowhere", "nowhere: no such folder"),
+        ("check nowhere --plot x.jpg", "--plot must end in .png, .svg or .pdf"),
+        ("generate mhc_post nowhere --shape 1,1,1 --plant x=nan", "must be INPUT:INDEX=VALUE"),
+        ("generate mhc_post nowhere --shape 1,1,1 --plant y:0=nan", "the inputs are x, h_res"),
+        ("generate mhc_post nowhere --shape 1,1,1 --plant x:0,1,0=nan", "x has shape [1, 1, 1]"),
+        ("generate scatter_mean nowhere --shape 1,1,1 --plant index:0=nan", "holds integers"),
+        ("generate mx_matmul nowhere --shape 1,1,1 --plant a:0,0=inf", "allow only nan"),
+        ("verify mhc_post --run true", "--run must have {}"),
+        ("verify mhc_post --run '{}", "cannot be split"),
+        ("verify mhc_post --run {} --timeout nan", "must be seconds"),
+        ("verify mhc_post --run {} --shape _,4", "--shape must be T,n,D, got _,4"),
+        ("verify mx_matmul --run {} --dtype float16", "got --dtype float16"),
+        ("verify non_finite_check --run {} --shape 4", "takes no --shape"),
         ("check non_finite_check nowhere", "nowhere"),
         ("generate softmax_grad nowhere --shape 99999999,99999999", "not enough memory"),
         ("generate softmax_grad /dev/null/x --shape 1,1", "cannot be written"),

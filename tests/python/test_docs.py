@@ -44,17 +44,46 @@ def test_python_examples(page):
     run_python(page)
 
 
+def run_commands(block, cli):
+    """Each must print what the page shows, where a line of `...` stands for any lines."""
+    commands = re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", block, re.M)
+    for command, shown in commands:
+        program, *arguments = shlex.split(command)
+        if program != "tilewright":
+            subprocess.run([program, *arguments], check=True)
+            continue
+        status, out, err = cli(*arguments)
+        refused = shown.startswith("tilewright ")
+        assert status == (2 if refused else int("NaN or Inf in" in shown or "FAIL" in shown))
+        assert re.match(
+            ".*".join(map(re.escape, re.split(r"\.\.\.\n?", shown))), out + err, re.S
+        ), out
+    return len(commands)
+
+
 @pytest.mark.parametrize("page", ["README.md", "docs/samples.md", "docs/loss-scaling.md"])
 def test_command_examples(page, cli):
     run_python(page)  # which writes the files that commands read
-    commands = re.findall(
-        r"^\$ tilewright (.*)\n((?:[^$].*\n)*)", "".join(blocks(page, "console")), re.M
-    )
-    assert commands
-    for command, shown in commands:
-        status, out, _ = cli(*shlex.split(command))
-        assert status == (1 if "NaN or Inf in" in shown else 0)
-        assert out.startswith(shown.partition("...")[0])
+    assert run_commands("".join(blocks(page, "console")), cli)
+
+
+def test_from_a_buggy_kernel_to_the_fix(cli, monkeypatch):
+    needs("matplotlib")
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    monkeypatch.setenv(
+        "OPENBLAS_NUM_THREADS", "1"
+    )  # or each run spends most of its time on threads
+    Path("examples").symlink_to(ROOT / "examples")
+    steps = re.findall(r"^```(console|diff)\n(.*?)^```", text("docs/npu-kernels.md"), re.M | re.S)
+    assert [language for language, _ in steps].count("diff") == 2
+    for language, block in steps:
+        if language == "console":
+            assert run_commands(block, cli)
+            continue
+        old, new = ("".join(re.findall(rf"^\{sign}(.*\n)", block, re.M)) for sign in "-+")
+        source = Path("kernel.py").read_text()
+        assert old in source
+        Path("kernel.py").write_text(source.replace(old, new))
 
 
 @pytest.mark.filterwarnings("ignore")  # transformers' and PEFT's advice

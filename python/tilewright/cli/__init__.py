@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from tilewright import __version__
-from tilewright.cli import bench, check, demo, generate, info, plan, quantize, scan
+from tilewright.cli import bench, check, demo, generate, info, plan, quantize, scan, verify
 from tilewright.cli.command import UsageError, printable
 
 
@@ -16,12 +16,13 @@ def _parser() -> argparse.ArgumentParser:
         prog="tilewright",
         description="Run, check and time tilewright's operators.",
         epilog="Exit status: 0 fine, 1 a mismatch or a finding, "
-        "2 bad usage, an unreadable file, or a GPU that is missing or fails.",
+        "2 bad usage, an unreadable file, a command that cannot start, "
+        "or a GPU that is missing or fails.",
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"tilewright {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for module in (demo, info, check, generate, plan, bench, scan, quantize):
+    for module in (demo, info, check, generate, verify, plan, bench, scan, quantize):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(
             name, help=module.SUMMARY, description=module.SUMMARY, allow_abbrev=False

@@ -1,116 +1,97 @@
+"""`tilewright check`: judges one result for one sample folder."""
+
 import argparse
-from dataclasses import asdict, dataclass
+import os
+import sys
+from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
-from typing import Any
 
-import numpy as np
+from tilewright._testbench.checking import (
+    configure,
+    judge_ours,
+    judge_theirs,
+    read_folder,
+    read_result,
+)
+from tilewright._testbench.folders import sample_paths
+from tilewright._testbench.operators import SAMPLED
+from tilewright._testbench.operators.base import Sampled
+from tilewright._testbench.raw_files import write_whole
+from tilewright.cli import sample_options
+from tilewright.cli.command import UsageError, print_json
+from tilewright.cli.device import add_device_argument, open_device
+from tilewright.cli.verdicts import as_json, print_verdict, save_plot
 
-from tilewright._compare import compare
-from tilewright._types import Array
-from tilewright.cli.command import UsageError, add_operator_arguments, print_json
-from tilewright.cli.device import Device, add_device_argument, open_device
-from tilewright.cli.operators import SAMPLED, Arrays, Graded, NonFiniteCheck, Sampled
-from tilewright.cli.raw_files import RawFile
-from tilewright.cli.samples import numbered_tensors, read_inputs, sample_paths, tensor_lengths
-
-SUMMARY = "compute from a sample folder, and compare with its golden file"
+SUMMARY = "judge a result for a sample folder, ours or another device's, and say what is wrong"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_operator_arguments(parser, SAMPLED)
-    parser.add_argument("folder", metavar="DIR", type=Path, help="the sample folder")
+    parser.usage = "%(prog)s [OP] DIR [options]"
+    parser.add_argument("op", metavar="OP", help=f"{', '.join(SAMPLED)} (default: sample.json's)")
+    # With nargs="?", Python 3.11 would not take an option between OP and DIR.
+    parser.add_argument("folder", metavar="DIR", help="the sample folder").required = False
+    sample_options.add_shape(parser, SAMPLED)
+    sample_options.add_dtype(parser)
     parser.add_argument(
         "--actual", metavar="FILE", type=Path, help="judge this result, from another device"
     )
     parser.add_argument(
         "--save", metavar="FILE", type=Path, help="keep our result, laid out like the golden file"
     )
+    sample_options.add_judging(parser)
     add_device_argument(parser)
 
 
-@dataclass
-class Verdict:
-    passed: bool
-    text: str
-    details: dict[str, Any]
-
-
-def judge_result(op: Graded, inputs: Arrays, result: Array, golden: Array) -> Verdict:
-    found = compare(result, golden, op.tolerance(), lambda: op.reference(inputs).magnitude)
-    text = f"{found.wrong} of {found.elements} elements wrong"
-    if found.worst is None:
-        text += f"; the largest error is {found.largest_error:.3g}"
-    else:
-        text += (
-            f"; the worst is at {list(found.worst.position)}: got {found.worst.got:.9g}, "
-            f"want {found.worst.want:.9g}, allowed error {found.worst.allowed:.3g}"
-        )
-    return Verdict(found.wrong == 0, text, asdict(found))
-
-
-def judge_flag(inputs: Arrays, flag: float, actual: float | None) -> Verdict:
-    text = f"flag {flag}: every value in {len(inputs)} files is finite"
-    details: dict[str, Any] = {"flag": flag, "files": []}
-    if flag:
-        for name, values in inputs.items():
-            with np.errstate(invalid="ignore"):
-                bad = np.flatnonzero(~np.isfinite(values))
-            if bad.size:
-                first = {"first": int(bad[0]), "value": float(values[bad[0]])}
-                details["files"].append({"file": name, "non_finite": bad.size, **first})
-        text = f"flag {flag}: " + "; ".join(
-            "{file} has {non_finite} non-finite, the first at [{first}]: {value}".format(**finding)
-            for finding in details["files"]
-        )
-    if actual is None:
-        return Verdict(not flag, text, details)
-    return Verdict(actual == flag, f"got flag {actual}, want {text}", details | {"actual": actual})
-
-
-def check_sample(
-    op: Sampled,
-    folder: Path,
-    device: Device,
-    actual_path: Path | None = None,
-    save_path: Path | None = None,
-) -> Verdict:
-    inputs = read_inputs(op, folder)
-    layout = op.golden() if isinstance(op, Graded) else RawFile("flag", "float32", (1,))
-    golden = layout.read(folder / layout.name) if isinstance(op, Graded) else None
-    actual = layout.read(actual_path) if actual_path else None
-    if save_path:
-        for path in [*sample_paths(op, folder), *filter(None, [actual_path])]:
-            if save_path.resolve() == path.resolve():
-                raise UsageError(
-                    f"{save_path}: --save names a file of the sample, or the one being judged"
-                )
-
+def _operator_and_folder(args: argparse.Namespace) -> tuple[str | None, Path]:
+    if args.folder is None:
+        if args.op in SAMPLED and not Path(args.op).is_dir():
+            raise UsageError(f"DIR must follow {args.op}")
+        return None, Path(args.op)
     try:
-        ours = op.run(inputs, device)
-    except IndexError as error:
-        raise UsageError(f"{folder / op.files()['index'].name}: {error}") from None
-    if save_path:
-        layout.write(save_path, ours)
-    if isinstance(op, Graded) and golden is not None:
-        return judge_result(op, inputs, ours if actual is None else actual, golden)
-    return judge_flag(inputs, float(ours[0]), None if actual is None else float(actual[0]))
+        return sample_options.operator_name(SAMPLED)(args.op), Path(args.folder)
+    except argparse.ArgumentTypeError as error:
+        raise UsageError(f"OP: {error}") from None
+
+
+def _is_standard_output(path: Path | None) -> bool:
+    try:
+        return path is not None and os.path.samestat(path.stat(), os.fstat(1))
+    except OSError:
+        return False
+
+
+def _protect_inputs(op: Sampled, folder: Path, args: argparse.Namespace) -> None:
+    kept = {path.resolve() for path in [*sample_paths(op, folder), *filter(None, [args.actual])]}
+    for option, path in [("--save", args.save), ("--plot", args.plot)]:
+        if path and path.resolve() in kept:
+            raise UsageError(
+                f"{path}: {option} names a file of the sample, or the one being judged"
+            )
 
 
 def run(args: argparse.Namespace) -> int:
-    device = open_device(args.device)
-    kind, shape = SAMPLED[args.op], args.shape
-    if kind is NonFiniteCheck and shape is None:
-        shape = tensor_lengths(args.folder, args.dtype or kind.default_dtype)
-    elif kind is NonFiniteCheck:
-        for number, path in numbered_tensors(args.folder).items():
-            if number >= len(shape):
-                raise UsageError(f"{path}: --shape has no length for it, only {len(shape)} in all")
+    name, folder = _operator_and_folder(args)
+    rules, device = sample_options.rules_from(args), open_device(args.device)
+    op = configure(folder, name, args.shape, args.dtype)
+    _protect_inputs(op, folder, args)
+    sample = read_folder(op, folder)
+    if args.actual:
+        verdict = judge_theirs(sample, folder, read_result(op, args.actual), rules)
+    if args.save or not args.actual:
+        ours = device.compute(sample)
+    if not args.actual:
+        verdict = judge_ours(sample, folder, ours, rules)
 
-    op = kind.configure(shape, args.dtype)
-    verdict = check_sample(op, args.folder, device, args.actual, args.save)
-    if args.json:
-        head = {"op": op.name, "shape": op.shape, "dtype": op.dtype, "passed": verdict.passed}
-        print_json(head | verdict.details)
-    else:
-        print(f"{'PASS' if verdict.passed else 'FAIL'} {op.name}: {verdict.text}")
+    saves_to_output = _is_standard_output(args.save) and not args.save.is_char_device()
+    if saves_to_output:
+        sys.stdout.buffer.write(op.result_file().encode(ours))
+    elif args.save:
+        write_whole(args.save, op.result_file().encode(ours))
+    with redirect_stdout(sys.stderr) if saves_to_output else nullcontext():
+        if args.json:
+            print_json(as_json(op, verdict))
+        else:
+            print_verdict(op.name, verdict)
+    if args.plot:
+        save_plot(args.plot, sample, verdict)
     return 0 if verdict.passed else 1

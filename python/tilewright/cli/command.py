@@ -4,13 +4,13 @@ import argparse
 import json
 import math
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from rich import progress
 from rich.console import Console
 
-import tilewright
+from tilewright._testbench.wording import counted as counted
 
 
 class UsageError(Exception):
@@ -30,35 +30,6 @@ def whole_number(low: int, high: int) -> Callable[[str], int]:
         return value
 
     return parse
-
-
-def _shape(text: str) -> tuple[int, ...]:
-    try:
-        return tuple(map(whole_number(0, 2**48), text.split(",")))
-    except argparse.ArgumentTypeError as error:
-        raise argparse.ArgumentTypeError(
-            f"must be sizes with commas between, such as 48,80,160; each {error}"
-        ) from None
-
-
-def add_operator_arguments(parser: argparse.ArgumentParser, operators: Mapping[str, Any]) -> None:
-    names = ", ".join(operators)
-
-    def covered(name: str) -> str:
-        if name in tilewright.__all__ and name not in operators:
-            raise argparse.ArgumentTypeError(
-                f"{name} exists in Python, but this command covers only {names}"
-            )
-        return name
-
-    parser.add_argument("op", metavar="OP", type=covered, choices=operators, help=names)
-    shapes = "; ".join(f"{name}: {op.axes}" for name, op in operators.items())
-    parser.add_argument("--shape", type=_shape, help=f"sizes with commas between. {shapes}")
-    parser.add_argument(
-        "--dtype",
-        choices=["float32", "float16", "bfloat16"],
-        help="of the values (default: bfloat16 for mhc_post, else float32)",
-    )
 
 
 def _without_non_finite(value: Any) -> Any:
@@ -85,10 +56,6 @@ def console(stderr: bool = False) -> Console:
 def printable(text: str) -> str:
     """A name from a file must not steer the terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 class FileProgress(progress.Progress):

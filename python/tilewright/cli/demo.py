@@ -1,30 +1,35 @@
+"""`tilewright demo`: each operator once, checked and timed."""
+
 import argparse
 import statistics
-import tempfile
 import timeit
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 from rich.table import Table
 
 import tilewright as tw
-from tilewright.cli import operators
-from tilewright.cli.check import check_sample
+from tilewright._testbench.judging import Rules, judge
+from tilewright._testbench.operators.base import Sampled
+from tilewright._testbench.operators.finite import NonFiniteCheck
+from tilewright._testbench.operators.mhc import MhcPost
+from tilewright._testbench.operators.mx import MxMatmul
+from tilewright._testbench.operators.scatter import ScatterMean, ScatterMeanDiv
+from tilewright._testbench.operators.softmax import SoftmaxGrad, SoftmaxGradFront
+from tilewright._testbench.plants import Plant
+from tilewright._testbench.samples import Recipe, Sample
 from tilewright.cli.command import console, print_json
 from tilewright.cli.device import Device, add_device_argument, open_device
-from tilewright.cli.samples import read_inputs, write_sample
 
-SUMMARY = "run the five operators on generated sample folders, checked and timed"
+SUMMARY = "run the five operators on generated samples, checked and timed"
 
-_SAMPLES: list[operators.Sampled] = [
-    operators.SoftmaxGradFront((960, 960), "float32"),
-    operators.SoftmaxGrad((960, 960), "float32"),
-    operators.NonFiniteCheck((90, 1025, 2_000_000), "float16"),
-    operators.MhcPost((64, 4, 4096), "bfloat16"),
-    operators.ScatterMeanDiv((200, 4000), "float32"),
-    operators.ScatterMean((50_000, 64, 1250), "float32"),
-    operators.MxMatmul((16, 1024, 2048), "float32"),
+_SAMPLES: list[Sampled] = [
+    SoftmaxGradFront((960, 960), "float32"),
+    SoftmaxGrad((960, 960), "float32"),
+    NonFiniteCheck((90, 1025, 2_000_000), "float16"),
+    MhcPost((64, 4, 4096), "bfloat16"),
+    ScatterMeanDiv((200, 4000), "float32"),
+    ScatterMean((50_000, 64, 1250), "float32"),
+    MxMatmul((16, 1024, 2048), "float32"),
 ]
 
 
@@ -32,35 +37,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_device_argument(parser)
 
 
-def _seconds(op: operators.Sampled, inputs: operators.Tensors) -> float:
+def _seconds(sample: Sample, device: Device) -> float:
+    inputs = device.put(sample.inputs)
+
     def call_and_wait() -> None:
-        op.call(inputs)
+        sample.op.call(inputs)
         tw.synchronize()
 
     return statistics.median(timeit.repeat(call_and_wait, number=1, repeat=15))
 
 
-def _demonstrate(op: operators.Sampled, folder: Path, device: Device) -> dict[str, Any]:
-    write_sample(op, folder, seed=0)
-    verdict = check_sample(op, folder, device)
-    inputs = read_inputs(op, folder)
-    seconds = _seconds(op, device.put(inputs))
-    passed, text = verdict.passed, verdict.text
-    if isinstance(op, operators.NonFiniteCheck):  # a flag that is never set would pass so far
-        list(inputs.values())[-1][-1] = np.nan
-        found = op.run(inputs, device)[0] == 1
+def _demonstrate(op: Sampled, device: Device) -> dict[str, Any]:
+    sample = Recipe(op).make()
+    verdict = judge(sample, device.compute(sample), Rules())
+    passed, text = verdict.passed, verdict.summary
+    if isinstance(op, NonFiniteCheck):  # A flag that is never set would pass so far.
+        planted = Recipe(op, plants=(Plant("t2", (-1,), "nan"),)).make()
+        found = bool(device.compute(planted)[0] == 1)
         passed, text = (
             passed and found,
             f"{text}; a planted NaN is {'found' if found else 'missed'}",
         )
     head = {"op": op.name, "shape": op.shape, "dtype": op.dtype}
-    return head | {"passed": bool(passed), "result": text, "milliseconds": seconds * 1e3}
+    return head | {"passed": passed, "result": text, "milliseconds": _seconds(sample, device) * 1e3}
 
 
 def run(args: argparse.Namespace) -> int:
     device = open_device(args.device)
-    with tempfile.TemporaryDirectory(prefix="tilewright-") as root:
-        rows = [_demonstrate(op, Path(root, op.name), device) for op in _SAMPLES]
+    rows = [_demonstrate(op, device) for op in _SAMPLES]
     if args.json:
         print_json({"machine": device.machine(), "operators": rows})
     else:

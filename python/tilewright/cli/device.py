@@ -5,8 +5,10 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+import tilewright as tw
 from tilewright import _core
-from tilewright._adapter import to_torch
+from tilewright._adapter import to_numpy, to_torch
+from tilewright._testbench.samples import Sample
 from tilewright._types import Array
 from tilewright.cli.command import UsageError
 
@@ -33,6 +35,12 @@ class Device:
             return arrays
         device = f"cuda:{self.gpu['index']}"
         return {name: to_torch(array, device) for name, array in arrays.items()}
+
+    def compute(self, sample: Sample) -> Array:
+        """Our own result, laid out like the golden file."""
+        result = sample.op.call(self.put(sample.inputs))
+        tw.synchronize()
+        return sample.op.lay_out(to_numpy(result))
 
     def machine(self) -> dict[str, Any]:
         return _core.machine_info() | {"gpu": self.gpu}
