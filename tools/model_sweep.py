@@ -33,6 +33,7 @@ import transformers
 
 import round_trip as trips
 import tilewright
+from tilewright._checkpoint.guessed_architecture import GUESSABLE_TYPES_FILE
 from tiny_models import model_types
 
 WRITERS = ("command", "resave", "quantize_")
@@ -56,12 +57,17 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--seed", type=int, default=0, help="picks the layer to keep")
     parser.add_argument("--dense-only", action="store_true", help="only try the tiny models")
+    parser.add_argument(
+        "--guessable", action="store_true", help="rewrite the types that need no transformers"
+    )
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every verdict there")
     parser.add_argument("--seconds", type=int, default=30, help="of CPU time for each type")
     parser.add_argument("--gigabytes", type=int, default=4, help="of memory for each type")
     args = parser.parse_args()
     if unknown := sorted(set(args.types) - set(model_types())):
         parser.error(f"transformers has no model type {', '.join(unknown)}")
+    if args.guessable and (args.types or args.dense_only or args.keep):
+        parser.error("--guessable needs the plain sweep over all types")
     return args
 
 
@@ -159,6 +165,10 @@ def main() -> int:
     summarise(results)
     if args.json:
         args.json.write_text(json.dumps([asdict(result) for result in results], indent=1))
+    if args.guessable:
+        heading = GUESSABLE_TYPES_FILE.read_text().splitlines()[0]
+        types = sorted(result.model_type for result in results if result.is_guessable)
+        GUESSABLE_TYPES_FILE.write_text("\n".join([heading, *types, ""]))
     return int(any(result.faults for result in results))
 
 

@@ -27,6 +27,8 @@ from transformers.quantizers.quantizer_compressed_tensors import CompressedTenso
 import tilewright.cli
 import tilewright.torch
 from formulas import ELEMENTS
+from guessable import is_guessable
+from tilewright._checkpoint.guessed_architecture import guessable_types
 from tiny_models import NoTinyModel, outputs, tiny_model
 
 RIGHT, REFUSED, NOTHING_TO_PACK = "right", "refused", "nothing to pack"
@@ -67,6 +69,9 @@ class Result:
     folder: "command/tilewright", "command/transformers", "command/dequantize", and so on."""
     same_layers: bool | None = None
     """Whether the command and quantize_ packed the same weights, if both worked."""
+
+    is_guessable: bool = False
+    """Whether the command could do without transformers for this type."""
 
     @property
     def faults(self):
@@ -343,6 +348,9 @@ def pack_and_load(result, reference, folder, keep, seed):
     loaded = None
     if step.verdict == RIGHT:
         loaded = _read_everywhere(steps, "command", reference, folder / "command")
+        result.is_guessable = is_guessable(folder / "dense")
+        if reference.model.config.model_type in guessable_types() and not result.is_guessable:
+            step.verdict, step.message = FAILED, "it goes by names that no longer tell enough"
     if loaded is not None:
         with _judged(steps, "resave") as step:
             loaded.save_pretrained(folder / "resave")

@@ -39,9 +39,11 @@ def test_a_model_survives_every_round_trip(tmp_path, model_type, keep, by_defaul
     readers = {"": RIGHT, "/tilewright": RIGHT}
     readers |= {"/transformers": by_default, "/dequantize": dequantized}
     expected = {w + reader: verdict for w in WRITERS for reader, verdict in readers.items()}
+    if model_type == "gpt_oss":  # quantize_ packs its attention too, which no standard layout can.
+        expected |= {"quantize_/transformers": REFUSED, "quantize_/dequantize": REFUSED}
     assert {name: step.verdict for name, step in result.steps.items()} == expected
     assert result.steps["command/tilewright"].packed
-    assert result.same_layers
+    assert result.same_layers == (model_type != "gpt_oss")
 
 
 @pytest.mark.parametrize("rounding", ["floor", "even"])
