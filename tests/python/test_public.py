@@ -13,7 +13,9 @@ import tilewright.torch
 
 ROOT = Path(__file__).parents[2]
 PACKAGES = [tw, tilewright.torch]
-INTERNAL = {"stand_in_for"}  # Only the package calls this method of the packed layers.
+# Members of the packed layers that are not for users: the package calls the first, and PEFT looks
+# for the other two by name.
+INTERNAL = {"stand_in_for", "W_q", "dequantize"}
 
 
 def public(names):
