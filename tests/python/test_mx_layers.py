@@ -53,7 +53,7 @@ def test_experts_with_low_rank_terms(format, interleaved, is_k_first, place):
 
 def test_low_rank_terms_never_make_a_dense_weight():
     layer, inputs, _ = adapted_experts_problem()
-    with torch.profiler.profile(profile_memory=True) as profile:
+    with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
         with_gradients(layer, inputs)
     one_experts_down = 96 * 32 * 4
     assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) < one_experts_down

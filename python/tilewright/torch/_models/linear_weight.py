@@ -98,7 +98,7 @@ class LinearWeight(Guarded, MXTensor[torch.Tensor]):
             return getattr(one.expand(self.shape), name)
         member = getattr(torch.Tensor, name)
         if not callable(member):
-            return read(getattr, (self, name), {})
+            return read(lambda values: getattr(values, name), (self,), {})
         return lambda *args, **kwargs: read(member, (self, *args), kwargs)
 
     def __len__(self) -> int:

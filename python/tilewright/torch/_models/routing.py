@@ -42,7 +42,7 @@ class Routing:
         used = torch.tensor(list(self._counts), device=rows.device)
         groups = list(rows.float().split_with_sizes(list(self._counts.values())))
         for factor in update.factors:
-            matrices = factor.index_select(0, used).float().unbind()
+            matrices = factor[used].float().contiguous().unbind()
             groups = [group @ matrix for group, matrix in zip(groups, matrices, strict=True)]
         return torch.cat(groups) * update.scale
 

@@ -107,9 +107,9 @@ class StandIn(Guarded, nn.Parameter):
 
     def _update_in(self, name: str, others: Sequence[Any], kwargs: dict[str, Any]) -> Update | None:
         """PEFT adds one adapter to a stack of experts with `baddbmm`, and several with `+`."""
-        if len(self._shape) != 3 or kwargs.keys() - {"alpha"}:
+        if not others or len(self._shape) != 3 or kwargs.keys() - {"alpha"}:
             return None
-        if not others or not all(type(other) is torch.Tensor for other in others):
+        if not all(type(other) is torch.Tensor for other in others):
             return None
         scale = kwargs.get("alpha", 1.0)
         if name == "baddbmm" and (*others[0].shape[:2], others[1].shape[2]) == self._shape:
