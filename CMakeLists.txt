@@ -47,8 +47,12 @@ tilewright_take_sources(simd_sources "\\.simd\\.cc$")
 tilewright_take_sources(amx_sources "\\.amx\\.cc$")
 tilewright_take_sources(cuda_kernel_sources "\\.cu$")
 tilewright_take_sources(pure_sources "(plan|reference|format)\\.cc$")
-tilewright_take_sources(dispatch_sources "^src/ops/[^/]+/[^/]+$|/mx_[^/]+\\.cc$|/checks\\.cc$|/cuda/devices\\.cc$")
+tilewright_take_sources(dispatch_sources "/checks\\.cc$|/cuda/devices\\.cc$")
 tilewright_take_sources(cuda_host_sources "/cuda/")
+tilewright_take_sources(cpu_host_sources "/cpu/")
+tilewright_take_sources(operator_sources "^src/ops/")  # outside a back end's folder, so may dispatch
+list(APPEND dispatch_sources ${operator_sources})
+list(APPEND sources ${cpu_host_sources})
 
 add_library(tilewright_common OBJECT ${sources} ${pure_sources})
 target_link_libraries(tilewright_common PRIVATE tilewright_internal OpenMP::OpenMP_CXX)

@@ -2,10 +2,10 @@
 
 #include <nanobind/stl/vector.h>
 
-#include "ops/finite/cuda/plan.h"
-#include "ops/finite/finite.h"
+#include "ops/finite/cuda/scan_cuda_plan.h"
 #include "ops/finite/gradients.h"
-#include "ops/finite/plan.h"
+#include "ops/finite/non_finite_check.h"
+#include "ops/finite/scan_plan.h"
 #include "python/exports.h"
 
 namespace tilewright::python {

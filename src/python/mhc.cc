@@ -1,9 +1,9 @@
 // The exports of mhc_post to Python.
 #include "tilewright/mhc.h"
 
-#include "ops/mhc/backward.h"
-#include "ops/mhc/cuda/plan.h"
-#include "ops/mhc/plan.h"
+#include "ops/mhc/post/cuda/post_cuda_plan.h"
+#include "ops/mhc/post/post_backward.h"
+#include "ops/mhc/post/post_plan.h"
 #include "python/exports.h"
 
 namespace tilewright::python {

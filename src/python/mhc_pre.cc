@@ -1,6 +1,6 @@
 // The exports to Python of the steps of a hyper-connection that come before a sublayer.
-#include "ops/mhc/pre_backward.h"
-#include "ops/mhc/reduce.h"
+#include "ops/mhc/pre/pre_backward.h"
+#include "ops/mhc/reduce/reduce.h"
 #include "python/exports.h"
 
 namespace tilewright::python {

@@ -3,8 +3,8 @@
 
 #include <set>
 
-#include "ops/scatter/cuda/plan.h"
-#include "ops/scatter/plan.h"
+#include "ops/scatter/cuda/scatter_cuda_plan.h"
+#include "ops/scatter/scatter_work_plan.h"
 #include "python/exports.h"
 
 namespace tilewright::python {

@@ -1,9 +1,9 @@
 // The exports of softmax_grad_front and softmax_grad to Python.
 #include "tilewright/softmax.h"
 
-#include "ops/softmax/backward.h"
-#include "ops/softmax/cuda/plan.h"
-#include "ops/softmax/plan.h"
+#include "ops/softmax/cuda/softmax_cuda_plan.h"
+#include "ops/softmax/softmax_grad_backward.h"
+#include "ops/softmax/softmax_plan.h"
 #include "python/exports.h"
 
 namespace tilewright::python {

@@ -2,7 +2,7 @@
 // loading weights, and where tensor scales are applied.
 #include "cuda/devices.h"
 #include "ops/mx/matmul/cuda/matmul_cuda_plan.h"
-#include "ops/mx/matmul/grouped.h"
+#include "ops/mx/matmul/grouped_matmul.h"
 #include "support/harness.h"
 #include "support/matmul_checks.h"
 #include "support/packed.h"

@@ -1,14 +1,14 @@
 // The GPU plans, at sizes far beyond those that the kernels' tests can run.
 #include "cuda/divisor.h"
-#include "ops/finite/cuda/kernels.h"
-#include "ops/finite/cuda/plan.h"
-#include "ops/mhc/cuda/layer_plan.h"
-#include "ops/mhc/cuda/pre_backward_kernels.h"
-#include "ops/mhc/cuda/pre_kernels.h"
+#include "ops/finite/cuda/scan_cuda_kernels.h"
+#include "ops/finite/cuda/scan_cuda_plan.h"
+#include "ops/mhc/pre/cuda/pre_backward_cuda_kernels.h"
+#include "ops/mhc/pre/cuda/pre_cuda_kernels.h"
+#include "ops/mhc/pre/cuda/pre_cuda_plan.h"
 #include "ops/mx/experts/cuda/experts_cuda_plan.h"
-#include "ops/scatter/cuda/plan.h"
-#include "ops/softmax/cuda/kernels.h"
-#include "ops/softmax/cuda/plan.h"
+#include "ops/scatter/cuda/scatter_cuda_plan.h"
+#include "ops/softmax/cuda/softmax_cuda_kernels.h"
+#include "ops/softmax/cuda/softmax_cuda_plan.h"
 #include "support/harness.h"
 
 namespace tilewright::test {

@@ -2,7 +2,7 @@
 
 #include <limits>
 
-#include "ops/finite/finite.h"
+#include "ops/finite/non_finite_check.h"
 #include "support/harness.h"
 
 namespace tilewright::test {

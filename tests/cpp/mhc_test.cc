@@ -1,6 +1,6 @@
 #include "tilewright/mhc.h"
 
-#include "ops/mhc/mhc.h"
+#include "ops/mhc/post/post.h"
 #include "support/harness.h"
 
 namespace tilewright::test {

@@ -1,14 +1,14 @@
 // Every plan covers each element exactly once, is balanced and fits its memory.
 #include <map>
 
-#include "ops/finite/plan.h"
-#include "ops/mhc/plan.h"
-#include "ops/mhc/pre_plan.h"
+#include "ops/finite/scan_plan.h"
+#include "ops/mhc/post/post_plan.h"
+#include "ops/mhc/pre/pre_plan.h"
 #include "ops/mx/convert/convert_plan.h"
 #include "ops/mx/matmul/cpu/engine.h"
 #include "ops/mx/matmul/round_plan.h"
-#include "ops/scatter/plan.h"
-#include "ops/softmax/plan.h"
+#include "ops/scatter/scatter_work_plan.h"
+#include "ops/softmax/softmax_plan.h"
 #include "support/harness.h"
 
 namespace tilewright::test {

@@ -1,6 +1,6 @@
 #include "tilewright/softmax.h"
 
-#include "ops/softmax/softmax.h"
+#include "ops/softmax/softmax_grad.h"
 #include "support/harness.h"
 
 namespace tilewright::test {

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "core/build.h"
-#include "ops/finite/finite.h"
+#include "ops/finite/non_finite_check.h"
 
 namespace tilewright {
 namespace {

@@ -1,7 +1,7 @@
 #include "tilewright/finite.h"
 
 #include "core/build.h"
-#include "ops/finite/finite.h"
+#include "ops/finite/non_finite_check.h"
 
 namespace tilewright {
 

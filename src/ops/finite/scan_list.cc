@@ -1,6 +1,6 @@
 #include "ops/finite/scan_list.h"
 
-#include "ops/finite/finite.h"
+#include "ops/finite/non_finite_check.h"
 
 namespace tilewright::finite {
 

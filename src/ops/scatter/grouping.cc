@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/build.h"
-#include "ops/scatter/engine.h"
+#include "ops/scatter/scatter_engine.h"
 
 namespace tilewright {
 namespace scatter {

@@ -1,6 +1,6 @@
 // The reductions and their gradients, as passes of an engine.
 #include "core/build.h"
-#include "ops/scatter/engine.h"
+#include "ops/scatter/scatter_engine.h"
 
 namespace tilewright {
 namespace scatter {

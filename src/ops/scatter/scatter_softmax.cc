@@ -1,4 +1,4 @@
-#include "ops/scatter/engine.h"
+#include "ops/scatter/scatter_engine.h"
 
 namespace tilewright {
 namespace scatter {

@@ -1,7 +1,7 @@
 #include "tilewright/softmax.h"
 
 #include "core/build.h"
-#include "ops/softmax/softmax.h"
+#include "ops/softmax/softmax_grad.h"
 
 namespace tilewright {
 namespace softmax {

@@ -1,5 +1,5 @@
+#include "ops/softmax/softmax_grad_backward.h"
 #include "core/build.h"
-#include "ops/softmax/backward.h"
 
 namespace tilewright {
 namespace softmax {

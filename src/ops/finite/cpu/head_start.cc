@@ -4,7 +4,7 @@
 
 #include "cpu/call.h"
 #include "ops/finite/cpu/scan.h"
-#include "ops/finite/finite.h"
+#include "ops/finite/non_finite_check.h"
 
 namespace tilewright::finite {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "ops/finite/cpu/kernels.h"
+#include "ops/finite/cpu/scan_kernels.h"
 #include "ops/finite/scan_list.h"
 
 namespace tilewright::finite {

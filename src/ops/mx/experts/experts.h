@@ -4,7 +4,7 @@
 // alone can read them. Every output that it is given has elements, but any other size may be zero.
 #pragma once
 
-#include "ops/mx/matmul/grouped.h"
+#include "ops/mx/matmul/grouped_matmul.h"
 
 namespace tilewright::mx {
 

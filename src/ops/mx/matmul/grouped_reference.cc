@@ -1,5 +1,5 @@
 // The specification of mx_grouped_matmul and its backward pass.
-#include "ops/mx/matmul/grouped.h"
+#include "ops/mx/matmul/grouped_matmul.h"
 #include "ops/mx/matmul/reference_matrices.h"
 
 namespace tilewright::mx {

@@ -1,6 +1,6 @@
 // The specification of mx_matmul and its backward pass.
 #include "ops/mx/convert/convert.h"
-#include "ops/mx/matmul/backward.h"
+#include "ops/mx/matmul/matmul_backward.h"
 
 namespace tilewright::mx {
 

@@ -1,5 +1,5 @@
 #include "core/build.h"
-#include "ops/mx/matmul/grouped.h"
+#include "ops/mx/matmul/grouped_matmul.h"
 #include "ops/mx/matmul/product_checks.h"
 
 namespace tilewright {

@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "ops/mx/matmul/backward.h"
+#include "ops/mx/matmul/matmul_backward.h"
 
 namespace tilewright::mx {
 

@@ -1,4 +1,4 @@
-#include "ops/scatter/cpu/mean.h"
+#include "ops/scatter/cpu/mean_job.h"
 #include "ops/scatter/cpu/segment_walk.h"
 
 namespace tilewright::scatter {

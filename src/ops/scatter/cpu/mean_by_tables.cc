@@ -1,6 +1,6 @@
 #include <cfenv>
 
-#include "ops/scatter/cpu/mean.h"
+#include "ops/scatter/cpu/mean_job.h"
 
 namespace tilewright::scatter {
 namespace {

@@ -1,7 +1,7 @@
 #include "ops/scatter/cpu/mean_kernels.h"
 
 #include "cpu/simd/simd.h"
-#include "ops/scatter/plan.h"
+#include "ops/scatter/scatter_work_plan.h"
 
 namespace tilewright::scatter {
 namespace {

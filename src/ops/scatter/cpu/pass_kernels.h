@@ -3,7 +3,7 @@
 #pragma once
 
 #include "core/arithmetic.h"
-#include "ops/scatter/formulas.h"
+#include "ops/scatter/scatter_formulas.h"
 #include "tilewright/dtype.h"
 
 namespace tilewright::scatter {

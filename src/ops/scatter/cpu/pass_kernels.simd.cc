@@ -1,7 +1,7 @@
 #include "ops/scatter/cpu/pass_kernels.h"
 
 #include "cpu/simd/exponential.h"
-#include "ops/scatter/plan.h"
+#include "ops/scatter/scatter_work_plan.h"
 
 namespace tilewright::scatter {
 namespace {
@@ -356,10 +356,14 @@ void map(const TermColumns& terms, Range rows, const int64_t* segments, const Co
 template <class Real>
 constexpr RealKernels<Real> real_kernels() {
   RealKernels<Real> kernels{
-      .load = [](const Columns& from, int64_t slice, int64_t width,
-                 Real* values) { load_tile(from, {1, slice}, width, values); },
-      .store = [](const Columns& to, int64_t slice, int64_t width,
-                  const Real* values) { store_tile(to, {slice, slice + 1}, width, values); },
+      .load =
+          [](const Columns& from, int64_t slice, int64_t width, Real* values) {
+            load_tile(from, {1, slice}, width, values);
+          },
+      .store =
+          [](const Columns& to, int64_t slice, int64_t width, const Real* values) {
+            store_tile(to, {slice, slice + 1}, width, values);
+          },
       .fold = fold<Real>,
       .map = nullptr,
   };

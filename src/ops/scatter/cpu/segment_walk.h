@@ -3,9 +3,9 @@
 
 #include <array>
 
-#include "ops/scatter/cpu/index.h"
+#include "ops/scatter/cpu/index_sort.h"
 #include "ops/scatter/cpu/mean_kernels.h"
-#include "ops/scatter/plan.h"
+#include "ops/scatter/scatter_work_plan.h"
 
 namespace tilewright::scatter {
 

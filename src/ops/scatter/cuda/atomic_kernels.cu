@@ -1,6 +1,6 @@
 // scatter_mean with atomics. It needs no sort, but its rounding depends on timing.
-#include "ops/scatter/cuda/index.cuh"
-#include "ops/scatter/cuda/mean.cuh"
+#include "ops/scatter/cuda/checked_index.cuh"
+#include "ops/scatter/cuda/mean_arithmetic.cuh"
 
 namespace tilewright::scatter {
 namespace {

@@ -1,6 +1,6 @@
 // Sums and means over a sorted index.
-#include "ops/scatter/cuda/mean.cuh"
-#include "ops/scatter/cuda/team.cuh"
+#include "ops/scatter/cuda/mean_arithmetic.cuh"
+#include "ops/scatter/cuda/thread_team.cuh"
 
 namespace tilewright::scatter {
 namespace {

@@ -5,7 +5,7 @@
 #include "ops/mx/matmul/cpu/bias_gradient.h"
 #include "ops/mx/matmul/cpu/indices.h"
 #include "ops/mx/matmul/cpu/product.h"
-#include "ops/mx/matmul/grouped.h"
+#include "ops/mx/matmul/grouped_matmul.h"
 
 namespace tilewright::mx {
 namespace {

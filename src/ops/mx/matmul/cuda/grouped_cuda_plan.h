@@ -4,7 +4,7 @@
 
 #include "ops/mx/matmul/cuda/bands.h"
 #include "ops/mx/matmul/cuda/matmul_cuda_plan.h"
-#include "ops/mx/matmul/grouped.h"
+#include "ops/mx/matmul/grouped_matmul.h"
 
 namespace tilewright::mx::gpu {
 

@@ -1,8 +1,8 @@
 // mx_matmul and its backward pass on a GPU: their scratch memory and launches.
-#include "ops/mx/matmul/backward.h"
 #include "ops/mx/matmul/cuda/backward_launches.h"
 #include "ops/mx/matmul/cuda/kernel_operands.h"
 #include "ops/mx/matmul/cuda/matmul_cuda_plan.h"
+#include "ops/mx/matmul/matmul_backward.h"
 
 namespace tilewright::mx {
 namespace {

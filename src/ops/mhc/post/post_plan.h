@@ -1,0 +1,28 @@
+#pragma once
+
+#include "core/row_plan.h"
+#include "ops/mhc/post/post.h"
+
+namespace tilewright::mhc {
+
+/// Fast memory for one column of a token: n streams in, n out, and the sublayer's output.
+inline int64_t column_bytes(const Shape& shape, DType dtype) {
+  return ((2 * shape.streams) + 1) * size_of(dtype);
+}
+
+/// A plan over [tokens, D]. A tile holds all n streams, which is what makes `out = x` safe.
+RowPlan make_plan(const Shape& shape, DType dtype, const Hardware& hardware);
+
+/// The backward pass adds this many columns in float32, and those sums in float64.
+inline constexpr int64_t backward_strip = 1024;
+
+/// A unit is a piece of a token. Pieces depend on the shape alone, since they group the sums.
+struct BackwardPlan {
+  int64_t piece;   ///< Columns.
+  int64_t pieces;  ///< In a token; at least one.
+  Split split;
+};
+
+BackwardPlan make_backward_plan(const Shape& shape, int64_t workers);
+
+}  // namespace tilewright::mhc

@@ -1,0 +1,44 @@
+// The parameters, as the forward and the backward kernels take them.
+#pragma once
+
+#include "ops/mhc/cuda/stream_rows.h"
+#include "tilewright/mhc.h"
+
+namespace tilewright::mhc {
+
+/// The mixes that one mma takes.
+inline constexpr int tile_mixes = 8;
+
+/// The tiles of 4 streams, the usual n, and of 8.
+inline constexpr int usual_tiles = 3;
+inline constexpr int max_tiles = 10;
+
+/// [R, nD], of which a row is a mix.
+struct Weight {
+  Weight(const TensorView& view, int64_t width)
+      : data(static_cast<const float*>(view.data)),
+        stride(view.strides[0]),
+        vectors(are_vectors({view}) && cuda::pack_size(view.dtype, width) > 1) {}
+
+  const float* data;
+  int64_t stride;
+  bool vectors;  ///< Whether each stream's part of a row is whole aligned vectors.
+};
+
+/// What turns a token's m into its coefficients.
+struct Mixing {
+  Mixing(const MhcParameters& parameters, int64_t n, const MhcOptions& chosen)
+      : scale(static_cast<const float*>(parameters.scale.data)),
+        bias(static_cast<const float*>(parameters.bias.data)),
+        streams(static_cast<int>(n)),
+        mixes(static_cast<int>(parameters.bias.shape[0])),
+        options(chosen) {}
+
+  const float* scale;
+  const float* bias;
+  int streams;
+  int mixes;
+  MhcOptions options;
+};
+
+}  // namespace tilewright::mhc

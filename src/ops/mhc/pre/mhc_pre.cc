@@ -1,0 +1,123 @@
+#include "core/build.h"
+#include "ops/mhc/pre/pre.h"
+#include "ops/mhc/results.h"
+
+namespace tilewright {
+namespace mhc {
+namespace {
+
+void run(const PreJob& job, const Context& context) {
+  Checks check(job.op);
+  const PreInputs& in = job.inputs;
+  const PreSpecs specs = check_inputs(check, in);
+  if (job.out.h_post) check_not_head(check, in, "out.h_post");
+  if (job.out.h_res) check_not_head(check, in, "out.h_res");
+  Named new_x{"new_x", {}};
+  Named h_res{"h_res", {}};
+  Named h_out{"h_out", {}};
+  Named h_post{"h_post", {}};
+  if (job.post) {
+    check_inputs(check, job.post->inputs);
+    new_x.view = job.post->new_x;
+    h_res.view = job.post->inputs.h_res;
+    h_out.view = job.post->inputs.h_out;
+    h_post.view = job.post->inputs.h_post;
+  }
+  const Named x{"x", in.x};
+  check_results(check,
+                {like(new_x, x, x.name),
+                 {{"h_in", job.h_in}, specs.h_in},
+                 {{"out.h_pre", job.out.h_pre}, specs.gates},
+                 {{"out.h_post", job.out.h_post}, specs.gates},
+                 {{"out.h_res", job.out.h_res}, specs.h_res},
+                 {{"out.projection", job.out.projection}, specs.projection}},
+                {x,
+                 h_res,
+                 h_out,
+                 h_post,
+                 {"weight", in.parameters.weight},
+                 {"scale", in.parameters.scale},
+                 {"bias", in.parameters.bias}});
+  if (in.shape().tokens == 0) return;
+  if constexpr (has_cuda) {
+    if (is_gpu(in.x.device)) return run_on_cuda(job, context);
+  }
+  run_on_cpu(job, context);
+}
+
+}  // namespace
+
+PreSpecs check_inputs(Checks& check, const PreInputs& inputs) {
+  check_streams(check, inputs.x);
+  const auto [tokens, n, width] = shape_of(inputs.x);
+  if (n < 1 || n > max_streams) {
+    check.fail("x must have shape [..., n, D] with n from 1 to ", max_streams, ", got ",
+               inputs.x.shape);
+  }
+  const Argument weight{"weight", inputs.parameters.weight};
+  check.tensor(weight, {DType::float32});
+  const bool is_head = weight->shape == Dims{n, n * width};
+  const int64_t mixes = is_head ? n : n * (n + 2);
+  if (weight->shape != Dims{mixes, n * width}) {
+    check.fail("weight must have shape ", Dims{mixes, n * width}, ", or ", Dims{n, n * width},
+               " for h_pre alone, to match x ", inputs.x.shape, ", got ", weight->shape);
+  }
+  const Argument scale{"scale", inputs.parameters.scale};
+  check.tensor(scale, {DType::float32});
+  if (!is_head || scale->shape != Dims{3}) check.shape(scale, {is_head ? 1 : 3}, weight);
+  const Argument bias{"bias", inputs.parameters.bias};
+  check.tensor(bias, {DType::float32});
+  check.shape(bias, {mixes}, weight);
+  check_options(check, inputs.options);
+  return {.h_in = {inputs.x.dtype, per_token(inputs.x, {width})},
+          .gates = {DType::float32, per_token(inputs.x, {n})},
+          .h_res = {DType::float32, per_token(inputs.x, {n, n})},
+          .projection = {DType::float32, per_token(inputs.x, {mixes + 1})}};
+}
+
+void check_not_head(const Checks& check, const PreInputs& inputs, const char* name) {
+  if (inputs.shape().is_head()) {
+    check.fail(name, " must be absent, since weight ", inputs.parameters.weight.shape,
+               " gives h_pre alone");
+  }
+}
+
+MhcParameters staged(Staging& call, const MhcParameters& parameters) {
+  return {call.input(parameters.weight, 1), call.input(parameters.scale, 1),
+          call.input(parameters.bias, 1)};
+}
+
+PreOutputs::PreOutputs(Staging& call, const PreJob& job)
+    : h_in(staged(call, job.h_in, 1)),
+      h_pre(staged(call, job.out.h_pre, 1)),
+      h_post(staged(call, job.out.h_post, 1)),
+      h_res(staged(call, job.out.h_res, 2)),
+      projection(staged(call, job.out.projection, 1)) {}
+
+void PreOutputs::finish(const Staging& call) const {
+  for (const Output* out : {&h_in, &h_pre, &h_post, &h_res, &projection}) call.finish(*out);
+}
+
+}  // namespace mhc
+
+void mhc_coefficients(const TensorView& x, const MhcParameters& parameters,
+                      const MhcCoefficients& out, const MhcOptions& options,
+                      const Context& context) {
+  mhc::run({mhc::coefficients_name, {x, parameters, options}, out}, context);
+}
+
+void mhc_pre(const TensorView& x, const MhcParameters& parameters, const MutableTensorView& h_in,
+             const MhcCoefficients& out, const MhcOptions& options, const Context& context) {
+  mhc::run({mhc::pre_name, {x, parameters, options}, out, h_in}, context);
+}
+
+void mhc_post_pre(const TensorView& x, const std::optional<TensorView>& h_res,
+                  const TensorView& h_out, const TensorView& h_post,
+                  const MhcParameters& parameters, const MutableTensorView& new_x,
+                  const MutableTensorView& h_in, const MhcCoefficients& out,
+                  const MhcOptions& options, const Context& context) {
+  const mhc::PostStep post{{x, h_res, h_out, h_post}, new_x};
+  mhc::run({mhc::post_pre_name, {x, parameters, options}, out, h_in, post}, context);
+}
+
+}  // namespace tilewright

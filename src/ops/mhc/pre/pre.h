@@ -1,0 +1,91 @@
+// mhc_coefficients, mhc_pre and mhc_post_pre, between the public functions and the back ends. They
+// are one job, with or without a post step before it and a reduction after it.
+#pragma once
+
+#include "core/staging.h"
+#include "ops/mhc/sinkhorn/sinkhorn.h"
+
+namespace tilewright::mhc {
+
+inline constexpr const char* coefficients_name = "mhc_coefficients";
+inline constexpr const char* pre_name = "mhc_pre";
+inline constexpr const char* post_pre_name = "mhc_post_pre";
+
+inline constexpr int max_mixes = max_streams * (max_streams + 2);
+
+struct PreShape : Shape {
+  int64_t mixes;  ///< R: the weight's rows.
+
+  bool is_head() const { return mixes == streams; }
+
+  /// Which scale a mix takes.
+  int64_t scale_of(int64_t mix) const { return std::min<int64_t>(mix / streams, 2); }
+};
+
+struct PreInputs {
+  TensorView x;
+  MhcParameters parameters;
+  MhcOptions options;
+
+  int token_axes() const { return x.rank() - 2; }
+  PreShape shape() const { return {shape_of(x), parameters.weight.shape[0]}; }
+};
+
+struct PreSpecs {
+  ResultSpec h_in;
+  ResultSpec gates;  ///< h_pre and h_post.
+  ResultSpec h_res;
+  ResultSpec projection;
+};
+
+/// Returns what the results must be.
+PreSpecs check_inputs(Checks& check, const PreInputs& inputs);
+
+/// Refuses `name`, an h_post or h_res that was given, if the weight is a head's.
+void check_not_head(const Checks& check, const PreInputs& inputs, const char* name);
+
+struct PostStep {
+  Inputs inputs;
+  MutableTensorView new_x;  ///< It may be exactly `inputs.x`.
+};
+
+struct PreJob {
+  const char* op;
+  PreInputs inputs;  ///< After a post step, its `new_x` takes the place of `x`.
+  MhcCoefficients out;
+  std::optional<MutableTensorView> h_in = std::nullopt;
+  std::optional<PostStep> post = std::nullopt;
+};
+
+/// Rows of the weight have no gaps, and nor have the other two.
+MhcParameters staged(Staging& call, const MhcParameters& parameters);
+
+/// A token's part of each has no gaps. Those not wanted have null data.
+struct PreOutputs {
+  PreOutputs(Staging& call, const PreJob& job);
+
+  void finish(const Staging& call) const;
+
+  Output h_in;
+  Output h_pre;
+  Output h_post;
+  Output h_res;
+  Output projection;
+};
+
+// There is at least one token. D may be 0, which makes m and the mean square 0.
+void run_on_cpu(const PreJob& job, const Context& context);
+void run_on_cuda(const PreJob& job, const Context& context);
+
+/// The magnitude of a coefficient counts the terms of the logits behind it.
+struct PreReference {
+  Array<Sum> h_in;
+  Array<Sum> h_pre;
+  Array<Sum> h_post;  ///< Empty for a head, like h_res.
+  Array<Sum> h_res;
+  Array<Sum> projection;
+};
+
+PreReference reference(const PreInputs& inputs);
+
+}  // namespace tilewright::mhc

@@ -1,0 +1,32 @@
+// Steps that are operators of their own, and also parts of larger ones. Their tensors are staged.
+#pragma once
+
+#include "cuda/call.h"
+#include "ops/mhc/post/cuda/post_cuda_kernels.h"
+#include "ops/mhc/reduce/cuda/reduce_cuda_kernels.h"
+#include "ops/mhc/reduce/reduce.h"
+
+namespace tilewright::mhc {
+
+/// A row of each has no gaps, and nor has a token's `h_res`.
+Inputs staged(Staging& call, const Inputs& inputs);
+
+PostArgs post_args(const Inputs& inputs, const MutableTensorView& out);
+void launch_post(const cuda::Call& call, const Inputs& inputs, const MutableTensorView& out);
+
+ReduceArgs reduce_args(const ReduceInputs& inputs, const MutableTensorView& out);
+void launch_reduce(const cuda::Call& call, const ReduceInputs& inputs,
+                   const MutableTensorView& out);
+
+/// `out.x` may be absent, and `h_pre` with it.
+void launch_reduce_backward(cuda::Call& call, const TensorView& grad, const ReduceInputs& inputs,
+                            const MhcReduceGradients& out);
+
+/// Room for a float32 [..., n] beside the streams `x`.
+MutableTensorView take_gates(Scratch& scratch, const TensorView& x);
+
+/// Takes room for the partial sums of `out`, whose last axis is a row.
+SplitSums split_sums(Scratch& scratch, const MutableTensorView& out, int64_t splits);
+void launch_add_splits(const cuda::Call& call, const SplitSums& sums);
+
+}  // namespace tilewright::mhc

@@ -1,0 +1,240 @@
+#include "ops/mhc/sinkhorn/cpu/sinkhorn_kernels.h"
+
+#include "cpu/simd/exponential.h"
+
+namespace tilewright::mhc {
+namespace {
+
+using namespace simd;
+
+template <class T>
+void read_table(const Table& table, Range tokens, PerToken* values) {
+  for (int64_t k = 0; k < table.count; ++k) values[k] = {};
+  for (int64_t t = 0; table.present && t < tokens.size(); ++t) {
+    const T* row = table.rows.at<T>(tokens.begin + t);
+    for (int64_t at = 0; at < table.count; at += pack_size) {
+      const int64_t count = min(pack_size, table.count - at);
+      float floats[pack_size];
+      store<Order::natural>(floats, load<Order::natural>(row + at, count));
+      for (int64_t k = 0; k < count; ++k) values[at + k].of[t] = floats[k];
+    }
+  }
+}
+
+template <class T>
+void write_table(const MutableTable& table, Range tokens, const PerToken* values) {
+  for (int64_t t = 0; table.present && t < tokens.size(); ++t) {
+    T* row = table.rows.at<T>(tokens.begin + t);
+    for (int64_t at = 0; at < table.count; at += pack_size) {
+      const int64_t count = min(pack_size, table.count - at);
+      float floats[pack_size] = {};
+      for (int64_t k = 0; k < count; ++k) floats[k] = values[at + k].of[t];
+      store<Order::natural>(row + at, load<Order::natural>(floats), count);
+    }
+  }
+}
+
+TILEWRIGHT_INLINE F32 get(const PerToken& values, int64_t first) {
+  return load_vector<F32>(values.of + first);
+}
+
+TILEWRIGHT_INLINE void put(PerToken& values, int64_t first, F32 vector) {
+  store_vector(values.of + first, vector);
+}
+
+enum class Lines : std::uint8_t { rows, columns };
+
+/// A matrix in each lane. With n fixed, it lives in registers.
+template <int fixed_n>
+class Matrices {
+ public:
+  Matrices(int64_t n, const PerToken* values, int64_t first) : n_(n) {
+    for (int64_t k = 0; k < size() * size(); ++k) entries_[k] = get(values[k], first);
+  }
+
+  void write(PerToken* values, int64_t first) const {
+    for (int64_t k = 0; k < size() * size(); ++k) put(values[k], first, entries_[k]);
+  }
+
+  /// A power of two for each lane, which leaves its entries far from overflow.
+  F32 shrinking_factor() const {
+    F32 top{};
+    for (int64_t k = 0; k < size() * size(); ++k) top = max(top, max(entries_[k], -entries_[k]));
+    return top > 0x1p64F ? splat(0x1p-64F) : splat(1);
+  }
+
+  void scale(F32 factor) {
+    for (int64_t k = 0; k < size() * size(); ++k) entries_[k] *= factor;
+  }
+
+  void softmax() {
+    for (int64_t row = 0; row < size(); ++row) {
+      F32 top = at<Lines::rows>(row, 0);
+      for_line<Lines::rows>(row, [&](F32 entry) { top = max(top, entry); });
+      F32 sum{};
+      for_line<Lines::rows>(row, [&](F32& entry) { sum += entry = exponential(entry - top); });
+      for_line<Lines::rows>(row, [&](F32& entry) { entry /= sum; });
+    }
+  }
+
+  /// From the softmax on. Each step appends its divisors to `divisors`, unless that is null.
+  float* iterate(const MhcOptions& options, float* divisors) {
+    for (int64_t k = 0; k < size() * size(); ++k) entries_[k] += options.eps;
+    for (int iteration = 0; iteration < options.iters; ++iteration) {
+      if (iteration > 0) normalise<Lines::rows>(options.eps, divisors);
+      normalise<Lines::columns>(options.eps, divisors);
+    }
+    return divisors;
+  }
+
+  /// Takes back the last step, and carries `grad` back through it. Multiplying a step away spares
+  /// storing every matrix.
+  template <Lines lines>
+  void undo(Matrices& grad, const float*& divisors) {
+    for (int64_t line = size() - 1; line >= 0; --line) {
+      divisors -= lanes;
+      const F32 divisor = load_vector<F32>(divisors);
+      const F32 along = dot<lines>(line, grad);
+      const F32 inverse = 1 / divisor;
+      grad.for_line<lines>(line, [&](F32& entry) { entry = (entry - along) * inverse; });
+      for_line<lines>(line, [&](F32& entry) { entry *= divisor; });
+    }
+  }
+
+  /// Carries `grad` back through the softmax that this is.
+  void undo_softmax(Matrices& grad) {
+    for (int64_t row = 0; row < size(); ++row) {
+      const F32 along = dot<Lines::rows>(row, grad);
+      for (int64_t k = 0; k < size(); ++k) {
+        F32& entry = grad.at<Lines::rows>(row, k);
+        entry = at<Lines::rows>(row, k) * (entry - along);
+      }
+    }
+  }
+
+ private:
+  static constexpr int capacity = fixed_n > 0 ? fixed_n : max_streams;
+
+  int64_t size() const { return fixed_n > 0 ? fixed_n : n_; }
+
+  template <Lines lines>
+  F32& at(int64_t line, int64_t k) {
+    return entries_[lines == Lines::rows ? (line * size()) + k : (k * size()) + line];
+  }
+
+  template <Lines lines, class Visit>
+  void for_line(int64_t line, Visit visit) {
+    for (int64_t k = 0; k < size(); ++k) visit(at<lines>(line, k));
+  }
+
+  template <Lines lines>
+  F32 dot(int64_t line, Matrices& other) {
+    F32 sum{};
+    for (int64_t k = 0; k < size(); ++k)
+      sum = fma(at<lines>(line, k), other.at<lines>(line, k), sum);
+    return sum;
+  }
+
+  template <Lines lines>
+  void normalise(float eps, float*& divisors) {
+    for (int64_t line = 0; line < size(); ++line) {
+      F32 divisor = at<lines>(line, 0);
+      for (int64_t k = 1; k < size(); ++k) divisor += at<lines>(line, k);
+      divisor += eps;
+      const F32 inverse = 1 / divisor;
+      for_line<lines>(line, [&](F32& entry) { entry *= inverse; });
+      if (divisors == nullptr) continue;
+      store_vector(divisors, divisor);
+      divisors += lanes;
+    }
+  }
+
+  int64_t n_;
+  F32 entries_[capacity * capacity];
+};
+
+template <int fixed_n>
+[[gnu::flatten]] void sinkhorn_with(const SinkhornBlock& block, PerToken* values) {
+  for (int64_t first = 0; first < block.tokens; first += lanes) {
+    Matrices<fixed_n> matrices(block.streams, values, first);
+    matrices.softmax();
+    matrices.iterate(block.options, nullptr);
+    matrices.write(values, first);
+  }
+}
+
+void sinkhorn(const SinkhornBlock& block, PerToken* values) {
+  block.streams == 4 ? sinkhorn_with<4>(block, values) : sinkhorn_with<0>(block, values);
+}
+
+void sinkhorn_backward(const SinkhornBlock& block, const PerToken* logits, PerToken* grad_values,
+                       float* divisors) {
+  for (int64_t first = 0; first < block.tokens; first += lanes) {
+    Matrices<0> softmax(block.streams, logits, first);
+    softmax.softmax();
+    Matrices<0> matrices = softmax;
+    const float* next = matrices.iterate(block.options, divisors);
+    Matrices<0> grad(block.streams, grad_values, first);
+    const F32 factor = grad.shrinking_factor();  // small divisors enlarge it on the way
+    grad.scale(factor);
+    for (int iteration = block.options.iters - 1; iteration >= 0; --iteration) {
+      matrices.undo<Lines::columns>(grad, next);
+      if (iteration > 0) matrices.undo<Lines::rows>(grad, next);
+    }
+    softmax.undo_softmax(grad);
+    grad.scale(1 / factor);
+    grad.write(grad_values, first);
+  }
+}
+
+/// Turns m into logits, and calls `gate(mix, first token, logits)` for those before h_res's.
+template <class Gate>
+void for_each_gate(const SinkhornBlock& block, const MhcParameters& parameters, PerToken* m,
+                   Gate gate) {
+  const auto parameter = [](const TensorView& view, int64_t index) {
+    return splat(load_vector<float>(static_cast<const float*>(view.data) + index));
+  };
+  for (int64_t mix = 0; mix < parameters.bias.shape[0]; ++mix) {
+    const int64_t kind = min<int64_t>(mix / block.streams, 2);
+    for (int64_t first = 0; first < block.tokens; first += lanes) {
+      const F32 logits = fma(parameter(parameters.scale, kind), get(m[mix], first),
+                             parameter(parameters.bias, mix));
+      kind < 2 ? gate(mix, first, logits) : put(m[mix], first, logits);
+    }
+  }
+}
+
+void choose(const SinkhornBlock& block, const MhcParameters& parameters, PerToken* values) {
+  const int64_t n = block.streams;
+  for_each_gate(block, parameters, values, [&](int64_t mix, int64_t first, F32 logits) {
+    const F32 gate = sigmoid(logits);
+    put(values[mix], first, mix < n ? gate + block.options.eps : 2 * gate);
+  });
+  if (parameters.bias.shape[0] > n) sinkhorn(block, values + (2 * n));
+}
+
+void choose_backward(const SinkhornBlock& block, const MhcParameters& parameters, PerToken* m,
+                     PerToken* grad, float* divisors) {
+  const int64_t n = block.streams;
+  for_each_gate(block, parameters, m, [&](int64_t mix, int64_t first, F32 logits) {
+    const F32 gate = sigmoid(logits);
+    const F32 slope = gate * sigmoid(-logits);  // 1 - gate would cancel
+    put(grad[mix], first, get(grad[mix], first) * (mix < n ? slope : 2 * slope));
+    put(m[mix], first, gate + block.options.eps);
+  });
+  if (parameters.bias.shape[0] > n) sinkhorn_backward(block, m + (2 * n), grad + (2 * n), divisors);
+}
+
+constexpr CoefficientKernels coefficient_kernels{
+    .read = TILEWRIGHT_BY_FLOAT_TYPE(read_table),
+    .write = TILEWRIGHT_BY_FLOAT_TYPE(write_table),
+    .sinkhorn = sinkhorn,
+    .sinkhorn_backward = sinkhorn_backward,
+    .choose = choose,
+    .choose_backward = choose_backward,
+};
+
+}  // namespace
+}  // namespace tilewright::mhc
+
+TILEWRIGHT_EXPORT_KERNELS(mhc::coefficient_kernels);

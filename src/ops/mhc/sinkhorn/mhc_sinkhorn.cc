@@ -1,0 +1,66 @@
+#include "core/build.h"
+#include "ops/mhc/results.h"
+#include "ops/mhc/sinkhorn/sinkhorn.h"
+
+namespace tilewright {
+namespace mhc {
+namespace {
+
+ResultSpec check_job(Checks& check, const SinkhornJob& job) {
+  const Argument logits{"logits", job.logits};
+  check.tensor(logits, floats);
+  check.min_rank(logits, 2, "[..., n, n]");
+  const Shape shape = shape_of(job.logits);
+  if (shape.streams != shape.width || shape.streams > max_streams) {
+    check.fail("logits must have shape [..., n, n] with n at most ", max_streams, ", got ",
+               logits->shape);
+  }
+  check_options(check, job.options);
+  check_expected(check, {{"grad", job.grad}, {DType::float32, logits->shape}});
+  return {job.grad ? logits->dtype : DType::float32, logits->shape};
+}
+
+void run(const SinkhornJob& job, const MutableTensorView& out, const Context& context) {
+  Checks check(job.op());
+  check_results(check, {{{"out", out}, check_job(check, job)}},
+                {{"logits", job.logits}, {"grad", job.grad}});
+  if (element_count(out) == 0) return;
+  if constexpr (has_cuda) {
+    if (is_gpu(out.device)) return run_on_cuda(job, out, context);
+  }
+  run_on_cpu(job, out, context);
+}
+
+}  // namespace
+
+void check_options(const Checks& check, const MhcOptions& options) {
+  if (options.iters < 1 || options.iters > max_iters) {
+    check.fail("iters must be in [1, ", max_iters, "], got ", options.iters);
+  }
+  for (const auto& [name, value] :
+       {std::pair{"eps", options.eps}, {"norm_eps", options.norm_eps}}) {
+    if (!std::isfinite(value) || value < 0) {
+      check.fail(name, " must be finite and at least 0, got ", value);
+    }
+  }
+}
+
+ResultSpec result_spec(const SinkhornJob& job) {
+  Checks check(job.op());
+  return check_job(check, job);
+}
+
+}  // namespace mhc
+
+void mhc_sinkhorn(const TensorView& logits, const MutableTensorView& out, const MhcOptions& options,
+                  const Context& context) {
+  mhc::run({logits, options}, out, context);
+}
+
+void mhc_sinkhorn_backward(const TensorView& grad, const TensorView& logits,
+                           const MutableTensorView& out, const MhcOptions& options,
+                           const Context& context) {
+  mhc::run({logits, options, grad}, out, context);
+}
+
+}  // namespace tilewright

@@ -1,0 +1,32 @@
+// One call's index on the CPU, in whichever form a pass needs.
+#pragma once
+
+#include "ops/scatter/cpu/index_sort.h"
+#include "ops/scatter/grouping.h"
+
+namespace tilewright::scatter {
+
+class Groups {
+ public:
+  /// Throws if an entry is out of range.
+  Groups(cpu::Call& call, const Grouping& grouping);
+
+  /// Whether no entry is less than the one before.
+  bool is_sorted() const { return facts_.sorted; }
+
+  const SortedIndex& sorted();
+
+  /// Each row's segment, or -1 if an indptr leaves it out. It is dense.
+  TensorView segments();
+
+ private:
+  void adopt_indptr();
+
+  cpu::Call& call_;
+  const Grouping& grouping_;
+  TensorView index_;
+  IndexFacts facts_;
+  std::optional<SortedIndex> sorted_;
+};
+
+}  // namespace tilewright::scatter

@@ -1,0 +1,138 @@
+#include "ops/scatter/cpu/index_sort.h"
+
+#include <mutex>
+#include <utility>
+
+#include "core/dtypes.h"
+#include "core/layout.h"
+
+namespace tilewright::scatter {
+namespace {
+
+/// Each segment's start in an index that is sorted already. Segments are often short, so it gallops
+/// from one start to the next.
+template <class T>
+void find_offsets(const T* index, int64_t length, Range segments, int64_t* offsets) {
+  int64_t low = 0;  // every position before it holds a smaller segment
+  for (int64_t segment = segments.begin; segment < segments.end; ++segment) {
+    const auto is_before = [&](int64_t at) { return at < length && read<T>(index + at) < segment; };
+    int64_t step = 1;
+    for (; is_before(low + step - 1); step *= 2) low += step;
+    while ((step /= 2) > 0) low += is_before(low + step - 1) ? step : 0;
+    offsets[segment] = low;
+  }
+}
+
+/// A stable counting sort of each list, shared by `parts` workers that count on their own.
+template <class T>
+class CountingSort {
+ public:
+  CountingSort(const T* index, int64_t length, int64_t segments, int64_t parts, int64_t* cursors)
+      : index_(index), split_(length, parts), segments_(segments), cursors_(cursors) {}
+
+  void count(int64_t part) const {
+    int64_t* counts = cursors_ + (part * segments_);
+    std::fill_n(counts, segments_, 0);
+    const Range share = split_.share(part);
+    for (int64_t row = share.begin; row < share.end; ++row) ++counts[read<T>(index_ + row)];
+  }
+
+  /// Turns each count into the position of the first row that it counted.
+  void accumulate(int64_t* offsets) const {
+    int64_t position = 0;
+    for (int64_t segment = 0; segment < segments_; ++segment) {
+      offsets[segment] = position;
+      for (int64_t part = 0; part < split_.workers; ++part) {
+        position += std::exchange(cursors_[(part * segments_) + segment], position);
+      }
+    }
+    offsets[segments_] = position;
+  }
+
+  void place(int64_t part, int64_t* rows) const {
+    int64_t* cursors = cursors_ + (part * segments_);
+    const Range share = split_.share(part);
+    for (int64_t row = share.begin; row < share.end; ++row) {
+      const int64_t ahead = std::min(row + 24, share.end - 1);
+      __builtin_prefetch(rows + cursors[read<T>(index_ + ahead)], /*for writing*/ 1);
+      rows[cursors[read<T>(index_ + row)]++] = row;
+    }
+  }
+
+ private:
+  const T* index_;
+  Split split_;
+  int64_t segments_;
+  int64_t* cursors_;
+};
+
+template <class T>
+SortedIndex sort(cpu::Call& call, const T* index, int64_t lists, int64_t length, bool sorted,
+                 int64_t segments) {
+  const int64_t workers = call.hardware(4 * lists * length * bytes_of<T>).workers;
+  auto* offsets = call.scratch().take<int64_t>(segments + 1, lists);
+  if (length == 0 || (sorted && lists == 1)) {
+    const Split split(segments + 1, workers);
+    for (int64_t list = 0; list < lists; ++list) {
+      cpu::parallel_for(split.workers, [&](int64_t worker) {
+        find_offsets(index, length, split.share(worker), offsets + (list * (segments + 1)));
+      });
+    }
+    return {offsets, nullptr, length, segments, lists};
+  }
+
+  auto* rows = call.scratch().take<int64_t>(length, lists);
+  if (lists == 1) {
+    const int64_t parts = std::clamp<int64_t>(length / segments, 1, workers);  // counts cost memory
+    const CountingSort<T> all(index, length, segments, parts,
+                              call.scratch().take<int64_t>(segments, parts));
+    cpu::parallel_for(parts, [&](int64_t part) { all.count(part); });
+    all.accumulate(offsets);
+    cpu::parallel_for(parts, [&](int64_t part) { all.place(part, rows); });
+    return {offsets, rows, length, segments, lists};
+  }
+
+  const Split split(lists, workers);
+  auto* cursors = call.scratch().take<int64_t>(segments, split.workers);
+  cpu::parallel_for(split.workers, [&](int64_t worker) {
+    const Range share = split.share(worker);
+    for (int64_t list = share.begin; list < share.end; ++list) {
+      const CountingSort<T> one(index + (list * length), length, segments, 1,
+                                cursors + (worker * segments));
+      one.count(0);
+      one.accumulate(offsets + (list * (segments + 1)));
+      one.place(0, rows + (list * length));
+    }
+  });
+  return {offsets, rows, length, segments, lists};
+}
+
+}  // namespace
+
+IndexFacts survey_index(const cpu::Call& call, const TensorView& index) {
+  const IndexKernels& kernels = call.kernels<IndexKernels>();
+  const Split split(element_count(index), call.hardware(byte_count(index)).workers);
+  IndexFacts all;
+  std::mutex mutex;
+  cpu::parallel_for(split.workers, [&](int64_t worker) {
+    const Range share = split.share(worker);
+    const int64_t first = std::max<int64_t>(share.begin - 1, 0);  // to see a fall between shares
+    const IndexFacts facts = kernels.survey(
+        index.dtype, advanced(index.data, first * size_of(index.dtype)), share.end - first);
+    const std::scoped_lock lock(mutex);
+    all = {std::max(all.largest, facts.largest), all.any_negative || facts.any_negative,
+           all.sorted && facts.sorted};
+  });
+  return all;
+}
+
+SortedIndex sort_index(cpu::Call& call, const TensorView& index, const IndexFacts& facts,
+                       int64_t segments) {
+  const int last = index.rank() - 1;
+  return with_index_type(index.dtype, [&]<class T>() {
+    return sort(call, static_cast<const T*>(index.data), product(slice(index.shape, 0, last)),
+                index.shape[last], facts.sorted, segments);
+  });
+}
+
+}  // namespace tilewright::scatter

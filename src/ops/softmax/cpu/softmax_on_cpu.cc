@@ -1,0 +1,103 @@
+#include <array>
+#include <numeric>
+
+#include "cpu/call.h"
+#include "ops/softmax/cpu/softmax_kernels.h"
+#include "ops/softmax/softmax_plan.h"
+
+namespace tilewright::softmax {
+namespace {
+
+/// A longer row is written while the next is read.
+constexpr int64_t max_short_row = 512;
+
+void write_sums(const MutableRows& out, Range rows, const double* sums) {
+  auto cursor = out.from<float>(rows.begin);
+  for (int64_t i = 0; i < rows.size(); ++i) write(cursor.next(), static_cast<float>(sums[i]));
+}
+
+void sum_whole_rows(const Kernels& kernels, const Operands& operands, const RowPlan& plan) {
+  cpu::for_each_run(plan.split, plan.step, [&](int64_t, Range rows) {
+    std::array<double, max_step> sums;
+    plan.for_each_tile(rows, [&](Tile tile) {
+      if (tile.cols.begin == 0) std::fill_n(sums.begin(), tile.rows.size(), 0.0);
+      kernels.add_sums(operands, tile, sums.data());
+      if (tile.cols.end == plan.cols) write_sums(operands.out, tile.rows, sums.data());
+    });
+  });
+}
+
+void write_whole_rows(const Kernels& kernels, const Operands& operands, const RowPlan& plan) {
+  const auto kernel = plan.cols <= max_short_row ? kernels.short_rows : kernels.long_rows;
+  cpu::for_each_run(plan.split, plan.step, [&](int64_t, Range rows) {
+    kernel(operands, {rows, {0, plan.cols}});
+  });
+}
+
+void run_shared_rows(const Kernels& kernels, const Operands& operands, Result result,
+                     const RowPlan& plan, Scratch& scratch) {
+  auto* chunk_sums = scratch.take<double>(plan.split.units);
+  auto* sums = scratch.take<double>(plan.rows);
+  const int64_t chunks = plan.pieces();
+  cpu::for_each_run(plan.split, 1, [&](int64_t, Range units) {
+    double* sum = chunk_sums + units.begin;
+    plan.for_each_tile(units, [&](Tile tile) {
+      *sum = 0;
+      kernels.add_sums(operands, tile, sum++);
+    });
+  });
+  cpu::parallel_for(1, [&](int64_t) {
+    for (int64_t row = 0; row < plan.rows; ++row) {
+      sums[row] =
+          std::accumulate(chunk_sums + (row * chunks), chunk_sums + ((row + 1) * chunks), 0.0);
+    }
+    if (result == Result::front) write_sums(operands.out, {0, plan.rows}, sums);
+  });
+  if (result == Result::front) return;
+  cpu::for_each_tile(
+      plan, [&](int64_t, Tile tile) { kernels.gradient(operands, tile, sums + tile.rows.begin); });
+}
+
+}  // namespace
+
+void run_on_cpu(const Problem& problem, const Context& context) {
+  cpu::Call call(context);
+  const Result result = problem.result;
+  const int outer = problem.outer_axes;
+  const bool along_rows = problem.shape.inner == 1;
+  const int dense_axes = along_rows ? 1 : problem.dy.rank() - outer - 1;
+  const TensorView dy = call.input(problem.dy, dense_axes);
+  const TensorView y = call.input(problem.y, dense_axes);
+  const Output out =
+      call.output(problem.out, along_rows && result == Result::front ? 0 : dense_axes);
+
+  const Kernels& kernels = call.kernels<Kernels>();
+  const Rows dy_rows(dy, outer);
+  const Rows y_rows(y, outer);
+  const int64_t next = problem.shape.length > max_short_row && problem.shape.outer > 1 ? 1 : 0;
+  const bool streaming = call.should_stream(
+      out, {dy.data, y.data, dy_rows.at<std::byte>(next), y_rows.at<std::byte>(next)});
+  const Operands operands{
+      .dtype = dy.dtype,
+      .cols = problem.shape.length,
+      .dy = dy_rows,
+      .y = y_rows,
+      .out = {out.view, outer},
+      .streaming = streaming,
+  };
+  const RowPlan plan = make_plan(result, problem.shape, dy.dtype,
+                                 call.hardware((2 * byte_count(dy)) + byte_count(out.view)));
+  if (!along_rows) {
+    const SummedAxis axis{problem.shape.length, group_rows(problem.shape), dy.strides[outer],
+                          y.strides[outer], out.view.strides[outer]};
+    cpu::for_each_tile(plan,
+                       [&](int64_t, Tile tile) { kernels.columns(operands, axis, result, tile); });
+  } else if (plan.share_rows) {
+    run_shared_rows(kernels, operands, result, plan, call.scratch());
+  } else {
+    (result == Result::front ? sum_whole_rows : write_whole_rows)(kernels, operands, plan);
+  }
+  call.finish(out);
+}
+
+}  // namespace tilewright::softmax

@@ -1,0 +1,48 @@
+#include "ops/softmax/cuda/softmax_backward_cuda_kernels.h"
+
+#include "cuda/pack.cuh"
+
+namespace tilewright::softmax {
+namespace {
+
+using namespace cuda;
+
+template <class P>
+__global__ void __launch_bounds__(256) apply_backward(const __grid_constant__ BackwardArgs args) {
+  using T = typename P::Element;
+  const auto [row, pack] = divide(thread_number(), args.packs);
+  if (row >= args.rows) return;
+  const int64_t col = pack * P::size;
+  const int sum_step = args.one_sum_a_row ? 0 : 1;
+  const float* s = row_at<const float>(args.s, row) + (col * sum_step);
+  const float* z = row_at<const float>(args.z, row) + (col * sum_step);
+  const T* grad_at = row_at<const T>(args.grad, row) + col;
+  const T* dy_at = row_at<const T>(args.dy, row) + col;
+  const T* y_at = row_at<const T>(args.y, row) + col;
+
+  float grad[P::size];
+  float dy[P::size];
+  float y[P::size];
+  P::load(grad_at).unpack(grad);
+  P::load(dy_at).unpack(dy);
+  P::load(y_at).unpack(y);
+
+  float out_dy[P::size];
+  float out_y[P::size];
+#pragma unroll
+  for (int e = 0; e < P::size; ++e) {
+    const float sum = s[e * sum_step];
+    out_dy[e] = y[e] * (args.front ? sum : grad[e] - sum);
+    out_y[e] = args.front ? sum * dy[e] : (grad[e] * (dy[e] - z[e * sum_step])) - (sum * dy[e]);
+  }
+  P::store(row_at<T>(args.out_dy, row) + col, out_dy);
+  P::store(row_at<T>(args.out_y, row) + col, out_y);
+}
+
+}  // namespace
+
+Kernel<BackwardArgs> backward_kernel(DType dtype, bool vectors) {
+  return with_pack(dtype, vectors, [&]<class P>() { return entry<apply_backward<P>>(); });
+}
+
+}  // namespace tilewright::softmax

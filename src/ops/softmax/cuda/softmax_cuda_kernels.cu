@@ -1,0 +1,201 @@
+#include "ops/softmax/cuda/softmax_cuda_kernels.h"
+
+#include "cuda/pack.cuh"
+
+namespace tilewright::softmax {
+namespace {
+
+using namespace cuda;
+
+/// Each block pushes its sum to all its peers, so none has to outlive its work to be read from.
+__device__ float cluster_sum(float value, unsigned rank, unsigned blocks) {
+  auto& block_sums = block_shared<float[max_cluster]>();
+  cluster_wait();
+  if (threadIdx.x < blocks) *in_peer(&block_sums[rank], threadIdx.x) = value;
+  cluster_arrive();
+  cluster_wait();
+  const unsigned peer = threadIdx.x % max_cluster;
+  return lane_sum(peer < blocks ? block_sums[peer] : 0.0F, max_cluster);
+}
+
+/// Left alone, ptxas keeps a 16-bit row unpacked across the reduction, in twice the registers, and
+/// spills. Mixing in a zero that it cannot see through makes it unpack again instead.
+template <class P>
+__device__ void forget_unpacked(P& pack, uint32_t zero) {
+  if constexpr (P::size == 8) {
+#pragma unroll
+    for (uint32_t& word : pack.words) word ^= zero;
+  }
+}
+
+/// blockDim.x threads hold a tile of a row in registers, from the dot product to the result.
+template <class P, int items, Pass pass>
+__global__ void __launch_bounds__(max_tile_threads, items == 8 ? 1 : 2)
+    along_rows(const __grid_constant__ TileArgs args) {
+  using T = typename P::Element;
+
+  // A block may write to a peer only once that runs. Say so now, and the wait is over in time.
+  const bool clustered = pass == Pass::fused && args.splits > 1;
+  if (clustered) cluster_arrive_relaxed();
+
+  // Groups without a row stay for the shuffles.
+  const unsigned split = blockIdx.x % args.splits;
+  const int64_t own_row = (int64_t{blockIdx.x / args.splits} * blockDim.y) + threadIdx.y;
+  const bool live = own_row < args.count;
+  const int64_t row = live ? own_row : 0;
+  const int step = static_cast<int>(blockDim.x) * P::size;
+  const int64_t first = (int64_t{split} * step * items) + (threadIdx.x * P::size);
+  const auto left = static_cast<int>(live ? min(args.length - first, int64_t{INT32_MAX}) : 0);
+
+  const T* dy = row_at<const T>(args.dy, row) + first;
+  const T* y = row_at<const T>(args.y, row) + first;
+  P dy_packs[items] = {};
+  P y_packs[items] = {};
+#pragma unroll
+  for (int k = 0; k < items; ++k) {
+    if (k * step < left) {
+      dy_packs[k] = P::load(dy + (k * step));
+      y_packs[k] = P::load(y + (k * step));
+    }
+  }
+
+  float dot = 0;
+  float a[P::size];
+  float b[P::size];
+  if constexpr (pass == Pass::apply) {
+    dot = *row_at<const float>(args.sums, row);
+  } else {
+#pragma unroll
+    for (int k = 0; k < items; ++k) {
+      dy_packs[k].unpack(a);
+      y_packs[k].unpack(b);
+#pragma unroll
+      for (int e = 0; e < P::size; ++e) dot = fmaf(a[e], b[e], dot);
+    }
+    dot = group_sum(dot);
+    if (clustered) dot = cluster_sum(dot, split, args.splits);
+  }
+
+  if constexpr (pass == Pass::dot) {
+    if (threadIdx.x == 0 && live) *row_at<float>(args.sums, (row * args.splits) + split) = dot;
+  } else {
+    T* dx = row_at<T>(args.dx, row) + first;
+    const uint32_t zero = pass == Pass::fused ? args.splits >> 31 : 0;
+#pragma unroll
+    for (int k = 0; k < items; ++k) {
+      if (k * step < left) {
+        forget_unpacked(dy_packs[k], zero);
+        forget_unpacked(y_packs[k], zero);
+        dy_packs[k].unpack(a);
+        y_packs[k].unpack(b);
+#pragma unroll
+        for (int e = 0; e < P::size; ++e) a[e] = b[e] * (a[e] - dot);
+        P::store(dx + (k * step), a);
+      }
+    }
+  }
+}
+
+/// The sum over the threads that share threadIdx.x.
+__device__ float column_sum(float value) {
+  auto& sums = block_shared<float[column_threads]>();
+  const unsigned own = (threadIdx.y * blockDim.x) + threadIdx.x;
+  sums[own] = value;
+  __syncthreads();
+  for (unsigned half = blockDim.y / 2; half > 0; half /= 2) {
+    if (threadIdx.y < half) sums[own] += sums[own + (half * blockDim.x)];
+    __syncthreads();
+  }
+  return sums[threadIdx.x];
+}
+
+/// Neighbouring lanes take neighbouring sums, and blockDim.y threads take turns along each. The
+/// fused pass finds its inputs in the cache the second time.
+template <class T>
+__global__ void __launch_bounds__(column_threads)
+    down_columns(const __grid_constant__ ColumnArgs args) {
+  const TileArgs& tiles = args.tiles;
+  const unsigned strips = gridDim.x / tiles.splits;
+  const unsigned split = blockIdx.x / strips;
+  const int64_t own_column = (int64_t{blockIdx.x % strips} * blockDim.x) + threadIdx.x;
+  const bool live = own_column < tiles.count;
+  const int64_t column = live ? own_column : 0;
+  const int64_t tile_length = int64_t{args.items} * blockDim.y;
+  const int64_t begin = (split * tile_length) + threadIdx.y;
+  const int64_t end = live ? min((split + 1) * tile_length, tiles.length) : 0;
+  const T* dy = row_at<const T>(tiles.dy, column);
+  const T* y = row_at<const T>(tiles.y, column);
+
+  // Loads go in batches, since the compiler must assume that a store changes dy.
+  constexpr int batch = 8;
+  const auto for_each_pair = [&](auto visit) {
+    for (int64_t at = begin; at < end; at += batch * blockDim.y) {
+      T dy_values[batch] = {};
+      T y_values[batch] = {};
+#pragma unroll
+      for (int k = 0; k < batch; ++k) {
+        const int64_t i = at + (k * blockDim.y);
+        if (i < end) {
+          dy_values[k] = dy[i * args.dy_stride];
+          y_values[k] = y[i * args.y_stride];
+        }
+      }
+#pragma unroll
+      for (int k = 0; k < batch; ++k) {
+        const int64_t i = at + (k * blockDim.y);
+        if (i < end) visit(i, widen(dy_values[k]), widen(y_values[k]));
+      }
+    }
+  };
+
+  float dot = 0;
+  if (args.pass == Pass::apply) {
+    dot = *row_at<const float>(tiles.sums, column);
+  } else {
+    for_each_pair([&](int64_t, float a, float b) { dot = fmaf(a, b, dot); });
+    dot = column_sum(dot);
+  }
+  if (args.pass != Pass::dot) {
+    T* dx = row_at<T>(tiles.dx, column);
+    for_each_pair(
+        [&](int64_t i, float a, float b) { dx[i * args.dx_stride] = round_to<T>(b * (a - dot)); });
+  } else if (threadIdx.y == 0 && live) {
+    *row_at<float>(tiles.sums, (column * tiles.splits) + split) = dot;
+  }
+}
+
+__global__ void merge(const __grid_constant__ MergeArgs args) {
+  const int64_t row = (int64_t{blockIdx.x} * blockDim.y) + threadIdx.y;
+  double sum = 0;  // a thread of a very long row adds thousands
+  for (unsigned split = threadIdx.x; split < args.splits && row < args.count; split += blockDim.x) {
+    sum += args.tile_sums[(row * args.splits) + split];
+  }
+  const float total = group_sum(static_cast<float>(sum));
+  if (threadIdx.x == 0 && row < args.count) *row_at<float>(args.sums, row) = total;
+}
+
+template <class P, int items>
+Kernel<TileArgs> row_kernel_for(Pass pass) {
+  if (pass == Pass::dot) return entry<along_rows<P, items, Pass::dot>>();
+  return entry<along_rows<P, items, Pass::fused>>();
+}
+
+}  // namespace
+
+Kernel<TileArgs> row_kernel(DType dtype, Packing packing, int items, Pass pass) {
+  return with_pack(dtype, packing, [&]<class P>() {
+    constexpr ItemCounts counts = item_counts(P::size);
+    if (pass == Pass::apply) return entry<along_rows<P, counts.usual, Pass::apply>>();
+    if (items == counts.few) return row_kernel_for<P, counts.few>(pass);
+    if (items == counts.usual) return row_kernel_for<P, counts.usual>(pass);
+    return entry<along_rows<P, counts.most, Pass::fused>>();
+  });
+}
+
+Kernel<ColumnArgs> column_kernel(DType dtype) {
+  return with_float_type(dtype, [&]<class T>() { return entry<down_columns<T>>(); });
+}
+
+Kernel<MergeArgs> merge_kernel() { return entry<merge>(); }
+
+}  // namespace tilewright::softmax

@@ -1,0 +1,57 @@
+// The backward passes of softmax_grad_front and softmax_grad. Given the sums, both are elementwise.
+#pragma once
+
+#include "core/staging.h"
+#include "ops/softmax/softmax_grad.h"
+#include "tilewright/softmax.h"
+
+namespace tilewright::softmax {
+
+constexpr const char* backward_name(Result result) {
+  return result == Result::front ? "softmax_grad_front_backward" : "softmax_grad_backward";
+}
+
+struct BackwardInputs {
+  Result result;
+  TensorView grad;
+  TensorView dy;
+  TensorView y;
+  int dim;
+
+  int axis() const { return dim < 0 ? dim + dy.rank() : dim; }
+};
+
+/// Checks the inputs. Both gradients are alike.
+ResultSpec gradient_spec(const BackwardInputs& inputs);
+
+void backward(const BackwardInputs& inputs, const SoftmaxGradients& out, const Context& context);
+
+/// Views of one shape, whose rows lie along the last axis without gaps.
+struct StagedBackward {
+  TensorView grad;  ///< For the front it is unused.
+  TensorView dy;
+  TensorView y;
+  TensorView s;  ///< The sums of grad * y, broadcast. For the front it is the caller's `grad`.
+  TensorView z;  ///< The sums of dy * y, broadcast. For the front it is unused.
+  bool one_sum_a_row;
+  Output out_dy;
+  Output out_y;
+};
+
+/// Computes the sums, on whichever device the tensors are.
+StagedBackward stage_backward(Staging& call, const BackwardInputs& inputs,
+                              const SoftmaxGradients& out, const Context& context);
+
+void backward_on_cpu(const BackwardInputs& inputs, const SoftmaxGradients& out,
+                     const Context& context);
+void backward_on_cuda(const BackwardInputs& inputs, const SoftmaxGradients& out,
+                      const Context& context);
+
+struct ReferenceGradients {
+  Array<Sum> dy;
+  Array<Sum> y;
+};
+
+ReferenceGradients backward_reference(const BackwardInputs& inputs);
+
+}  // namespace tilewright::softmax
