@@ -1,4 +1,5 @@
-// What this build has. Only the files that choose a back end include it.
+// What this build has. CMake defines TILEWRIGHT_CUDA only for the files that may choose a back
+// end, which are its `dispatch_sources`.
 #pragma once
 
 #include "tilewright/tensor.h"

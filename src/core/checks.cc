@@ -116,4 +116,34 @@ void Checks::writable(const Argument& out, std::initializer_list<Argument> input
   }
 }
 
+void Checks::optional_tensor(const Expected& expected) {
+  if (!expected.view) return;
+  const Argument argument{expected.name, *expected.view};
+  tensor(argument, expected.dtypes);
+  if (expected.source != nullptr) return shape(argument, expected.shape, *expected.source);
+  shape(argument, expected.shape);
+}
+
+void Checks::results(std::initializer_list<Expected> expected,
+                     std::span<const OptionalArgument> inputs) {
+  for (const Expected& result : expected) {
+    if (!result.view) continue;
+    optional_tensor(result);
+    const Argument written{result.name, *result.view};
+    std::optional<Argument> in_place;
+    for (const OptionalArgument& input : inputs) {
+      if (input.view == nullptr) continue;
+      if (result.may_overwrite != nullptr && input.name.base == result.may_overwrite) {
+        in_place.emplace(Argument{input.name, *input.view});
+      } else {
+        separate(written, {input.name, *input.view});
+      }
+    }
+    writable(written, {}, in_place);
+    for (const Expected& earlier : std::span(expected.begin(), &result)) {
+      if (earlier.view) separate(written, {earlier.name, *earlier.view});
+    }
+  }
+}
+
 }  // namespace tilewright

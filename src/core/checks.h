@@ -4,6 +4,7 @@
 #include <initializer_list>
 #include <optional>
 #include <ostream>
+#include <span>
 #include <string_view>
 
 #include "core/dtypes.h"
@@ -44,6 +45,39 @@ struct ResultSpec {
   Dims shape;
 };
 
+/// An argument that the caller may have left out. Like `Argument`, it only refers to its view.
+struct OptionalArgument {
+  Name name;
+  const TensorView* view = nullptr;  ///< Null if it was left out.
+
+  explicit OptionalArgument(Name called) : name(called) {}
+  OptionalArgument(const Argument& argument) : name(argument.name), view(&argument.view) {}
+  OptionalArgument(Name called, const TensorView& given) : name(called), view(&given) {}
+  OptionalArgument(Name called, const std::optional<TensorView>& given)
+      : name(called), view(given ? &*given : nullptr) {}
+};
+
+/// What a tensor must be, if the caller has given it.
+struct Expected {
+  const char* name;
+  std::optional<TensorView> view;
+  DTypeSet dtypes;
+  Dims shape;
+  const char* may_overwrite = nullptr;  ///< The input, if any, that a result may be exactly.
+  const Argument* source = nullptr;     ///< What the shape follows from, for a message to name.
+
+  static Expected as(const char* name, const std::optional<TensorView>& view,
+                     const ResultSpec& spec) {
+    return {name, view, {spec.dtype}, spec.shape};
+  }
+
+  /// With the dtype and shape of `model`.
+  static Expected like(const char* name, const std::optional<TensorView>& view,
+                       const TensorView& model, const char* may_overwrite = nullptr) {
+    return {name, view, {model.dtype}, model.shape, may_overwrite};
+  }
+};
+
 /// The checks of one call.
 class Checks {
  public:
@@ -80,6 +114,17 @@ class Checks {
                 const std::optional<Argument>& in_place = std::nullopt) const;
 
   void separate(const Argument& out, const Argument& input) const;
+
+  /// The tensor is as expected, or was left out.
+  void optional_tensor(const Expected& expected);
+
+  /// Each result that was given is as expected, and shares no memory with itself, an input or
+  /// another result.
+  void results(std::initializer_list<Expected> expected, std::span<const OptionalArgument> inputs);
+  void results(std::initializer_list<Expected> expected,
+               std::initializer_list<OptionalArgument> inputs) {
+    results(expected, std::span(inputs));
+  }
 
  private:
   void well_formed(const Argument& argument) const;

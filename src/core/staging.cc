@@ -18,6 +18,15 @@ MutableTensorView without_strides(const TensorView& view, void* address) {
 
 }  // namespace
 
+MutableTensorView absent_tensor() {
+  MutableTensorView view;
+  while (view.rank() < Dims::max_rank) {
+    view.shape.push_back(1);
+    view.strides.push_back(0);
+  }
+  return view;
+}
+
 bool is_addressable(const TensorView& view) {
   return view.device.kind == DeviceKind::cpu || is_aligned(view.data, size_of(view.dtype));
 }
@@ -48,18 +57,27 @@ TensorView Staging::input(const TensorView& view, int dense_axes) {
   return dense;
 }
 
-Output Staging::output(const MutableTensorView& view, int dense_axes, bool keep) {
-  if (element_count(view) == 0) return {without_strides(view, this), std::nullopt};
-  if (is_usable(view, dense_axes)) return {view, std::nullopt};
-  const Output staged = separate_output(view);
-  if (keep) copy(view, staged.view);
-  return staged;
+MutableTensorView Staging::output(const MutableTensorView& view, int dense_axes, bool keep) {
+  if (element_count(view) == 0) return without_strides(view, this);
+  if (is_usable(view, dense_axes)) return view;
+  const MutableTensorView stand_in = separate_output(view);
+  if (keep) copy(view, stand_in);
+  return stand_in;
 }
 
-Output Staging::separate_output(const MutableTensorView& view) { return {take_like(view), view}; }
+MutableTensorView Staging::separate_output(const MutableTensorView& view) {
+  const MutableTensorView stand_in = take_like(view);
+  staged_outputs_.push_back({stand_in, view});
+  return stand_in;
+}
 
-void Staging::finish(const Output& output) const {
-  if (output.destination) copy(output.view, *output.destination);
+TensorView Staging::optional_input(const std::optional<TensorView>& view, int dense_axes) {
+  return view ? input(*view, dense_axes) : absent_tensor();
+}
+
+MutableTensorView Staging::optional_output(const std::optional<MutableTensorView>& view,
+                                           int dense_axes) {
+  return view ? output(*view, dense_axes) : absent_tensor();
 }
 
 }  // namespace tilewright

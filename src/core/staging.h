@@ -2,20 +2,16 @@
 #pragma once
 
 #include <optional>
+#include <vector>
 
 #include "core/scratch.h"
 #include "tilewright/tensor.h"
 
 namespace tilewright {
 
-/// An output in the layout that a kernel needs.
-struct Output {
-  MutableTensorView view;  ///< Where the kernel writes.
-
-  /// The caller's tensor, if `view` stands in for it.
-  std::optional<MutableTensorView> destination;
-};
-
+/// What the `Call` of every back end shares. A driver asks it for each tensor in the layout that
+/// the kernels need. If an output gets a stand-in, that is copied to the caller's tensor after the
+/// driver has returned.
 class Staging {
  public:
   Staging(const Staging&) = delete;
@@ -26,27 +22,43 @@ class Staging {
   /// `view`, or a copy of it if its last `dense_axes` axes are not row-major without gaps.
   TensorView input(const TensorView& view, int dense_axes);
 
-  /// The same for an output, which `finish` must then see. `keep` copies its values to the
-  /// stand-in.
-  Output output(const MutableTensorView& view, int dense_axes, bool keep = false);
+  /// The same for an output. With `keep`, a stand-in starts with the output's values.
+  MutableTensorView output(const MutableTensorView& view, int dense_axes, bool keep = false);
 
   /// A dense stand-in, whatever the layout of `view`.
-  Output separate_output(const MutableTensorView& view);
+  MutableTensorView separate_output(const MutableTensorView& view);
 
-  void finish(const Output& output) const;
+  // The same for tensors that may be left out, for which they return `absent_tensor()`.
+  TensorView optional_input(const std::optional<TensorView>& view, int dense_axes);
+  MutableTensorView optional_output(const std::optional<MutableTensorView>& view, int dense_axes);
 
  protected:
   explicit Staging(std::pmr::memory_resource& resource) : scratch_(resource) {}
   ~Staging() = default;
 
+  /// Copies each stand-in to the output that it stands for.
+  void deliver_outputs() const {
+    for (const StagedOutput& staged : staged_outputs_) copy(staged.stand_in, staged.destination);
+  }
+
  private:
+  struct StagedOutput {
+    TensorView stand_in;
+    MutableTensorView destination;
+  };
+
   /// Between two views of one shape and dtype that share no memory.
   virtual void copy(const TensorView& from, const MutableTensorView& to) const = 0;
 
   MutableTensorView take_like(const TensorView& view);
 
   Scratch scratch_;
+  std::vector<StagedOutput> staged_outputs_;
 };
+
+/// Stands for a tensor that was left out. Its data is null and its strides are zero, so each of its
+/// rows is null too, however many axes number them.
+MutableTensorView absent_tensor();
 
 /// Whether a device can read the elements at all: a GPU faults on one that is not aligned.
 bool is_addressable(const TensorView& view);

@@ -2,6 +2,8 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
+
 #include "core/layout.h"
 #include "cpu/copy.h"
 
@@ -27,6 +29,33 @@ std::pmr::memory_resource& resource_of(const Context& context) {
   return context.scratch != nullptr ? *context.scratch : heap;
 }
 
+constexpr int64_t line_bytes = 64;
+
+/// Streaming stores pay only if few cache lines also get plain ones.
+bool rows_suit_streaming(const MutableTensorView& out, Stores stores) {
+  const int last = out.rank() - 1;
+  const int64_t size = size_of(out.dtype);
+  const int64_t length = last >= 0 ? out.shape[last] : 1;
+  const int64_t stride = last >= 1 ? out.strides[last - 1] : length;
+
+  // Short rows with odd gaps would be streamed only now and then.
+  if (length * size < 1024 && stride * size % 16 != 0 && stride != length) return false;
+  switch (stores) {
+    case Stores::row_by_row: return true;
+    case Stores::whole_lines: return length % 32 == 0;  // which is whole lines in every dtype
+    case Stores::rows_in_turn: return length * size >= 2048 && stride * size % line_bytes == 0;
+  }
+  return false;
+}
+
+/// Whether each read would come at the page offset of a line that was just half streamed. Arrays
+/// that malloc puts end to end meet that at every line.
+bool trails_stores(const void* read, const void* out) {
+  const auto start = reinterpret_cast<std::uintptr_t>(out);
+  const auto lead = (start - reinterpret_cast<std::uintptr_t>(read)) % 4096;
+  return start % line_bytes != 0 && lead > 0 && lead < 512;
+}
+
 }  // namespace
 
 void advise_huge_pages([[maybe_unused]] void* address, [[maybe_unused]] int64_t bytes) {
@@ -48,24 +77,15 @@ Hardware Call::hardware(int64_t bytes) const {
           machine_.fast_memory};
 }
 
-bool Call::should_stream(const Output& out, std::initializer_list<const void*> reads) const {
-  const MutableTensorView& view = out.view;
-  if (byte_count(view) < machine_.streaming_bytes) return false;
-
-  // On Intel's cores, a read at the page offset of a half-streamed line stalls. Arrays that malloc
-  // puts end to end would meet that at every line, and run at a tenth of the rate.
-  const auto start = reinterpret_cast<std::uintptr_t>(view.data);
-  for (const void* read : reads) {
-    if (read == nullptr) continue;
-    const auto lead = (start - reinterpret_cast<std::uintptr_t>(read)) % 4096;
-    if (read == view.data || (start % 64 != 0 && lead > 0 && lead < 512)) return false;
-  }
-
-  // Short rows with odd gaps would be streamed only now and then, into lines that others store to.
-  const int64_t size = size_of(view.dtype);
-  const int last = view.rank() - 1;
-  return last < 1 || view.shape[last] * size >= 1024 || view.strides[last - 1] * size % 16 == 0 ||
-         view.strides[last - 1] == view.shape[last];
+bool Call::should_stream(const MutableTensorView& out, Stores stores,
+                         std::initializer_list<const void*> reads) const {
+  if (byte_count(out) < machine_.streaming_bytes || !rows_suit_streaming(out, stores)) return false;
+  const bool may_stall =
+      stores == Stores::row_by_row && machine_.tuning.half_streamed_lines_stall_reads;
+  return std::ranges::none_of(reads, [&](const void* read) {
+    // An output that is updated in place is in the cache already.
+    return read != nullptr && (read == out.data || (may_stall && trails_stores(read, out.data)));
+  });
 }
 
 void Call::copy(const TensorView& from, const MutableTensorView& to) const {

@@ -5,6 +5,7 @@
 
 #include "core/plan.h"
 #include "core/staging.h"
+#include "cpu/float_mode.h"
 #include "cpu/machine.h"
 #include "cpu/sharing.h"
 #include "tilewright/context.h"
@@ -20,9 +21,26 @@ struct WorkerBuffers {
   T* operator[](int64_t worker) const { return first + (worker * stride); }
 };
 
+/// How a kernel's stores fall on its output, which decides when streaming them pays.
+enum class Stores : std::uint8_t {
+  /// It finishes one row before the next, and stores a row's ragged ends plainly.
+  row_by_row,
+  /// It streams only rows that start at a cache line, and has no plain stores for their ends.
+  whole_lines,
+  /// It takes turns between the rows of the last two axes, and streams from a line's start on.
+  rows_in_turn,
+};
+
 class Call final : public Staging {
  public:
-  explicit Call(const Context& context);
+  /// Calls `body(call)` in the default floating-point mode, and then delivers its outputs. This is
+  /// the only way to get a `Call`, so that no driver can forget either.
+  template <class Body>
+  static void run(const Context& context, const Body& body) {
+    Call call(context);
+    body(call);
+    call.deliver_outputs();
+  }
 
   template <class Kernels>
   const Kernels& kernels() const {
@@ -32,9 +50,10 @@ class Call final : public Staging {
   /// The workers that are worth waking for a job that moves this many bytes.
   Hardware hardware(int64_t bytes) const;
 
-  /// Whether a kernel should write `out` with streaming stores while it reads onward from each of
-  /// `reads` that is not null. It should not if one of them is `out` itself.
-  bool should_stream(const Output& out, std::initializer_list<const void*> reads = {}) const;
+  /// Whether a kernel should write `out` with streaming stores, which bypass the cache. `reads` are
+  /// where it starts to read any inputs that it walks in step with `out`, and may be null.
+  bool should_stream(const MutableTensorView& out, Stores stores,
+                     std::initializer_list<const void*> reads = {}) const;
 
   /// Room for `count` values for each worker. They lie pages apart, or one core's prefetcher would
   /// keep taking the lines that the next core writes.
@@ -45,8 +64,11 @@ class Call final : public Staging {
   }
 
  private:
+  explicit Call(const Context& context);
+
   void copy(const TensorView& from, const MutableTensorView& to) const override;
 
+  DefaultFloatMode float_mode_;
   const Machine& machine_;
   int threads_;
 };

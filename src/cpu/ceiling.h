@@ -4,14 +4,17 @@
 #include <cstdint>
 
 #include "core/arithmetic.h"
-#include "tilewright/context.h"
+#include "tilewright/tensor.h"
 
 namespace tilewright::cpu {
 
-/// Returns the exclusive or of all the bytes, so that the reads cannot be dropped.
-std::uint8_t plain_read(const void* data, int64_t bytes, const Context& context = {});
+class Call;
 
-void plain_copy(const void* from, void* to, int64_t bytes, const Context& context = {});
+/// Reads `view`, which is dense. Returns the exclusive or of all its bytes, so that the reads
+/// cannot be dropped.
+std::uint8_t plain_read(const Call& call, const TensorView& view);
+
+void plain_copy(const Call& call, const void* from, void* to, int64_t bytes);
 
 struct CeilingKernels {
   std::uint8_t (*read)(const std::uint8_t* data, int64_t bytes);

@@ -1,6 +1,7 @@
-// Alone in its file so that the tests can link one that admits emulated instruction sets.
+// Asks the CPU what it is. This is alone in its file so that the tests can link a version that
+// admits emulated instruction sets.
 #include "cpu/amx_support.h"
-#include "cpu/isa.h"
+#include "cpu/machine.h"
 
 #ifdef __x86_64__
 #include <cpuid.h>
@@ -46,17 +47,19 @@ bool is_supported(Isa isa) {
   return false;
 }
 
-// On Intel's cores a whole matrix product takes 1.7 times as long with it.
-bool has_fast_bfloat16_dot(Isa isa) {
+Core core_running(Isa /*isa*/) {
   __builtin_cpu_init();
-  return vector_isa(isa) == Isa::avx512_bf16 && __builtin_cpu_is("amd");
+  if (__builtin_cpu_is("intel")) return Core::intel;
+  if (!__builtin_cpu_is("amd")) return Core::other;
+  // GCC 12 has no name for Zen 5, but it is the first of AMD's cores with this extension.
+  return __builtin_cpu_supports("avx512vp2intersect") ? Core::amd_from_zen5 : Core::amd_to_zen4;
 }
 
 #else
 
 bool is_supported(Isa isa) { return isa == Isa::neon; }
 
-bool has_fast_bfloat16_dot(Isa /*isa*/) { return false; }
+Core core_running(Isa /*isa*/) { return Core::other; }
 
 #endif
 

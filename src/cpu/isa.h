@@ -20,9 +20,6 @@ std::string_view name_of(Isa isa);
 /// may be used.
 bool is_supported(Isa isa);
 
-/// Whether vdpbf16ps beats float32 multiply-adds when this CPU runs `isa`.
-bool has_fast_bfloat16_dot(Isa isa);
-
 /// Narrowest first.
 std::vector<Isa> supported_isas();
 

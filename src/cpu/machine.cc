@@ -23,26 +23,29 @@ int64_t l2_cache_bytes() {
   return reported > 0 ? std::clamp<int64_t>(reported, 256 << 10, 2 << 20) : 512 << 10;
 }
 
-bool is_zen5_or_later() noexcept {
-#ifdef __x86_64__
-  __builtin_cpu_init();
-  // GCC 12 has no name for it, but it is the first of AMD's cores with this extension.
-  return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512vp2intersect");
-#else
-  return false;
-#endif
-}
-
 }  // namespace
 
-const bool prefetches_make_streams = !is_zen5_or_later();
+// Where half-streamed lines do not stall, avoiding them costs a fifth, as measured on Zen 3. Cores
+// that have not been measured avoid them, since a stall would cost far more.
+Tuning tuning_for(Core core) {
+  // clang-format off
+  switch (core) {
+    //                                 bfloat16 dot  pages in turn  half-streamed lines stall
+    case Core::amd_to_zen4:   return {true,         true,          false};
+    case Core::amd_from_zen5: return {true,         false,         true};
+    case Core::intel:         return {false,        true,          true};
+    case Core::other:         return {false,        true,          true};
+  }
+  // clang-format on
+  __builtin_unreachable();
+}
 
-Machine& machine() {
-  static Machine detected = [] {
+constinit Machine detected_machine;
+
+const Machine& machine() {
+  static const Machine& detected = []() -> const Machine& {
     const Isa isa = chosen_isa();
-    return Machine{.isa = isa,
-                   .fast_bfloat16_dot = has_fast_bfloat16_dot(isa),
-                   .fast_memory = l2_cache_bytes()};
+    return detected_machine = {isa, tuning_for(core_running(isa)), l2_cache_bytes()};
   }();
   return detected;
 }

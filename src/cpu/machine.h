@@ -1,3 +1,4 @@
+// What the plans and kernels assume about this CPU.
 #pragma once
 
 #include "core/arithmetic.h"
@@ -5,15 +6,34 @@
 
 namespace tilewright::cpu {
 
-/// What the kernels assume about this CPU. Only `isa` and `fast_bfloat16_dot` can change a
-/// result's bits.
-struct Machine {
-  Isa isa;
+/// The kinds of core that have a row in the tuning table.
+enum class Core : std::uint8_t { amd_to_zen4, amd_from_zen5, intel, other };
 
-  /// Whether vdpbf16ps beats float32 multiply-adds. It does on AMD's cores, and not on Intel's.
+/// The kind of core that runs `isa` here. Only an emulated CPU has more than one answer.
+Core core_running(Isa isa);
+
+/// Every rule that depends on the kind of core, and not just on its instruction set.
+struct Tuning {
+  /// Whether vdpbf16ps beats float32 multiply-adds, where the instruction set has it. On Intel's
+  /// cores a whole matrix product takes 1.7 times as long with it.
   bool fast_bfloat16_dot;
 
-  int64_t fast_memory;  ///< One core's L2 cache.
+  /// Whether memory gets faster when AVX-512 kernels prefetch from several pages in turn. It does
+  /// by a quarter on Zen 4, and Zen 5 loses a fifth.
+  bool prefetches_pages_in_turn;
+
+  /// Whether a read stalls at the page offset of a cache line that has been half streamed. On
+  /// Intel's cores a kernel that keeps meeting such lines runs at a tenth of its rate.
+  bool half_streamed_lines_stall_reads;
+};
+
+Tuning tuning_for(Core core);
+
+/// Only `isa` and `tuning.fast_bfloat16_dot` can change a result's bits.
+struct Machine {
+  Isa isa{};
+  Tuning tuning{};
+  int64_t fast_memory = 0;  ///< One core's L2 cache.
 
   /// Below this much traffic, waking another thread costs more than it saves.
   int64_t bytes_per_worker = int64_t{128} << 10;
@@ -23,11 +43,10 @@ struct Machine {
 };
 
 /// Detected on first use; throws if TILEWRIGHT_ISA names a set that this CPU lacks.
-/// Tests change it, while no operator runs, to reach every path with small tensors.
-Machine& machine();
+const Machine& machine();
 
-/// Whether memory gets faster when a core with AVX-512 prefetches from several pages in turn. It
-/// does by a quarter on Zen 4, and Zen 5 loses a fifth. Kernels ask too often for a function call.
-extern const bool prefetches_make_streams;
+/// What `machine` returns, for kernels that ask too often for a function call. It has been filled
+/// in by the time that any kernel runs.
+extern constinit Machine detected_machine;
 
 }  // namespace tilewright::cpu

@@ -26,8 +26,7 @@ void Call::copy(const TensorView& from_view, const MutableTensorView& to_view) c
   launch(per_thread("copy", args.units), copy_kernel(unit), args);
 }
 
-void plain_read(const TensorView& view, uint32_t* parity, const Context& context) {
-  const Call call("plain_read", view.device, context);
+void plain_read(const Call& call, const TensorView& view, uint32_t* parity) {
   const ReadArgs args{view.data, byte_count(view) / vector_bytes, parity};
   call.launch(per_thread("read", ceil_div(args.vectors, ReadArgs::items)), read_kernel(), args);
 }

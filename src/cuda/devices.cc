@@ -7,6 +7,7 @@
 
 #include "core/build.h"
 #include "core/checks.h"
+#include "test_switches.h"
 #include "tilewright/context.h"
 
 namespace tilewright {
@@ -71,12 +72,12 @@ Tier tier_named(std::string_view name, std::string_view source) {
   throw ValueError(text(source, " must be portable or hopper, got '", name, "'"));
 }
 
-Tier& chosen_tier() {
-  static Tier tier = [] {
+Tier chosen_tier() {
+  static const Tier tier = [] {
     const char* name = std::getenv(tier_variable);
     return name != nullptr && *name != '\0' ? tier_named(name, tier_variable) : default_tier;
   }();
-  return tier;
+  return test_switches::cuda_tier.value_or(tier);
 }
 
 DeviceState use_device(const char* op, int index) {

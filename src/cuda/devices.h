@@ -9,9 +9,8 @@ namespace tilewright::cuda {
 /// Found on first use. In a build without CUDA it says so.
 const Installation& installation();
 
-/// The tier that `TILEWRIGHT_CUDA_TIER` asks for; throws if that names none. Tests change it while
-/// no operator runs.
-Tier& chosen_tier();
+/// The tier that `TILEWRIGHT_CUDA_TIER` asks for; throws if that names none.
+Tier chosen_tier();
 
 /// `source` says where the name came from.
 Tier tier_named(std::string_view name, std::string_view source);

@@ -1,3 +1,4 @@
+// The exports to Python of non_finite_check and of the operators on lists of gradients.
 #include "tilewright/finite.h"
 
 #include <nanobind/stl/vector.h>
@@ -103,24 +104,35 @@ void clip(const nb::tuple& tensors, nb::handle norm, double max_norm) {
 
 nb::dict cuda_plan(std::vector<int64_t> bytes, Override multiprocessors, Override shared_memory) {
   std::erase(bytes, 0);
-  return to_python(finite::make_cuda_plan(bytes).summary(),
+  return to_python(finite::on_cuda::make_cuda_plan(bytes).summary(),
                    gpu_to_plan_for(multiprocessors, shared_memory));
 }
 
+double norm_reference(const nb::tuple& tensors) {
+  Call call(finite::report_name);
+  return finite::reference_norm(views_of(call, tensors), 2);
+}
+
+nb::dict plan(std::vector<int64_t> bytes, int64_t workers, int64_t fast_memory) {
+  return to_python(finite::Plan(std::move(bytes), {workers, fast_memory}).summary());
+}
+
 const Exports exports([](nb::module_& module) {
-  module.def("non_finite_check", run);
-  module.def("gradient_report", report);
-  module.def("check_and_unscale", unscale);
-  module.def("clip_to_norm", clip);
-  module.def("gradient_norm_reference", [](const nb::tuple& tensors) {
-    Call call(finite::report_name);
-    return finite::reference_norm(views_of(call, tensors), 2);
-  });
-  define_operator(module, "non_finite_check_cuda_plan", cuda_plan);
-  module.def("non_finite_check_plan",
-             [](std::vector<int64_t> bytes, int64_t workers, int64_t fast_memory) {
-               return to_python(finite::Plan(std::move(bytes), {workers, fast_memory}).summary());
-             });
+  define(module, run, "non_finite_check(tensors: tuple[SameKind, ...]) -> SameKind");
+  define(module, report,
+         "gradient_report(tensors: tuple[SameKind, ...], norm_type: float) "
+         "-> tuple[SameKind, SameKind, SameKind]");
+  define(module, unscale,
+         "check_and_unscale(tensors: tuple[SameKind, ...], inv_scale: Tensor) "
+         "-> tuple[SameKind, SameKind]");
+  define(module, clip,
+         "clip_to_norm(tensors: tuple[Tensor, ...], norm: Tensor, max_norm: float) -> None");
+  define(module, norm_reference, "gradient_norm_reference(tensors: tuple[Array, ...]) -> float");
+  define(module, plan,
+         "non_finite_check_plan(sizes: Sequence[int], workers: int, fast_memory: int) -> Plan");
+  define(module, cuda_plan,
+         "non_finite_check_cuda_plan(sizes: Sequence[int], multiprocessors: int | None, "
+         "shared_memory: int | None) -> Plan");
 });
 
 }  // namespace

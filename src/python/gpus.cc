@@ -46,13 +46,9 @@ void wait_for_gpus() {
   synchronize();
 }
 
-/// For tests, which run the kernels of every tier that a GPU has.
-void use_tier(std::string_view name) { cuda::chosen_tier() = cuda::tier_named(name, "use_tier"); }
-
 const Exports exports([](nb::module_& module) {
   define(module, gpu_info, "gpu_info() -> dict[str, Any]");
   define(module, wait_for_gpus, "synchronize() -> None");
-  define(module, use_tier, "use_tier(name: str) -> None");
 });
 
 }  // namespace

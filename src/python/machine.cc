@@ -1,10 +1,9 @@
 // The exports to Python that describe the CPU, set its threads and measure its memory.
 #include "cpu/machine.h"
 
-#include "core/build.h"
 #include "cpu/ceiling.h"
 #include "cpu/parallel.h"
-#include "cuda/call.h"
+#include "ops/dispatch.h"
 #include "python/exports.h"
 
 namespace tilewright::python {
@@ -26,16 +25,12 @@ nb::dict machine_info() {
 }
 
 /// The benchmark times this and `copy_bytes` to learn how fast the memory can be.
-int read_bytes(nb::handle data) {
+void read_bytes(nb::handle data) {
   Call call("plain_read");
   const TensorView view = call.input("data", data);
-  if (is_gpu(view.device)) {
-    if constexpr (has_cuda) {
-      call.run([&](const Context& context) { cuda::plain_read(view, nullptr, context); });
-    }
-    return 0;
-  }
-  return cpu::plain_read(view.data, byte_count(view));
+  call.run([&](const Context& context) {
+    dispatch("plain_read", view.device, context, [&](auto& device) { plain_read(device, view); });
+  });
 }
 
 void copy_bytes(nb::handle from, nb::handle to) {
@@ -43,34 +38,17 @@ void copy_bytes(nb::handle from, nb::handle to) {
   const TensorView source = call.input("from", from);
   const MutableTensorView target =
       call.output(to, [&] { return ResultSpec{source.dtype, source.shape}; }).view;
-  cpu::plain_copy(source.data, target.data, std::min(byte_count(source), byte_count(target)));
-}
-
-// The switches below are for tests. Each `set_` function returns the value that it replaced.
-
-void use_isa(const std::string& name) {
-  cpu::Machine& machine = cpu::machine();
-  machine.isa = cpu::supported_isa_named(name, "use_isa");
-  machine.fast_bfloat16_dot = cpu::has_fast_bfloat16_dot(machine.isa);
-}
-
-template <auto setting>
-int64_t set(int64_t bytes) {
-  return std::exchange(cpu::machine().*setting, bytes);
+  dispatch("plain_copy", source.device, {}, [&](const cpu::Call& device) {
+    plain_copy(device, source.data, target.data, std::min(byte_count(source), byte_count(target)));
+  });
 }
 
 const Exports exports([](nb::module_& module) {
   module.attr("version") = TILEWRIGHT_VERSION;
   define(module, set_threads, "set_num_threads(n: int) -> None");
   define(module, machine_info, "machine_info() -> dict[str, Any]");
-  define(module, read_bytes, "plain_read(data: Tensor) -> int");
+  define(module, read_bytes, "plain_read(data: Tensor) -> None");
   define(module, copy_bytes, "plain_copy(source: Tensor, target: Tensor) -> None");
-
-  define(module, use_isa, "use_isa(name: str) -> None");
-  define(module, set<&cpu::Machine::bytes_per_worker>, "set_bytes_per_worker(count: int) -> int");
-  define(module, set<&cpu::Machine::fast_memory>, "set_fast_memory(count: int) -> int");
-  define(module, set<&cpu::Machine::streaming_bytes>, "set_streaming_bytes(count: int) -> int");
-  define(module, allocate_with, "allocate_with(empty: Callable[..., Tensor] | None) -> None");
 });
 
 }  // namespace

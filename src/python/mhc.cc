@@ -9,16 +9,16 @@
 namespace tilewright::python {
 namespace {
 
-mhc::Inputs inputs_of(Call& call, nb::handle x, nb::handle h_res, nb::handle h_out,
-                      nb::handle h_post) {
+mhc::PostInputs inputs_of(Call& call, nb::handle x, nb::handle h_res, nb::handle h_out,
+                          nb::handle h_post) {
   return {call.input("x", x), call.optional_input("h_res", h_res), call.input("h_out", h_out),
           call.input("h_post", h_post)};
 }
 
 nb::object run(nb::handle x, nb::handle h_res, nb::handle h_out, nb::handle h_post,
                nb::handle out_object) {
-  Call call(mhc::op_name);
-  const mhc::Inputs in = inputs_of(call, x, h_res, h_out, h_post);
+  Call call(mhc::post_name);
+  const mhc::PostInputs in = inputs_of(call, x, h_res, h_out, h_post);
   const Call::Output out =
       call.output(out_object, [&] { return ResultSpec{in.x.dtype, in.x.shape}; }, "x");
   call.run([&](const Context& context) {
@@ -28,8 +28,8 @@ nb::object run(nb::handle x, nb::handle h_res, nb::handle h_out, nb::handle h_po
 }
 
 nb::bytes run_reference(nb::handle x, nb::handle h_res, nb::handle h_out, nb::handle h_post) {
-  Call call(mhc::op_name);
-  const mhc::Inputs in = inputs_of(call, x, h_res, h_out, h_post);
+  Call call(mhc::post_name);
+  const mhc::PostInputs in = inputs_of(call, x, h_res, h_out, h_post);
   result_spec(in);
   return to_python(reference(in));
 }
@@ -38,9 +38,9 @@ nb::bytes run_reference(nb::handle x, nb::handle h_res, nb::handle h_out, nb::ha
 /// which are four tensors to write them into.
 nb::tuple run_backward(nb::handle grad_object, nb::handle x, nb::handle h_res, nb::handle h_out,
                        nb::handle h_post, nb::handle outs) {
-  Call call(mhc::backward_name);
+  Call call(mhc::post_backward_name);
   const TensorView grad = call.input("grad", grad_object);
-  const mhc::Inputs in = inputs_of(call, x, h_res, h_out, h_post);
+  const mhc::PostInputs in = inputs_of(call, x, h_res, h_out, h_post);
   const auto gradient_of = [&](const TensorView& input, int position) {
     const nb::object given = outs.is_none() ? nb::none() : nb::object(outs[position]);
     return call.output(given, [&] { return ResultSpec{input.dtype, input.shape}; });
@@ -60,12 +60,12 @@ nb::tuple run_backward(nb::handle grad_object, nb::handle x, nb::handle h_res, n
 
 nb::tuple run_backward_reference(nb::handle grad_object, nb::handle x, nb::handle h_res,
                                  nb::handle h_out, nb::handle h_post) {
-  Call call(mhc::backward_name);
+  Call call(mhc::post_backward_name);
   const TensorView grad = call.input("grad", grad_object);
-  const mhc::Inputs in = inputs_of(call, x, h_res, h_out, h_post);
+  const mhc::PostInputs in = inputs_of(call, x, h_res, h_out, h_post);
   Checks check = call.check();
   check_backward_inputs(check, grad, in);
-  const mhc::ReferenceGradients out = backward_reference(grad, in);
+  const mhc::PostGradients out = backward_reference(grad, in);
   return nb::make_tuple(to_python(out.x), to_python(out.h_res), to_python(out.h_out),
                         to_python(out.h_post));
 }
@@ -73,14 +73,15 @@ nb::tuple run_backward_reference(nb::handle grad_object, nb::handle x, nb::handl
 nb::dict plan(int64_t tokens, int64_t streams, int64_t width, const std::string& dtype,
               int64_t workers, int64_t fast_memory) {
   return to_python(
-      mhc::make_plan({tokens, streams, width}, dtype_from(dtype), {workers, fast_memory})
-          .summary(mhc::op_name, "token"));
+      mhc::make_post_plan({tokens, streams, width}, dtype_from(dtype), {workers, fast_memory})
+          .summary(mhc::post_name, "token"));
 }
 
 nb::dict cuda_plan(int64_t tokens, int64_t streams, int64_t width, const std::string& dtype,
                    Override multiprocessors, Override shared_memory) {
-  return to_python(mhc::make_cuda_plan({tokens, streams, width}, dtype_from(dtype)).summary(),
-                   gpu_to_plan_for(multiprocessors, shared_memory));
+  return to_python(
+      mhc::on_cuda::make_cuda_post_plan({tokens, streams, width}, dtype_from(dtype)).summary(),
+      gpu_to_plan_for(multiprocessors, shared_memory));
 }
 
 const Exports exports([](nb::module_& module) {

@@ -145,8 +145,8 @@ nb::object post_pre(nb::handle x, nb::handle h_res, nb::handle h_out, nb::handle
                     const nb::tuple& connection, bool for_backward) {
   Call call(mhc::post_pre_name);
   const mhc::PreInputs in = inputs_of(call, x, connection);
-  const mhc::Inputs post{in.x, call.optional_input("h_res", h_res), call.input("h_out", h_out),
-                         call.input("h_post", h_post)};
+  const mhc::PostInputs post{in.x, call.optional_input("h_res", h_res), call.input("h_out", h_out),
+                             call.input("h_post", h_post)};
   const mhc::PreSpecs specs = specs_of(call, in);
   Results results(call);
   const MutableTensorView new_x = results.add_like(in.x);

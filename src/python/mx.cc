@@ -264,20 +264,21 @@ nb::dict conversion_plan(int64_t rows, int64_t k, const std::string& dtype, int6
 template <const char* const& op>
 nb::dict conversion_cuda_plan(int64_t rows, int64_t k, const std::string& /*dtype*/,
                               Override multiprocessors, Override shared_memory) {
-  return to_python(make_cuda_conversion_plan(op, rows, k).summary(),
+  return to_python(on_cuda::make_cuda_conversion_plan(op, rows, k).summary(),
                    gpu_to_plan_for(multiprocessors, shared_memory));
 }
 
 nb::dict matmul_plan(int64_t m, int64_t n, int64_t k, int64_t workers, int64_t fast_memory) {
-  const ProductKind kind{Direction::forward, MXFormat::e2m1, 1, Precision::exact, {m, n, k}};
-  const Geometry geometry = choose_engine(kind, cpu::machine()).geometry;
+  const on_cpu::ProductKind kind{
+      on_cpu::Direction::forward, MXFormat::e2m1, 1, Precision::exact, {m, n, k}};
+  const Geometry geometry = on_cpu::choose_engine(kind, cpu::machine()).geometry;
   return to_python(make_matmul_plan(kind.shape, geometry, {workers, fast_memory}).summary());
 }
 
 nb::dict matmul_cuda_plan(int64_t m, int64_t n, int64_t k, Override multiprocessors,
                           Override shared_memory) {
   const cuda::Gpu gpu = gpu_to_plan_for(multiprocessors, shared_memory);
-  return to_python(mx::gpu::make_cuda_matmul_plan({.shape = {m, n, k}}, gpu).summary(), gpu);
+  return to_python(mx::on_cuda::make_cuda_matmul_plan({.shape = {m, n, k}}, gpu).summary(), gpu);
 }
 
 const Exports exports([](nb::module_& module) {

@@ -197,16 +197,16 @@ nb::dict mean_plan(int64_t rows, int64_t cols, int64_t segments, const std::stri
 
 nb::dict div_cuda_plan(int64_t rows, int64_t cols, const std::string& dtype,
                        Override multiprocessors, Override shared_memory) {
-  return to_python(make_cuda_div_plan(rows, cols, dtype_from(dtype)).summary(),
+  return to_python(on_cuda::make_cuda_div_plan(rows, cols, dtype_from(dtype)).summary(),
                    gpu_to_plan_for(multiprocessors, shared_memory));
 }
 
 nb::dict mean_cuda_plan(int64_t rows, int64_t cols, int64_t segments, const std::string& dtype,
                         Override multiprocessors, Override shared_memory) {
-  return to_python(
-      make_cuda_mean_plan({1, rows, cols, segments}, 1, dtype_from(dtype), /*deterministic=*/true)
-          .summary(),
-      gpu_to_plan_for(multiprocessors, shared_memory));
+  return to_python(on_cuda::make_cuda_mean_plan({1, rows, cols, segments}, 1, dtype_from(dtype),
+                                                /*deterministic=*/true)
+                       .summary(),
+                   gpu_to_plan_for(multiprocessors, shared_memory));
 }
 
 const Exports exports([](nb::module_& module) {

@@ -60,7 +60,8 @@ template <Result result>
 nb::dict cuda_plan(int64_t rows, int64_t cols, const std::string& dtype, Override multiprocessors,
                    Override shared_memory) {
   const cuda::Gpu gpu = gpu_to_plan_for(multiprocessors, shared_memory);
-  return to_python(make_cuda_plan(result, {rows, cols, 1}, dtype_from(dtype), gpu).summary(result),
+  return to_python(softmax::on_cuda::make_cuda_plan(result, {rows, cols, 1}, dtype_from(dtype), gpu)
+                       .summary(result),
                    gpu);
 }
 

@@ -80,7 +80,7 @@ TileProbe::Configuration foreign_configuration(int64_t thread) {
 
 TEST_P(Tiles, EachThreadKeepsItsConfiguration) {
   constexpr int threads = 3;
-  cpu::machine().bytes_per_worker = 1;
+  test_switches::machine().bytes_per_worker = 1;
   Random random(0);
   const Tensor x = normal_tensor(DType::bfloat16, {96, 4, 32}, random);
   const Tensor weight = normal_tensor(DType::float32, {24, 128}, random);

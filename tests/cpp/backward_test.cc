@@ -162,23 +162,17 @@ TEST(BackwardErrors, NameTheArgument) {
   const Tensor bytes(DType::uint8, {2, 1});
   const MXTensor b{bytes, bytes, MXFormat::e4m3};
 
-  EXPECT_EQ(message_of<ValueError>([&] {
-              softmax_grad_front_backward(three, x, x, {out, out});
-            }),
+  EXPECT_EQ(message_of<ValueError>([&] { softmax_grad_front_backward(three, x, x, {out, out}); }),
             "softmax_grad_front_backward: grad must have shape [2] to match dy [2, 3], got [3]");
   EXPECT_EQ(
-      message_of<ValueError>([&] {
-        softmax_grad_backward(x, x, x, {out, out});
-      }),
+      message_of<ValueError>([&] { softmax_grad_backward(x, x, x, {out, out}); }),
       "softmax_grad_backward: out.y must not share memory with out.dy, got views that overlap");
-  EXPECT_EQ(message_of<ValueError>([&] {
-              mhc_post_backward(x, x, mixing, three, two, {out, {}, three, two});
-            }),
+  EXPECT_EQ(message_of<ValueError>(
+                [&] { mhc_post_backward(x, x, mixing, three, two, {out, {}, three, two}); }),
             "mhc_post_backward: out.h_res must be given exactly if h_res is, got only h_res");
   EXPECT_EQ(
-      message_of<ValueError>([&] {
-        mhc_post_backward(x, x, {}, three, two, {out, {}, three, out_two});
-      }),
+      message_of<ValueError>(
+          [&] { mhc_post_backward(x, x, {}, three, two, {out, {}, three, out_two}); }),
       "mhc_post_backward: out.h_out must not share memory with h_out, got views that overlap");
   EXPECT_EQ(message_of<ValueError>([&] { mx_matmul_backward(x, b, {}); }),
             "mx_matmul_backward: b must have shape [3, K] to match grad [2, 3], got [2, 1]");

@@ -159,8 +159,9 @@ TEST_P(FastMatmulOnHopper, MovesAnActivationByLittleOfItsBlocksLargest) {
 // blocks make the whole result. Every folded tile then hands over to its exact twin.
 TEST_P(FastMatmulOnHopper, EveryTileKeepsWeightsWhoseScalesLieFarApart) {
   Random random(0);
-  for (int tile = 0; tile < std::ssize(mx::gpu::hopper_tiles); ++tile) {
-    const mx::gpu::HopperTile& shape = mx::gpu::hopper_tiles[static_cast<std::size_t>(tile)];
+  for (int tile = 0; tile < std::ssize(mx::on_cuda::hopper_tiles); ++tile) {
+    const mx::on_cuda::HopperTile& shape =
+        mx::on_cuda::hopper_tiles[static_cast<std::size_t>(tile)];
     if (!shape.folded) continue;
     const auto check = [&](int64_t m, int64_t n, int64_t k, int split_k) {
       SCOPED_TRACE(text("tile ", tile, ", ", m, " x ", n, " x ", k, " in ", split_k));
@@ -172,9 +173,9 @@ TEST_P(FastMatmulOnHopper, EveryTileKeepsWeightsWhoseScalesLieFarApart) {
       b.data.fill([&](int64_t) { return static_cast<double>(random.between(0, 255)); });
       b.scale.fill(
           [&](int64_t i) { return i % b.blocks % 4 == 0 ? 150 : random.between(126, 128); });
-      mx::gpu::forced_tile = {tile, split_k};
+      test_switches::forced_tile = {tile, split_k};
       const std::vector<double> got = fast_product(a, b);
-      mx::gpu::forced_tile.reset();
+      test_switches::forced_tile.reset();
       EXPECT_TRUE(close(got, exact_product(a, b), DType::float64));  // float32 holds every sum
     };
     check(shape.tokens + 1, shape.rows() + 1, 96, 1);

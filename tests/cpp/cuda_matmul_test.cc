@@ -35,16 +35,17 @@ Packed with_tensor_scale(MXFormat format, const Dims& rows, int64_t k, const Dim
 TEST_P(PortableMatmul, EveryTileMatchesReference) {
   Random random(0);
   for (const MXFormat format : mx::all_formats) {
-    for (int tile = 0; tile < std::ssize(mx::gpu::portable_tiles); ++tile) {
-      const mx::gpu::PortableTile& shape = mx::gpu::portable_tiles[static_cast<std::size_t>(tile)];
+    for (int tile = 0; tile < std::ssize(mx::on_cuda::portable_tiles); ++tile) {
+      const mx::on_cuda::PortableTile& shape =
+          mx::on_cuda::portable_tiles[static_cast<std::size_t>(tile)];
       random.layout = tile % 2 == 0 ? Layout::aligned : Layout::any;
-      mx::gpu::forced_tile = {tile, 1};
+      test_switches::forced_tile = {tile, 1};
       check_matmul(random, {shape.tokens + 1}, shape.rows() + random.between(1, 2), 288, format);
-      mx::gpu::forced_tile = {tile, 3};
+      test_switches::forced_tile = {tile, 3};
       check_matmul(random, {3}, 19, random.between(1100, 1300), format);
     }
   }
-  mx::gpu::forced_tile.reset();
+  test_switches::forced_tile.reset();
 }
 
 // A lane loads 32 elements and their scales at once, or else a block at a time, or else bytes.
@@ -174,9 +175,9 @@ TEST_P(TensorScalesOnGpu, FollowTheirGroupsAndRowsThroughRounds) {
     const Tensor bias = normal_tensor(DType::float32, {3, 5}, random);
     const mx::GroupedInputs inputs{{MXTensor(a.view), b.view, {bias}}, offsets};
     const Tensor out(DType::float32, {11, 5});
-    mx::gpu::forced_tile = {0, 2, 4};
+    test_switches::forced_tile = {0, 2, 4};
     mx::grouped_matmul(inputs, out, {});
-    mx::gpu::forced_tile.reset();
+    test_switches::forced_tile.reset();
     EXPECT_TRUE(matches(out, mx::grouped_reference(inputs), 304));
 
     const Tensor grad = normal_tensor(DType::bfloat16, {11, 5}, random);
@@ -206,8 +207,9 @@ TEST_P(TensorScalesOnGpu, DoNotReachAnEmptySum) {
 TEST_P(PortableMatmul, ManyRowsTakeSeveralRounds) {
   Random random(0);
   random.layout = Layout::aligned;
-  ASSERT_LT(mx::gpu::make_cuda_matmul_plan({.shape = {65600, 1, 1}}, cuda::Gpu::h100()).round_rows,
-            65600);
+  ASSERT_LT(
+      mx::on_cuda::make_cuda_matmul_plan({.shape = {65600, 1, 1}}, cuda::Gpu::h100()).round_rows,
+      65600);
   const Tensor a = normal_tensor(DType::bfloat16, {65600, 1}, random);
   const Packed b = random_packed(MXFormat::e2m1, {1}, 1, random);
   const Tensor out(DType::float32, {65600, 1});
@@ -221,12 +223,14 @@ TEST_P(HopperMatmul, EveryTileMatchesReference) {
   Random random(0);
   random.layout = Layout::aligned;
   random.dtype = DType::bfloat16;
-  for (int tile = 0; tile < std::ssize(mx::gpu::hopper_tiles); ++tile) {
+  for (int tile = 0; tile < std::ssize(mx::on_cuda::hopper_tiles); ++tile) {
     SCOPED_TRACE(text("tile ", tile));
-    const mx::gpu::HopperTile& shape = mx::gpu::hopper_tiles[static_cast<std::size_t>(tile)];
+    const mx::on_cuda::HopperTile& shape =
+        mx::on_cuda::hopper_tiles[static_cast<std::size_t>(tile)];
     const auto check = [&](int64_t m, int64_t n, int64_t stages, int split) {
-      const int64_t k = (stages * shape.chunks * mx::gpu::chunk_size) - (32 * random.between(0, 3));
-      mx::gpu::forced_tile = {tile, split};
+      const int64_t k =
+          (stages * shape.chunks * mx::on_cuda::chunk_size) - (32 * random.between(0, 3));
+      test_switches::forced_tile = {tile, split};
       if (shape.folded) return check_fast(random, m, n, k);
       check_matmul(random, {m}, n, k, MXFormat::e2m1);
     };
@@ -234,16 +238,16 @@ TEST_P(HopperMatmul, EveryTileMatchesReference) {
     check(shape.tokens - 3, 7, shape.stages() + 2, 1);
     check(shape.tokens - 1, 10, 9 - (tile % 7), 8 - (tile % 7));
   }
-  mx::gpu::forced_tile.reset();
+  test_switches::forced_tile.reset();
 }
 
 TEST_P(HopperMatmul, BlocksPersistOverSeveralTiles) {
   Random random(0);
   random.layout = Layout::aligned;
   const int64_t tiles = cuda::installation().gpus[0].multiprocessors + 3;
-  mx::gpu::forced_tile = {2, 1};
+  test_switches::forced_tile = {2, 1};
   check_matmul(random, {(16 * tiles) - 5}, 30, 288, MXFormat::e2m1);
-  mx::gpu::forced_tile.reset();
+  test_switches::forced_tile.reset();
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include "ops/mhc/pre/cuda/pre_backward_cuda_kernels.h"
 #include "ops/mhc/pre/cuda/pre_cuda_kernels.h"
 #include "ops/mhc/pre/cuda/pre_cuda_plan.h"
+#include "ops/mhc/reduce/cuda/reduce_cuda_plan.h"
 #include "ops/mx/experts/cuda/experts_cuda_plan.h"
 #include "ops/scatter/cuda/scatter_cuda_plan.h"
 #include "ops/softmax/cuda/softmax_cuda_kernels.h"
@@ -48,14 +49,15 @@ TEST(CudaPlan, SoftmaxCoversEverySumAndLeavesNoTileEmpty) {
     const auto shape =
         random.one_in(2) ? softmax::Shape{sums, length, 1} : softmax::Shape{1, length, sums};
     const auto result = random.pick({softmax::Result::front, softmax::Result::gradient});
-    const softmax::CudaPlan plan = make_cuda_plan(result, shape, random.float_dtype(), gpu);
+    const softmax::on_cuda::CudaPlan plan =
+        softmax::on_cuda::make_cuda_plan(result, shape, random.float_dtype(), gpu);
     expect_launchable(plan.summary(result), gpu);
 
     const auto [along, across] = plan.along_rows ? std::pair{plan.tiles.threads, plan.tiles.groups}
                                                  : std::pair{plan.tiles.groups, plan.tiles.threads};
     EXPECT_EQ(plan.splits, ceil_div(length, int64_t{along} * plan.items * plan.pack));
     EXPECT_EQ(plan.tiles.blocks, ceil_div(sums, across) * plan.splits);
-    EXPECT_LE(along * across, softmax::max_tile_threads);
+    EXPECT_LE(along * across, softmax::on_cuda::max_tile_threads);
     EXPECT_EQ(plan.is_one_pass(), plan.splits == plan.tiles.cluster);
   });
 }
@@ -65,9 +67,9 @@ TEST(CudaPlan, FiniteTakesEveryTensorOnce) {
     std::vector<int64_t> bytes(static_cast<std::size_t>(random.size(7000)));
     for (int64_t& size : bytes) size = any_size(random, 30);
     int64_t next = 0;
-    for (const auto& [tensors, launch] : finite::make_cuda_plan(bytes).batches) {
+    for (const auto& [tensors, launch] : finite::on_cuda::make_cuda_plan(bytes).batches) {
       EXPECT_EQ(std::exchange(next, tensors.end), tensors.begin);
-      EXPECT_LE(tensors.size(), finite::large_table);
+      EXPECT_LE(tensors.size(), finite::on_cuda::large_table);
     }
     EXPECT_EQ(next, std::ssize(bytes));
   });
@@ -84,22 +86,24 @@ TEST(CudaPlan, MhcPreSplitsRowsIntoWholeRoundsAndFillsTheGpu) {
   for_each_seed(2000, [](Random& random) {
     const mhc::PreShape shape = any_layer(random);
     const DType dtype = random.float_dtype();
-    const mhc::CudaPrePlan plan = make_cuda_pre_plan(shape, dtype, true);
-    expect_launchable({.op = {},
-                       .notes = {},
-                       .launches = {plan.project, plan.coefficients, reduce_launch(shape, dtype)}},
-                      cuda::Gpu::h100());
+    const mhc::on_cuda::CudaPrePlan plan = mhc::on_cuda::make_cuda_pre_plan(shape, dtype, true);
+    expect_launchable(
+        {.op = {},
+         .notes = {},
+         .launches = {plan.project, plan.coefficients, mhc::on_cuda::reduce_launch(shape, dtype)}},
+        cuda::Gpu::h100());
 
-    const int64_t step = mhc::step_vectors * cuda::vector_bytes / size_of(dtype);
+    const int64_t step = mhc::on_cuda::step_vectors * cuda::vector_bytes / size_of(dtype);
     EXPECT_EQ(plan.split_width % (step << plan.round_shift), 0);
     EXPECT_LE(plan.split_width, 256 * step);
     EXPECT_EQ(plan.splits, ceil_div(shape.width, plan.split_width));
-    EXPECT_EQ(plan.project.blocks, ceil_div(shape.tokens, mhc::project_tokens) * plan.splits *
-                                       ceil_div(shape.mixes, mhc::project_mixes));
+    EXPECT_EQ(plan.project.blocks, ceil_div(shape.tokens, mhc::on_cuda::project_tokens) *
+                                       plan.splits *
+                                       ceil_div(shape.mixes, mhc::on_cuda::project_mixes));
     EXPECT_GE(plan.project.blocks, std::min<int64_t>(ceil_div(shape.width, step), 64));
 
     // Alignment decides where the reduction runs, and must group no sum.
-    const mhc::CudaPrePlan apart = make_cuda_pre_plan(shape, dtype, false);
+    const mhc::on_cuda::CudaPrePlan apart = mhc::on_cuda::make_cuda_pre_plan(shape, dtype, false);
     EXPECT_EQ(apart.token_blocks, 1);
     EXPECT_EQ(apart.split_width, plan.split_width);
     EXPECT_EQ(apart.round_shift, plan.round_shift);
@@ -110,12 +114,12 @@ TEST(CudaPlan, MhcPreSplitsRowsIntoWholeRoundsAndFillsTheGpu) {
 TEST(CudaPlan, MhcPreBackwardTakesEveryTokenWithLittleScratch) {
   for_each_seed(2000, [](Random& random) {
     const mhc::PreShape shape = any_layer(random);
-    const mhc::CudaPreBackwardPlan plan = make_cuda_pre_backward_plan(shape);
+    const mhc::on_cuda::CudaPreBackwardPlan plan = mhc::on_cuda::make_cuda_pre_backward_plan(shape);
     expect_launchable({.op = {}, .notes = {}, .launches = {plan.logits, plan.streams}},
                       cuda::Gpu::h100());
     EXPECT_EQ(plan.splits, ceil_div(shape.tokens, plan.split_tokens));
-    EXPECT_EQ(plan.streams.blocks,
-              plan.splits * shape.streams * ceil_div(shape.width, mhc::stream_gradient_cols));
+    EXPECT_EQ(plan.streams.blocks, plan.splits * shape.streams *
+                                       ceil_div(shape.width, mhc::on_cuda::stream_gradient_cols));
     EXPECT_LE(plan.split_tokens, 8192);
     EXPECT_LE((plan.splits - 1) * shape.mixes * 3, shape.tokens);  // a third as many elements as x
   });
@@ -126,7 +130,7 @@ TEST(CudaPlan, ScatterUsesAtomicsOnlyWhereAllowed) {
     const scatter::Shape shape{any_size(random, 3), any_size(random, 24), any_size(random, 8),
                                any_size(random, 22)};
     const bool deterministic = random.one_in(2);
-    const scatter::CudaMeanPlan plan = make_cuda_mean_plan(
+    const scatter::on_cuda::CudaMeanPlan plan = scatter::on_cuda::make_cuda_mean_plan(
         shape, random.pick<int64_t>({1, shape.batches}), random.float_dtype(), deterministic);
     expect_launchable(plan.summary(), cuda::Gpu::h100());
     EXPECT_FALSE(plan.atomic && deterministic);
@@ -141,21 +145,22 @@ TEST(CudaPlan, MatmulFitsTheGpuAndGivesEveryPartOfKAStage) {
     const mx::Shape shape{any_size(random, 20), any_size(random, 18), 32 * any_size(random, 11)};
     const auto terms = static_cast<int>(random.between(1, 3));
     const bool fast = terms == 1 && random.one_in(2);
-    const mx::gpu::CudaMatmulPlan plan =
-        mx::gpu::make_cuda_matmul_plan({.shape = shape, .terms = terms, .may_fold = fast}, gpu);
+    const mx::on_cuda::CudaMatmulPlan plan =
+        mx::on_cuda::make_cuda_matmul_plan({.shape = shape, .terms = terms, .may_fold = fast}, gpu);
     expect_launchable(plan.summary(), gpu);
     EXPECT_EQ(plan.hopper, gpu.tier == cuda::Tier::hopper);
     EXPECT_TRUE(fast || !plan.folded());
     EXPECT_TRUE(!plan.hopper || !plan.exact_tile().folded);
     EXPECT_FALSE(
-        mx::gpu::make_cuda_matmul_plan({.shape = shape, .format = MXFormat::nvfp4}, gpu).hopper);
+        mx::on_cuda::make_cuda_matmul_plan({.shape = shape, .format = MXFormat::nvfp4}, gpu)
+            .hopper);
     EXPECT_TRUE(plan.split_k >= 1 && plan.split_k <= plan.stages());
     EXPECT_TRUE(plan.round_rows >= 1 && plan.round_rows <= shape.m);
   });
 }
 
 /// However the rows fall, their bands fit the list, and the worst way fills it.
-void expect_room_for_any_groups(Random& random, const mx::gpu::Cut& cut, int64_t rows,
+void expect_room_for_any_groups(Random& random, const mx::on_cuda::Cut& cut, int64_t rows,
                                 int64_t groups) {
   const auto bands_of = [&](int64_t size) { return ceil_div(size * cut.terms, cut.tile_tokens); };
   const int64_t mean = ceil_div(rows, groups);
@@ -169,14 +174,14 @@ void expect_room_for_any_groups(Random& random, const mx::gpu::Cut& cut, int64_t
   }
 }
 
-void expect_covered(const mx::gpu::CudaGroupedProduct& product, int64_t matrices, int64_t n,
+void expect_covered(const mx::on_cuda::CudaGroupedProduct& product, int64_t matrices, int64_t n,
                     int64_t k) {
-  const mx::gpu::PortableTile& tile = mx::gpu::portable_tile(product.tile);
+  const mx::on_cuda::PortableTile& tile = mx::on_cuda::portable_tile(product.tile);
   EXPECT_EQ(product.cut.tile_tokens, tile.tokens);
   EXPECT_EQ(product.launch.blocks,
             product.cut.bands * matrices * ceil_div(n, tile.rows()) * product.split_k);
   EXPECT_TRUE(product.split_k >= 1 &&
-              product.split_k <= ceil_div(k, mx::gpu::chunk_size * tile.chunks()));
+              product.split_k <= ceil_div(k, mx::on_cuda::chunk_size * tile.chunks()));
 }
 
 TEST(CudaPlan, GroupedProductsHaveRoomForAnyGroups) {
@@ -185,18 +190,18 @@ TEST(CudaPlan, GroupedProductsHaveRoomForAnyGroups) {
     const mx::Shape shape{any_size(random, 22), any_size(random, 16), any_size(random, 16)};
     const int64_t groups = any_size(random, 12);
     const auto terms = static_cast<int>(random.between(1, 3));
-    const mx::gpu::CudaGroupedPlan plan =
-        mx::gpu::make_cuda_grouped_plan(shape, groups, terms, gpu);
+    const mx::on_cuda::CudaGroupedPlan plan =
+        mx::on_cuda::make_cuda_grouped_plan(shape, groups, terms, gpu);
     expect_launchable({"", {}, {plan.pack, plan.product.launch, plan.combine}}, gpu);
     expect_covered(plan.product, 1, shape.n, shape.k);
     EXPECT_TRUE(plan.round_rows >= 1 &&
-                plan.round_rows <= std::min(shape.m, mx::gpu::max_round_rows));
+                plan.round_rows <= std::min(shape.m, mx::on_cuda::max_round_rows));
     EXPECT_EQ(plan.combine.blocks > 0, terms > 1 || plan.product.split_k > 1);
 
     // Rows before the first group, and after the last, have bands too.
     expect_room_for_any_groups(random, plan.product.cut, plan.round_rows, groups + 2);
-    expect_room_for_any_groups(random, mx::gpu::make_cuda_backward_cut(shape.m, groups), shape.m,
-                               groups + 2);
+    expect_room_for_any_groups(random, mx::on_cuda::make_cuda_backward_cut(shape.m, groups),
+                               shape.m, groups + 2);
   });
 }
 
@@ -208,7 +213,8 @@ TEST(CudaPlan, ExpertsHaveRoomForAnyRoutingInBoundedMemory) {
         any_size(random, 22), any_size(random, 5), any_size(random, 16),
         any_size(random, 16), {0, held},           held * any_size(random, 3)};
     const auto terms = static_cast<int>(random.between(1, 3));
-    const mx::gpu::CudaExpertsPlan plan = mx::gpu::make_cuda_experts_plan("", shape, terms, gpu);
+    const mx::on_cuda::CudaExpertsPlan plan =
+        mx::on_cuda::make_cuda_experts_plan("", shape, terms, gpu);
     expect_launchable({"",
                        {},
                        {plan.route, plan.gate_and_up.launch, plan.activate, plan.down.launch,
@@ -220,8 +226,8 @@ TEST(CudaPlan, ExpertsHaveRoomForAnyRoutingInBoundedMemory) {
 
     const int64_t rows = plan.round_tokens * shape.slots;
     EXPECT_TRUE(plan.round_tokens >= 1 && plan.round_tokens <= shape.tokens);
-    EXPECT_LE(rows, mx::gpu::max_round_rows);
-    EXPECT_LE(rows * terms * std::max(2 * shape.inner, shape.width) * 4, mx::gpu::round_bytes);
+    EXPECT_LE(rows, mx::on_cuda::max_round_rows);
+    EXPECT_LE(rows * terms * std::max(2 * shape.inner, shape.width) * 4, mx::on_cuda::round_bytes);
     expect_room_for_any_groups(random, plan.down.cut, rows, held);
     expect_room_for_any_groups(random, plan.backward, rows, held);
   });
@@ -231,9 +237,9 @@ TEST(CudaPlan, OneTokenOfGptOssFillsAnH100InOneWave) {
   const cuda::Gpu gpu = cuda::Gpu::h100();
   for (const int64_t experts : {32, 128}) {
     const auto plan =
-        mx::gpu::make_cuda_experts_plan("", {1, 4, 2880, 2880, {0, experts}, experts}, 1, gpu);
-    for (const mx::gpu::CudaGroupedProduct& product : {plan.gate_and_up, plan.down}) {
-      const int64_t room = gpu.multiprocessors * mx::gpu::portable_tile(product.tile).resident;
+        mx::on_cuda::make_cuda_experts_plan("", {1, 4, 2880, 2880, {0, experts}, experts}, 1, gpu);
+    for (const mx::on_cuda::CudaGroupedProduct& product : {plan.gate_and_up, plan.down}) {
+      const int64_t room = gpu.multiprocessors * mx::on_cuda::portable_tile(product.tile).resident;
       EXPECT_EQ(product.cut.bands, 4);
       EXPECT_TRUE(product.launch.blocks <= room && product.launch.blocks >= room * 9 / 10);
     }

@@ -297,9 +297,8 @@ TEST_P(MhcPre, NormalisesTokensWhoseSquaresDoNotFitFloat32) {
     random.dtype = dtype;
     Layer layer(random, {3}, 4, 40);
     layer.options.norm_eps = 0;
-    layer.x.fill([&](int64_t i) {
-      return random.normal() * std::array{1e25, 1.0, 1e-25}[i / 160];
-    });
+    layer.x.fill(
+        [&](int64_t i) { return random.normal() * std::array{1e25, 1.0, 1e-25}[i / 160]; });
     check_forward(random, layer);
     check_backward(random, layer);
   }
@@ -311,9 +310,8 @@ TEST_P(MhcPre, NormalisesTokensAtTheEndsOfTheRange) {
     random.dtype = dtype;
     Layer layer(random, {4}, 2, 20);
     layer.options.norm_eps = 0;
-    layer.x.fill([&](int64_t i) {
-      return random.normal() * std::array{2e37, 1e-37, 1.0, 0.0}[i / 40];
-    });
+    layer.x.fill(
+        [&](int64_t i) { return random.normal() * std::array{2e37, 1e-37, 1.0, 0.0}[i / 40]; });
     layer.x.set(90, INFINITY);
     for (const double size : {30.0, 1e-5}) {  // so that products overflow, and vanish
       layer.weight.fill([&](int64_t) { return size * random.normal(); });
@@ -454,7 +452,7 @@ TEST_P(MhcPreOnTiles, KeepsGradientsThatTilesWouldFlush) {
 /// The projection, and the gradients of x and the weight if h_pre's is `grad`.
 std::vector<std::vector<double>> results_on(const char* isa, const Layer& layer,
                                             const Tensor& grad) {
-  cpu::machine().isa = cpu::supported_isa_named(isa, "isa");
+  test_switches::machine().isa = cpu::supported_isa_named(isa, "isa");
   const Tensor projection(f32, layer.shape({layer.mixes + 1}));
   const Tensor x(layer.dtype, layer.x.view().shape);
   const Tensor weight(f32, layer.weight.view().shape);
@@ -478,8 +476,7 @@ TEST_P(MhcPreOnTiles, HasInfAndNanWhereVectorsDo) {
         auto got = results_on("amx", layer, grad);
         for (std::size_t i = 0; i < got.size(); ++i) {
           for (auto* values : {&got[i], &want[i]}) {
-            std::ranges::replace_if(
-                *values, [](double v) { return std::isfinite(v); }, 0);
+            std::ranges::replace_if(*values, [](double v) { return std::isfinite(v); }, 0);
           }
           EXPECT_TRUE(identical(got[i], want[i])) << "result " << i;
         }

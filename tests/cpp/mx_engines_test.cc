@@ -14,15 +14,17 @@ TILEWRIGHT_CPU_SUITE(FastEngines);
 /// On each side of every change of engine or loop.
 constexpr auto row_counts = {1, 3, 4, 6, 10, 13, 16, 17, 21, 32, 33, 49};
 
-std::string engine_for(const mx::ProductKind& kind, const cpu::Machine& machine = cpu::machine()) {
-  const std::string name = mx::choose_engine(kind, machine).geometry.name;
+std::string engine_for(const mx::on_cpu::ProductKind& kind,
+                       const cpu::Machine& machine = test_switches::machine()) {
+  const std::string name = mx::on_cpu::choose_engine(kind, machine).geometry.name;
   return name.substr(0, name.find(','));
 }
 
 TEST_P(Engines, TilesTakeEveryFormatDtypeAndDirection) {
   const bool has_tiles = name_of(cpu::machine().isa) == "amx";
   for (const MXFormat format : all_formats) {
-    for (const mx::Direction direction : {mx::Direction::forward, mx::Direction::backward}) {
+    for (const mx::on_cpu::Direction direction :
+         {mx::on_cpu::Direction::forward, mx::on_cpu::Direction::backward}) {
       for (const int terms : {1, 2, 3}) {
         for (const int64_t m : {4, 33, 1000}) {
           EXPECT_EQ(engine_for({direction, format, terms, Precision::exact, {m, 7, 48}}) == "AMX",
@@ -34,12 +36,12 @@ TEST_P(Engines, TilesTakeEveryFormatDtypeAndDirection) {
 }
 
 TEST_P(Engines, TheBFloat16DotProductIsUsedOnlyWhereItIsFast) {
-  const mx::ProductKind kind{
-      mx::Direction::forward, MXFormat::e2m1, 1, Precision::exact, {2, 64, 64}};
+  const mx::on_cpu::ProductKind kind{
+      mx::on_cpu::Direction::forward, MXFormat::e2m1, 1, Precision::exact, {2, 64, 64}};
   cpu::Machine machine = cpu::machine();
-  machine.fast_bfloat16_dot = false;
+  machine.tuning.fast_bfloat16_dot = false;
   EXPECT_EQ(engine_for(kind, machine), "float32");
-  machine.fast_bfloat16_dot = true;
+  machine.tuning.fast_bfloat16_dot = true;
   EXPECT_EQ(engine_for(kind, machine),
             name_of(cpu::vector_isa(machine.isa)) == "avx512_bf16" ? "bfloat16" : "float32");
 }

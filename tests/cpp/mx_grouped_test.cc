@@ -294,30 +294,30 @@ TEST_P(Experts, RefusesABadIndex) {
 // Groups of more than a tile, K in parts, and rounds that end in the middle of a group.
 TEST_P(GroupsOnGpu, EveryTileMatchesReference) {
   Random random(0);
-  for (int tile = 0; tile < std::ssize(mx::gpu::portable_tiles); ++tile) {
-    const int64_t tokens = mx::gpu::portable_tile(tile).tokens;
+  for (int tile = 0; tile < std::ssize(mx::on_cuda::portable_tiles); ++tile) {
+    const int64_t tokens = mx::on_cuda::portable_tile(tile).tokens;
     random.layout = tile % 2 == 0 ? Layout::any : Layout::aligned;
     random.dtype = std::array{DType::float16, DType::bfloat16, DType::float32}[tile % 3];
-    mx::gpu::forced_tile = {tile, 1};
+    test_switches::forced_tile = {tile, 1};
     check_grouped(random, {2, 0, tokens + 1}, 5, 64);
     check_experts(random, {{(tokens / 2) + 3}, 2, 2, 9, 6});
     random.dtype = tile % 2 == 0 ? DType::bfloat16 : DType::float32;
-    mx::gpu::forced_tile = {tile, 2, 4};
+    test_switches::forced_tile = {tile, 2, 4};
     check_grouped(random, {1, 0, 5}, 3, 288);
     check_experts(random, {{3}, 2, 2, tile % 2 == 0 ? 288 : 4, tile % 2 == 0 ? 4 : 288});
   }
-  mx::gpu::forced_tile.reset();
+  test_switches::forced_tile.reset();
 }
 
 TEST_P(GroupsOnGpu, TakesMoreGroupsThanABlockHasThreadsOrCounters) {
   Random random(0);
   random.dtype = DType::bfloat16;
-  std::vector<int64_t> sizes(mx::gpu::list_threads + 9);
+  std::vector<int64_t> sizes(mx::on_cuda::list_threads + 9);
   for (int64_t& size : sizes) size = random.one_in(60) ? 1 : 0;
   sizes.back() = 2;
   check_grouped(random, sizes, 1, 2);
-  check_experts(random, {{2}, 5, mx::gpu::shared_counters + 1, 2, 1});
-  check_experts(random, {{2}, 5, mx::gpu::shared_counters, 1, 2});
+  check_experts(random, {{2}, 5, mx::on_cuda::shared_counters + 1, 2, 1});
+  check_experts(random, {{2}, 5, mx::on_cuda::shared_counters, 1, 2});
 }
 
 TEST_P(GroupsOnGpu, SkipsWhatIsBadAndReportsTheFirstOnce) {
@@ -328,7 +328,7 @@ TEST_P(GroupsOnGpu, SkipsWhatIsBadAndReportsTheFirstOnce) {
   const Tensor index(DType::int64, {4, 1}, {0, 0x1p32, 0, -0x1p63});
   const Tensor offsets(DType::int64, {2}, {1, 0x1p32 + 2});
   for (const int64_t round_rows : {1, 4}) {
-    mx::gpu::forced_tile = {0, 1, round_rows};
+    test_switches::forced_tile = {0, 1, round_rows};
     mx_grouped_matmul(x, block.one, offsets, out);
     EXPECT_EQ(message_of<IndexError>(synchronize),
               "mx_grouped_matmul: offsets[1] must be in [1, 5), got 4294967298");
@@ -338,7 +338,7 @@ TEST_P(GroupsOnGpu, SkipsWhatIsBadAndReportsTheFirstOnce) {
               "mx_experts: index[1, 0] must be in [0, 1), got 4294967296");
     EXPECT_TRUE(identical(out.values(), {4, 0, 4, 0}));
   }
-  mx::gpu::forced_tile.reset();
+  test_switches::forced_tile.reset();
 }
 
 TEST(GroupedErrors, NameTheArgument) {

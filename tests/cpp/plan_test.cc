@@ -142,7 +142,7 @@ TEST(Plan, Mhc) {
   for_each_hardware([](Random& random, const Hardware& hardware) {
     const DType dtype = random.float_dtype();
     const mhc::Shape shape{random.size(300), random.between(1, 8), random.size(8000)};
-    expect_sound(mhc::make_plan(shape, dtype, hardware), hardware, shape.tokens, shape.width,
+    expect_sound(mhc::make_post_plan(shape, dtype, hardware), hardware, shape.tokens, shape.width,
                  ((2 * shape.streams) + 1) * size_of(dtype));
   });
 }
@@ -201,7 +201,7 @@ TEST(Plan, MhcPreOnAmx) {
 }
 
 TEST(Plan, OneTokenFillsAllWorkers) {
-  EXPECT_EQ(mhc::make_plan({1, 4, 4096}, DType::bfloat16, {40, 192 << 10}).split.workers, 40);
+  EXPECT_EQ(mhc::make_post_plan({1, 4, 4096}, DType::bfloat16, {40, 192 << 10}).split.workers, 40);
 }
 
 TEST(Plan, ScatterMeanDivAndConversions) {
@@ -246,12 +246,13 @@ mx::Geometry any_geometry(Random& random, const mx::Shape& shape) {
   const std::vector<cpu::Isa> isas = cpu::supported_isas();
   cpu::Machine machine = cpu::machine();
   machine.isa = isas[static_cast<std::size_t>(random.between(0, std::ssize(isas) - 1))];
-  machine.fast_bfloat16_dot = true;
-  const mx::ProductKind kind{random.pick({mx::Direction::forward, mx::Direction::backward}),
-                             random.pick({MXFormat::e2m1, MXFormat::e4m3, MXFormat::nvfp4}),
-                             static_cast<int>(random.between(1, 3)),
-                             random.pick({Precision::exact, Precision::fast}), shape};
-  return mx::choose_engine(kind, machine).geometry;
+  machine.tuning.fast_bfloat16_dot = true;
+  const mx::on_cpu::ProductKind kind{
+      random.pick({mx::on_cpu::Direction::forward, mx::on_cpu::Direction::backward}),
+      random.pick({MXFormat::e2m1, MXFormat::e4m3, MXFormat::nvfp4}),
+      static_cast<int>(random.between(1, 3)), random.pick({Precision::exact, Precision::fast}),
+      shape};
+  return mx::on_cpu::choose_engine(kind, machine).geometry;
 }
 
 void expect_tile_in_plan(const mx::MatmulPlan& plan, Tile tile) {
@@ -342,7 +343,7 @@ TEST(Plan, NeedsAWorkerAndRoomForATile) {
     EXPECT_THROW(make_plan(softmax::Result::front, {9, 9, 1}, DType::float32, hardware),
                  ValueError);
     EXPECT_THROW(finite::Plan({64}, hardware), ValueError);
-    EXPECT_THROW(mhc::make_plan({9, 4, 9}, DType::float32, hardware), ValueError);
+    EXPECT_THROW(mhc::make_post_plan({9, 4, 9}, DType::float32, hardware), ValueError);
     EXPECT_THROW(scatter::make_div_plan(9, 9, DType::float32, hardware), ValueError);
     EXPECT_THROW(scatter::make_mean_plan({1, 9, 9, 9}, DType::float32, false, hardware),
                  ValueError);

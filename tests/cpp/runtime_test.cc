@@ -29,21 +29,47 @@ TEST(Checks, NameTheOperatorTheArgumentAndBothShapes) {
             "mhc_post: h_res must have shape [8, 4, 4] to match x [8, 4, 512], got [8, 4, 3]");
 }
 
+bool streams(const MutableTensorView& out, cpu::Stores stores, const void* read = nullptr) {
+  bool answer = false;
+  cpu::Call::run({},
+                 [&](const cpu::Call& call) { answer = call.should_stream(out, stores, {read}); });
+  return answer;
+}
+
+alignas(4096) char pages[3][4096];
+
 TEST_P(Runtime, StreamsUnlessReadsWouldMeetTheStores) {
-  cpu::machine().streaming_bytes = 0;
-  const cpu::Call call({});
-  alignas(4096) static char pages[3][4096];
-  const auto streams = [&](int out_at, const void* read) {
-    return call.should_stream({{pages[1] + out_at, DType::float32, {1024}}, {}}, {read});
+  test_switches::machine().streaming_bytes = 0;
+  const auto streams_at = [&](int out_at, const void* read) {
+    return streams({pages[1] + out_at, DType::float32, {1024}}, cpu::Stores::row_by_row, read);
   };
-  EXPECT_TRUE(streams(16, pages[0] + 16));
-  EXPECT_TRUE(streams(16, pages[0] + 32));
-  EXPECT_TRUE(streams(64, pages[0]));  // whole lines
-  EXPECT_TRUE(streams(528, pages[0] + 16));
-  EXPECT_TRUE(streams(16, nullptr));
-  EXPECT_FALSE(streams(32, pages[0] + 16));
-  EXPECT_FALSE(streams(16, pages[2] + 4080));
-  EXPECT_FALSE(streams(0, pages[1]));  // in place
+  for (const bool stalls : {true, false}) {
+    test_switches::machine().tuning.half_streamed_lines_stall_reads = stalls;
+    EXPECT_TRUE(streams_at(16, pages[0] + 16));
+    EXPECT_TRUE(streams_at(16, pages[0] + 32));
+    EXPECT_TRUE(streams_at(64, pages[0]));  // whole lines
+    EXPECT_TRUE(streams_at(528, pages[0] + 16));
+    EXPECT_TRUE(streams_at(16, nullptr));
+    EXPECT_EQ(streams_at(32, pages[0] + 16), !stalls);
+    EXPECT_EQ(streams_at(16, pages[2] + 4080), !stalls);
+    EXPECT_FALSE(streams_at(0, pages[1]));  // in place
+  }
+}
+
+TEST_P(Runtime, StreamsOnlyRowsThatSuitTheKernelsStores) {
+  using enum cpu::Stores;
+  test_switches::machine().streaming_bytes = 64;
+  const auto rows = [](int64_t length, int64_t stride) {
+    return MutableTensorView(pages, DType::float32, {2, length}, {stride, 1});
+  };
+  EXPECT_FALSE(streams(rows(7, 7), row_by_row));  // too small
+  EXPECT_TRUE(streams(rows(9, 9), row_by_row));
+  EXPECT_FALSE(streams(rows(9, 10), row_by_row));
+  EXPECT_TRUE(streams(rows(96, 96), whole_lines));
+  EXPECT_FALSE(streams(rows(100, 100), whole_lines));
+  EXPECT_TRUE(streams(rows(513, 528), rows_in_turn));
+  EXPECT_FALSE(streams(rows(513, 516), rows_in_turn));
+  EXPECT_FALSE(streams(rows(496, 496), rows_in_turn));
 }
 
 TEST(Checks, RefuseMalformedViews) {
@@ -182,7 +208,7 @@ TEST_P(Runtime, TheCallersRoundingModeChangesNothingAndIsKept) {
 }
 
 TEST_P(Runtime, ManyThreadsMayCallAtOnce) {
-  cpu::machine().bytes_per_worker = 1;
+  test_switches::machine().bytes_per_worker = 1;
   const std::vector<double> want = thirds({});
   std::vector<std::jthread> callers(4);
   for (std::jthread& caller : callers) {
@@ -193,7 +219,7 @@ TEST_P(Runtime, ManyThreadsMayCallAtOnce) {
 }
 
 TEST_P(Runtime, AForkedChildWorksAfterItsParentUsedThreads) {
-  cpu::machine().bytes_per_worker = 1;
+  test_switches::machine().bytes_per_worker = 1;
   const std::vector<double> want = thirds({.threads = 3});
   const pid_t child = fork();
   if (child == 0) {
@@ -213,9 +239,11 @@ TEST_P(Runtime, TheCeilingLoopsMoveEveryByte) {
       parity ^= byte = static_cast<std::uint8_t>(random.between(0, 255));
     for_each_schedule(random, [&](const Context& context) {
       std::vector<std::uint8_t> copy(bytes.size());
-      cpu::plain_copy(bytes.data(), copy.data(), std::ssize(bytes), context);
+      cpu::Call::run(context, [&](const cpu::Call& call) {
+        plain_copy(call, bytes.data(), copy.data(), std::ssize(bytes));
+        EXPECT_EQ(plain_read(call, {bytes.data(), DType::uint8, {std::ssize(bytes)}}), parity);
+      });
       EXPECT_EQ(copy, bytes);
-      EXPECT_EQ(cpu::plain_read(bytes.data(), std::ssize(bytes), context), parity);
     });
   });
 }

@@ -77,7 +77,8 @@ class ReadAhead {
   static constexpr bool may_take_turns = vector_bytes == cache_line;
 
   /// In bytes, or 0 to take pages in turn.
-  int64_t distance_ = may_take_turns && cpu::prefetches_make_streams ? 0 : page_bytes / 2;
+  int64_t distance_ =
+      may_take_turns && cpu::detected_machine.tuning.prefetches_pages_in_turn ? 0 : page_bytes / 2;
 };
 
 }  // namespace TILEWRIGHT_SIMD_NAMESPACE

@@ -26,20 +26,14 @@ DenseList::DenseList(Staging& staging, std::span<const MutableTensorView> tensor
   runs_.reserve(tensors.size());
   for (const MutableTensorView& tensor : tensors) {
     const TensorView view = reordered(tensor);
-    const Output output = staging.output(
+    add(staging.output(
         {const_cast<void*>(view.data), view.dtype, view.shape, view.strides, view.device},
-        view.rank(), /*keep=*/true);
-    add(output.view);
-    if (output.destination) copies_.push_back(output);
+        view.rank(), /*keep=*/true));
   }
 }
 
 void DenseList::add(const TensorView& dense) {
   runs_.push_back({const_cast<void*>(dense.data), byte_count(dense), dense.dtype});
-}
-
-void DenseList::finish(const Staging& staging) const {
-  for (const Output& copy : copies_) staging.finish(copy);
 }
 
 }  // namespace tilewright::finite

@@ -8,7 +8,7 @@
 namespace tilewright::finite {
 
 /// A list as runs of memory without gaps. A tensor whose elements are no such run, in any order,
-/// is copied.
+/// is staged.
 class DenseList {
  public:
   struct Run {
@@ -22,14 +22,10 @@ class DenseList {
 
   std::span<const Run> runs() const { return runs_; }
 
-  /// Returns the copies of mutable tensors to their places.
-  void finish(const Staging& staging) const;
-
  private:
   void add(const TensorView& dense);
 
   std::vector<Run> runs_;
-  std::vector<Output> copies_;
 };
 
 }  // namespace tilewright::finite

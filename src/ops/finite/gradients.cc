@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "core/build.h"
+#include "ops/dispatch.h"
 #include "ops/finite/non_finite_check.h"
 
 namespace tilewright {
@@ -70,14 +70,6 @@ void check_distinct(const Checks& check, std::span<const TensorView> tensors) {
   }
 }
 
-template <class Job>
-void run(const Job& job, [[maybe_unused]] Device device, const Context& context) {
-  if constexpr (has_cuda) {
-    if (is_gpu(device)) return finite::run_on_cuda(job, context);
-  }
-  finite::run_on_cpu(job, context);
-}
-
 }  // namespace
 
 void gradient_report(std::span<const TensorView> tensors, const MutableTensorView& norm,
@@ -88,7 +80,8 @@ void gradient_report(std::span<const TensorView> tensors, const MutableTensorVie
   check_companion(check, {"norm", norm_view}, DType::float64, {}, tensors);
   check_counts(check, counts, {"norm", norm_view}, tensors);
   if (!(norm_type > 0)) check.fail("norm_type must be positive, got ", norm_type);
-  run(finite::ReportJob{tensors, norm, counts, norm_type}, norm.device, context);
+  const finite::ReportJob job{tensors, norm, counts, norm_type};
+  dispatch(finite::report_name, norm.device, context, [&](auto& call) { finite::run(call, job); });
 }
 
 void check_and_unscale(std::span<const MutableTensorView> tensors, const TensorView& inv_scale,
@@ -99,7 +92,9 @@ void check_and_unscale(std::span<const MutableTensorView> tensors, const TensorV
   check_distinct(check, views);
   check_companion(check, {"inv_scale", inv_scale}, DType::float32, {}, views);
   check_counts(check, counts, {"inv_scale", inv_scale}, views);
-  run(finite::ScaleJob{tensors, inv_scale, &counts, 0}, inv_scale.device, context);
+  const finite::ScaleJob job{tensors, inv_scale, &counts, 0};
+  dispatch(finite::unscale_name, inv_scale.device, context,
+           [&](auto& call) { finite::run(call, job); });
 }
 
 void clip_to_norm(std::span<const MutableTensorView> tensors, const TensorView& norm,
@@ -110,7 +105,8 @@ void clip_to_norm(std::span<const MutableTensorView> tensors, const TensorView& 
   check_distinct(check, views);
   check_companion(check, {"norm", norm}, DType::float64, {}, views);
   if (!(max_norm >= 0)) check.fail("max_norm must be at least 0, got ", max_norm);
-  run(finite::ScaleJob{tensors, norm, nullptr, max_norm}, norm.device, context);
+  const finite::ScaleJob job{tensors, norm, nullptr, max_norm};
+  dispatch(finite::clip_name, norm.device, context, [&](auto& call) { finite::run(call, job); });
 }
 
 }  // namespace tilewright

@@ -7,6 +7,7 @@
 
 #include <span>
 
+#include "ops/back_ends.h"
 #include "ops/finite/tally.h"
 #include "tilewright/finite.h"
 
@@ -31,10 +32,10 @@ struct ScaleJob {
   double max_norm;
 };
 
-void run_on_cpu(const ReportJob& job, const Context& context);
-void run_on_cpu(const ScaleJob& job, const Context& context);
-void run_on_cuda(const ReportJob& job, const Context& context);
-void run_on_cuda(const ScaleJob& job, const Context& context);
+void run(cpu::Call& call, const ReportJob& job);
+void run(cpu::Call& call, const ScaleJob& job);
+void run(cuda::Call& call, const ReportJob& job);
+void run(cuda::Call& call, const ScaleJob& job);
 
 Counts reference_counts(const TensorView& tensor);
 double reference_norm(std::span<const TensorView> tensors, double norm_type);

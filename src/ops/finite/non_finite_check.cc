@@ -1,6 +1,6 @@
 #include "tilewright/finite.h"
 
-#include "core/build.h"
+#include "ops/dispatch.h"
 #include "ops/finite/non_finite_check.h"
 
 namespace tilewright {
@@ -8,10 +8,7 @@ namespace tilewright {
 void finite::scan(ScanList& list, Progress done, const MutableTensorView& out,
                   const Context& context) {
   list.check_output(out);
-  if constexpr (has_cuda) {
-    if (is_gpu(out.device)) return run_on_cuda(list, out, context);
-  }
-  run_on_cpu(list, done, out, context);
+  dispatch(op_name, out.device, context, [&](auto& call) { run(call, list, done, out); });
 }
 
 void non_finite_check(std::span<const TensorView> tensors, const MutableTensorView& out,

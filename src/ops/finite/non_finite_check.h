@@ -5,6 +5,7 @@
 #include <span>
 
 #include "core/checks.h"
+#include "ops/back_ends.h"
 #include "ops/finite/scan_list.h"
 #include "tilewright/context.h"
 
@@ -28,9 +29,8 @@ Progress scan_while_adding(ScanList& list, const std::function<bool()>& add_next
 /// The public function, for a caller that need not keep its views.
 void scan(ScanList& list, Progress done, const MutableTensorView& out, const Context& context);
 
-void run_on_cpu(const ScanList& list, Progress done, const MutableTensorView& out,
-                const Context& context);
-void run_on_cuda(const ScanList& list, const MutableTensorView& out, const Context& context);
+void run(cpu::Call& call, const ScanList& list, Progress done, const MutableTensorView& out);
+void run(cuda::Call& call, const ScanList& list, Progress done, const MutableTensorView& out);
 
 bool reference(std::span<const TensorView> tensors);
 

@@ -2,16 +2,13 @@
 
 #include <algorithm>
 
-#include "core/build.h"
-#include "ops/scatter/scatter_engine.h"
+#include "ops/scatter/with_engine.h"
 
 namespace tilewright {
 namespace scatter {
 namespace {
 
 constexpr const char* plan_name = "ScatterPlan";
-
-const char* name_of(const ScatterIndex& index) { return index.is_indptr ? "indptr" : "index"; }
 
 /// The axis of src that the index's first axis lines up with.
 int first_index_axis(const TensorView& index, int axis) { return index.rank() == 1 ? axis : 0; }
@@ -30,11 +27,11 @@ void check_index_tensor(Checks& check, const ScatterIndex& index) {
 /// The largest entry, or -1. Throws if it is `limit` or more.
 int64_t largest_entry(const char* op, const ScatterIndex& index, int64_t limit,
                       const Context& context) {
-  if constexpr (has_cuda) {
-    if (is_gpu(index.tensor.device))
-      return largest_on_cuda(op, name_of(index), index.tensor, limit, context);
-  }
-  return largest_on_cpu(op, name_of(index), index.tensor, limit, context);
+  int64_t largest = -1;
+  dispatch(op, index.tensor.device, context, [&](auto& call) {
+    largest = find_largest(call, op, name_of(index), index.tensor, limit);
+  });
+  return largest;
 }
 
 /// So many slices along `axis` would be too many elements.
@@ -147,13 +144,6 @@ Grouping group(const char* op, const ScatterIndex& given, const Dims& rows_shape
   };
 }
 
-std::unique_ptr<Engine> make_engine(const Grouping& grouping, const Context& context) {
-  if constexpr (has_cuda) {
-    if (is_gpu(grouping.index.device)) return make_cuda_engine(grouping, context);
-  }
-  return make_cpu_engine(grouping, context);
-}
-
 ResultSpec segments_spec(const char* op, const TensorView& src, DTypeSet dtypes,
                          const ScatterIndex& index, int64_t dim, std::optional<int64_t> dim_size,
                          const Context& context) {
@@ -203,7 +193,8 @@ void scatter_plan(const TensorView& index, std::int64_t segments, const MutableT
   check.writable({"plan", written}, {{"index", index}});
   const scatter::Grouping grouping =
       scatter::group(scatter::plan_name, {index}, index.shape, 0, segments);
-  scatter::make_engine(grouping, context)->write_plan(plan);
+  scatter::with_engine(grouping, context,
+                       [&](scatter::Engine& engine) { engine.write_plan(plan); });
 }
 
 }  // namespace tilewright

@@ -41,6 +41,10 @@ struct Grouping {
   }
 };
 
+inline const char* name_of(const ScatterIndex& index) {
+  return index.is_indptr ? "indptr" : "index";
+}
+
 /// Checks an index against a tensor with a slice for each row, and returns the scattered axis.
 int check_index(Checks& check, const ScatterIndex& given, const Argument& rows, int64_t dim);
 

@@ -6,6 +6,7 @@
 
 #include "core/checks.h"
 #include "core/reference.h"
+#include "ops/back_ends.h"
 #include "tilewright/scatter.h"
 
 namespace tilewright::scatter {
@@ -37,10 +38,10 @@ struct Shape {
 /// Checks the inputs.
 ResultSpec div_result_spec(const TensorView& src, const TensorView& count);
 
-void div_on_cpu(const TensorView& src, const TensorView& count, const MutableTensorView& out,
-                const Context& context);
-void div_on_cuda(const TensorView& src, const TensorView& count, const MutableTensorView& out,
-                 const Context& context);
+void run_div(cpu::Call& call, const TensorView& src, const TensorView& count,
+             const MutableTensorView& out);
+void run_div(cuda::Call& call, const TensorView& src, const TensorView& count,
+             const MutableTensorView& out);
 
 /// Checks the inputs, and describes a tensor with a slice for each segment. Without `dim_size` it
 /// reads the largest index.

@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "core/staging.h"
+#include "ops/back_ends.h"
 #include "ops/scatter/grouping.h"
 #include "ops/scatter/scatter_formulas.h"
 
@@ -76,7 +77,7 @@ class Engine {
     Dims shape = rows.shape;
     shape[grouping_.batch_axes] = grouping_.shape.segments;
     const MutableTensorView result(
-        staging().scratch().take<std::byte>(product(shape), size_of(dtype)), dtype, shape,
+        staging_.scratch().take<std::byte>(product(shape), size_of(dtype)), dtype, shape,
         rows.device);
     fold(how, result);
     return result;
@@ -89,34 +90,32 @@ class Engine {
   }
 
  protected:
-  explicit Engine(const Grouping& grouping) : grouping_(grouping) {}
+  Engine(Staging& staging, const Grouping& grouping) : staging_(staging), grouping_(grouping) {}
 
   const Grouping& grouping() const { return grouping_; }
 
   // Kernels need the elements of a row side by side.
-  TensorView input(const TensorView& view) { return staging().input(view, row_axes()); }
-  Output output(const MutableTensorView& view, bool keep = false) {
-    return staging().output(view, row_axes(), keep);
+  TensorView input(const TensorView& view) { return staging_.input(view, row_axes()); }
+  MutableTensorView output(const MutableTensorView& view, bool keep = false) {
+    return staging_.output(view, row_axes(), keep);
   }
 
  private:
-  virtual Staging& staging() = 0;
-
   int row_axes() const { return grouping_.order.size() - grouping_.batch_axes - 1; }
 
+  Staging& staging_;
   const Grouping& grouping_;
 };
 
-/// `grouping` must outlive it.
-std::unique_ptr<Engine> make_engine(const Grouping& grouping, const Context& context);
-std::unique_ptr<Engine> make_cpu_engine(const Grouping& grouping, const Context& context);
-std::unique_ptr<Engine> make_cuda_engine(const Grouping& grouping, const Context& context);
+// The call and the grouping must outlive the engine.
+std::unique_ptr<Engine> make_engine(cpu::Call& call, const Grouping& grouping);
+std::unique_ptr<Engine> make_engine(cuda::Call& call, const Grouping& grouping);
 
 // The largest entry of an index, or -1. Both throw if it is `limit` or more; the GPU's waits.
 
-int64_t largest_on_cpu(const char* op, const char* name, const TensorView& index, int64_t limit,
-                       const Context& context);
-int64_t largest_on_cuda(const char* op, const char* name, const TensorView& index, int64_t limit,
-                        const Context& context);
+int64_t find_largest(cpu::Call& call, const char* op, const char* name, const TensorView& index,
+                     int64_t limit);
+int64_t find_largest(cuda::Call& call, const char* op, const char* name, const TensorView& index,
+                     int64_t limit);
 
 }  // namespace tilewright::scatter

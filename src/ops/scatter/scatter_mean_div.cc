@@ -1,4 +1,4 @@
-#include "core/build.h"
+#include "ops/dispatch.h"
 #include "ops/scatter/scatter.h"
 
 namespace tilewright {
@@ -32,10 +32,8 @@ void scatter_mean_div(const TensorView& src, const TensorView& count, const Muta
   check.tensor_like({"out", written}, {"src", src});
   check.shape({"out", written}, src.shape, {"src", src});
   check.writable({"out", written}, {{"count", count}}, Argument{"src", src});
-  if constexpr (has_cuda) {
-    if (is_gpu(out.device)) return scatter::div_on_cuda(src, count, out, context);
-  }
-  if (element_count(out) > 0) scatter::div_on_cpu(src, count, out, context);
+  dispatch(scatter::div_name, out.device, context,
+           [&](auto& call) { scatter::run_div(call, src, count, out); });
 }
 
 }  // namespace tilewright

@@ -1,6 +1,5 @@
 // The reductions and their gradients, as passes of an engine.
-#include "core/build.h"
-#include "ops/scatter/scatter_engine.h"
+#include "ops/scatter/with_engine.h"
 
 namespace tilewright {
 namespace scatter {
@@ -65,8 +64,7 @@ void check_saved(Checks& check, const char* name, const Optional& saved, bool ne
                  const Argument& like, const Argument& out) {
   if (needed && !saved) check.fail(name, " must be given for this reduction, got none");
   if (!saved) return;
-  check.tensor({name, *saved}, {dtype});
-  check.shape({name, *saved}, like->shape, like);
+  check.optional_tensor({name, saved, {dtype}, like->shape, nullptr, &like});
   check.separate(out, {name, *saved});
 }
 
@@ -86,25 +84,24 @@ void reduce(const char* op, const TensorView& src, const ScatterIndex& index,
   check_apart(check, result, index);
   if (options.arg) {
     if (!has_arg(reduction)) check.fail("arg must be left out except for min and max, got one");
-    const TensorView arg = *options.arg;
-    check.tensor({"arg", arg}, {DType::int64});
-    check.shape({"arg", arg}, out.shape, result);
-    check.writable({"arg", arg}, {{"src", src}, result});
-    check_apart(check, {"arg", arg}, index);
+    check.results({{"arg", options.arg, {DType::int64}, out.shape, nullptr, &result}},
+                  {{"src", src}, result, {name_of(index), index.tensor}, {"plan", index.plan}});
   }
 
   const Grouping grouping = group(op, index, src.shape, axis, out.shape[axis]);
   if (element_count(out) == 0 && element_count(index.tensor) == 0) return;
-  const std::unique_ptr<Engine> engine = make_engine(grouping, context);
-  const TensorView x = grouping.arranged(src);
-  const MutableTensorView target = grouping.arranged(out);
-  if (floats.contains(src.dtype) && (reduction == Reduction::sum || reduction == Reduction::mean)) {
-    return engine->sum(x, target, reduction == Reduction::mean, options);
-  }
-  Fold fold = fold_for(*engine, reduction, x, options.include_out ? Optional(target) : std::nullopt,
-                       options);
-  fold.arg = grouping.arranged(options.arg);
-  engine->fold(fold, target);
+  with_engine(grouping, context, [&](Engine& engine) {
+    const TensorView x = grouping.arranged(src);
+    const MutableTensorView target = grouping.arranged(out);
+    if (floats.contains(src.dtype) &&
+        (reduction == Reduction::sum || reduction == Reduction::mean)) {
+      return engine.sum(x, target, reduction == Reduction::mean, options);
+    }
+    Fold fold = fold_for(engine, reduction, x,
+                         options.include_out ? Optional(target) : std::nullopt, options);
+    fold.arg = grouping.arranged(options.arg);
+    engine.fold(fold, target);
+  });
 }
 
 void reduce_backward(const char* op, const TensorView& src, const ScatterIndex& index,
@@ -130,22 +127,23 @@ void reduce_backward(const char* op, const TensorView& src, const ScatterIndex& 
   if (element_count(out) == 0) {
     // Bad pointers can be the very reason that there are no rows. A CPU's engine checks them first.
     const bool has_pointers = index.is_indptr && element_count(index.tensor) > 0;
-    if (has_pointers && !is_gpu(out.device)) make_engine(grouping, context);
+    if (has_pointers && !is_gpu(out.device)) with_engine(grouping, context, [](Engine&) {});
     return;
   }
-  const std::unique_ptr<Engine> engine = make_engine(grouping, context);
-  const TensorView grad = grouping.arranged(src);
-  const MutableTensorView target = grouping.arranged(out);
-  if (has_arg(reduction) && saved.arg) {
-    engine->place(grad, grouping.arranged(*saved.arg), target);
-  } else if (needs_src && saved.src) {
-    engine->map(gradient_terms(*engine, reduction, grad, grouping.arranged(*saved.src),
-                               grouping.arranged(saved.start), saved.unbiased),
-                target);
-  } else {
-    const Fold over_count{{}, {Combine::add, Ending::mean}, grad};
-    engine->spread(gathers ? grad : engine->table(over_count, target, grad.dtype), target);
-  }
+  with_engine(grouping, context, [&](Engine& engine) {
+    const TensorView grad = grouping.arranged(src);
+    const MutableTensorView target = grouping.arranged(out);
+    if (has_arg(reduction) && saved.arg) {
+      engine.place(grad, grouping.arranged(*saved.arg), target);
+    } else if (needs_src && saved.src) {
+      engine.map(gradient_terms(engine, reduction, grad, grouping.arranged(*saved.src),
+                                grouping.arranged(saved.start), saved.unbiased),
+                 target);
+    } else {
+      const Fold over_count{{}, {Combine::add, Ending::mean}, grad};
+      engine.spread(gathers ? grad : engine.table(over_count, target, grad.dtype), target);
+    }
+  });
 }
 
 }  // namespace scatter

@@ -1,4 +1,4 @@
-#include "ops/scatter/scatter_engine.h"
+#include "ops/scatter/with_engine.h"
 
 namespace tilewright {
 namespace scatter {
@@ -31,13 +31,14 @@ void scatter_softmax(const TensorView& src, const ScatterIndex& index, const Mut
       checked_grouping(op, check, {"src", src}, index, {"out", written}, kind.segments, dim);
   if (element_count(out) == 0) return;
 
-  const std::unique_ptr<Engine> engine = make_engine(grouping, context);
-  const TensorView x = grouping.arranged(src);
-  Terms terms{x, Formula::exponential, {}, engine->table({{x}, {Combine::max, Ending::extreme}})};
-  terms.q = engine->table(
-      {terms, {Combine::add, kind.log ? Ending::log : Ending::share, false, kind.eps}});
-  if (kind.log) terms.formula = Formula::less_both;
-  engine->map(terms, grouping.arranged(out));
+  with_engine(grouping, context, [&](Engine& engine) {
+    const TensorView x = grouping.arranged(src);
+    Terms terms{x, Formula::exponential, {}, engine.table({{x}, {Combine::max, Ending::extreme}})};
+    terms.q = engine.table(
+        {terms, {Combine::add, kind.log ? Ending::log : Ending::share, false, kind.eps}});
+    if (kind.log) terms.formula = Formula::less_both;
+    engine.map(terms, grouping.arranged(out));
+  });
 }
 
 void scatter_softmax_backward(const TensorView& grad, const TensorView& result,
@@ -54,12 +55,13 @@ void scatter_softmax_backward(const TensorView& grad, const TensorView& result,
   check.separate({"grad_src", written}, {"result", result});
   if (element_count(grad_src) == 0) return;
 
-  const std::unique_ptr<Engine> engine = make_engine(grouping, context);
-  const TensorView g = grouping.arranged(grad);
-  const TensorView y = grouping.arranged(result);
-  const TensorView sums = engine->table({kind.log ? Terms{g} : Terms{g, Formula::product, y}});
-  engine->map({y, kind.log ? Formula::log_softmax_gradient : Formula::softmax_gradient, g, sums},
-              grouping.arranged(grad_src));
+  with_engine(grouping, context, [&](Engine& engine) {
+    const TensorView g = grouping.arranged(grad);
+    const TensorView y = grouping.arranged(result);
+    const TensorView sums = engine.table({kind.log ? Terms{g} : Terms{g, Formula::product, y}});
+    engine.map({y, kind.log ? Formula::log_softmax_gradient : Formula::softmax_gradient, g, sums},
+               grouping.arranged(grad_src));
+  });
 }
 
 }  // namespace tilewright

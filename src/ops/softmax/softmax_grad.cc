@@ -1,6 +1,6 @@
 #include "tilewright/softmax.h"
 
-#include "core/build.h"
+#include "ops/dispatch.h"
 #include "ops/softmax/softmax_grad.h"
 
 namespace tilewright {
@@ -59,8 +59,8 @@ Problem arrange(Result result, const TensorView& dy, const TensorView& y,
   return {result, shape, outer_axes, arranged, permuted(y, order), permuted(out, out_order)};
 }
 
-void run(Result result, const TensorView& dy, const TensorView& y, const MutableTensorView& out,
-         int dim, const Context& context) {
+void check_and_run(Result result, const TensorView& dy, const TensorView& y,
+                   const MutableTensorView& out, int dim, const Context& context) {
   Checks check(op_name(result));
   const TensorView written = out;
   const int axis = check_factors(check, {"dy", dy}, {"y", y}, dim);
@@ -74,10 +74,7 @@ void run(Result result, const TensorView& dy, const TensorView& y, const Mutable
   }
   if (element_count(out) == 0) return;
   const Problem problem = arrange(result, dy, y, out, axis);
-  if constexpr (has_cuda) {
-    if (is_gpu(out.device)) return run_on_cuda(problem, context);
-  }
-  run_on_cpu(problem, context);
+  dispatch(op_name(result), out.device, context, [&](auto& call) { run(call, problem); });
 }
 
 }  // namespace
@@ -96,12 +93,12 @@ ResultSpec result_spec(Result result, const TensorView& dy, const TensorView& y,
 
 void softmax_grad_front(const TensorView& dy, const TensorView& y, const MutableTensorView& out,
                         int dim, const Context& context) {
-  softmax::run(softmax::Result::front, dy, y, out, dim, context);
+  softmax::check_and_run(softmax::Result::front, dy, y, out, dim, context);
 }
 
 void softmax_grad(const TensorView& dy, const TensorView& y, const MutableTensorView& out, int dim,
                   const Context& context) {
-  softmax::run(softmax::Result::gradient, dy, y, out, dim, context);
+  softmax::check_and_run(softmax::Result::gradient, dy, y, out, dim, context);
 }
 
 }  // namespace tilewright

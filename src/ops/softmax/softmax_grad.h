@@ -5,6 +5,7 @@
 
 #include "core/checks.h"
 #include "core/reference.h"
+#include "ops/back_ends.h"
 #include "tilewright/context.h"
 
 namespace tilewright::softmax {
@@ -40,8 +41,8 @@ ResultSpec check_inputs(Checks& check, Result result, const Argument& dy, const 
 /// Checks the inputs.
 ResultSpec result_spec(Result result, const TensorView& dy, const TensorView& y, int64_t dim);
 
-void run_on_cpu(const Problem& problem, const Context& context);
-void run_on_cuda(const Problem& problem, const Context& context);
+void run(cpu::Call& call, const Problem& problem);
+void run(cuda::Call& call, const Problem& problem);
 
 Array<Sum> reference(Result result, const TensorView& dy, const TensorView& y, int dim);
 

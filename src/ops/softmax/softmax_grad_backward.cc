@@ -1,5 +1,5 @@
 #include "ops/softmax/softmax_grad_backward.h"
-#include "core/build.h"
+#include "ops/dispatch.h"
 
 namespace tilewright {
 namespace softmax {
@@ -19,19 +19,13 @@ TensorView spread(const TensorView& sums, const Dims& shape, int axis) {
   return {sums.data, sums.dtype, shape, strides, sums.device};
 }
 
-}  // namespace
-
-ResultSpec gradient_spec(const BackwardInputs& inputs) {
-  Checks check(backward_name(inputs.result));
-  check_all_inputs(check, inputs);
-  return {inputs.dy.dtype, inputs.dy.shape};
-}
-
+/// Also computes the sums, on whichever device the tensors are.
 StagedBackward stage_backward(Staging& call, const BackwardInputs& inputs,
                               const SoftmaxGradients& out, const Context& context) {
   const int axis = inputs.axis();
   const Dims& shape = inputs.dy.shape;
   StagedBackward staged{};
+  staged.result = inputs.result;
   staged.dy = call.input(inputs.dy, 1);
   staged.y = call.input(inputs.y, 1);
   staged.one_sum_a_row = axis == shape.size() - 1;
@@ -57,6 +51,14 @@ StagedBackward stage_backward(Staging& call, const BackwardInputs& inputs,
   return staged;
 }
 
+}  // namespace
+
+ResultSpec gradient_spec(const BackwardInputs& inputs) {
+  Checks check(backward_name(inputs.result));
+  check_all_inputs(check, inputs);
+  return {inputs.dy.dtype, inputs.dy.shape};
+}
+
 void backward(const BackwardInputs& inputs, const SoftmaxGradients& out, const Context& context) {
   Checks check(backward_name(inputs.result));
   check_all_inputs(check, inputs);
@@ -70,10 +72,8 @@ void backward(const BackwardInputs& inputs, const SoftmaxGradients& out, const C
   }
   check.separate({"out.y", out_y}, {"out.dy", out_dy});
   if (element_count(out_dy) == 0) return;
-  if constexpr (has_cuda) {
-    if (is_gpu(dy->device)) return backward_on_cuda(inputs, out, context);
-  }
-  backward_on_cpu(inputs, out, context);
+  dispatch(backward_name(inputs.result), dy->device, context,
+           [&](auto& call) { run_backward(call, stage_backward(call, inputs, out, context)); });
 }
 
 }  // namespace softmax

@@ -1,7 +1,7 @@
 // The backward passes of softmax_grad_front and softmax_grad. Given the sums, both are elementwise.
 #pragma once
 
-#include "core/staging.h"
+#include "ops/back_ends.h"
 #include "ops/softmax/softmax_grad.h"
 #include "tilewright/softmax.h"
 
@@ -28,24 +28,19 @@ void backward(const BackwardInputs& inputs, const SoftmaxGradients& out, const C
 
 /// Views of one shape, whose rows lie along the last axis without gaps.
 struct StagedBackward {
+  Result result;
   TensorView grad;  ///< For the front it is unused.
   TensorView dy;
   TensorView y;
   TensorView s;  ///< The sums of grad * y, broadcast. For the front it is the caller's `grad`.
   TensorView z;  ///< The sums of dy * y, broadcast. For the front it is unused.
   bool one_sum_a_row;
-  Output out_dy;
-  Output out_y;
+  MutableTensorView out_dy;
+  MutableTensorView out_y;
 };
 
-/// Computes the sums, on whichever device the tensors are.
-StagedBackward stage_backward(Staging& call, const BackwardInputs& inputs,
-                              const SoftmaxGradients& out, const Context& context);
-
-void backward_on_cpu(const BackwardInputs& inputs, const SoftmaxGradients& out,
-                     const Context& context);
-void backward_on_cuda(const BackwardInputs& inputs, const SoftmaxGradients& out,
-                      const Context& context);
+void run_backward(cpu::Call& call, const StagedBackward& staged);
+void run_backward(cuda::Call& call, const StagedBackward& staged);
 
 struct ReferenceGradients {
   Array<Sum> dy;

@@ -1,6 +1,6 @@
 // How calls treat streams, devices, graphs and failures, which the stand-in lets a test watch.
-#include "cuda/call.h"
 #include "driver.h"
+#include "ops/dispatch.h"
 #include "ops/scatter/scatter.h"
 #include "support/harness.h"
 #include "support/packed.h"
@@ -268,6 +268,16 @@ TEST_P(Behaviour, TheNextCallThrowsForABadRouting) {
   }
 }
 
+TEST_P(Behaviour, OnlyAnOperatorWithCudaCodeReachesTheGpu) {
+  static_assert(has_cuda);
+  bool on_gpu = false;
+  dispatch("both", device, {}, [&]<class Call>(Call&) { on_gpu = std::same_as<Call, cuda::Call>; });
+  EXPECT_TRUE(on_gpu);
+  EXPECT_EQ(
+      message_of<DeviceError>([] { dispatch("one", device, {}, [](cpu::Call&) { FAIL(); }); }),
+      "one: not available on cuda:0, so its tensors must be on cpu");
+}
+
 TEST_P(Behaviour, TheCeilingLoopReadsEveryVector) {
   for_each_seed(10, [](Random& random) {
     Tensor words(DType::uint32, {4 * random.size(9000)});
@@ -278,7 +288,8 @@ TEST_P(Behaviour, TheCeilingLoopReadsEveryVector) {
       return word;
     });
     std::uint32_t parity = 0;
-    cuda::plain_read(words, &parity, {});
+    cuda::Call::run("plain_read", device, {},
+                    [&](const cuda::Call& call) { plain_read(call, words, &parity); });
     EXPECT_EQ(parity, want);
   });
 }

@@ -32,18 +32,18 @@ std::string name_of(const ::testing::TestParamInfo<Target>& target) {
 
 void KernelTest::SetUp() {
   if (const auto* isa = std::get_if<cpu::Isa>(&GetParam())) {
-    cpu::machine().isa = *isa;
+    test_switches::machine().isa = *isa;
     // Whatever the host is, one set runs the kernels that use vdpbf16ps, and `amx` runs without.
-    cpu::machine().fast_bfloat16_dot = name_of(*isa) == "avx512_bf16";
+    test_switches::machine().tuning.fast_bfloat16_dot = name_of(*isa) == "avx512_bf16";
   } else {
-    cuda::chosen_tier() = std::get<cuda::Tier>(GetParam());
+    test_switches::cuda_tier = std::get<cuda::Tier>(GetParam());
     device = {DeviceKind::cuda, 0};
   }
 }
 
 void KernelTest::TearDown() {
-  cpu::machine() = saved_;
-  cuda::chosen_tier() = cuda::Tier::portable;
+  test_switches::machine() = saved_;
+  test_switches::cuda_tier = cuda::Tier::portable;
   device = {};
 }
 
@@ -68,12 +68,14 @@ void for_each_seed(int count, const std::function<void(Random&)>& body) {
 }
 
 void for_each_schedule(Random& random, const std::function<void(const Context&)>& body) {
-  cpu::Machine& machine = cpu::machine();
+  cpu::Machine& machine = test_switches::machine();
   machine.bytes_per_worker = 1;
   for (const int threads : {1, 2, 7}) {
     if (on_gpu() && threads > 2) break;
     machine.fast_memory = random.pick({160 << 10, 256 << 10, 2 << 20});
     machine.streaming_bytes = random.pick({0, 1 << 30});
+    machine.tuning.prefetches_pages_in_turn = threads != 2;
+    machine.tuning.half_streamed_lines_stall_reads = threads != 1;
     SCOPED_TRACE(text(threads, " threads"));
     body({.threads = threads});
   }

@@ -9,6 +9,7 @@
 #include "cpu/machine.h"
 #include "cuda/plan.h"
 #include "support/tensor.h"
+#include "test_switches.h"
 #include "tilewright/context.h"
 
 namespace tilewright::test {
@@ -52,8 +53,8 @@ void for_each_dtype_and_alignment(const std::function<void(Random&)>& body);
 /// Calls `body` with seeds 0 to `count` - 1, and stops at the first that fails.
 void for_each_seed(int count, const std::function<void(Random&)>& body);
 
-/// Calls `body` on 1, 2 and 7 threads, which even tiny jobs then use. Tile sizes and streaming vary
-/// too. On a GPU it calls it twice.
+/// Calls `body` on 1, 2 and 7 threads, which even tiny jobs then use. Tile sizes, streaming and
+/// prefetching vary too. On a GPU it calls it twice.
 void for_each_schedule(Random& random, const std::function<void(const Context&)>& body);
 
 /// Equal with the same signs of zero, and NaN in the same places.

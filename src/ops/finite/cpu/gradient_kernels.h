@@ -3,7 +3,7 @@
 #include "ops/finite/tally.h"
 #include "tilewright/dtype.h"
 
-namespace tilewright::finite {
+namespace tilewright::finite::on_cpu {
 
 /// The most bytes of 16-bit or 32-bit elements that a kernel may get: it counts in lanes that wide.
 inline constexpr int64_t cpu_chunk_bytes = 128 << 10;
@@ -23,4 +23,4 @@ struct GradientKernels {
   Counts (*scale)(const Chunk& chunk, const Factor& factor);
 };
 
-}  // namespace tilewright::finite
+}  // namespace tilewright::finite::on_cpu

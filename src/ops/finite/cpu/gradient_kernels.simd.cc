@@ -3,7 +3,7 @@
 #include "cpu/simd/simd.h"
 #include "ops/finite/cpu/list_ahead.h"
 
-namespace tilewright::finite {
+namespace tilewright::finite::on_cpu {
 namespace {
 
 using namespace simd;
@@ -240,6 +240,6 @@ double measure(const Chunk& chunk, double norm_type, Counts& counts) {
 constexpr GradientKernels gradient_kernels{.measure = measure, .scale = scale};
 
 }  // namespace
-}  // namespace tilewright::finite
+}  // namespace tilewright::finite::on_cpu
 
-TILEWRIGHT_EXPORT_KERNELS(finite::gradient_kernels);
+TILEWRIGHT_EXPORT_KERNELS(finite::on_cpu::gradient_kernels);

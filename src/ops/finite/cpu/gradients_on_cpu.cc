@@ -1,3 +1,4 @@
+// Carries out gradient_report, check_and_unscale and clip_to_norm on the CPU.
 #include "ops/finite/gradients.h"
 
 #include "core/layout.h"
@@ -8,6 +9,9 @@
 #include "ops/finite/scan_plan.h"
 
 namespace tilewright::finite {
+
+using namespace on_cpu;
+
 namespace {
 
 /// The chunks of a list, numbered through all its tensors.
@@ -70,8 +74,7 @@ class Chunks {
 
 }  // namespace
 
-void run_on_cpu(const ReportJob& job, const Context& context) {
-  cpu::Call call(context);
+void run(cpu::Call& call, const ReportJob& job) {
   const GradientKernels& kernels = call.kernels<GradientKernels>();
   const DenseList list(call, job.tensors);
   Chunks chunks(call, list);
@@ -83,28 +86,23 @@ void run_on_cpu(const ReportJob& job, const Context& context) {
   });
   chunks.write_counts(job.counts);
 
-  // As a worker, for the default floating-point mode.
-  cpu::parallel_for(1, [&](int64_t /*worker*/) {
-    Counts unused;
-    write(job.norm.data,
-          kernels.measure({DType::float64, norms, chunks.size() * bytes_of<double>, norms},
-                          job.norm_type, unused));
-  });
+  Counts unused;
+  write(job.norm.data,
+        kernels.measure({DType::float64, norms, chunks.size() * bytes_of<double>, norms},
+                        job.norm_type, unused));
 }
 
-void run_on_cpu(const ScaleJob& job, const Context& context) {
+void run(cpu::Call& call, const ScaleJob& job) {
   const Factor factor = job.counts != nullptr
                             ? unscaling(read<float>(job.scalar.data))
                             : clipping(read<double>(job.scalar.data), job.max_norm);
   if (job.counts == nullptr && factor.whole == 1) return;
 
-  cpu::Call call(context);
   const GradientKernels& kernels = call.kernels<GradientKernels>();
   const DenseList list(call, job.tensors);
   Chunks chunks(call, list);
   chunks.for_each(
       [&](int64_t /*number*/, const Chunk& chunk) { return kernels.scale(chunk, factor); });
-  list.finish(call);
   if (job.counts != nullptr) chunks.write_counts(*job.counts);
 }
 

@@ -5,7 +5,7 @@
 #include "ops/finite/cpu/scan_kernels.h"
 #include "ops/finite/scan_list.h"
 
-namespace tilewright::finite {
+namespace tilewright::finite::on_cpu {
 
 /// How far down the list a scan looks.
 inline constexpr std::size_t tensors_ahead = 8;
@@ -24,4 +24,4 @@ inline bool scan_dense(const Kernels& kernels, std::span<const ScanList::Entry> 
   return kernels.any_non_finite(entry.dtype, advanced(entry.data, bytes.begin), bytes.size(), next);
 }
 
-}  // namespace tilewright::finite
+}  // namespace tilewright::finite::on_cpu

@@ -3,7 +3,7 @@
 #include "core/arithmetic.h"
 #include "tilewright/dtype.h"
 
-namespace tilewright::finite {
+namespace tilewright::finite::on_cpu {
 
 struct Kernels {
   /// Whether these bytes, which start and end at an element, hold a NaN or an Inf.
@@ -11,4 +11,4 @@ struct Kernels {
   bool (*any_non_finite)(DType dtype, const void* data, int64_t bytes, const void* next);
 };
 
-}  // namespace tilewright::finite
+}  // namespace tilewright::finite::on_cpu

@@ -3,7 +3,7 @@
 #include "cpu/simd/simd.h"
 #include "ops/finite/cpu/list_ahead.h"
 
-namespace tilewright::finite {
+namespace tilewright::finite::on_cpu {
 namespace {
 
 using namespace simd;
@@ -60,6 +60,6 @@ bool any_non_finite(DType dtype, const void* data, int64_t bytes, const void* ne
 constexpr Kernels kernels{.any_non_finite = any_non_finite};
 
 }  // namespace
-}  // namespace tilewright::finite
+}  // namespace tilewright::finite::on_cpu
 
-TILEWRIGHT_EXPORT_KERNELS(finite::kernels);
+TILEWRIGHT_EXPORT_KERNELS(finite::on_cpu::kernels);

@@ -1,3 +1,4 @@
+// Carries out non_finite_check on the CPU.
 #include <array>
 #include <atomic>
 
@@ -9,6 +10,9 @@
 #include "ops/finite/scan_plan.h"
 
 namespace tilewright::finite {
+
+using namespace on_cpu;
+
 namespace {
 
 /// Scans some elements, numbered in memory order, of a tensor that has gaps.
@@ -56,9 +60,7 @@ bool scan_part(const Kernels& kernels, const ScanList& list, std::size_t tensor,
 
 }  // namespace
 
-void run_on_cpu(const ScanList& list, Progress done, const MutableTensorView& out,
-                const Context& context) {
-  const cpu::Call call(context);
+void run(cpu::Call& call, const ScanList& list, Progress done, const MutableTensorView& out) {
   std::vector<int64_t> sizes;
   sizes.reserve(list.entries().size() - done.tensors);
   int64_t total = 0;

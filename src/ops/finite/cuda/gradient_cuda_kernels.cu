@@ -5,7 +5,7 @@
 #include "cuda/pack.cuh"
 #include "ops/finite/tally.h"
 
-namespace tilewright::finite {
+namespace tilewright::finite::on_cuda {
 namespace {
 
 using namespace cuda;
@@ -265,4 +265,4 @@ __global__ void __launch_bounds__(scan_threads, 4) scale(const __grid_constant__
 Kernel<MeasureArgs> measure_kernel() { return entry<measure>(); }
 Kernel<ScaleArgs> scale_kernel() { return entry<scale>(); }
 
-}  // namespace tilewright::finite
+}  // namespace tilewright::finite::on_cuda

@@ -2,7 +2,7 @@
 
 #include "ops/finite/cuda/scan_cuda_kernels.h"
 
-namespace tilewright::finite {
+namespace tilewright::finite::on_cuda {
 
 /// A block takes one chunk, with this many vectors a thread.
 inline constexpr int chunk_items = 8;
@@ -35,4 +35,4 @@ struct ScaleArgs {
 
 cuda::Kernel<ScaleArgs> scale_kernel();
 
-}  // namespace tilewright::finite
+}  // namespace tilewright::finite::on_cuda

@@ -1,3 +1,4 @@
+// Carries out gradient_report, check_and_unscale and clip_to_norm on a GPU.
 #include "ops/finite/gradients.h"
 
 #include "cuda/call.h"
@@ -5,6 +6,9 @@
 #include "ops/finite/dense_list.h"
 
 namespace tilewright::finite {
+
+using namespace on_cuda;
+
 namespace {
 
 using Runs = std::span<const DenseList::Run>;
@@ -18,25 +22,20 @@ class Counters {
       : nans_(call.output(counts.nan_count, 1)), infs_(call.output(counts.inf_count, 1)) {}
 
   void clear(const cuda::Call& call) const {
-    if (nans_.view.data == nullptr) return;
-    call.zero(nans_.view.data, byte_count(nans_.view));
-    call.zero(infs_.view.data, byte_count(infs_.view));
+    if (nans_.data == nullptr) return;
+    call.zero(nans_.data, byte_count(nans_));
+    call.zero(infs_.data, byte_count(infs_));
   }
 
   void serve(ChunkTable& table, int64_t first_tensor) const {
-    if (nans_.view.data == nullptr) return;
-    table.nans = static_cast<unsigned long long*>(nans_.view.data) + first_tensor;
-    table.infs = static_cast<unsigned long long*>(infs_.view.data) + first_tensor;
-  }
-
-  void finish(const cuda::Call& call) const {
-    call.finish(nans_);
-    call.finish(infs_);
+    if (nans_.data == nullptr) return;
+    table.nans = static_cast<unsigned long long*>(nans_.data) + first_tensor;
+    table.infs = static_cast<unsigned long long*>(infs_.data) + first_tensor;
   }
 
  private:
-  Output nans_;
-  Output infs_;
+  MutableTensorView nans_;
+  MutableTensorView infs_;
 };
 
 /// Calls `launch(table, chunks)` for each part of the list that one table holds.
@@ -61,11 +60,10 @@ void for_each_table(Runs runs, const Counters& counters, Launch launch) {
 
 }  // namespace
 
-void run_on_cuda(const ReportJob& job, const Context& context) {
-  cuda::Call call(report_name, job.norm.device, context);
+void run(cuda::Call& call, const ReportJob& job) {
   const DenseList list(call, job.tensors);
   const Counters counters(call, job.counts);
-  const Output norm = call.output(job.norm, 0);
+  const MutableTensorView norm = call.output(job.norm, 0);
 
   // Each level holds the norms of the chunks of the one before, and the last is the result.
   int64_t chunks = 0;
@@ -76,7 +74,7 @@ void run_on_cuda(const ReportJob& job, const Context& context) {
     levels.push_back(
         {call.scratch().take<double>(count), count * bytes_of<double>, DType::float64});
   }
-  levels.push_back({norm.view.data, bytes_of<double>, DType::float64});
+  levels.push_back({norm.data, bytes_of<double>, DType::float64});
 
   const auto measure = [&](Runs runs, const Counters& wanted, const DenseList::Run& level) {
     auto* norms = static_cast<double*>(level.data);
@@ -87,26 +85,20 @@ void run_on_cuda(const ReportJob& job, const Context& context) {
     });
   };
   counters.clear(call);
-  if (chunks == 0) call.zero(norm.view.data, bytes_of<double>);
+  if (chunks == 0) call.zero(norm.data, bytes_of<double>);
   measure(list.runs(), counters, levels[0]);
   for (std::size_t i = 1; i < levels.size(); ++i) measure({&levels[i - 1], 1}, {}, levels[i]);
-  counters.finish(call);
-  call.finish(norm);
 }
 
-void run_on_cuda(const ScaleJob& job, const Context& context) {
-  const bool clips = job.counts == nullptr;
-  cuda::Call call(clips ? clip_name : unscale_name, job.scalar.device, context);
+void run(cuda::Call& call, const ScaleJob& job) {
   const DenseList list(call, job.tensors);
   const TensorView scalar = call.input(job.scalar, 0);
-  const Counters counters = clips ? Counters() : Counters(call, *job.counts);
+  const Counters counters = job.counts == nullptr ? Counters() : Counters(call, *job.counts);
   counters.clear(call);
   for_each_table(list.runs(), counters, [&](const ChunkTable& table, int64_t blocks) {
     call.launch({"scale", blocks, scan_threads}, scale_kernel(),
                 {table, scalar.data, job.max_norm});
   });
-  list.finish(call);
-  counters.finish(call);
 }
 
 }  // namespace tilewright::finite

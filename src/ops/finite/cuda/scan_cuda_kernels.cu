@@ -2,7 +2,7 @@
 
 #include "cuda/kernel.cuh"
 
-namespace tilewright::finite {
+namespace tilewright::finite::on_cuda {
 namespace {
 
 using namespace cuda;
@@ -121,4 +121,4 @@ template Kernel<Table<large_table>> list_kernel<large_table>();
 
 Kernel<StridedArgs> strided_kernel() { return entry<scan_strided>(); }
 
-}  // namespace tilewright::finite
+}  // namespace tilewright::finite::on_cuda

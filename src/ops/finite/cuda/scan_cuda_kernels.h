@@ -2,7 +2,7 @@
 
 #include "cuda/rows.h"
 
-namespace tilewright::finite {
+namespace tilewright::finite::on_cuda {
 
 inline constexpr int scan_threads = 256;
 
@@ -44,4 +44,4 @@ struct StridedArgs {
 
 cuda::Kernel<StridedArgs> strided_kernel();
 
-}  // namespace tilewright::finite
+}  // namespace tilewright::finite::on_cuda

@@ -3,7 +3,7 @@
 #include "ops/finite/cuda/scan_cuda_kernels.h"
 #include "ops/finite/non_finite_check.h"
 
-namespace tilewright::finite {
+namespace tilewright::finite::on_cuda {
 
 CudaPlan make_cuda_plan(std::span<const int64_t> tensor_bytes) {
   CudaPlan plan;
@@ -29,4 +29,4 @@ cuda::PlanSummary CudaPlan::summary() const {
   return result;
 }
 
-}  // namespace tilewright::finite
+}  // namespace tilewright::finite::on_cuda

@@ -4,7 +4,7 @@
 
 #include "cuda/plan.h"
 
-namespace tilewright::finite {
+namespace tilewright::finite::on_cuda {
 
 /// Dense tensors are cut into chunks, one for each warp. A launch takes as many tensors as its
 /// argument can list.
@@ -22,4 +22,4 @@ struct CudaPlan {
 /// No size is zero.
 CudaPlan make_cuda_plan(std::span<const int64_t> tensor_bytes);
 
-}  // namespace tilewright::finite
+}  // namespace tilewright::finite::on_cuda

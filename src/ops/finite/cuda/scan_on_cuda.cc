@@ -1,9 +1,13 @@
+// Carries out non_finite_check on a GPU.
 #include "cuda/call.h"
 #include "ops/finite/cuda/scan_cuda_kernels.h"
 #include "ops/finite/cuda/scan_cuda_plan.h"
 #include "ops/finite/non_finite_check.h"
 
 namespace tilewright::finite {
+
+using namespace on_cuda;
+
 namespace {
 
 struct DenseTensors {
@@ -36,10 +40,10 @@ void scan_batch(const cuda::Call& call, const DenseTensors& tensors, const CudaP
 
 }  // namespace
 
-void run_on_cuda(const ScanList& list, const MutableTensorView& out_view, const Context& context) {
-  cuda::Call call(op_name, out_view.device, context);
-  const Output out = call.output(out_view, 0);
-  auto* flag = static_cast<float*>(out.view.data);
+void run(cuda::Call& call, const ScanList& list, Progress /*done*/,
+         const MutableTensorView& out_view) {
+  const MutableTensorView out = call.output(out_view, 0);
+  auto* flag = static_cast<float*>(out.data);
   call.zero(flag, sizeof(float));
 
   DenseTensors dense;
@@ -58,7 +62,6 @@ void run_on_cuda(const ScanList& list, const MutableTensorView& out_view, const 
     const bool small = batch.tensors.size() <= small_table;
     (small ? scan_batch<small_table> : scan_batch<large_table>)(call, dense, batch, flag);
   }
-  call.finish(out);
 }
 
 }  // namespace tilewright::finite

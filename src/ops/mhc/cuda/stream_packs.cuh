@@ -5,7 +5,7 @@
 #include "cuda/pack.cuh"
 #include "ops/mhc/cuda/stream_rows.h"
 
-namespace tilewright::mhc {
+namespace tilewright::mhc::on_cuda {
 
 template <class T>
 __device__ T* stream_at(const Streams& streams, int64_t token, int64_t stream = 0) {
@@ -74,4 +74,4 @@ __device__ inline void load_weights(float (&values)[4], const float* from, int r
   }
 }
 
-}  // namespace tilewright::mhc
+}  // namespace tilewright::mhc::on_cuda

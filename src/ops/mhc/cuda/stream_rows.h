@@ -1,8 +1,12 @@
+// The streams, in the form that the GPU's kernels take them.
 #pragma once
 
 #include "cuda/rows.h"
 
-namespace tilewright::mhc {
+namespace tilewright::mhc::on_cuda {
+
+/// The most threads in a block that sums along a token's columns, as the backward passes do.
+inline constexpr int backward_threads = 128;
 
 /// [..., n, D], of which a row is a token.
 struct Streams {
@@ -25,4 +29,4 @@ inline bool are_vectors(std::initializer_list<TensorView> views) {
   return true;
 }
 
-}  // namespace tilewright::mhc
+}  // namespace tilewright::mhc::on_cuda

@@ -1,17 +1,12 @@
 #include "tilewright/mhc.h"
 
-#include "core/build.h"
+#include "ops/dispatch.h"
 #include "ops/mhc/post/post.h"
 
 namespace tilewright {
 namespace mhc {
 
-void check_streams(Checks& check, const TensorView& x) {
-  check.tensor({"x", x}, floats);
-  check.min_rank({"x", x}, 2, "[..., n, D]");
-}
-
-void check_inputs(Checks& check, const Inputs& inputs) {
+void check_inputs(Checks& check, const PostInputs& inputs) {
   check_streams(check, inputs.x);
   const Argument x{"x", inputs.x};
   const Dims tokens = slice(x->shape, 0, inputs.token_axes());
@@ -29,8 +24,8 @@ void check_inputs(Checks& check, const Inputs& inputs) {
   check.shape(h_post, appended(tokens, shape.streams), x);
 }
 
-ResultSpec result_spec(const Inputs& inputs) {
-  Checks check(op_name);
+ResultSpec result_spec(const PostInputs& inputs) {
+  Checks check(post_name);
   check_inputs(check, inputs);
   return {inputs.x.dtype, inputs.x.shape};
 }
@@ -39,8 +34,8 @@ ResultSpec result_spec(const Inputs& inputs) {
 
 void mhc_post(const TensorView& x, const std::optional<TensorView>& h_res, const TensorView& h_out,
               const TensorView& h_post, const MutableTensorView& out, const Context& context) {
-  Checks check(mhc::op_name);
-  const mhc::Inputs inputs{x, h_res, h_out, h_post};
+  Checks check(mhc::post_name);
+  const mhc::PostInputs inputs{x, h_res, h_out, h_post};
   mhc::check_inputs(check, inputs);
   const TensorView written = out;
   check.tensor_like({"out", written}, {"x", x});
@@ -48,10 +43,7 @@ void mhc_post(const TensorView& x, const std::optional<TensorView>& h_res, const
   check.writable({"out", written}, {{"h_out", h_out}, {"h_post", h_post}}, Argument{"x", x});
   if (h_res) check.separate({"out", written}, {"h_res", *h_res});
   if (element_count(out) == 0) return;
-  if constexpr (has_cuda) {
-    if (is_gpu(out.device)) return mhc::run_on_cuda(inputs, out, context);
-  }
-  mhc::run_on_cpu(inputs, out, context);
+  dispatch(mhc::post_name, out.device, context, [&](auto& call) { mhc::run(call, inputs, out); });
 }
 
 }  // namespace tilewright

@@ -3,31 +3,16 @@
 
 #include <optional>
 
-#include "core/checks.h"
 #include "core/reference.h"
+#include "ops/back_ends.h"
+#include "ops/mhc/streams.h"
 #include "tilewright/context.h"
 
 namespace tilewright::mhc {
 
-inline constexpr const char* op_name = "mhc_post";
+inline constexpr const char* post_name = "mhc_post";
 
-struct Shape {
-  int64_t tokens;
-  int64_t streams;  ///< n
-  int64_t width;    ///< D
-};
-
-/// Of streams [..., n, D].
-inline Shape shape_of(const TensorView& x) {
-  return {product(slice(x.shape, 0, x.rank() - 2)), x.shape[x.rank() - 2], x.shape[x.rank() - 1]};
-}
-
-/// The shape of a tensor that has `tail` for each token of `x`.
-inline Dims per_token(const TensorView& x, const Dims& tail) {
-  return joined(slice(x.shape, 0, x.rank() - 2), tail);
-}
-
-struct Inputs {
+struct PostInputs {
   TensorView x;
   std::optional<TensorView> h_res;
   TensorView h_out;
@@ -37,15 +22,14 @@ struct Inputs {
   Shape shape() const { return shape_of(x); }
 };
 
-void check_streams(Checks& check, const TensorView& x);
-void check_inputs(Checks& check, const Inputs& inputs);
+void check_inputs(Checks& check, const PostInputs& inputs);
 
 /// Checks the inputs.
-ResultSpec result_spec(const Inputs& inputs);
+ResultSpec result_spec(const PostInputs& inputs);
 
-void run_on_cpu(const Inputs& inputs, const MutableTensorView& out, const Context& context);
-void run_on_cuda(const Inputs& inputs, const MutableTensorView& out, const Context& context);
+void run(cpu::Call& call, const PostInputs& inputs, const MutableTensorView& out);
+void run(cuda::Call& call, const PostInputs& inputs, const MutableTensorView& out);
 
-Array<Sum> reference(const Inputs& inputs);
+Array<Sum> reference(const PostInputs& inputs);
 
 }  // namespace tilewright::mhc

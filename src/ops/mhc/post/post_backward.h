@@ -5,45 +5,44 @@
 #pragma once
 
 #include "core/staging.h"
+#include "ops/back_ends.h"
 #include "ops/mhc/post/post.h"
 #include "tilewright/mhc.h"
 
 namespace tilewright::mhc {
 
-inline constexpr const char* backward_name = "mhc_post_backward";
+inline constexpr const char* post_backward_name = "mhc_post_backward";
 
-void check_backward_inputs(Checks& check, const TensorView& grad, const Inputs& inputs);
+void check_backward_inputs(Checks& check, const TensorView& grad, const PostInputs& inputs);
 
 /// Streams have no gaps, and nor have a token's coefficients.
-struct StagedBackward {
-  StagedBackward(Staging& call, const TensorView& grad_view, const Inputs& inputs,
-                 const MhcPostGradients& out);
-
-  void finish(const Staging& call) const;
+struct StagedPostBackward {
+  StagedPostBackward(Staging& call, const TensorView& grad_view, const PostInputs& inputs,
+                     const MhcPostGradients& out);
 
   TensorView grad;
   TensorView x;
   TensorView h_res;  ///< For the identity, this and `out_h_res` repeat those of h_post.
   TensorView h_out;
   TensorView h_post;
-  Output out_x;
-  Output out_h_out;
-  Output out_h_post;
-  Output out_h_res;
+  MutableTensorView out_x;
+  MutableTensorView out_h_out;
+  MutableTensorView out_h_post;
+  MutableTensorView out_h_res;
 };
 
-void backward_on_cpu(const TensorView& grad, const Inputs& inputs, const MhcPostGradients& out,
-                     const Context& context);
-void backward_on_cuda(const TensorView& grad, const Inputs& inputs, const MhcPostGradients& out,
-                      const Context& context);
+void run_backward(cpu::Call& call, const TensorView& grad, const PostInputs& inputs,
+                  const MhcPostGradients& out);
+void run_backward(cuda::Call& call, const TensorView& grad, const PostInputs& inputs,
+                  const MhcPostGradients& out);
 
-struct ReferenceGradients {
+struct PostGradients {
   Array<Sum> x;
   Array<Sum> h_res;  ///< Empty for the identity.
   Array<Sum> h_out;
   Array<Sum> h_post;
 };
 
-ReferenceGradients backward_reference(const TensorView& grad, const Inputs& inputs);
+PostGradients backward_reference(const TensorView& grad, const PostInputs& inputs);
 
 }  // namespace tilewright::mhc

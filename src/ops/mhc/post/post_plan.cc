@@ -2,15 +2,15 @@
 
 namespace tilewright::mhc {
 
-RowPlan make_plan(const Shape& shape, DType dtype, const Hardware& hardware) {
-  return plan_elementwise({.op = op_name,
+RowPlan make_post_plan(const Shape& shape, DType dtype, const Hardware& hardware) {
+  return plan_elementwise({.op = post_name,
                            .rows = shape.streams > 0 ? shape.tokens : 0,
                            .cols = shape.width,
                            .column_bytes = column_bytes(shape, dtype)},
                           hardware);
 }
 
-BackwardPlan make_backward_plan(const Shape& shape, int64_t workers) {
+PostBackwardPlan make_post_backward_plan(const Shape& shape, int64_t workers) {
   constexpr int64_t plenty_of_units = 256;
   const int64_t width = std::max<int64_t>(shape.width, 1);
   const int64_t wanted = ceil_div(plenty_of_units, std::max<int64_t>(shape.tokens, 1));

@@ -11,18 +11,15 @@ inline int64_t column_bytes(const Shape& shape, DType dtype) {
 }
 
 /// A plan over [tokens, D]. A tile holds all n streams, which is what makes `out = x` safe.
-RowPlan make_plan(const Shape& shape, DType dtype, const Hardware& hardware);
-
-/// The backward pass adds this many columns in float32, and those sums in float64.
-inline constexpr int64_t backward_strip = 1024;
+RowPlan make_post_plan(const Shape& shape, DType dtype, const Hardware& hardware);
 
 /// A unit is a piece of a token. Pieces depend on the shape alone, since they group the sums.
-struct BackwardPlan {
+struct PostBackwardPlan {
   int64_t piece;   ///< Columns.
   int64_t pieces;  ///< In a token; at least one.
   Split split;
 };
 
-BackwardPlan make_backward_plan(const Shape& shape, int64_t workers);
+PostBackwardPlan make_post_backward_plan(const Shape& shape, int64_t workers);
 
 }  // namespace tilewright::mhc

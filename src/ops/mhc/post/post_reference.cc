@@ -2,7 +2,7 @@
 
 namespace tilewright::mhc {
 
-Array<Sum> reference(const Inputs& inputs) {
+Array<Sum> reference(const PostInputs& inputs) {
   const auto [tokens, n, width] = inputs.shape();
   const Array<double> x = to_doubles(inputs.x);
   const Array<double> h_res = inputs.h_res ? to_doubles(*inputs.h_res) : Array<double>(0);
@@ -29,7 +29,7 @@ Array<Sum> reference(const Inputs& inputs) {
   return out;
 }
 
-ReferenceGradients backward_reference(const TensorView& grad_view, const Inputs& inputs) {
+PostGradients backward_reference(const TensorView& grad_view, const PostInputs& inputs) {
   const auto [tokens, n, width] = inputs.shape();
   const Array<double> grad = to_doubles(grad_view);
   const Array<double> x = to_doubles(inputs.x);
@@ -37,8 +37,8 @@ ReferenceGradients backward_reference(const TensorView& grad_view, const Inputs&
   const Array<double> h_out = to_doubles(inputs.h_out);
   const Array<double> h_post = to_doubles(inputs.h_post);
 
-  ReferenceGradients out{Array<Sum>(x.size()), Array<Sum>(h_res.size()), Array<Sum>(h_out.size()),
-                         Array<Sum>(h_post.size())};
+  PostGradients out{Array<Sum>(x.size()), Array<Sum>(h_res.size()), Array<Sum>(h_out.size()),
+                    Array<Sum>(h_post.size())};
   for (int64_t t = 0; t < tokens; ++t) {
     for (int64_t i = 0; i < n; ++i) {
       for (int64_t d = 0; d < width; ++d) {

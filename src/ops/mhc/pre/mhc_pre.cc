@@ -1,37 +1,35 @@
-#include "core/build.h"
+#include "ops/dispatch.h"
 #include "ops/mhc/pre/pre.h"
-#include "ops/mhc/results.h"
 
 namespace tilewright {
 namespace mhc {
 namespace {
 
-void run(const PreJob& job, const Context& context) {
+void check_and_run(const PreJob& job, const Context& context) {
   Checks check(job.op);
   const PreInputs& in = job.inputs;
   const PreSpecs specs = check_inputs(check, in);
   if (job.out.h_post) check_not_head(check, in, "out.h_post");
   if (job.out.h_res) check_not_head(check, in, "out.h_res");
-  Named new_x{"new_x", {}};
-  Named h_res{"h_res", {}};
-  Named h_out{"h_out", {}};
-  Named h_post{"h_post", {}};
+  std::optional<TensorView> new_x;
+  OptionalArgument h_res{"h_res"};
+  OptionalArgument h_out{"h_out"};
+  OptionalArgument h_post{"h_post"};
   if (job.post) {
-    check_inputs(check, job.post->inputs);
-    new_x.view = job.post->new_x;
-    h_res.view = job.post->inputs.h_res;
-    h_out.view = job.post->inputs.h_out;
-    h_post.view = job.post->inputs.h_post;
+    const PostInputs& post = job.post->inputs;
+    check_inputs(check, post);
+    new_x = job.post->new_x;
+    h_res = {"h_res", post.h_res};
+    h_out = {"h_out", post.h_out};
+    h_post = {"h_post", post.h_post};
   }
-  const Named x{"x", in.x};
-  check_results(check,
-                {like(new_x, x, x.name),
-                 {{"h_in", job.h_in}, specs.h_in},
-                 {{"out.h_pre", job.out.h_pre}, specs.gates},
-                 {{"out.h_post", job.out.h_post}, specs.gates},
-                 {{"out.h_res", job.out.h_res}, specs.h_res},
-                 {{"out.projection", job.out.projection}, specs.projection}},
-                {x,
+  check.results({Expected::like("new_x", new_x, in.x, /*may_overwrite=*/"x"),
+                 Expected::as("h_in", job.h_in, specs.h_in),
+                 Expected::as("out.h_pre", job.out.h_pre, specs.gates),
+                 Expected::as("out.h_post", job.out.h_post, specs.gates),
+                 Expected::as("out.h_res", job.out.h_res, specs.h_res),
+                 Expected::as("out.projection", job.out.projection, specs.projection)},
+                {{"x", in.x},
                  h_res,
                  h_out,
                  h_post,
@@ -39,10 +37,7 @@ void run(const PreJob& job, const Context& context) {
                  {"scale", in.parameters.scale},
                  {"bias", in.parameters.bias}});
   if (in.shape().tokens == 0) return;
-  if constexpr (has_cuda) {
-    if (is_gpu(in.x.device)) return run_on_cuda(job, context);
-  }
-  run_on_cpu(job, context);
+  dispatch(job.op, in.x.device, context, [&](auto& call) { run(call, job); });
 }
 
 }  // namespace
@@ -88,27 +83,23 @@ MhcParameters staged(Staging& call, const MhcParameters& parameters) {
 }
 
 PreOutputs::PreOutputs(Staging& call, const PreJob& job)
-    : h_in(staged(call, job.h_in, 1)),
-      h_pre(staged(call, job.out.h_pre, 1)),
-      h_post(staged(call, job.out.h_post, 1)),
-      h_res(staged(call, job.out.h_res, 2)),
-      projection(staged(call, job.out.projection, 1)) {}
-
-void PreOutputs::finish(const Staging& call) const {
-  for (const Output* out : {&h_in, &h_pre, &h_post, &h_res, &projection}) call.finish(*out);
-}
+    : h_in(call.optional_output(job.h_in, 1)),
+      h_pre(call.optional_output(job.out.h_pre, 1)),
+      h_post(call.optional_output(job.out.h_post, 1)),
+      h_res(call.optional_output(job.out.h_res, 2)),
+      projection(call.optional_output(job.out.projection, 1)) {}
 
 }  // namespace mhc
 
 void mhc_coefficients(const TensorView& x, const MhcParameters& parameters,
                       const MhcCoefficients& out, const MhcOptions& options,
                       const Context& context) {
-  mhc::run({mhc::coefficients_name, {x, parameters, options}, out}, context);
+  mhc::check_and_run({mhc::coefficients_name, {x, parameters, options}, out}, context);
 }
 
 void mhc_pre(const TensorView& x, const MhcParameters& parameters, const MutableTensorView& h_in,
              const MhcCoefficients& out, const MhcOptions& options, const Context& context) {
-  mhc::run({mhc::pre_name, {x, parameters, options}, out, h_in}, context);
+  mhc::check_and_run({mhc::pre_name, {x, parameters, options}, out, h_in}, context);
 }
 
 void mhc_post_pre(const TensorView& x, const std::optional<TensorView>& h_res,
@@ -117,7 +108,7 @@ void mhc_post_pre(const TensorView& x, const std::optional<TensorView>& h_res,
                   const MutableTensorView& h_in, const MhcCoefficients& out,
                   const MhcOptions& options, const Context& context) {
   const mhc::PostStep post{{x, h_res, h_out, h_post}, new_x};
-  mhc::run({mhc::post_pre_name, {x, parameters, options}, out, h_in, post}, context);
+  mhc::check_and_run({mhc::post_pre_name, {x, parameters, options}, out, h_in, post}, context);
 }
 
 }  // namespace tilewright

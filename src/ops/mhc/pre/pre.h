@@ -3,6 +3,8 @@
 #pragma once
 
 #include "core/staging.h"
+#include "ops/back_ends.h"
+#include "ops/mhc/post/post.h"
 #include "ops/mhc/sinkhorn/sinkhorn.h"
 
 namespace tilewright::mhc {
@@ -45,7 +47,7 @@ PreSpecs check_inputs(Checks& check, const PreInputs& inputs);
 void check_not_head(const Checks& check, const PreInputs& inputs, const char* name);
 
 struct PostStep {
-  Inputs inputs;
+  PostInputs inputs;
   MutableTensorView new_x;  ///< It may be exactly `inputs.x`.
 };
 
@@ -64,18 +66,16 @@ MhcParameters staged(Staging& call, const MhcParameters& parameters);
 struct PreOutputs {
   PreOutputs(Staging& call, const PreJob& job);
 
-  void finish(const Staging& call) const;
-
-  Output h_in;
-  Output h_pre;
-  Output h_post;
-  Output h_res;
-  Output projection;
+  MutableTensorView h_in;
+  MutableTensorView h_pre;
+  MutableTensorView h_post;
+  MutableTensorView h_res;
+  MutableTensorView projection;
 };
 
 // There is at least one token. D may be 0, which makes m and the mean square 0.
-void run_on_cpu(const PreJob& job, const Context& context);
-void run_on_cuda(const PreJob& job, const Context& context);
+void run(cpu::Call& call, const PreJob& job);
+void run(cuda::Call& call, const PreJob& job);
 
 /// The magnitude of a coefficient counts the terms of the logits behind it.
 struct PreReference {

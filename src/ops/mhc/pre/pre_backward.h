@@ -10,6 +10,7 @@
 // scales'.
 #pragma once
 
+#include "ops/back_ends.h"
 #include "ops/mhc/pre/pre.h"
 
 namespace tilewright::mhc {
@@ -29,8 +30,6 @@ void check_inputs(Checks& check, const PreBackwardInputs& inputs);
 struct StagedPreBackward {
   StagedPreBackward(Staging& call, const PreBackwardInputs& inputs, const MhcPreGradients& out);
 
-  void finish(const Staging& call) const;
-
   TensorView grad_x;
   TensorView grad_h_in;
   TensorView grad_h_pre;
@@ -39,17 +38,15 @@ struct StagedPreBackward {
   TensorView x;
   MhcParameters parameters;
   TensorView projection;
-  Output out_x;  ///< It may be exactly `grad_x`.
-  Output out_weight;
-  Output out_scale;  ///< A head's may have three, of which the last two get 0.
-  Output out_bias;
+  MutableTensorView out_x;  ///< It may be exactly `grad_x`.
+  MutableTensorView out_weight;
+  MutableTensorView out_scale;  ///< A head's may have three, of which the last two get 0.
+  MutableTensorView out_bias;
 };
 
 // With no tokens, the parameters' gradients must still be set to 0.
-void backward_on_cpu(const PreBackwardInputs& inputs, const MhcPreGradients& out,
-                     const Context& context);
-void backward_on_cuda(const PreBackwardInputs& inputs, const MhcPreGradients& out,
-                      const Context& context);
+void run_backward(cpu::Call& call, const PreBackwardInputs& inputs, const MhcPreGradients& out);
+void run_backward(cuda::Call& call, const PreBackwardInputs& inputs, const MhcPreGradients& out);
 
 struct PreGradients {
   Array<Sum> x;

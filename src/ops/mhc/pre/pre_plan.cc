@@ -70,7 +70,7 @@ PrePlan make_amx_pre_plan(const PreShape& shape, const Hardware& hardware) {
 PreBackwardPlan make_pre_backward_plan(const PreShape& shape, const Hardware& hardware) {
   PreBackwardPlan plan = cut_parts(shape, panel_tokens);
   while (plan.slice > narrowest_slice &&
-         plan.tile_floats() * bytes_of < float >> hardware.fast_memory / 2) {
+         plan.tile_floats() * bytes_of<float> > hardware.fast_memory / 2) {
     plan.slice = round_up(plan.slice / 2, narrowest_slice);
   }
   return cut_slices(plan, shape, hardware);

@@ -6,9 +6,6 @@
 
 namespace tilewright::mhc {
 
-/// The most tokens that share a pass over the weight, and whose coefficients fill a vector's lanes.
-inline constexpr int64_t max_block = 16;
-
 /// Tokens that meet the weight in registers.
 inline constexpr int64_t token_group = 4;
 

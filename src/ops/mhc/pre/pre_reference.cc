@@ -1,13 +1,11 @@
-// The specification of everything before a sublayer.
+// The specification of mhc_pre and of its backward pass.
 #include <algorithm>
 
 #include "ops/mhc/pre/pre_backward.h"
-#include "ops/mhc/reduce/reduce.h"
+#include "ops/mhc/sinkhorn/reference_sinkhorn.h"
 
 namespace tilewright::mhc {
 namespace {
-
-using Matrix = std::array<std::array<double, max_streams>, max_streams>;
 
 void operator+=(Sum& sum, const Sum& more) {
   sum = {sum.value + more.value, sum.magnitude + more.magnitude};
@@ -20,131 +18,12 @@ Array<double> doubles_or_zeros(const std::optional<TensorView>& view, int64_t co
   return view ? to_doubles(*view) : Array<double>(count);
 }
 
-/// One token's iterations. Steps alternate between columns and rows, starting and ending with
-/// columns.
-class Sinkhorn {
- public:
-  Sinkhorn(const double* logits, int64_t n, const MhcOptions& options) : n_(n), eps_(options.eps) {
-    Matrix matrix{};
-    for (int64_t j = 0; j < n; ++j) {
-      const double* row = logits + (j * n);
-      const double top = *std::max_element(row, row + n);
-      double sum = 0;
-      for (int64_t i = 0; i < n; ++i) sum += std::exp(row[i] - top);
-      for (int64_t i = 0; i < n; ++i) {
-        softmax_[j][i] = std::exp(row[i] - top) / sum;
-        matrix[j][i] = softmax_[j][i] + eps_;
-      }
-    }
-    states_.push_back(matrix);
-    for (int step = 0; step < (2 * options.iters) - 1; ++step) {
-      for (int64_t line = 0; line < n; ++line) {
-        const double by = divisor(step, line);
-        for (int64_t k = 0; k < n; ++k) at(matrix, step, line, k) /= by;
-      }
-      states_.push_back(matrix);
-    }
-  }
-
-  double result(int64_t entry) const { return states_.back()[entry / n_][entry % n_]; }
-
-  /// Terms of both signs cancel here, so each magnitude is that of all of `grad`.
-  void backward(const double* grad, Sum* logits) const {
-    Matrix matrix{};
-    double magnitude = 0;
-    for (int64_t entry = 0; entry < n_ * n_; ++entry) {
-      matrix[entry / n_][entry % n_] = grad[entry];
-      magnitude += std::abs(grad[entry]);
-    }
-    for (int step = static_cast<int>(states_.size()) - 2; step >= 0; --step) {
-      for (int64_t line = 0; line < n_; ++line) {
-        double dot = 0;
-        for (int64_t k = 0; k < n_; ++k) {
-          dot += at(matrix, step, line, k) * at(states_[step + 1], step, line, k);
-        }
-        for (int64_t k = 0; k < n_; ++k) {
-          at(matrix, step, line, k) = (at(matrix, step, line, k) - dot) / divisor(step, line);
-        }
-      }
-    }
-    for (int64_t j = 0; j < n_; ++j) {
-      double dot = 0;
-      for (int64_t i = 0; i < n_; ++i) dot += matrix[j][i] * softmax_[j][i];
-      for (int64_t i = 0; i < n_; ++i) {
-        logits[(j * n_) + i] = {softmax_[j][i] * (matrix[j][i] - dot), magnitude};
-      }
-    }
-  }
-
- private:
-  template <class M>
-  static auto at(M& matrix, int step, int64_t line, int64_t k) -> decltype(matrix[0][0]) {
-    return step % 2 == 0 ? matrix[k][line] : matrix[line][k];
-  }
-
-  double divisor(int step, int64_t line) const {
-    double sum = eps_;
-    for (int64_t k = 0; k < n_; ++k) sum += at(states_[step], step, line, k);
-    return sum;
-  }
-
-  int64_t n_;
-  double eps_;
-  Matrix softmax_{};
-  std::vector<Matrix> states_;  ///< Before each step, and after the last.
-};
-
 /// A function of logits is uncertain by as much as they are, relative to its value.
 Sum coefficient(double value, double logit_magnitude) {
   return {value, value * (1 + logit_magnitude)};
 }
 
 }  // namespace
-
-Array<Sum> reference(const SinkhornJob& job) {
-  const auto [tokens, n, width] = shape_of(job.logits);
-  const Array<double> logits = to_doubles(job.logits);
-  const Array<double> grad = doubles_or_zeros(job.grad, 0);
-  Array<Sum> out(logits.size());
-  for (int64_t first = 0; first < logits.size(); first += n * n) {
-    const Sinkhorn sinkhorn(&logits[first], n, job.options);
-    if (job.grad) {
-      sinkhorn.backward(&grad[first], &out[first]);
-    } else {
-      for (int64_t k = 0; k < n * n; ++k) out[first + k] = coefficient(sinkhorn.result(k), 0);
-    }
-  }
-  return out;
-}
-
-Array<Sum> reference(const ReduceInputs& inputs) {
-  const auto [tokens, n, width] = shape_of(inputs.x);
-  const Array<double> x = to_doubles(inputs.x);
-  const Array<double> h_pre = to_doubles(inputs.h_pre);
-  Array<Sum> out(tokens * width);
-  for (int64_t stream = 0; stream < tokens * n; ++stream) {
-    for (int64_t d = 0; d < width; ++d) {
-      out[(stream / n * width) + d].add(h_pre[stream] * x[(stream * width) + d]);
-    }
-  }
-  return out;
-}
-
-ReduceGradients backward_reference(const TensorView& grad_view, const ReduceInputs& inputs) {
-  const auto [tokens, n, width] = shape_of(inputs.x);
-  const Array<double> grad = to_doubles(grad_view);
-  const Array<double> x = to_doubles(inputs.x);
-  const Array<double> h_pre = to_doubles(inputs.h_pre);
-  ReduceGradients out{Array<Sum>(x.size()), Array<Sum>(h_pre.size())};
-  for (int64_t stream = 0; stream < tokens * n; ++stream) {
-    for (int64_t d = 0; d < width; ++d) {
-      const double g = grad[(stream / n * width) + d];
-      out.x[(stream * width) + d].add(h_pre[stream] * g);
-      out.h_pre[stream].add(x[(stream * width) + d] * g);
-    }
-  }
-  return out;
-}
 
 PreReference reference(const PreInputs& inputs) {
   const PreShape shape = inputs.shape();
@@ -190,7 +69,7 @@ PreReference reference(const PreInputs& inputs) {
     for (int64_t i = 0; i < n; ++i) {
       out.h_post[(t * n) + i] = coefficient(2 * sigmoid(logits[n + i]), spread);
     }
-    const Sinkhorn sinkhorn(logits + (2 * n), n, inputs.options);
+    const ReferenceSinkhorn sinkhorn(logits + (2 * n), n, inputs.options);
     for (int64_t k = 0; k < n * n; ++k) {
       out.h_res[(t * n * n) + k] = coefficient(sinkhorn.result(k), spread);
     }
@@ -242,7 +121,7 @@ PreGradients backward_reference(const PreBackwardInputs& inputs) {
         logit_gradients[n + i].add(grad_h_post[(t * n) + i] * 2 * sigmoid(logits[n + i]) *
                                    sigmoid(-logits[n + i]));
       }
-      Sinkhorn(logits + (2 * n), n, forward.options)
+      ReferenceSinkhorn(logits + (2 * n), n, forward.options)
           .backward(&grad_h_res[t * n * n], logit_gradients + (2 * n));
     }
 

@@ -1,7 +1,9 @@
 // mhc_reduce and its backward pass, between the public functions and the back ends.
 #pragma once
 
-#include "ops/mhc/post/post.h"
+#include "core/reference.h"
+#include "ops/back_ends.h"
+#include "ops/mhc/streams.h"
 #include "tilewright/mhc.h"
 
 namespace tilewright::mhc {
@@ -17,13 +19,13 @@ struct ReduceInputs {
 /// Returns what the result must be.
 ResultSpec check_inputs(Checks& check, const ReduceInputs& inputs);
 
-void run_on_cpu(const ReduceInputs& inputs, const MutableTensorView& out, const Context& context);
-void run_on_cuda(const ReduceInputs& inputs, const MutableTensorView& out, const Context& context);
+void run(cpu::Call& call, const ReduceInputs& inputs, const MutableTensorView& out);
+void run(cuda::Call& call, const ReduceInputs& inputs, const MutableTensorView& out);
 
-void backward_on_cpu(const TensorView& grad, const ReduceInputs& inputs,
-                     const MhcReduceGradients& out, const Context& context);
-void backward_on_cuda(const TensorView& grad, const ReduceInputs& inputs,
-                      const MhcReduceGradients& out, const Context& context);
+void run_backward(cpu::Call& call, const TensorView& grad, const ReduceInputs& inputs,
+                  const MhcReduceGradients& out);
+void run_backward(cuda::Call& call, const TensorView& grad, const ReduceInputs& inputs,
+                  const MhcReduceGradients& out);
 
 Array<Sum> reference(const ReduceInputs& inputs);
 

@@ -1,5 +1,4 @@
-#include "core/build.h"
-#include "ops/mhc/results.h"
+#include "ops/dispatch.h"
 #include "ops/mhc/sinkhorn/sinkhorn.h"
 
 namespace tilewright {
@@ -16,19 +15,16 @@ ResultSpec check_job(Checks& check, const SinkhornJob& job) {
                logits->shape);
   }
   check_options(check, job.options);
-  check_expected(check, {{"grad", job.grad}, {DType::float32, logits->shape}});
+  check.optional_tensor({"grad", job.grad, {DType::float32}, logits->shape});
   return {job.grad ? logits->dtype : DType::float32, logits->shape};
 }
 
-void run(const SinkhornJob& job, const MutableTensorView& out, const Context& context) {
+void check_and_run(const SinkhornJob& job, const MutableTensorView& out, const Context& context) {
   Checks check(job.op());
-  check_results(check, {{{"out", out}, check_job(check, job)}},
+  check.results({Expected::as("out", out, check_job(check, job))},
                 {{"logits", job.logits}, {"grad", job.grad}});
   if (element_count(out) == 0) return;
-  if constexpr (has_cuda) {
-    if (is_gpu(out.device)) return run_on_cuda(job, out, context);
-  }
-  run_on_cpu(job, out, context);
+  dispatch(job.op(), out.device, context, [&](auto& call) { run(call, job, out); });
 }
 
 }  // namespace
@@ -54,13 +50,13 @@ ResultSpec result_spec(const SinkhornJob& job) {
 
 void mhc_sinkhorn(const TensorView& logits, const MutableTensorView& out, const MhcOptions& options,
                   const Context& context) {
-  mhc::run({logits, options}, out, context);
+  mhc::check_and_run({logits, options}, out, context);
 }
 
 void mhc_sinkhorn_backward(const TensorView& grad, const TensorView& logits,
                            const MutableTensorView& out, const MhcOptions& options,
                            const Context& context) {
-  mhc::run({logits, options, grad}, out, context);
+  mhc::check_and_run({logits, options, grad}, out, context);
 }
 
 }  // namespace tilewright

@@ -1,7 +1,9 @@
 // mhc_sinkhorn and its backward pass, between the public functions and the back ends.
 #pragma once
 
-#include "ops/mhc/post/post.h"
+#include "core/reference.h"
+#include "ops/back_ends.h"
+#include "ops/mhc/streams.h"
 #include "tilewright/mhc.h"
 
 namespace tilewright::mhc {
@@ -11,6 +13,10 @@ inline constexpr const char* sinkhorn_backward_name = "mhc_sinkhorn_backward";
 
 inline constexpr int max_streams = 8;
 inline constexpr int max_iters = 1000;
+
+/// The most tokens whose matrices a CPU iterates side by side, one to a lane. mhc_pre also takes
+/// this many through each pass over its weight.
+inline constexpr int64_t max_block = 16;
 
 void check_options(const Checks& check, const MhcOptions& options);
 
@@ -25,8 +31,8 @@ struct SinkhornJob {
 /// Checks the inputs.
 ResultSpec result_spec(const SinkhornJob& job);
 
-void run_on_cpu(const SinkhornJob& job, const MutableTensorView& out, const Context& context);
-void run_on_cuda(const SinkhornJob& job, const MutableTensorView& out, const Context& context);
+void run(cpu::Call& call, const SinkhornJob& job, const MutableTensorView& out);
+void run(cuda::Call& call, const SinkhornJob& job, const MutableTensorView& out);
 
 Array<Sum> reference(const SinkhornJob& job);
 

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "core/reference.h"
+#include "ops/back_ends.h"
 #include "ops/mx/format/tensor_checks.h"
 
 namespace tilewright::mx {
@@ -31,13 +32,13 @@ inline int64_t matrix_rows(const TensorView& x) { return x.rank() > 1 ? x.shape[
 QuantizedSpec quantized_spec(const TensorView& x, MXFormat format);
 
 // An empty `x` reaches a quantiser only if it has tensor scales to write.
-void quantize_on_cpu(const TensorView& x, const MutableMXTensor& out, ScaleRounding rounding,
-                     const Context& context);
-void dequantize_on_cpu(const MXTensor& t, const MutableTensorView& out, const Context& context);
+void run_quantize(cpu::Call& call, const TensorView& x, const MutableMXTensor& out,
+                  ScaleRounding rounding);
+void run_dequantize(cpu::Call& call, const MXTensor& t, const MutableTensorView& out);
 
-void quantize_on_cuda(const TensorView& x, const MutableMXTensor& out, ScaleRounding rounding,
-                      const Context& context);
-void dequantize_on_cuda(const MXTensor& t, const MutableTensorView& out, const Context& context);
+void run_quantize(cuda::Call& call, const TensorView& x, const MutableMXTensor& out,
+                  ScaleRounding rounding);
+void run_dequantize(cuda::Call& call, const MXTensor& t, const MutableTensorView& out);
 
 /// Dense, as mx_quantize writes them.
 struct QuantizedBytes {

@@ -1,5 +1,5 @@
 // The public mx_quantize and mx_dequantize: their checks, and the choice of back end.
-#include "core/build.h"
+#include "ops/dispatch.h"
 #include "ops/mx/convert/convert.h"
 
 namespace tilewright {
@@ -38,9 +38,14 @@ void check_output(Checks& check, const TensorView& x, const MXTensor& out) {
   check.writable(data, {{"x", x}});
   check.writable(scale, {{"x", x}, data});
   if (out.tensor_scale) {
-    const Argument tensor_scale{"out.tensor_scale", *out.tensor_scale};
-    check.shape(tensor_scale, tensor_scale_shape(x), {"x", x});
-    check.writable(tensor_scale, {{"x", x}, data, scale});
+    const Argument source{"x", x};
+    check.results({{"out.tensor_scale",
+                    out.tensor_scale,
+                    {DType::float32},
+                    tensor_scale_shape(x),
+                    nullptr,
+                    &source}},
+                  {source, data, scale});
   }
 }
 
@@ -68,10 +73,8 @@ void mx_quantize(const TensorView& x, const MutableMXTensor& out, ScaleRounding 
   mx::check_output(check, x, out);
   mx::check_rounding(check, scale_rounding, mx::describe(out.format));
   if (element_count(out.tensor_scale ? TensorView(*out.tensor_scale) : x) == 0) return;
-  if constexpr (has_cuda) {
-    if (is_gpu(x.device)) return mx::quantize_on_cuda(x, out, scale_rounding, context);
-  }
-  mx::quantize_on_cpu(x, out, scale_rounding, context);
+  dispatch(mx::quantize_name, x.device, context,
+           [&](auto& call) { mx::run_quantize(call, x, out, scale_rounding); });
 }
 
 void mx_dequantize(const MXTensor& t, const MutableTensorView& out, const Context& context) {
@@ -83,10 +86,8 @@ void mx_dequantize(const MXTensor& t, const MutableTensorView& out, const Contex
   check.writable({"out", written}, {});
   mx::check_separate(check, {"out", written}, TILEWRIGHT_PARTS_OF("t"), t);
   if (element_count(out) == 0) return;
-  if constexpr (has_cuda) {
-    if (is_gpu(out.device)) return mx::dequantize_on_cuda(t, out, context);
-  }
-  mx::dequantize_on_cpu(t, out, context);
+  dispatch(mx::dequantize_name, out.device, context,
+           [&](auto& call) { mx::run_dequantize(call, t, out); });
 }
 
 }  // namespace tilewright

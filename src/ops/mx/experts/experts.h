@@ -4,6 +4,7 @@
 // alone can read them. Every output that it is given has elements, but any other size may be zero.
 #pragma once
 
+#include "ops/back_ends.h"
 #include "ops/mx/matmul/grouped_matmul.h"
 
 namespace tilewright::mx {
@@ -32,10 +33,10 @@ struct ExpertsShape {
 /// Checks the inputs of `op`, which is the forward or the backward pass.
 ExpertsShape experts_shape(const char* op, const ExpertsInputs& inputs);
 
-void experts_on_cpu(const ExpertsInputs& inputs, const ExpertsShape& shape,
-                    const MutableTensorView& out, const Context& context);
-void experts_on_cuda(const ExpertsInputs& inputs, const ExpertsShape& shape,
-                     const MutableTensorView& out, const Context& context);
+void run_experts(cpu::Call& call, const ExpertsInputs& inputs, const ExpertsShape& shape,
+                 const MutableTensorView& out);
+void run_experts(cuda::Call& call, const ExpertsInputs& inputs, const ExpertsShape& shape,
+                 const MutableTensorView& out);
 
 /// For each slot whose expert is held, with back = grad[t] down[e]:
 ///
@@ -44,12 +45,10 @@ void experts_on_cuda(const ExpertsInputs& inputs, const ExpertsShape& shape,
 ///
 /// Any other slot's weight has the gradient zero. What enters a product may be rounded to x's
 /// dtype.
-void experts_backward_on_cpu(const TensorView& grad, const ExpertsInputs& inputs,
-                             const ExpertsShape& shape, const ExpertGradients& out,
-                             const Context& context);
-void experts_backward_on_cuda(const TensorView& grad, const ExpertsInputs& inputs,
-                              const ExpertsShape& shape, const ExpertGradients& out,
-                              const Context& context);
+void run_experts_backward(cpu::Call& call, const TensorView& grad, const ExpertsInputs& inputs,
+                          const ExpertsShape& shape, const ExpertGradients& out);
+void run_experts_backward(cuda::Call& call, const TensorView& grad, const ExpertsInputs& inputs,
+                          const ExpertsShape& shape, const ExpertGradients& out);
 
 // The references take valid indices. Their magnitudes also carry the errors of the earlier steps,
 // rounding to x's dtype included, so 2^-22 of one still bounds a kernel's error.

@@ -1,7 +1,7 @@
 #include <cmath>
 #include <vector>
 
-#include "core/build.h"
+#include "ops/dispatch.h"
 #include "ops/mx/experts/experts.h"
 #include "ops/mx/matmul/product_checks.h"
 
@@ -87,16 +87,17 @@ ExpertsShape check_inputs(Checks& check, const ExpertsInputs& inputs) {
 }
 
 /// All that an output must keep clear of.
-std::vector<Argument> tensors_of(const ExpertsInputs& inputs) {
+std::vector<OptionalArgument> tensors_of(const ExpertsInputs& inputs) {
   const MXExperts& experts = inputs.experts;
-  std::vector<Argument> tensors{
-      {"x", inputs.x}, {"index", inputs.index}, {"weight", inputs.weight}};
+  std::vector<OptionalArgument> tensors{{"x", inputs.x},
+                                        {"index", inputs.index},
+                                        {"weight", inputs.weight},
+                                        {"gate_bias", experts.gate_bias},
+                                        {"up_bias", experts.up_bias},
+                                        {"down_bias", experts.down_bias}};
   list_parts(tensors, TILEWRIGHT_PARTS_OF("gate"), experts.gate);
   list_parts(tensors, TILEWRIGHT_PARTS_OF("up"), experts.up);
   list_parts(tensors, TILEWRIGHT_PARTS_OF("down"), experts.down);
-  if (experts.gate_bias) tensors.push_back({"gate_bias", *experts.gate_bias});
-  if (experts.up_bias) tensors.push_back({"up_bias", *experts.up_bias});
-  if (experts.down_bias) tensors.push_back({"down_bias", *experts.down_bias});
   return tensors;
 }
 
@@ -115,18 +116,12 @@ void mx_experts(const TensorView& x, const TensorView& index, const TensorView& 
   Checks check(mx::experts_name);
   const mx::ExpertsInputs inputs{x, index, weight, experts, precision};
   const mx::ExpertsShape shape = mx::check_inputs(check, inputs);
-  const TensorView written = out;
-  const Argument result{"out", written};
-  check.tensor(result, floats);
-  check.shape(result, x.shape, {"x", x});
-  check.writable(result, {});
-  for (const Argument& input : mx::tensors_of(inputs)) check.separate(result, input);
+  const Argument source{"x", x};
+  check.results({{"out", out, floats, x.shape, nullptr, &source}}, mx::tensors_of(inputs));
   if (element_count(out) == 0) return;
 
-  if constexpr (has_cuda) {
-    if (is_gpu(out.device)) return mx::experts_on_cuda(inputs, shape, out, context);
-  }
-  mx::experts_on_cpu(inputs, shape, out, context);
+  dispatch(mx::experts_name, out.device, context,
+           [&](auto& call) { mx::run_experts(call, inputs, shape, out); });
 }
 
 void mx_experts_backward(const TensorView& grad, const TensorView& x, const TensorView& index,
@@ -137,19 +132,16 @@ void mx_experts_backward(const TensorView& grad, const TensorView& x, const Tens
   const mx::ExpertsShape shape = mx::check_inputs(check, inputs);
   check.tensor({"grad", grad}, floats);
   check.shape({"grad", grad}, x.shape, {"x", x});
-  std::vector<Argument> tensors = mx::tensors_of(inputs);
+  std::vector<OptionalArgument> tensors = mx::tensors_of(inputs);
   tensors.push_back({"grad", grad});
-  ExpertGradients wanted = out;
-  if (!mx::check_gradients(check, {"out.x", wanted.x, x.shape},
-                           {"out.weight", wanted.weight, weight.shape}, tensors)) {
-    return;
-  }
+  check.results(
+      {{"out.x", out.x, floats, x.shape}, {"out.weight", out.weight, floats, weight.shape}},
+      tensors);
+  const ExpertGradients wanted{mx::unless_empty(out.x), mx::unless_empty(out.weight)};
+  if (!wanted.x && !wanted.weight) return;
 
-  if constexpr (has_cuda) {
-    if (is_gpu(grad.device))
-      return mx::experts_backward_on_cuda(grad, inputs, shape, wanted, context);
-  }
-  mx::experts_backward_on_cpu(grad, inputs, shape, wanted, context);
+  dispatch(mx::experts_backward_name, grad.device, context,
+           [&](auto& call) { mx::run_experts_backward(call, grad, inputs, shape, wanted); });
 }
 
 }  // namespace tilewright

@@ -95,10 +95,11 @@ void check_separate(const Checks& check, const Argument& out, const PartNames& n
   if (tensor.tensor_scale) check.separate(out, {names.tensor_scale, *tensor.tensor_scale});
 }
 
-void list_parts(std::vector<Argument>& list, const PartNames& names, const MXTensor& tensor) {
+void list_parts(std::vector<OptionalArgument>& list, const PartNames& names,
+                const MXTensor& tensor) {
   list.push_back({names.data, tensor.data});
   list.push_back({names.scale, tensor.scale});
-  if (tensor.tensor_scale) list.push_back({names.tensor_scale, *tensor.tensor_scale});
+  list.push_back({names.tensor_scale, tensor.tensor_scale});
 }
 
 Dims logical_shape(const MXTensor& tensor) {

@@ -28,7 +28,8 @@ void check_separate(const Checks& check, const Argument& out, const PartNames& n
                     const MXTensor& tensor);
 
 /// Adds each part of `tensor` to a list of arguments, which then refers to it.
-void list_parts(std::vector<Argument>& list, const PartNames& names, const MXTensor& tensor);
+void list_parts(std::vector<OptionalArgument>& list, const PartNames& names,
+                const MXTensor& tensor);
 
 /// The shape that the tensor stands for, [..., K].
 Dims logical_shape(const MXTensor& tensor);

@@ -5,6 +5,7 @@
 // given has elements, but any other size may be zero.
 #pragma once
 
+#include "ops/back_ends.h"
 #include "ops/mx/matmul/matmul_backward.h"
 
 namespace tilewright::mx {
@@ -27,21 +28,21 @@ Dims grouped_result_shape(const GroupedInputs& inputs);
 void grouped_matmul(const GroupedInputs& inputs, const MutableTensorView& out,
                     const Context& context);
 
-void grouped_on_cpu(const GroupedInputs& inputs, const Shape& shape, const MutableTensorView& out,
-                    const Context& context);
-void grouped_on_cuda(const GroupedInputs& inputs, const Shape& shape, const MutableTensorView& out,
-                     const Context& context);
+void run_grouped(cpu::Call& call, const GroupedInputs& inputs, const Shape& shape,
+                 const MutableTensorView& out);
+void run_grouped(cuda::Call& call, const GroupedInputs& inputs, const Shape& shape,
+                 const MutableTensorView& out);
 
 /// Checks the inputs.
 GradientShapes grouped_gradient_shapes(const TensorView& grad, const MXTensor& b,
                                        const TensorView& offsets);
 
-void grouped_backward_on_cpu(const TensorView& grad, const MXTensor& b, const TensorView& offsets,
-                             const Shape& shape, const MatmulGradients& out,
-                             const Context& context);
-void grouped_backward_on_cuda(const TensorView& grad, const MXTensor& b, const TensorView& offsets,
-                              const Shape& shape, const MatmulGradients& out,
-                              const Context& context);
+void run_grouped_backward(cpu::Call& call, const TensorView& grad, const MXTensor& b,
+                          const TensorView& offsets, const Shape& shape,
+                          const MatmulGradients& out);
+void run_grouped_backward(cuda::Call& call, const TensorView& grad, const MXTensor& b,
+                          const TensorView& offsets, const Shape& shape,
+                          const MatmulGradients& out);
 
 // The references take valid offsets.
 

@@ -4,6 +4,7 @@
 #include <variant>
 
 #include "core/reference.h"
+#include "ops/back_ends.h"
 #include "ops/mx/format/tensor_checks.h"
 
 namespace tilewright::mx {
@@ -33,11 +34,11 @@ Dims matmul_result_shape(const MatmulInputs& inputs);
 /// mx_matmul for either kind of activations.
 void matmul(const MatmulInputs& inputs, const MutableTensorView& out, const Context& context);
 
-void matmul_on_cpu(const MatmulInputs& inputs, const Shape& shape, const MutableTensorView& out,
-                   const Context& context);
+void run_matmul(cpu::Call& call, const MatmulInputs& inputs, const Shape& shape,
+                const MutableTensorView& out);
 
-void matmul_on_cuda(const MatmulInputs& inputs, const Shape& shape, const MutableTensorView& out,
-                    const Context& context);
+void run_matmul(cuda::Call& call, const MatmulInputs& inputs, const Shape& shape,
+                const MutableTensorView& out);
 
 Array<Sum> matmul_reference(const MatmulInputs& inputs);
 

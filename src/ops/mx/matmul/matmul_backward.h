@@ -1,6 +1,7 @@
 // mx_matmul_backward, between the public function and the back ends.
 #pragma once
 
+#include "ops/back_ends.h"
 #include "ops/mx/matmul/matmul.h"
 
 namespace tilewright::mx {
@@ -16,10 +17,10 @@ struct GradientShapes {
 GradientShapes gradient_shapes(const TensorView& grad, const MXTensor& b);
 
 /// Whatever `out` holds has elements.
-void backward_on_cpu(const TensorView& grad, const MXTensor& b, const Shape& shape,
-                     const MatmulGradients& out, const Context& context);
-void backward_on_cuda(const TensorView& grad, const MXTensor& b, const Shape& shape,
-                      const MatmulGradients& out, const Context& context);
+void run_backward(cpu::Call& call, const TensorView& grad, const MXTensor& b, const Shape& shape,
+                  const MatmulGradients& out);
+void run_backward(cuda::Call& call, const TensorView& grad, const MXTensor& b, const Shape& shape,
+                  const MatmulGradients& out);
 
 struct ReferenceGradients {
   Array<Sum> a;

@@ -1,4 +1,4 @@
-#include "core/build.h"
+#include "ops/dispatch.h"
 #include "ops/mx/matmul/grouped_matmul.h"
 #include "ops/mx/matmul/product_checks.h"
 
@@ -57,10 +57,8 @@ void grouped_matmul(const GroupedInputs& inputs, const MutableTensorView& out,
   if (element_count(out) == 0) return;
 
   const Shape shape{out.shape[0], out.shape[1], logical_shape(inputs.product.b)[2]};
-  if constexpr (has_cuda) {
-    if (is_gpu(out.device)) return grouped_on_cuda(inputs, shape, out, context);
-  }
-  grouped_on_cpu(inputs, shape, out, context);
+  dispatch(grouped_name, out.device, context,
+           [&](auto& call) { run_grouped(call, inputs, shape, out); });
 }
 
 }  // namespace mx
@@ -82,20 +80,16 @@ void mx_grouped_matmul_backward(const TensorView& grad, const MXTensor& b,
                                 const Context& context) {
   Checks check(mx::grouped_backward_name);
   const mx::GradientShapes shapes = mx::check_inputs(check, grad, b, offsets);
-  std::vector<Argument> inputs{{"grad", grad}, {"offsets", offsets}};
+  std::vector<OptionalArgument> inputs{{"grad", grad}, {"offsets", offsets}};
   mx::list_parts(inputs, TILEWRIGHT_PARTS_OF("b"), b);
-  MatmulGradients wanted = out;
-  if (!mx::check_gradients(check, {"out.a", wanted.a, shapes.a},
-                           {"out.bias", wanted.bias, shapes.bias}, inputs)) {
-    return;
-  }
+  check.results({{"out.a", out.a, floats, shapes.a}, {"out.bias", out.bias, floats, shapes.bias}},
+                inputs);
+  const MatmulGradients wanted{mx::unless_empty(out.a), mx::unless_empty(out.bias)};
+  if (!wanted.a && !wanted.bias) return;
 
   const mx::Shape shape{grad.shape[0], grad.shape[1], shapes.a[1]};
-  if constexpr (has_cuda) {
-    if (is_gpu(grad.device))
-      return mx::grouped_backward_on_cuda(grad, b, offsets, shape, wanted, context);
-  }
-  mx::grouped_backward_on_cpu(grad, b, offsets, shape, wanted, context);
+  dispatch(mx::grouped_backward_name, grad.device, context,
+           [&](auto& call) { mx::run_grouped_backward(call, grad, b, offsets, shape, wanted); });
 }
 
 }  // namespace tilewright

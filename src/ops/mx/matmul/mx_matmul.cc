@@ -1,4 +1,4 @@
-#include "core/build.h"
+#include "ops/dispatch.h"
 #include "ops/mx/matmul/product_checks.h"
 
 namespace tilewright {
@@ -30,10 +30,8 @@ void matmul(const MatmulInputs& inputs, const MutableTensorView& out, const Cont
 
   const Dims b = logical_shape(inputs.b);
   const Shape sizes{element_count(out) / b[0], b[0], b[1]};
-  if constexpr (has_cuda) {
-    if (is_gpu(out.device)) return matmul_on_cuda(inputs, sizes, out, context);
-  }
-  matmul_on_cpu(inputs, sizes, out, context);
+  dispatch(matmul_name, out.device, context,
+           [&](auto& call) { run_matmul(call, inputs, sizes, out); });
 }
 
 }  // namespace mx

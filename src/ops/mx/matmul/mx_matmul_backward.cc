@@ -1,4 +1,4 @@
-#include "core/build.h"
+#include "ops/dispatch.h"
 #include "ops/mx/matmul/product_checks.h"
 
 namespace tilewright {
@@ -29,20 +29,17 @@ void mx_matmul_backward(const TensorView& grad, const MXTensor& b, const MatmulG
                         const Context& context) {
   Checks check(mx::backward_name);
   const mx::GradientShapes shapes = mx::check_inputs(check, grad, b);
-  std::vector<Argument> inputs{{"grad", grad}};
+  std::vector<OptionalArgument> inputs{{"grad", grad}};
   mx::list_parts(inputs, TILEWRIGHT_PARTS_OF("b"), b);
-  MatmulGradients wanted = out;
-  if (!mx::check_gradients(check, {"out.a", wanted.a, shapes.a},
-                           {"out.bias", wanted.bias, shapes.bias}, inputs)) {
-    return;
-  }
+  check.results({{"out.a", out.a, floats, shapes.a}, {"out.bias", out.bias, floats, shapes.bias}},
+                inputs);
+  const MatmulGradients wanted{mx::unless_empty(out.a), mx::unless_empty(out.bias)};
+  if (!wanted.a && !wanted.bias) return;
 
   const int last = grad.rank() - 1;
   const mx::Shape shape{product(slice(grad.shape, 0, last)), grad.shape[last], shapes.a[last]};
-  if constexpr (has_cuda) {
-    if (is_gpu(grad.device)) return mx::backward_on_cuda(grad, b, shape, wanted, context);
-  }
-  mx::backward_on_cpu(grad, b, shape, wanted, context);
+  dispatch(mx::backward_name, grad.device, context,
+           [&](auto& call) { mx::run_backward(call, grad, b, shape, wanted); });
 }
 
 }  // namespace tilewright

@@ -50,22 +50,8 @@ void check_result(Checks& check, const MatmulInputs& inputs, const Dims& shape,
   if (inputs.options.bias) check.separate(result, {"bias", *inputs.options.bias});
 }
 
-bool check_gradients(Checks& check, const WantedGradient& first, const WantedGradient& second,
-                     std::span<const Argument> inputs) {
-  for (const WantedGradient* wanted : {&first, &second}) {
-    if (!wanted->view) continue;
-    const TensorView written = *wanted->view;
-    const Argument result{wanted->name, written};
-    check.tensor(result, floats);
-    check.shape(result, wanted->shape);
-    check.writable(result, {});
-    for (const Argument& input : inputs) check.separate(result, input);
-    if (element_count(written) == 0) wanted->view.reset();
-  }
-  if (first.view && second.view) {
-    check.separate({second.name, *second.view}, {first.name, *first.view});
-  }
-  return first.view || second.view;
+std::optional<MutableTensorView> unless_empty(const std::optional<MutableTensorView>& gradient) {
+  return gradient && element_count(*gradient) > 0 ? gradient : std::nullopt;
 }
 
 }  // namespace tilewright::mx

@@ -1,8 +1,6 @@
 // The checks that the products share: plain, grouped, and the experts'.
 #pragma once
 
-#include <span>
-
 #include "ops/mx/matmul/matmul_backward.h"
 
 namespace tilewright::mx {
@@ -17,15 +15,7 @@ Dims check_weights(Checks& check, const MatmulInputs& inputs, bool grouped);
 void check_result(Checks& check, const MatmulInputs& inputs, const Dims& shape,
                   const TensorView& out);
 
-struct WantedGradient {
-  const char* name;
-  std::optional<MutableTensorView>& view;
-  Dims shape;
-};
-
-/// Checks the two outputs of a backward pass, and drops any without elements. Returns whether one
-/// is left.
-bool check_gradients(Checks& check, const WantedGradient& first, const WantedGradient& second,
-                     std::span<const Argument> inputs);
+/// A gradient without elements is as good as one that is not wanted, so no back end sees it.
+std::optional<MutableTensorView> unless_empty(const std::optional<MutableTensorView>& gradient);
 
 }  // namespace tilewright::mx

@@ -3,7 +3,7 @@
 #include "core/row_plan.h"
 #include "core/rows.h"
 
-namespace tilewright::scatter {
+namespace tilewright::scatter::on_cpu {
 
 struct DivOperands {
   DType dtype;
@@ -20,4 +20,4 @@ struct DivKernels {
   void (*divide)(const DivOperands& operands, Tile tile);
 };
 
-}  // namespace tilewright::scatter
+}  // namespace tilewright::scatter::on_cpu

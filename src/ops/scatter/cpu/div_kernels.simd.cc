@@ -2,7 +2,7 @@
 
 #include "cpu/simd/simd.h"
 
-namespace tilewright::scatter {
+namespace tilewright::scatter::on_cpu {
 namespace {
 
 using namespace simd;
@@ -89,6 +89,6 @@ void divide(const DivOperands& operands, Tile tile) {
 constexpr DivKernels div_kernels{.divide = TILEWRIGHT_BY_FLOAT_TYPE(divide)};
 
 }  // namespace
-}  // namespace tilewright::scatter
+}  // namespace tilewright::scatter::on_cpu
 
-TILEWRIGHT_EXPORT_KERNELS(scatter::div_kernels);
+TILEWRIGHT_EXPORT_KERNELS(scatter::on_cpu::div_kernels);

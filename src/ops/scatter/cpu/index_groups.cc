@@ -3,7 +3,7 @@
 #include "core/rows.h"
 #include "ops/scatter/scatter_engine.h"
 
-namespace tilewright::scatter {
+namespace tilewright::scatter::on_cpu {
 namespace {
 
 int64_t read_entry(DType dtype, const void* address) {
@@ -90,9 +90,14 @@ TensorView Groups::segments() {
   return {all, DType::int64, {grouping_.lists(), length}};
 }
 
-int64_t largest_on_cpu(const char* op, const char* name, const TensorView& index, int64_t limit,
-                       const Context& context) {
-  cpu::Call call(context);
+}  // namespace tilewright::scatter::on_cpu
+
+namespace tilewright::scatter {
+
+using namespace on_cpu;
+
+int64_t find_largest(cpu::Call& call, const char* op, const char* name, const TensorView& index,
+                     int64_t limit) {
   const TensorView distinct = in_memory_order(index);
   const int64_t largest = survey_index(call, call.input(distinct, distinct.rank())).largest;
   if (largest >= limit) fail_on_bad_entry(op, name, index, limit, false);

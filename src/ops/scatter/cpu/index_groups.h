@@ -4,7 +4,7 @@
 #include "ops/scatter/cpu/index_sort.h"
 #include "ops/scatter/grouping.h"
 
-namespace tilewright::scatter {
+namespace tilewright::scatter::on_cpu {
 
 class Groups {
  public:
@@ -29,4 +29,4 @@ class Groups {
   std::optional<SortedIndex> sorted_;
 };
 
-}  // namespace tilewright::scatter
+}  // namespace tilewright::scatter::on_cpu

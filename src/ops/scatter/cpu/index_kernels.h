@@ -3,7 +3,7 @@
 #include "core/arithmetic.h"
 #include "tilewright/dtype.h"
 
-namespace tilewright::scatter {
+namespace tilewright::scatter::on_cpu {
 
 struct IndexFacts {
   int64_t largest = -1;
@@ -16,4 +16,4 @@ struct IndexKernels {
   IndexFacts (*survey)(DType dtype, const void* index, int64_t count);
 };
 
-}  // namespace tilewright::scatter
+}  // namespace tilewright::scatter::on_cpu

@@ -2,7 +2,7 @@
 
 #include "cpu/simd/simd.h"
 
-namespace tilewright::scatter {
+namespace tilewright::scatter::on_cpu {
 namespace {
 
 using namespace simd;
@@ -49,6 +49,6 @@ constexpr IndexKernels index_kernels{.survey = [](DType dtype, const void* index
 }};
 
 }  // namespace
-}  // namespace tilewright::scatter
+}  // namespace tilewright::scatter::on_cpu
 
-TILEWRIGHT_EXPORT_KERNELS(scatter::index_kernels);
+TILEWRIGHT_EXPORT_KERNELS(scatter::on_cpu::index_kernels);

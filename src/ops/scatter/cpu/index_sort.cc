@@ -6,7 +6,7 @@
 #include "core/dtypes.h"
 #include "core/layout.h"
 
-namespace tilewright::scatter {
+namespace tilewright::scatter::on_cpu {
 namespace {
 
 /// Each segment's start in an index that is sorted already. Segments are often short, so it gallops
@@ -135,4 +135,4 @@ SortedIndex sort_index(cpu::Call& call, const TensorView& index, const IndexFact
   });
 }
 
-}  // namespace tilewright::scatter
+}  // namespace tilewright::scatter::on_cpu

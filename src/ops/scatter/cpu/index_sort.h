@@ -4,7 +4,7 @@
 #include "cpu/call.h"
 #include "ops/scatter/cpu/index_kernels.h"
 
-namespace tilewright::scatter {
+namespace tilewright::scatter::on_cpu {
 
 /// `index` is dense.
 IndexFacts survey_index(const cpu::Call& call, const TensorView& index);
@@ -28,4 +28,4 @@ struct SortedIndex {
 SortedIndex sort_index(cpu::Call& call, const TensorView& index, const IndexFacts& facts,
                        int64_t segments);
 
-}  // namespace tilewright::scatter
+}  // namespace tilewright::scatter::on_cpu

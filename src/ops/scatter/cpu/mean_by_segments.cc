@@ -1,7 +1,7 @@
 #include "ops/scatter/cpu/mean_job.h"
 #include "ops/scatter/cpu/segment_walk.h"
 
-namespace tilewright::scatter {
+namespace tilewright::scatter::on_cpu {
 namespace {
 
 struct Summer {
@@ -32,4 +32,4 @@ void mean_by_segments(cpu::Call& call, const MeanJob& job, const SortedIndex& so
   SegmentWalk(call, job.plan, sorted, summer).run();
 }
 
-}  // namespace tilewright::scatter
+}  // namespace tilewright::scatter::on_cpu

@@ -2,7 +2,7 @@
 
 #include "ops/scatter/cpu/mean_job.h"
 
-namespace tilewright::scatter {
+namespace tilewright::scatter::on_cpu {
 namespace {
 
 class TableMeans {
@@ -106,4 +106,4 @@ void mean_by_tables(cpu::Call& call, const MeanJob& job) {
   });
 }
 
-}  // namespace tilewright::scatter
+}  // namespace tilewright::scatter::on_cpu

@@ -7,7 +7,7 @@
 #include "ops/scatter/cpu/mean_kernels.h"
 #include "ops/scatter/scatter_work_plan.h"
 
-namespace tilewright::scatter {
+namespace tilewright::scatter::on_cpu {
 
 /// A problem with a valid index, and no gaps in a row or, if rows are narrow, in a batch.
 struct MeanJob {
@@ -37,4 +37,4 @@ struct MeanJob {
 void mean_by_tables(cpu::Call& call, const MeanJob& job);
 void mean_by_segments(cpu::Call& call, const MeanJob& job, const SortedIndex& sorted);
 
-}  // namespace tilewright::scatter
+}  // namespace tilewright::scatter::on_cpu

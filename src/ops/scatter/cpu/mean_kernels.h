@@ -3,7 +3,7 @@
 #include "core/arithmetic.h"
 #include "tilewright/dtype.h"
 
-namespace tilewright::scatter {
+namespace tilewright::scatter::on_cpu {
 
 /// Buffers of doubles have this many to spare at their end, so that kernels can use whole packs.
 inline constexpr int64_t spare_doubles = 32;
@@ -71,4 +71,4 @@ struct MeanKernels {
   void (*store_table)(const Means& means, Table first, int64_t parts, int64_t stride);
 };
 
-}  // namespace tilewright::scatter
+}  // namespace tilewright::scatter::on_cpu

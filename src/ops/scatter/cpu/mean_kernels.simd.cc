@@ -3,7 +3,7 @@
 #include "cpu/simd/simd.h"
 #include "ops/scatter/scatter_work_plan.h"
 
-namespace tilewright::scatter {
+namespace tilewright::scatter::on_cpu {
 namespace {
 
 using namespace simd;
@@ -255,6 +255,6 @@ constexpr MeanKernels mean_kernels{
 };
 
 }  // namespace
-}  // namespace tilewright::scatter
+}  // namespace tilewright::scatter::on_cpu
 
-TILEWRIGHT_EXPORT_KERNELS(scatter::mean_kernels);
+TILEWRIGHT_EXPORT_KERNELS(scatter::on_cpu::mean_kernels);

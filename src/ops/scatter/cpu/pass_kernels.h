@@ -6,7 +6,7 @@
 #include "ops/scatter/scatter_formulas.h"
 #include "tilewright/dtype.h"
 
-namespace tilewright::scatter {
+namespace tilewright::scatter::on_cpu {
 
 inline constexpr int64_t pass_tile = 1024;
 
@@ -46,4 +46,4 @@ struct PassKernels : RealKernels<float>, RealKernels<double>, RealKernels<int64_
                  const Columns& out, bool streaming);
 };
 
-}  // namespace tilewright::scatter
+}  // namespace tilewright::scatter::on_cpu

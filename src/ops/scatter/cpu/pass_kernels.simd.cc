@@ -3,7 +3,7 @@
 #include "cpu/simd/exponential.h"
 #include "ops/scatter/scatter_work_plan.h"
 
-namespace tilewright::scatter {
+namespace tilewright::scatter::on_cpu {
 namespace {
 
 using namespace simd;
@@ -356,14 +356,10 @@ void map(const TermColumns& terms, Range rows, const int64_t* segments, const Co
 template <class Real>
 constexpr RealKernels<Real> real_kernels() {
   RealKernels<Real> kernels{
-      .load =
-          [](const Columns& from, int64_t slice, int64_t width, Real* values) {
-            load_tile(from, {1, slice}, width, values);
-          },
-      .store =
-          [](const Columns& to, int64_t slice, int64_t width, const Real* values) {
-            store_tile(to, {slice, slice + 1}, width, values);
-          },
+      .load = [](const Columns& from, int64_t slice, int64_t width,
+                 Real* values) { load_tile(from, {1, slice}, width, values); },
+      .store = [](const Columns& to, int64_t slice, int64_t width,
+                  const Real* values) { store_tile(to, {slice, slice + 1}, width, values); },
       .fold = fold<Real>,
       .map = nullptr,
   };
@@ -375,6 +371,6 @@ constexpr PassKernels pass_kernels{real_kernels<float>(), real_kernels<double>()
                                    real_kernels<int64_t>(), spread};
 
 }  // namespace
-}  // namespace tilewright::scatter
+}  // namespace tilewright::scatter::on_cpu
 
-TILEWRIGHT_EXPORT_KERNELS(scatter::pass_kernels);
+TILEWRIGHT_EXPORT_KERNELS(scatter::on_cpu::pass_kernels);

@@ -1,3 +1,4 @@
+// Carries out the passes of every other scatter operator on the CPU.
 #include "ops/scatter/scatter_engine.h"
 
 #include <utility>
@@ -8,6 +9,9 @@
 #include "ops/scatter/cpu/segment_walk.h"
 
 namespace tilewright::scatter {
+
+using namespace on_cpu;
+
 namespace {
 
 static_assert(MeanPlan::max_tile_elements <= pass_tile);
@@ -117,8 +121,8 @@ struct Folder {
 
 class CpuEngine final : public Engine {
  public:
-  CpuEngine(const Grouping& grouping, const Context& context)
-      : Engine(grouping), shape_(grouping.shape), call_(context), groups_(call_, grouping) {}
+  CpuEngine(cpu::Call& call, const Grouping& grouping)
+      : Engine(call, grouping), shape_(grouping.shape), call_(call), groups_(call_, grouping) {}
 
   void sum(const TensorView& src_view, const MutableTensorView& out_view, bool mean,
            const ScatterOptions& options) override {
@@ -133,43 +137,40 @@ class CpuEngine final : public Engine {
     const int dense_axes =
         src_view.rank() - axis - (tables && shape_.width <= MeanPlan::max_narrow_width ? 0 : 1);
     const TensorView src = call_.input(src_view, dense_axes);
-    const Output out = call_.output(out_view, dense_axes, options.include_out);
+    const MutableTensorView out = call_.output(out_view, dense_axes, options.include_out);
     const MeanJob job{
         .plan = plan,
         .dtype = dtype,
         .src = Rows(src, axis),
         .src_stride = src.strides[axis],
         .index = tables ? groups_.segments() : TensorView(),
-        .out = MutableRows(out.view, axis),
-        .out_stride = out.view.strides[axis],
+        .out = MutableRows(out, axis),
+        .out_stride = out.strides[axis],
         .include_out = options.include_out,
         .divide = mean,
     };
     tables ? mean_by_tables(call_, job) : mean_by_segments(call_, job, groups_.sorted());
-    call_.finish(out);
   }
 
   void fold(const Fold& fold, const MutableTensorView& out_view) override {
     if (element_count(out_view) == 0) return;
-    const Output out = output(out_view);
-    const Output arg = fold.arg ? output(*fold.arg) : Output();
+    const MutableTensorView out = output(out_view);
+    const MutableTensorView arg = fold.arg ? output(*fold.arg) : MutableTensorView();
     const MeanPlan plan = make_segment_plan(shape_, out_view.dtype, hardware_for(out_view.dtype));
     with_real_type(out_view.dtype, [&]<class Real>() {
       const Folder<Real> folder{kernels(),           shape_.length,
                                 fold.finish,         operands(fold.terms),
                                 operand(fold.start), operand(fold.factor),
-                                operand(out.view),   fold.arg ? operand(arg.view) : Operand()};
+                                operand(out),        fold.arg ? operand(arg) : Operand()};
       SegmentWalk(call_, plan, groups_.sorted(), folder).run();
     });
-    call_.finish(out);
-    call_.finish(arg);
   }
 
   void map(const Terms& given, const MutableTensorView& out_view) override {
     if (shape_.segments == 0) return spread(out_view, out_view);  // which writes zeros
     const TermOperands terms = operands(given);
-    const Output out = output(out_view);
-    const Operand target = operand(out.view);
+    const MutableTensorView out = output(out_view);
+    const Operand target = operand(out);
     with_real_type(out_view.dtype, [&]<class Real>() {
       const RealKernels<Real>& real = kernels();
       for_each_tile(out_view.dtype, pass_tile,
@@ -178,29 +179,27 @@ class CpuEngine final : public Engine {
                                target.at(batch, tile.cols.begin));
                     });
     });
-    call_.finish(out);
   }
 
   void spread(const TensorView& segments_view, const MutableTensorView& out_view) override {
     const Operand source = operand(segments_view);
-    const Output out = output(out_view);
-    const Operand target = operand(out.view);
+    const MutableTensorView out = output(out_view);
+    const Operand target = operand(out);
     const int64_t size = size_of(out_view.dtype);
-    const bool streaming = call_.should_stream(out);
+    const bool streaming = call_.should_stream(out, cpu::Stores::row_by_row);
     for_each_tile(
         out_view.dtype, 16 * pass_tile, [&](int64_t batch, Tile tile, const int64_t* segments) {
           kernels().spread(source.at(batch, tile.cols.begin), tile.cols.size() * size, tile.rows,
                            segments, target.at(batch, tile.cols.begin), streaming);
         });
-    call_.finish(out);
   }
 
   void place(const TensorView& values_view, const TensorView& arg_view,
              const MutableTensorView& out_view) override {
     const Operand values = operand(values_view);
     const Operand args = operand(arg_view);
-    const Output out = output(out_view);
-    const Operand target = operand(out.view);
+    const MutableTensorView out = output(out_view);
+    const Operand target = operand(out);
     const int64_t size = size_of(out_view.dtype);
     const auto for_each_slice = [&](int64_t length, auto visit) {
       const Split split(shape_.batches * length, hardware_for(out_view.dtype).workers);
@@ -223,23 +222,20 @@ class CpuEngine final : public Engine {
         }
       });
     });
-    call_.finish(out);
   }
 
   void write_plan(const MutableTensorView& plan) override {
     const SortedIndex& sorted = groups_.sorted();
-    const Output out = call_.output(plan, 1);
-    auto* words = static_cast<std::byte*>(out.view.data);
+    const MutableTensorView out = call_.output(plan, 1);
+    auto* words = static_cast<std::byte*>(out.data);
     const auto append = [&](int64_t value) {
       write(std::exchange(words, words + sizeof value), value);
     };
     std::for_each_n(sorted.offsets, shape_.segments + 1, append);
     for (int64_t i = 0; i < shape_.length; ++i) append(sorted.rows != nullptr ? sorted.rows[i] : i);
-    call_.finish(out);
   }
 
  private:
-  Staging& staging() override { return call_; }
   const PassKernels& kernels() const { return call_.kernels<PassKernels>(); }
 
   Hardware hardware_for(DType dtype) const {
@@ -279,14 +275,14 @@ class CpuEngine final : public Engine {
   }
 
   Shape shape_;
-  cpu::Call call_;
+  cpu::Call& call_;
   Groups groups_;
 };
 
 }  // namespace
 
-std::unique_ptr<Engine> make_cpu_engine(const Grouping& grouping, const Context& context) {
-  return std::make_unique<CpuEngine>(grouping, context);
+std::unique_ptr<Engine> make_engine(cpu::Call& call, const Grouping& grouping) {
+  return std::make_unique<CpuEngine>(call, grouping);
 }
 
 }  // namespace tilewright::scatter

@@ -7,7 +7,7 @@
 #include "ops/scatter/cpu/mean_kernels.h"
 #include "ops/scatter/scatter_work_plan.h"
 
-namespace tilewright::scatter {
+namespace tilewright::scatter::on_cpu {
 
 /// A segment that lies within one part is finished there. One that does not leaves a partial total
 /// in each part that it touches, and a second pass merges those in order. A `Reducer` has:
@@ -110,4 +110,4 @@ class SegmentWalk {
   Total* partials_;
 };
 
-}  // namespace tilewright::scatter
+}  // namespace tilewright::scatter::on_cpu

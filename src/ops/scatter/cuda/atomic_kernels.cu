@@ -2,7 +2,7 @@
 #include "ops/scatter/cuda/checked_index.cuh"
 #include "ops/scatter/cuda/mean_arithmetic.cuh"
 
-namespace tilewright::scatter {
+namespace tilewright::scatter::on_cuda {
 namespace {
 
 using namespace cuda;
@@ -176,4 +176,4 @@ AtomicKernels atomic_kernels(DType dtype, int pack) {
   });
 }
 
-}  // namespace tilewright::scatter
+}  // namespace tilewright::scatter::on_cuda

@@ -6,7 +6,7 @@
 #include "cuda/kernel.cuh"
 #include "ops/scatter/cuda/index_cuda_kernels.h"
 
-namespace tilewright::scatter {
+namespace tilewright::scatter::on_cuda {
 
 __device__ inline int64_t load_index(const cuda::Rows& rows, bool is_int64, int64_t entry) {
   const void* address = cuda::row_at<const void>(rows, entry);
@@ -45,4 +45,4 @@ __device__ inline void report_bad_entry(const CheckedIndex& index) {
   });
 }
 
-}  // namespace tilewright::scatter
+}  // namespace tilewright::scatter::on_cuda

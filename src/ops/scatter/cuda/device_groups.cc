@@ -6,7 +6,7 @@
 #include "cuda/sort.h"
 #include "ops/scatter/scatter_engine.h"
 
-namespace tilewright::scatter {
+namespace tilewright::scatter::on_cuda {
 namespace {
 
 CheckedIndex checked_index(const cuda::Call& call, const char* name, const TensorView& entries,
@@ -88,11 +88,16 @@ const SortedEntries& DeviceGroups::sorted() {
       call_.scratch().take<std::int32_t>(sizes.entries() + sizes.keys() + 1 + sizes.leaves())));
 }
 
-int64_t largest_on_cuda(const char* op, const char* name, const TensorView& index_view,
-                        int64_t limit, const Context& context) {
+}  // namespace tilewright::scatter::on_cuda
+
+namespace tilewright::scatter {
+
+using namespace on_cuda;
+
+int64_t find_largest(cuda::Call& call, const char* op, const char* name,
+                     const TensorView& index_view, int64_t limit) {
   cuda::throw_deferred_error();
   if (element_count(index_view) == 0) return -1;
-  cuda::Call call(op, index_view.device, context);
   const TensorView given = call.input(index_view, 0);
   const TensorView entries = unbroadcast(given);
   const int64_t count = element_count(entries);

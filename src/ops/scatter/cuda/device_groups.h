@@ -5,7 +5,7 @@
 #include "ops/scatter/cuda/scatter_cuda_plan.h"
 #include "ops/scatter/grouping.h"
 
-namespace tilewright::scatter {
+namespace tilewright::scatter::on_cuda {
 
 class DeviceGroups {
  public:
@@ -38,4 +38,4 @@ class DeviceGroups {
   std::optional<SortedEntries> sorted_;
 };
 
-}  // namespace tilewright::scatter
+}  // namespace tilewright::scatter::on_cuda

@@ -2,7 +2,7 @@
 
 #include "cuda/pack.cuh"
 
-namespace tilewright::scatter {
+namespace tilewright::scatter::on_cuda {
 namespace {
 
 using namespace cuda;
@@ -70,4 +70,4 @@ Kernel<DivArgs> div_kernel(DType dtype, bool vectors) {
   return with_pack(dtype, vectors, [&]<class P>() { return entry<divide_rows<P>>(); });
 }
 
-}  // namespace tilewright::scatter
+}  // namespace tilewright::scatter::on_cuda

@@ -2,7 +2,7 @@
 
 #include "cuda/rows.h"
 
-namespace tilewright::scatter {
+namespace tilewright::scatter::on_cuda {
 
 inline constexpr int div_threads = 256;
 inline constexpr int div_items = 4;  ///< Packs a thread.
@@ -19,4 +19,4 @@ struct DivArgs {
 
 cuda::Kernel<DivArgs> div_kernel(DType dtype, bool vectors);
 
-}  // namespace tilewright::scatter
+}  // namespace tilewright::scatter::on_cuda

@@ -1,19 +1,21 @@
+// Carries out scatter_mean_div on a GPU.
 #include "cuda/call.h"
 #include "ops/scatter/cuda/div_cuda_kernels.h"
 #include "ops/scatter/cuda/scatter_cuda_plan.h"
 
 namespace tilewright::scatter {
 
-void div_on_cuda(const TensorView& src, const TensorView& count, const MutableTensorView& out_view,
-                 const Context& context) {
+using namespace on_cuda;
+
+void run_div(cuda::Call& call, const TensorView& src, const TensorView& count,
+             const MutableTensorView& out_view) {
   cuda::throw_deferred_error();
   if (element_count(out_view) == 0) return;
-  cuda::Call call(div_name, out_view.device, context);
   const int axes = count.rank();
-  const Output out = call.output(out_view, src.rank() - axes);
+  const MutableTensorView out = call.output(out_view, src.rank() - axes);
   const cuda::Rows src_rows(call.input(src, src.rank() - axes), axes);
   const cuda::Rows count_rows(call.input(count, 0), axes);
-  const cuda::Rows out_rows(out.view, axes);
+  const cuda::Rows out_rows(out, axes);
 
   const int64_t rows = element_count(count);
   const int64_t cols = element_count(src) / rows;
@@ -23,7 +25,6 @@ void div_on_cuda(const TensorView& src, const TensorView& count, const MutableTe
   call.launch(plan.launch, div_kernel(src.dtype, plan.pack > 1),
               {src_rows, count_rows, out_rows, count.dtype, static_cast<int>(size_of(count.dtype)),
                packs, rows * packs});
-  call.finish(out);
 }
 
 }  // namespace tilewright::scatter

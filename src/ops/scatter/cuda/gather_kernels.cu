@@ -2,7 +2,7 @@
 #include "ops/scatter/cuda/mean_arithmetic.cuh"
 #include "ops/scatter/cuda/thread_team.cuh"
 
-namespace tilewright::scatter {
+namespace tilewright::scatter::on_cuda {
 namespace {
 
 using namespace cuda;
@@ -195,4 +195,4 @@ GatherKernels gather_kernels(DType dtype, Packing packing) {
   });
 }
 
-}  // namespace tilewright::scatter
+}  // namespace tilewright::scatter::on_cuda

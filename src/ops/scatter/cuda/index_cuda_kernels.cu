@@ -1,6 +1,6 @@
 #include "ops/scatter/cuda/checked_index.cuh"
 
-namespace tilewright::scatter {
+namespace tilewright::scatter::on_cuda {
 namespace {
 
 using namespace cuda;
@@ -99,4 +99,4 @@ Kernel<OffsetsArgs> offsets_kernel() { return entry<find_offsets>(); }
 Kernel<CheckedIndex> report_kernel() { return entry<report>(); }
 Kernel<LargestArgs> largest_kernel() { return entry<find_largest>(); }
 
-}  // namespace tilewright::scatter
+}  // namespace tilewright::scatter::on_cuda

@@ -6,7 +6,7 @@
 #include "cuda/index_report.h"
 #include "cuda/rows.h"
 
-namespace tilewright::scatter {
+namespace tilewright::scatter::on_cuda {
 
 /// Long segments are summed along a fixed tree over the sorted positions: a leaf is this many
 /// rows, and a branch this many leaves.
@@ -80,4 +80,4 @@ struct LargestArgs {
 
 cuda::Kernel<LargestArgs> largest_kernel();
 
-}  // namespace tilewright::scatter
+}  // namespace tilewright::scatter::on_cuda

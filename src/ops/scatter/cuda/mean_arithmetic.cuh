@@ -4,7 +4,7 @@
 #include "cuda/pack.cuh"
 #include "ops/scatter/cuda/mean_cuda_kernels.h"
 
-namespace tilewright::scatter {
+namespace tilewright::scatter::on_cuda {
 
 /// Either there is one list or one copy.
 __device__ inline int64_t batch_of(const Sizes& sizes, int64_t copy, uint32_t key) {
@@ -33,4 +33,4 @@ __device__ void write_mean(const MeanOperands& operands, int64_t copy, uint32_t 
   P::store(out, values);
 }
 
-}  // namespace tilewright::scatter
+}  // namespace tilewright::scatter::on_cuda

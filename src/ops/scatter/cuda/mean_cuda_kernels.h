@@ -2,7 +2,7 @@
 
 #include "ops/scatter/cuda/index_cuda_kernels.h"
 
-namespace tilewright::scatter {
+namespace tilewright::scatter::on_cuda {
 
 inline constexpr int mean_threads = 256;
 inline constexpr int rows_in_flight = 4;  ///< For each lane.
@@ -72,4 +72,4 @@ struct AtomicKernels {
 
 AtomicKernels atomic_kernels(DType dtype, int pack);
 
-}  // namespace tilewright::scatter
+}  // namespace tilewright::scatter::on_cuda

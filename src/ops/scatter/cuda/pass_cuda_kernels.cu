@@ -3,7 +3,7 @@
 #include "ops/scatter/cuda/mean_arithmetic.cuh"
 #include "ops/scatter/cuda/thread_team.cuh"
 
-namespace tilewright::scatter {
+namespace tilewright::scatter::on_cuda {
 namespace {
 
 using namespace cuda;
@@ -225,9 +225,8 @@ __global__ void __launch_bounds__(mean_threads, 2) fold(const __grid_constant__ 
         ranges[1] = {first, end};
       };
     };
-    cover(begin, begin + count, into(rows), into(leaves), [&](uint32_t first, uint32_t end) {
-      branches = {first, end};
-    });
+    cover(begin, begin + count, into(rows), into(leaves),
+          [&](uint32_t first, uint32_t end) { branches = {first, end}; });
   } else if (works && level == Level::leaves) {
     rows[0] = {team.task * tree_fan, (team.task + 1) * tree_fan};
   } else if (works) {
@@ -337,4 +336,4 @@ Kernel<SpreadArgs> spread_kernel(int unit_bytes) {
 
 Kernel<PlaceArgs> place_kernel() { return entry<place>(); }
 
-}  // namespace tilewright::scatter
+}  // namespace tilewright::scatter::on_cuda

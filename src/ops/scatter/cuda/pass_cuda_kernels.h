@@ -4,7 +4,7 @@
 #include "ops/scatter/cuda/mean_cuda_kernels.h"
 #include "ops/scatter/scatter_formulas.h"
 
-namespace tilewright::scatter {
+namespace tilewright::scatter::on_cuda {
 
 /// An arranged tensor whose rows have no gaps. One that is absent has no size.
 struct Operand {
@@ -80,4 +80,4 @@ struct PlaceArgs {
 
 cuda::Kernel<PlaceArgs> place_kernel();
 
-}  // namespace tilewright::scatter
+}  // namespace tilewright::scatter::on_cuda

@@ -4,7 +4,7 @@
 
 #include "ops/scatter/cuda/div_cuda_kernels.h"
 
-namespace tilewright::scatter {
+namespace tilewright::scatter::on_cuda {
 namespace {
 
 using cuda::per_thread;
@@ -106,4 +106,4 @@ cuda::PlanSummary CudaMeanPlan::summary() const {
           {keys, offsets, leaves, branches, segments}};
 }
 
-}  // namespace tilewright::scatter
+}  // namespace tilewright::scatter::on_cuda

@@ -4,7 +4,7 @@
 #include "ops/scatter/cuda/mean_cuda_kernels.h"
 #include "ops/scatter/scatter.h"
 
-namespace tilewright::scatter {
+namespace tilewright::scatter::on_cuda {
 
 /// The matrix is one run of packs, and a thread takes a few.
 struct CudaDivPlan {
@@ -46,4 +46,4 @@ CudaMeanPlan make_cuda_mean_plan(const Shape& shape, int64_t lists, DType dtype,
 /// Sorted, with one element a lane, for the other reductions.
 CudaMeanPlan make_cuda_fold_plan(const char* op, const Shape& shape, int64_t lists);
 
-}  // namespace tilewright::scatter
+}  // namespace tilewright::scatter::on_cuda

@@ -1,27 +1,28 @@
+// Carries out the passes of every other scatter operator on a GPU.
 #include "ops/scatter/scatter_engine.h"
 
 #include "ops/scatter/cuda/device_groups.h"
 #include "ops/scatter/cuda/pass_cuda_kernels.h"
 
 namespace tilewright::scatter {
+
+using namespace on_cuda;
+
 namespace {
 
 class CudaEngine final : public Engine {
  public:
-  CudaEngine(const Grouping& grouping, const Context& context)
-      : Engine(grouping),
-        shape_(grouping.shape),
-        call_(grouping.op, grouping.index.device, context),
-        groups_(call_, grouping) {}
+  CudaEngine(cuda::Call& call, const Grouping& grouping)
+      : Engine(call, grouping), shape_(grouping.shape), call_(call), groups_(call_, grouping) {}
 
   void sum(const TensorView& src_view, const MutableTensorView& out_view, bool mean,
            const ScatterOptions& options) override {
     const int axis = grouping().batch_axes;
     const DType dtype = src_view.dtype;
     const TensorView src = input(src_view);
-    const Output out = output(out_view, options.include_out);
+    const MutableTensorView out = output(out_view, options.include_out);
     const bool aligned =
-        cuda::Rows(src, axis + 1).is_aligned() && cuda::Rows(out.view, axis + 1).is_aligned();
+        cuda::Rows(src, axis + 1).is_aligned() && cuda::Rows(out, axis + 1).is_aligned();
     const bool sorts = options.deterministic || grouping().is_indptr || grouping().plan;
     const CudaMeanPlan plan =
         make_cuda_mean_plan(shape_, grouping().lists(), dtype, sorts, aligned);
@@ -29,9 +30,9 @@ class CudaEngine final : public Engine {
         .sizes = plan.sizes,
         .layout = plan.layout,
         .src = {src, axis},
-        .out = {out.view, axis},
+        .out = {out, axis},
         .src_stride = src.strides[axis],
-        .out_stride = out.view.strides[axis],
+        .out_stride = out.strides[axis],
         .include_out = options.include_out,
         .divide = mean,
     };
@@ -40,14 +41,13 @@ class CudaEngine final : public Engine {
     } else {
       sum_by_sorting(plan, operands, gather_kernels(dtype, cuda::packing_of(plan.pack, aligned)));
     }
-    call_.finish(out);
   }
 
   void fold(const Fold& fold, const MutableTensorView& out_view) override {
     const CudaMeanPlan& plan = groups_.plan();
     const Sizes& sizes = plan.sizes;
-    const Output out = output(out_view);
-    const Output arg = fold.arg ? output(*fold.arg) : Output();
+    const MutableTensorView out = output(out_view);
+    const MutableTensorView arg = fold.arg ? output(*fold.arg) : MutableTensorView();
     const int64_t nodes = fold.terms.x ? sizes.leaves() + sizes.branches() : 0;
     FoldArgs args{
         .sizes = sizes,
@@ -57,8 +57,8 @@ class CudaEngine final : public Engine {
         .finish = fold.finish,
         .start = operand(fold.start),
         .factor = operand(fold.factor),
-        .out = operand(out.view),
-        .arg = fold.arg ? operand(arg.view) : Operand(),
+        .out = operand(out),
+        .arg = fold.arg ? operand(arg) : Operand(),
         .nodes = call_.scratch().take<std::byte>(nodes * cell_bytes, sizes.copies * shape_.width),
         .team = plan.team,
         .level = {},
@@ -72,23 +72,20 @@ class CudaEngine final : public Engine {
       run(plan.branches, FoldArgs::Level::branches);
     }
     run(plan.segments, FoldArgs::Level::segments);
-    call_.finish(out);
-    call_.finish(arg);
   }
 
   void map(const Terms& terms, const MutableTensorView& out_view) override {
-    const Output out = output(out_view);
+    const MutableTensorView out = output(out_view);
     const MapArgs args{elements(groups_.keys(), shape_.length, shape_.width), operands(terms),
-                       operand(out.view)};
+                       operand(out)};
     call_.launch(cuda::per_thread("map", args.elements.count),
                  map_kernel(real_dtype(out_view.dtype)), args);
-    call_.finish(out);
   }
 
   void spread(const TensorView& segments, const MutableTensorView& out_view) override {
-    const Output out = output(out_view);
+    const MutableTensorView out = output(out_view);
     const Operand from = operand(segments);
-    const Operand to = operand(out.view);
+    const Operand to = operand(out);
     const int64_t bytes = shape_.width * to.size;
     int unit = cuda::vector_bytes;
     while ((bytes | from.stride | to.stride) % unit != 0 || !from.batches.is_aligned(unit) ||
@@ -97,30 +94,25 @@ class CudaEngine final : public Engine {
     }
     const SpreadArgs args{elements(groups_.keys(), shape_.length, bytes / unit), from, to};
     call_.launch(cuda::per_thread("spread", args.elements.count), spread_kernel(unit), args);
-    call_.finish(out);
   }
 
   void place(const TensorView& values, const TensorView& arg,
              const MutableTensorView& out_view) override {
     const bool has_gaps = !is_dense(in_memory_order(out_view));
-    const Output out = has_gaps ? call_.separate_output(out_view) : output(out_view);
+    const MutableTensorView out = has_gaps ? call_.separate_output(out_view) : output(out_view);
     const PlaceArgs args{elements(nullptr, shape_.segments, shape_.width), operand(values),
-                         operand(arg), operand(out.view)};
-    call_.zero(const_cast<void*>(in_memory_order(out.view).data), byte_count(out.view));
+                         operand(arg), operand(out)};
+    call_.zero(const_cast<void*>(in_memory_order(out).data), byte_count(out));
     call_.launch(cuda::per_thread("place", args.elements.count), place_kernel(), args);
-    call_.finish(out);
   }
 
   void write_plan(const MutableTensorView& plan) override {
-    const Output out = call_.output(plan, 1);
-    call_.zero(out.view.data, byte_count(out.view));  // it needs only about half
-    groups_.sort_into(static_cast<std::int32_t*>(out.view.data));
-    call_.finish(out);
+    const MutableTensorView out = call_.output(plan, 1);
+    call_.zero(out.data, byte_count(out));  // it needs only about half
+    groups_.sort_into(static_cast<std::int32_t*>(out.data));
   }
 
  private:
-  Staging& staging() override { return call_; }
-
   Operand operand(const Optional& given) {
     if (!given) return {};
     const TensorView view = input(*given);
@@ -172,15 +164,15 @@ class CudaEngine final : public Engine {
   }
 
   Shape shape_;
-  cuda::Call call_;
+  cuda::Call& call_;
   DeviceGroups groups_;
 };
 
 }  // namespace
 
-std::unique_ptr<Engine> make_cuda_engine(const Grouping& grouping, const Context& context) {
+std::unique_ptr<Engine> make_engine(cuda::Call& call, const Grouping& grouping) {
   cuda::throw_deferred_error();
-  return std::make_unique<CudaEngine>(grouping, context);
+  return std::make_unique<CudaEngine>(call, grouping);
 }
 
 }  // namespace tilewright::scatter

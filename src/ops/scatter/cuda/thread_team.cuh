@@ -5,7 +5,7 @@
 #include "cuda/kernel.cuh"
 #include "ops/scatter/cuda/mean_cuda_kernels.h"
 
-namespace tilewright::scatter {
+namespace tilewright::scatter::on_cuda {
 
 /// `size` lanes take one tile of columns for one task, `slots` rows side by side.
 struct Team {
@@ -62,4 +62,4 @@ __device__ void cover(std::uint32_t begin, std::uint32_t end, OfRows add_rows, O
   add_branches(branches.begin, branches.end);
 }
 
-}  // namespace tilewright::scatter
+}  // namespace tilewright::scatter::on_cuda

@@ -3,7 +3,7 @@
 #include "core/row_plan.h"
 #include "core/rows.h"
 
-namespace tilewright::softmax {
+namespace tilewright::softmax::on_cpu {
 
 /// The rows of a `StagedBackward`.
 struct BackwardOperands {
@@ -24,4 +24,4 @@ struct BackwardKernels {
   void (*apply)(const BackwardOperands& operands, Tile tile);
 };
 
-}  // namespace tilewright::softmax
+}  // namespace tilewright::softmax::on_cpu

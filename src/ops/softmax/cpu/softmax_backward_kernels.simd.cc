@@ -2,7 +2,7 @@
 
 #include "cpu/simd/simd.h"
 
-namespace tilewright::softmax {
+namespace tilewright::softmax::on_cpu {
 namespace {
 
 using namespace simd;
@@ -65,6 +65,6 @@ void apply(const BackwardOperands& operands, Tile tile) {
 constexpr BackwardKernels backward_kernels{.apply = TILEWRIGHT_BY_FLOAT_TYPE(apply)};
 
 }  // namespace
-}  // namespace tilewright::softmax
+}  // namespace tilewright::softmax::on_cpu
 
-TILEWRIGHT_EXPORT_KERNELS(softmax::backward_kernels);
+TILEWRIGHT_EXPORT_KERNELS(softmax::on_cpu::backward_kernels);

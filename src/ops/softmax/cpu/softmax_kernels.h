@@ -4,7 +4,7 @@
 #include "core/rows.h"
 #include "ops/softmax/softmax_grad.h"
 
-namespace tilewright::softmax {
+namespace tilewright::softmax::on_cpu {
 
 struct Operands {
   DType dtype;
@@ -40,4 +40,4 @@ struct Kernels {
   void (*columns)(const Operands& operands, SummedAxis axis, Result result, Tile tile);
 };
 
-}  // namespace tilewright::softmax
+}  // namespace tilewright::softmax::on_cpu

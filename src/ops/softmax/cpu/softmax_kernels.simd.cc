@@ -3,7 +3,7 @@
 #include "cpu/simd/simd.h"
 #include "ops/softmax/softmax_plan.h"
 
-namespace tilewright::softmax {
+namespace tilewright::softmax::on_cpu {
 namespace {
 
 using namespace simd;
@@ -87,10 +87,10 @@ template <class T>
 /// One row's gradient, as `write_row` wants it.
 template <class T>
 TILEWRIGHT_INLINE auto gradient_of(const T* dy, const T* y, double sum) {
-  return [ dy, y, z = splat_pack(static_cast<float>(sum)) ](int64_t at, auto count)
-      __attribute__((always_inline)) {
-    return load<Order::any>(y + at, count) * (load<Order::any>(dy + at, count) - z);
-  };
+  return [dy, y, z = splat_pack(static_cast<float>(sum))](int64_t at, auto count)
+             __attribute__((always_inline)) {
+               return load<Order::any>(y + at, count) * (load<Order::any>(dy + at, count) - z);
+             };
 }
 
 template <class T>
@@ -260,6 +260,6 @@ constexpr Kernels kernels{
 };
 
 }  // namespace
-}  // namespace tilewright::softmax
+}  // namespace tilewright::softmax::on_cpu
 
-TILEWRIGHT_EXPORT_KERNELS(softmax::kernels);
+TILEWRIGHT_EXPORT_KERNELS(softmax::on_cpu::kernels);

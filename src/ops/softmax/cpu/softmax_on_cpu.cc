@@ -1,3 +1,4 @@
+// Carries out softmax_grad_front and softmax_grad on the CPU.
 #include <array>
 #include <numeric>
 
@@ -6,6 +7,9 @@
 #include "ops/softmax/softmax_plan.h"
 
 namespace tilewright::softmax {
+
+using namespace on_cpu;
+
 namespace {
 
 /// A longer row is written while the next is read.
@@ -29,9 +33,8 @@ void sum_whole_rows(const Kernels& kernels, const Operands& operands, const RowP
 
 void write_whole_rows(const Kernels& kernels, const Operands& operands, const RowPlan& plan) {
   const auto kernel = plan.cols <= max_short_row ? kernels.short_rows : kernels.long_rows;
-  cpu::for_each_run(plan.split, plan.step, [&](int64_t, Range rows) {
-    kernel(operands, {rows, {0, plan.cols}});
-  });
+  cpu::for_each_run(plan.split, plan.step,
+                    [&](int64_t, Range rows) { kernel(operands, {rows, {0, plan.cols}}); });
 }
 
 void run_shared_rows(const Kernels& kernels, const Operands& operands, Result result,
@@ -46,13 +49,11 @@ void run_shared_rows(const Kernels& kernels, const Operands& operands, Result re
       kernels.add_sums(operands, tile, sum++);
     });
   });
-  cpu::parallel_for(1, [&](int64_t) {
-    for (int64_t row = 0; row < plan.rows; ++row) {
-      sums[row] =
-          std::accumulate(chunk_sums + (row * chunks), chunk_sums + ((row + 1) * chunks), 0.0);
-    }
-    if (result == Result::front) write_sums(operands.out, {0, plan.rows}, sums);
-  });
+  for (int64_t row = 0; row < plan.rows; ++row) {
+    sums[row] =
+        std::accumulate(chunk_sums + (row * chunks), chunk_sums + ((row + 1) * chunks), 0.0);
+  }
+  if (result == Result::front) write_sums(operands.out, {0, plan.rows}, sums);
   if (result == Result::front) return;
   cpu::for_each_tile(
       plan, [&](int64_t, Tile tile) { kernels.gradient(operands, tile, sums + tile.rows.begin); });
@@ -60,15 +61,14 @@ void run_shared_rows(const Kernels& kernels, const Operands& operands, Result re
 
 }  // namespace
 
-void run_on_cpu(const Problem& problem, const Context& context) {
-  cpu::Call call(context);
+void run(cpu::Call& call, const Problem& problem) {
   const Result result = problem.result;
   const int outer = problem.outer_axes;
   const bool along_rows = problem.shape.inner == 1;
   const int dense_axes = along_rows ? 1 : problem.dy.rank() - outer - 1;
   const TensorView dy = call.input(problem.dy, dense_axes);
   const TensorView y = call.input(problem.y, dense_axes);
-  const Output out =
+  const MutableTensorView out =
       call.output(problem.out, along_rows && result == Result::front ? 0 : dense_axes);
 
   const Kernels& kernels = call.kernels<Kernels>();
@@ -76,20 +76,21 @@ void run_on_cpu(const Problem& problem, const Context& context) {
   const Rows y_rows(y, outer);
   const int64_t next = problem.shape.length > max_short_row && problem.shape.outer > 1 ? 1 : 0;
   const bool streaming = call.should_stream(
-      out, {dy.data, y.data, dy_rows.at<std::byte>(next), y_rows.at<std::byte>(next)});
+      out, cpu::Stores::row_by_row,
+      {dy.data, y.data, dy_rows.at<std::byte>(next), y_rows.at<std::byte>(next)});
   const Operands operands{
       .dtype = dy.dtype,
       .cols = problem.shape.length,
       .dy = dy_rows,
       .y = y_rows,
-      .out = {out.view, outer},
+      .out = {out, outer},
       .streaming = streaming,
   };
   const RowPlan plan = make_plan(result, problem.shape, dy.dtype,
-                                 call.hardware((2 * byte_count(dy)) + byte_count(out.view)));
+                                 call.hardware((2 * byte_count(dy)) + byte_count(out)));
   if (!along_rows) {
     const SummedAxis axis{problem.shape.length, group_rows(problem.shape), dy.strides[outer],
-                          y.strides[outer], out.view.strides[outer]};
+                          y.strides[outer], out.strides[outer]};
     cpu::for_each_tile(plan,
                        [&](int64_t, Tile tile) { kernels.columns(operands, axis, result, tile); });
   } else if (plan.share_rows) {
@@ -97,7 +98,6 @@ void run_on_cpu(const Problem& problem, const Context& context) {
   } else {
     (result == Result::front ? sum_whole_rows : write_whole_rows)(kernels, operands, plan);
   }
-  call.finish(out);
 }
 
 }  // namespace tilewright::softmax

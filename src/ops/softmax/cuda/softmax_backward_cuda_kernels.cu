@@ -2,7 +2,7 @@
 
 #include "cuda/pack.cuh"
 
-namespace tilewright::softmax {
+namespace tilewright::softmax::on_cuda {
 namespace {
 
 using namespace cuda;
@@ -45,4 +45,4 @@ Kernel<BackwardArgs> backward_kernel(DType dtype, bool vectors) {
   return with_pack(dtype, vectors, [&]<class P>() { return entry<apply_backward<P>>(); });
 }
 
-}  // namespace tilewright::softmax
+}  // namespace tilewright::softmax::on_cuda

@@ -2,7 +2,7 @@
 
 #include "cuda/rows.h"
 
-namespace tilewright::softmax {
+namespace tilewright::softmax::on_cuda {
 
 /// The rows of a `StagedBackward`. A thread takes one pack.
 struct BackwardArgs {
@@ -21,4 +21,4 @@ struct BackwardArgs {
 
 cuda::Kernel<BackwardArgs> backward_kernel(DType dtype, bool vectors);
 
-}  // namespace tilewright::softmax
+}  // namespace tilewright::softmax::on_cuda

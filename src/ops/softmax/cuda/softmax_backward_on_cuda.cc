@@ -1,3 +1,4 @@
+// Carries out the backward passes of softmax_grad_front and softmax_grad on a GPU.
 #include "ops/softmax/softmax_grad_backward.h"
 
 #include "cuda/call.h"
@@ -5,10 +6,9 @@
 
 namespace tilewright::softmax {
 
-void backward_on_cuda(const BackwardInputs& inputs, const SoftmaxGradients& out,
-                      const Context& context) {
-  cuda::Call call(backward_name(inputs.result), out.dy.device, context);
-  const StagedBackward staged = stage_backward(call, inputs, out, context);
+using namespace on_cuda;
+
+void run_backward(cuda::Call& call, const StagedBackward& staged) {
   const int last = staged.dy.rank() - 1;
   const int64_t cols = staged.dy.shape[last];
   BackwardArgs args{
@@ -17,11 +17,11 @@ void backward_on_cuda(const BackwardInputs& inputs, const SoftmaxGradients& out,
       .y = {staged.y, last},
       .s = {staged.s, last},
       .z = {staged.z, last},
-      .out_dy = {staged.out_dy.view, last},
-      .out_y = {staged.out_y.view, last},
+      .out_dy = {staged.out_dy, last},
+      .out_y = {staged.out_y, last},
       .rows = element_count(staged.dy) / cols,
       .packs = 0,
-      .front = inputs.result == Result::front,
+      .front = staged.result == Result::front,
       .one_sum_a_row = staged.one_sum_a_row,
   };
   const bool aligned = args.grad.is_aligned() && args.dy.is_aligned() && args.y.is_aligned() &&
@@ -30,8 +30,6 @@ void backward_on_cuda(const BackwardInputs& inputs, const SoftmaxGradients& out,
   args.packs = cols / pack;
   call.launch(cuda::per_thread("apply_backward", args.rows * args.packs.value),
               backward_kernel(staged.dy.dtype, pack > 1), args);
-  call.finish(staged.out_dy);
-  call.finish(staged.out_y);
 }
 
 }  // namespace tilewright::softmax

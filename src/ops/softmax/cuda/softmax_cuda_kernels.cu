@@ -2,7 +2,7 @@
 
 #include "cuda/pack.cuh"
 
-namespace tilewright::softmax {
+namespace tilewright::softmax::on_cuda {
 namespace {
 
 using namespace cuda;
@@ -198,4 +198,4 @@ Kernel<ColumnArgs> column_kernel(DType dtype) {
 
 Kernel<MergeArgs> merge_kernel() { return entry<merge>(); }
 
-}  // namespace tilewright::softmax
+}  // namespace tilewright::softmax::on_cuda

@@ -2,7 +2,7 @@
 
 #include "cuda/rows.h"
 
-namespace tilewright::softmax {
+namespace tilewright::softmax::on_cuda {
 
 inline constexpr int max_tile_threads = 512;
 inline constexpr int column_threads = 256;
@@ -57,4 +57,4 @@ struct MergeArgs {
 
 cuda::Kernel<MergeArgs> merge_kernel();
 
-}  // namespace tilewright::softmax
+}  // namespace tilewright::softmax::on_cuda

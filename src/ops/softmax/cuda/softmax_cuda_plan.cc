@@ -4,7 +4,7 @@
 
 #include "ops/softmax/cuda/softmax_cuda_kernels.h"
 
-namespace tilewright::softmax {
+namespace tilewright::softmax::on_cuda {
 namespace {
 
 using cuda::power_of_two_for;
@@ -76,4 +76,4 @@ cuda::PlanSummary CudaPlan::summary(Result result) const {
           {tiles, merge, apply}};
 }
 
-}  // namespace tilewright::softmax
+}  // namespace tilewright::softmax::on_cuda

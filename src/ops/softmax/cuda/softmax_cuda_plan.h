@@ -3,7 +3,7 @@
 #include "cuda/plan.h"
 #include "ops/softmax/softmax_grad.h"
 
-namespace tilewright::softmax {
+namespace tilewright::softmax::on_cuda {
 
 /// A block takes one tile of a sum, or one each of several short sums. If a sum has more tiles than
 /// a cluster has blocks, their results meet in memory, and the gradient reads its inputs again.
@@ -25,4 +25,4 @@ struct CudaPlan {
 
 CudaPlan make_cuda_plan(Result result, const Shape& shape, DType dtype, const cuda::Gpu& gpu);
 
-}  // namespace tilewright::softmax
+}  // namespace tilewright::softmax::on_cuda

@@ -1,8 +1,12 @@
+// Carries out softmax_grad_front and softmax_grad on a GPU.
 #include "cuda/call.h"
 #include "ops/softmax/cuda/softmax_cuda_kernels.h"
 #include "ops/softmax/cuda/softmax_cuda_plan.h"
 
 namespace tilewright::softmax {
+
+using namespace on_cuda;
+
 namespace {
 
 /// Where each sum starts.
@@ -16,8 +20,7 @@ cuda::Rows dense_floats(const float* values, int64_t count) {
 
 }  // namespace
 
-void run_on_cuda(const Problem& problem, const Context& context) {
-  cuda::Call call(op_name(problem.result), problem.out.device, context);
+void run(cuda::Call& call, const Problem& problem) {
   const bool front = problem.result == Result::front;
   const DType dtype = problem.dy.dtype;
   const CudaPlan plan = make_cuda_plan(problem.result, problem.shape, dtype, call.gpu);
@@ -25,12 +28,12 @@ void run_on_cuda(const Problem& problem, const Context& context) {
   const int dense_axes = plan.along_rows ? problem.dy.rank() - axis : 0;
   const TensorView dy = call.input(problem.dy, dense_axes);
   const TensorView y = call.input(problem.y, dense_axes);
-  const Output out = call.output(problem.out, front ? 0 : dense_axes);
+  const MutableTensorView out = call.output(problem.out, front ? 0 : dense_axes);
 
   TileArgs args{
       .dy = starts(dy, axis),
       .y = starts(y, axis),
-      .dx = front ? cuda::Rows() : starts(out.view, axis),
+      .dx = front ? cuda::Rows() : starts(out, axis),
       .sums = {},
       .count = plan.sums,
       .length = problem.shape.length,
@@ -43,13 +46,13 @@ void run_on_cuda(const Problem& problem, const Context& context) {
       const cuda::Packing packing = cuda::packing_of(plan.pack, aligned);
       call.launch(launch, row_kernel(dtype, packing, plan.items, pass), args);
     } else {
-      const int64_t dx_stride = front ? 0 : out.view.strides[axis];
+      const int64_t dx_stride = front ? 0 : out.strides[axis];
       call.launch(launch, column_kernel(dtype),
                   {args, dy.strides[axis], y.strides[axis], dx_stride, plan.items, pass});
     }
   };
 
-  cuda::Rows sums = front ? cuda::Rows(out.view, out.view.rank()) : cuda::Rows();
+  cuda::Rows sums = front ? cuda::Rows(out, out.rank()) : cuda::Rows();
   if (plan.is_one_pass()) {
     run(plan.tiles, front ? Pass::dot : Pass::fused, sums);
   } else {
@@ -60,7 +63,6 @@ void run_on_cuda(const Problem& problem, const Context& context) {
     call.launch(plan.merge, merge_kernel(), {tile_sums, sums, plan.sums, args.splits});
     if (!front) run(plan.apply, Pass::apply, sums);
   }
-  call.finish(out);
 }
 
 }  // namespace tilewright::softmax

@@ -3,10 +3,10 @@
 #include "core/row_plan.h"
 #include "core/rows.h"
 
-namespace tilewright::mhc {
+namespace tilewright::mhc::on_cpu {
 
 /// A row is a token.
-struct BackwardOperands {
+struct PostBackwardOperands {
   DType dtype;
   int64_t streams;
   bool identity;
@@ -23,10 +23,10 @@ struct BackwardOperands {
   int64_t out_x_stride;
 };
 
-struct BackwardKernels {
+struct PostBackwardKernels {
   /// Writes these columns of out_x and out_h_out, and adds their part of the weights' gradients to
   /// `dots`, which has n for each source that has weights.
-  void (*backward)(const BackwardOperands& operands, int64_t token, Range cols, double* dots);
+  void (*backward)(const PostBackwardOperands& operands, int64_t token, Range cols, double* dots);
 };
 
-}  // namespace tilewright::mhc
+}  // namespace tilewright::mhc::on_cpu

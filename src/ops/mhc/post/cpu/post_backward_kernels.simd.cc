@@ -3,7 +3,7 @@
 #include "cpu/simd/simd.h"
 #include "ops/mhc/post/post_plan.h"
 
-namespace tilewright::mhc {
+namespace tilewright::mhc::on_cpu {
 namespace {
 
 using namespace simd;
@@ -103,7 +103,7 @@ template <class T>
 }
 
 template <class T>
-void backward(const BackwardOperands& operands, int64_t token, Range cols, double* dots) {
+void backward(const PostBackwardOperands& operands, int64_t token, Range cols, double* dots) {
   const int64_t n = operands.streams;
   const int64_t first_weighted = operands.identity ? n : 0;
   const T* grad = operands.grad.at<T>(token);
@@ -145,9 +145,9 @@ void backward(const BackwardOperands& operands, int64_t token, Range cols, doubl
   }
 }
 
-constexpr BackwardKernels backward_kernels{.backward = TILEWRIGHT_BY_FLOAT_TYPE(backward)};
+constexpr PostBackwardKernels backward_kernels{.backward = TILEWRIGHT_BY_FLOAT_TYPE(backward)};
 
 }  // namespace
-}  // namespace tilewright::mhc
+}  // namespace tilewright::mhc::on_cpu
 
-TILEWRIGHT_EXPORT_KERNELS(mhc::backward_kernels);
+TILEWRIGHT_EXPORT_KERNELS(mhc::on_cpu::backward_kernels);

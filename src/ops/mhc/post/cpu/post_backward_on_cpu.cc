@@ -1,3 +1,4 @@
+// Carries out mhc_post_backward on the CPU.
 #include "ops/mhc/post/post_backward.h"
 
 #include "cpu/call.h"
@@ -6,29 +7,31 @@
 
 namespace tilewright::mhc {
 
-void backward_on_cpu(const TensorView& grad, const Inputs& inputs, const MhcPostGradients& out,
-                     const Context& context) {
-  cpu::Call call(context);
+using namespace on_cpu;
+
+void run_backward(cpu::Call& call, const TensorView& grad, const PostInputs& inputs,
+                  const MhcPostGradients& out) {
   const Shape shape = inputs.shape();
   const int axes = inputs.token_axes();
-  const StagedBackward staged(call, grad, inputs, out);
-  const BackwardOperands operands{
+  const StagedPostBackward staged(call, grad, inputs, out);
+  const PostBackwardOperands operands{
       .dtype = grad.dtype,
       .streams = shape.streams,
       .identity = !inputs.h_res,
-      .streaming = call.should_stream(staged.out_x) && shape.width % 32 == 0,  // whole cache lines
+      .streaming = call.should_stream(staged.out_x, cpu::Stores::whole_lines),
       .grad = {staged.grad, axes},
       .x = {staged.x, axes},
       .h_res = {staged.h_res, axes},
       .h_out = {staged.h_out, axes},
       .h_post = {staged.h_post, axes},
-      .out_x = {staged.out_x.view, axes},
-      .out_h_out = {staged.out_h_out.view, axes},
+      .out_x = {staged.out_x, axes},
+      .out_h_out = {staged.out_h_out, axes},
       .grad_stride = staged.grad.strides[axes],
       .x_stride = staged.x.strides[axes],
-      .out_x_stride = staged.out_x.view.strides[axes],
+      .out_x_stride = staged.out_x.strides[axes],
   };
-  const BackwardPlan plan = make_backward_plan(shape, call.hardware(3 * byte_count(grad)).workers);
+  const PostBackwardPlan plan =
+      make_post_backward_plan(shape, call.hardware(3 * byte_count(grad)).workers);
   const int64_t mixing = inputs.h_res ? shape.streams * shape.streams : 0;
   const int64_t weights = mixing + shape.streams;
 
@@ -37,8 +40,8 @@ void backward_on_cpu(const TensorView& grad, const Inputs& inputs, const MhcPost
   const auto own_dots = call.worker_buffers<double>(weights, plan.split.workers);
   auto* piece_dots = call.scratch().take<double>(shares_tokens ? plan.split.units : 0, weights);
 
-  const MutableRows out_h_res(staged.out_h_res.view, axes);
-  const MutableRows out_h_post(staged.out_h_post.view, axes);
+  const MutableRows out_h_res(staged.out_h_res, axes);
+  const MutableRows out_h_post(staged.out_h_post, axes);
   const auto write_dots = [&](int64_t token, const double* dots) {
     for (int64_t w = 0; w < weights; ++w) {
       double sum = 0;
@@ -49,7 +52,7 @@ void backward_on_cpu(const TensorView& grad, const Inputs& inputs, const MhcPost
     }
   };
 
-  const BackwardKernels& kernels = call.kernels<BackwardKernels>();
+  const PostBackwardKernels& kernels = call.kernels<PostBackwardKernels>();
   cpu::for_each_unit(plan.split, [&](int64_t worker, int64_t unit) {
     double* dots = own_dots[worker];
     const int64_t token = unit / plan.pieces;
@@ -62,13 +65,10 @@ void backward_on_cpu(const TensorView& grad, const Inputs& inputs, const MhcPost
     }
   });
   if (shares_tokens) {
-    cpu::parallel_for(1, [&](int64_t) {
-      for (int64_t token = 0; token < shape.tokens; ++token) {
-        write_dots(token, piece_dots + (token * plan.pieces * weights));
-      }
-    });
+    for (int64_t token = 0; token < shape.tokens; ++token) {
+      write_dots(token, piece_dots + (token * plan.pieces * weights));
+    }
   }
-  staged.finish(call);
 }
 
 }  // namespace tilewright::mhc

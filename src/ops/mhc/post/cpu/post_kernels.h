@@ -3,9 +3,9 @@
 #include "core/row_plan.h"
 #include "core/rows.h"
 
-namespace tilewright::mhc {
+namespace tilewright::mhc::on_cpu {
 
-struct Operands {
+struct PostOperands {
   DType dtype;
   int64_t streams;
   Rows x;
@@ -20,9 +20,9 @@ struct Operands {
   int64_t strip;   ///< Columns that a worker's buffer holds of each stream.
 };
 
-struct Kernels {
+struct PostKernels {
   /// `buffer` has room for two strips of every stream.
-  void (*post)(const Operands& operands, Tile tile, void* buffer);
+  void (*post)(const PostOperands& operands, Tile tile, void* buffer);
 };
 
-}  // namespace tilewright::mhc
+}  // namespace tilewright::mhc::on_cpu

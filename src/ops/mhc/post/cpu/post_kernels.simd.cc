@@ -2,7 +2,7 @@
 
 #include "cpu/simd/simd.h"
 
-namespace tilewright::mhc {
+namespace tilewright::mhc::on_cpu {
 namespace {
 
 using namespace simd;
@@ -101,7 +101,7 @@ template <class T>
 }
 
 template <class T>
-Token<T> token_at(const Operands& operands, int64_t t, int64_t col, Range cols) {
+Token<T> token_at(const PostOperands& operands, int64_t t, int64_t col, Range cols) {
   const auto ahead = [&](const Rows& rows) {
     return col + operands.strip >= cols.end
                ? rows.offsets().stride() - ((col - cols.begin) * bytes_of<T>)
@@ -127,7 +127,7 @@ struct Strip {
   int64_t width = 0;
 
   /// Writes every `step`-th stream from `first` on.
-  void write(const Operands& operands, int64_t first, int64_t step) const {
+  void write(const PostOperands& operands, int64_t first, int64_t step) const {
     for (int64_t i = first; width > 0 && i < operands.streams; i += step) {
       copy_row(out + (i * operands.out_stride), staged + (i * operands.strip), width,
                operands.streaming);
@@ -137,7 +137,7 @@ struct Strip {
 
 // One strip leaves while the next is computed, half at a time, so that memory never idles.
 template <class T>
-void mix_tile(const Operands& operands, Tile tile, T* buffer) {
+void mix_tile(const PostOperands& operands, Tile tile, T* buffer) {
   constexpr int64_t parts = 2;
   const int64_t part_width = round_up(ceil_div(operands.strip, parts), pack_size);
   Strip<T> current{buffer};
@@ -169,7 +169,7 @@ void mix_directly(Token<T> token, int64_t width, T* out, int64_t out_stride, boo
 }
 
 template <class T>
-void post(const Operands& operands, Tile tile, void* buffer) {
+void post(const PostOperands& operands, Tile tile, void* buffer) {
   const bool is_direct = operands.streams <= 4 && (!operands.streaming || streams_interleave);
   if (!operands.identity && !is_direct) return mix_tile(operands, tile, static_cast<T*>(buffer));
   for (int64_t t = tile.rows.begin; t < tile.rows.end; ++t) {
@@ -181,9 +181,9 @@ void post(const Operands& operands, Tile tile, void* buffer) {
   }
 }
 
-constexpr Kernels kernels{.post = TILEWRIGHT_BY_FLOAT_TYPE(post)};
+constexpr PostKernels kernels{.post = TILEWRIGHT_BY_FLOAT_TYPE(post)};
 
 }  // namespace
-}  // namespace tilewright::mhc
+}  // namespace tilewright::mhc::on_cpu
 
-TILEWRIGHT_EXPORT_KERNELS(mhc::kernels);
+TILEWRIGHT_EXPORT_KERNELS(mhc::on_cpu::kernels);

@@ -4,7 +4,7 @@
 #include "cuda/pack.cuh"
 #include "ops/mhc/post/cuda/post_cuda_kernels.h"
 
-namespace tilewright::mhc {
+namespace tilewright::mhc::on_cuda {
 
 /// One thread's columns of one token.
 template <class P>
@@ -62,4 +62,4 @@ __device__ void post_columns(const PostArgs& args, int64_t token, int64_t col) {
   for (int i = 0; i < n; ++i) P::store(own.out + (i * args.out_stride), sums[i]);
 }
 
-}  // namespace tilewright::mhc
+}  // namespace tilewright::mhc::on_cuda

@@ -2,7 +2,7 @@
 
 #include "cuda/pack.cuh"
 
-namespace tilewright::mhc {
+namespace tilewright::mhc::on_cuda {
 namespace {
 
 using namespace cuda;
@@ -10,7 +10,7 @@ using namespace cuda;
 constexpr int max_warps = backward_threads / warp_size;
 
 /// A token's weights are numbered through those of h_res that exist, then those of h_post.
-__device__ float* weight_at(const Rows& h_res, const Rows& h_post, const BackwardArgs& args,
+__device__ float* weight_at(const Rows& h_res, const Rows& h_post, const PostBackwardArgs& args,
                             int64_t token, int64_t weight) {
   const int64_t mixing = args.by_weights.value - args.streams;
   return weight < mixing ? row_at<float>(h_res, token) + weight
@@ -20,8 +20,8 @@ __device__ float* weight_at(const Rows& h_res, const Rows& h_post, const Backwar
 /// Sums `dots` over the block in a fixed order, and writes the first `wanted` as the gradients of
 /// the weights from `first` on.
 template <int count>
-__device__ void write_dots(const BackwardArgs& args, int64_t token, int64_t split, int64_t first,
-                           int wanted, const float (&dots)[count]) {
+__device__ void write_dots(const PostBackwardArgs& args, int64_t token, int64_t split,
+                           int64_t first, int wanted, const float (&dots)[count]) {
   auto& warp_sums = block_shared<float[max_warps][count]>();
 #pragma unroll
   for (int w = 0; w < count; ++w) {
@@ -43,7 +43,7 @@ __device__ void write_dots(const BackwardArgs& args, int64_t token, int64_t spli
 /// Each element moves once.
 template <class P, int n>
 __global__ void __launch_bounds__(backward_threads, 1)
-    backward_in_registers(const __grid_constant__ BackwardArgs args) {
+    backward_in_registers(const __grid_constant__ PostBackwardArgs args) {
   using T = typename P::Element;
   constexpr int weight_count = (n + 1) * n;
   const Division place = divide(blockIdx.x, args.by_splits);
@@ -107,7 +107,7 @@ __global__ void __launch_bounds__(backward_threads, 1)
 /// For any n. A token's blocks are neighbours, so they share `grad` in the L2 cache.
 template <class P>
 __global__ void __launch_bounds__(backward_threads)
-    backward_by_source(const __grid_constant__ BackwardArgs args) {
+    backward_by_source(const __grid_constant__ PostBackwardArgs args) {
   using T = typename P::Element;
   const auto [unit, j] = divide(blockIdx.x, args.by_sources);
   const auto [token, split] = divide(unit, args.by_splits);
@@ -166,7 +166,7 @@ __global__ void __launch_bounds__(backward_threads)
 }
 
 __global__ void __launch_bounds__(backward_threads)
-    merge_splits(const __grid_constant__ BackwardArgs args) {
+    merge_splits(const __grid_constant__ PostBackwardArgs args) {
   const auto [token, weight] = divide(thread_number(), args.by_weights);
   if (token >= args.tokens) return;
   double sum = 0;
@@ -179,16 +179,16 @@ __global__ void __launch_bounds__(backward_threads)
 
 }  // namespace
 
-Kernel<BackwardArgs> held_backward_kernel(DType dtype) {
+Kernel<PostBackwardArgs> held_backward_kernel(DType dtype) {
   return with_float_type(dtype, [&]<class T>() {
     return entry<backward_in_registers<VectorPack<T>, held_backward_streams>>();
   });
 }
 
-Kernel<BackwardArgs> source_backward_kernel(DType dtype, Packing packing) {
+Kernel<PostBackwardArgs> source_backward_kernel(DType dtype, Packing packing) {
   return with_pack(dtype, packing, [&]<class P>() { return entry<backward_by_source<P>>(); });
 }
 
-Kernel<BackwardArgs> merge_splits_kernel() { return entry<merge_splits>(); }
+Kernel<PostBackwardArgs> merge_splits_kernel() { return entry<merge_splits>(); }
 
-}  // namespace tilewright::mhc
+}  // namespace tilewright::mhc::on_cuda

@@ -1,13 +1,11 @@
 #pragma once
 
-#include "cuda/rows.h"
+#include "ops/mhc/cuda/stream_rows.h"
 
-namespace tilewright::mhc {
-
-inline constexpr int backward_threads = 128;
+namespace tilewright::mhc::on_cuda {
 
 /// A row is a token.
-struct BackwardArgs {
+struct PostBackwardArgs {
   cuda::Rows grad;
   cuda::Rows x;
   cuda::Rows h_res;
@@ -35,12 +33,12 @@ struct BackwardArgs {
 inline constexpr int held_backward_streams = 4;
 
 /// A block for each split of a token. It needs that n, `h_res` and aligned vectors.
-cuda::Kernel<BackwardArgs> held_backward_kernel(DType dtype);
+cuda::Kernel<PostBackwardArgs> held_backward_kernel(DType dtype);
 
 /// A block for each source of each split. It gives the same bits.
-cuda::Kernel<BackwardArgs> source_backward_kernel(DType dtype, cuda::Packing packing);
+cuda::Kernel<PostBackwardArgs> source_backward_kernel(DType dtype, cuda::Packing packing);
 
 /// A thread for each weight of each token.
-cuda::Kernel<BackwardArgs> merge_splits_kernel();
+cuda::Kernel<PostBackwardArgs> merge_splits_kernel();
 
-}  // namespace tilewright::mhc
+}  // namespace tilewright::mhc::on_cuda

@@ -2,7 +2,7 @@
 
 #include "ops/mhc/post/cuda/post_arithmetic.cuh"
 
-namespace tilewright::mhc {
+namespace tilewright::mhc::on_cuda {
 namespace {
 
 using namespace cuda;
@@ -95,4 +95,4 @@ Kernel<PostArgs> identity_kernel(DType dtype, bool vectors) {
   return with_pack(dtype, vectors, [&]<class P>() { return entry<post_identity<P>>(); });
 }
 
-}  // namespace tilewright::mhc
+}  // namespace tilewright::mhc::on_cuda

@@ -2,7 +2,7 @@
 
 #include "cuda/rows.h"
 
-namespace tilewright::mhc {
+namespace tilewright::mhc::on_cuda {
 
 inline constexpr int post_threads = 128;
 
@@ -28,4 +28,4 @@ cuda::Kernel<PostArgs> post_kernel(DType dtype, bool vectors, int64_t streams);
 /// Without `h_res`. It takes any number of streams, and `out` may be `x`.
 cuda::Kernel<PostArgs> identity_kernel(DType dtype, bool vectors);
 
-}  // namespace tilewright::mhc
+}  // namespace tilewright::mhc::on_cuda

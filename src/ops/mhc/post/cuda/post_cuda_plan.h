@@ -3,10 +3,10 @@
 #include "cuda/plan.h"
 #include "ops/mhc/post/post.h"
 
-namespace tilewright::mhc {
+namespace tilewright::mhc::on_cuda {
 
 /// A thread takes one pack of columns of one token, across all streams.
-struct CudaPlan {
+struct CudaPostPlan {
   int pack;
   bool holds_streams;  ///< In registers. Otherwise it reads them again after it has written.
   cuda::Launch launch;
@@ -14,18 +14,9 @@ struct CudaPlan {
   cuda::PlanSummary summary() const;
 };
 
-CudaPlan make_cuda_plan(const Shape& shape, DType dtype, bool aligned = true);
+CudaPostPlan make_cuda_post_plan(const Shape& shape, DType dtype, bool aligned = true);
 
-/// A token's columns are dealt out to `splits` blocks. The number of those, and of their threads,
-/// depends on the shape alone, since they group the sums.
-struct ColumnSplits {
-  int threads;
-  int64_t splits;  ///< None if there are no columns.
-};
-
-ColumnSplits split_columns(int64_t tokens, int64_t packs);
-
-struct CudaBackwardPlan {
+struct CudaPostBackwardPlan {
   cuda::Packing packing;
   bool holds_streams;  ///< Otherwise each source of a split has a block of its own.
   int64_t weights;     ///< Of a token.
@@ -34,7 +25,7 @@ struct CudaBackwardPlan {
   cuda::Launch merge;
 };
 
-CudaBackwardPlan make_cuda_backward_plan(const Shape& shape, DType dtype, bool identity,
-                                         bool aligned);
+CudaPostBackwardPlan make_cuda_post_backward_plan(const Shape& shape, DType dtype, bool identity,
+                                                  bool aligned);
 
-}  // namespace tilewright::mhc
+}  // namespace tilewright::mhc::on_cuda

@@ -6,7 +6,7 @@
 #include "ops/mhc/pre/cpu/pre_backward_kernels.h"
 #include "ops/mhc/pre/cpu/projection_kernels.h"
 
-namespace tilewright::mhc {
+namespace tilewright::mhc::on_cpu {
 
 /// The bfloat16 terms that hold a float32 exactly.
 inline constexpr int64_t max_terms = 3;
@@ -65,4 +65,4 @@ const Kernels* amx_kernels_for(const PreShape& shape) {
   return suits_amx(shape) ? cpu::amx_kernels<Kernels>(cpu::machine().isa) : nullptr;
 }
 
-}  // namespace tilewright::mhc
+}  // namespace tilewright::mhc::on_cpu

@@ -7,7 +7,7 @@
 #include "ops/mhc/pre/cpu/split_product.h"
 #include "ops/mhc/pre/cpu/stream_gradient.h"
 
-namespace tilewright::mhc {
+namespace tilewright::mhc::on_cpu {
 namespace {
 
 using namespace simd;
@@ -235,6 +235,6 @@ constexpr AmxPreBackwardKernels amx_pre_backward_kernels{.spread =
                                                              TILEWRIGHT_BY_FLOAT_TYPE(spread)};
 
 }  // namespace
-}  // namespace tilewright::mhc
+}  // namespace tilewright::mhc::on_cpu
 
-TILEWRIGHT_EXPORT_KERNELS(mhc::amx_pre_backward_kernels);
+TILEWRIGHT_EXPORT_KERNELS(mhc::on_cpu::amx_pre_backward_kernels);

@@ -5,7 +5,7 @@
 #include "ops/mhc/pre/pre_plan.h"
 #include "ops/mhc/reduce/cpu/reduce_kernels.h"
 
-namespace tilewright::mhc {
+namespace tilewright::mhc::on_cpu {
 
 /// What all columns of a token share, besides f * dm. pre_backward.h has the formulas.
 struct TokenTerms {
@@ -48,4 +48,4 @@ struct PreBackwardKernels {
   void (*wide_dots)(const Streams& streams, const void* other, double* out);
 };
 
-}  // namespace tilewright::mhc
+}  // namespace tilewright::mhc::on_cpu

@@ -5,7 +5,7 @@
 #include "ops/mhc/pre/cpu/stream_gradient.h"
 #include "ops/mhc/pre/cpu/wide_dot.h"
 
-namespace tilewright::mhc {
+namespace tilewright::mhc::on_cpu {
 namespace {
 
 using namespace simd;
@@ -120,6 +120,6 @@ constexpr PreBackwardKernels pre_backward_kernels{.spread = TILEWRIGHT_BY_FLOAT_
                                                   .wide_dots = TILEWRIGHT_BY_FLOAT_TYPE(wide_dots)};
 
 }  // namespace
-}  // namespace tilewright::mhc
+}  // namespace tilewright::mhc::on_cpu
 
-TILEWRIGHT_EXPORT_KERNELS(mhc::pre_backward_kernels);
+TILEWRIGHT_EXPORT_KERNELS(mhc::on_cpu::pre_backward_kernels);

@@ -1,3 +1,4 @@
+// Carries out mhc_pre_backward on the CPU.
 #include "ops/mhc/pre/pre_backward.h"
 
 #include <algorithm>
@@ -5,11 +6,14 @@
 #include <utility>
 
 #include "cpu/call.h"
+#include "ops/mhc/pre/cpu/coefficient_kernels.h"
 #include "ops/mhc/pre/cpu/pre_amx_kernels.h"
 #include "ops/mhc/reduce/cpu/reduce_kernels.h"
-#include "ops/mhc/sinkhorn/cpu/sinkhorn_kernels.h"
 
 namespace tilewright::mhc {
+
+using namespace on_cpu;
+
 namespace {
 
 float element(const TensorView& vector, int64_t index) {
@@ -36,7 +40,7 @@ class PreBackwardRun {
   void run() {
     Scratch& scratch = call_.scratch();
     const int64_t padded_tokens = round_up(shape_.tokens, panel_tokens);
-    const bool sums_parts = plan_.parts > 1 && staged_.out_weight.view.data != nullptr;
+    const bool sums_parts = plan_.parts > 1 && staged_.out_weight.data != nullptr;
     terms_ = scratch.take<TokenTerms>(shape_.tokens);
     logit_gradients_ = scratch.take<double>(shape_.tokens, shape_.mixes);
     mix_gradients_ = scratch.take<float>(padded_tokens, plan_.padded_mixes);
@@ -64,8 +68,7 @@ class PreBackwardRun {
       }
     });
     if (sums_parts) sum_parts();
-    cpu::parallel_for(1, [&](int64_t) { sum_scale_and_bias(); });
-    staged_.finish(call_);
+    sum_scale_and_bias();
   }
 
  private:
@@ -83,7 +86,7 @@ class PreBackwardRun {
   void reach_projection(Range tokens, float* divisors) const {
     const int64_t n = shape_.streams;
     const int64_t mixes = shape_.mixes;
-    const auto& kernels = call_.kernels<CoefficientKernels>();
+    const auto& kernels = call_.kernels<SinkhornKernels>();
     PerToken grad[max_mixes];
     kernels.read(grad_h_pre_, tokens, grad);
     kernels.read(grad_h_post_, tokens, grad + n);
@@ -98,8 +101,10 @@ class PreBackwardRun {
 
     PerToken values[max_mixes + 1];
     kernels.read(projection_, tokens, values);
-    kernels.choose_backward({tokens.size(), n, options_}, staged_.parameters, values, grad,
-                            divisors);
+    const SinkhornBlock block{tokens.size(), n, options_};
+    call_.kernels<CoefficientKernels>().gates_backward(block, staged_.parameters, values, grad);
+    if (!shape_.is_head())
+      kernels.sinkhorn_backward(block, values + (2 * n), grad + (2 * n), divisors);
 
     for (int64_t t = 0; t < tokens.size(); ++t) {
       const int64_t token = tokens.begin + t;
@@ -121,7 +126,7 @@ class PreBackwardRun {
   }
 
   PreBackwardOperands column_operands() const {
-    const MutableTensorView& out_x = staged_.out_x.view;
+    const MutableTensorView& out_x = staged_.out_x;
     return {
         .dtype = out_x.dtype,
         .shape = shape_,
@@ -137,7 +142,8 @@ class PreBackwardRun {
         .x_stride = staged_.x.strides[axes_],
         .grad_x_stride = staged_.grad_x.strides[axes_],
         .out_x_stride = out_x.strides[axes_],
-        .streaming = call_.should_stream(staged_.out_x, {staged_.x.data, staged_.grad_x.data}),
+        .streaming = call_.should_stream(staged_.out_x, cpu::Stores::row_by_row,
+                                         {staged_.x.data, staged_.grad_x.data}),
     };
   }
 
@@ -151,7 +157,7 @@ class PreBackwardRun {
     if (part_sums_ != nullptr) {
       return {stream, tile, part_sums_ + (part * shape_.mixes * flat()), flat()};
     }
-    const MutableTensorView& out = staged_.out_weight.view;
+    const MutableTensorView& out = staged_.out_weight;
     return {stream, tile, static_cast<float*>(out.data), out.strides[0]};
   }
 
@@ -164,7 +170,7 @@ class PreBackwardRun {
     constexpr int64_t strip = 256;
     const int64_t strips = ceil_div(flat(), strip);
     const Split split(shape_.mixes * strips, hardware_.workers);
-    const MutableRows out(staged_.out_weight.view, 1);
+    const MutableRows out(staged_.out_weight, 1);
     cpu::parallel_for(split.workers, [&](int64_t worker) {
       const Range share = split.share(worker);
       for (int64_t unit = share.begin; unit < share.end; ++unit) {
@@ -195,7 +201,7 @@ class PreBackwardRun {
     double scales[3] = {};
     for (int64_t r = 0; r < shape_.mixes; ++r) scales[shape_.scale_of(r)] += products[r];
     for (const auto& [out, sums] :
-         {std::pair{staged_.out_scale.view, +scales}, {staged_.out_bias.view, biases}}) {
+         {std::pair{staged_.out_scale, +scales}, {staged_.out_bias, biases}}) {
       for (int64_t k = 0; k < out.shape[0]; ++k) {
         write(static_cast<float*>(out.data) + k, static_cast<float>(sums[k]));
       }
@@ -216,7 +222,7 @@ class PreBackwardRun {
   Table grad_h_in_{staged_.grad_h_in, axes_, shape_.width};
   Table grad_h_pre_{staged_.grad_h_pre, axes_, shape_.streams};
   Table grad_h_post_{staged_.grad_h_post, axes_, shape_.streams};
-  Table grad_h_res_{staged_.grad_h_res, axes_, shape_.streams* shape_.streams};
+  Table grad_h_res_{staged_.grad_h_res, axes_, shape_.streams * shape_.streams};
   TokenTerms* terms_ = nullptr;
   double* logit_gradients_ = nullptr;
   float* mix_gradients_ = nullptr;
@@ -227,9 +233,7 @@ class PreBackwardRun {
 
 }  // namespace
 
-void backward_on_cpu(const PreBackwardInputs& inputs, const MhcPreGradients& out,
-                     const Context& context) {
-  cpu::Call call(context);
+void run_backward(cpu::Call& call, const PreBackwardInputs& inputs, const MhcPreGradients& out) {
   PreBackwardRun(call, inputs, out).run();
 }
 

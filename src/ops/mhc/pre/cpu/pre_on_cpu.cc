@@ -1,11 +1,15 @@
+// Carries out mhc_coefficients, mhc_pre and mhc_post_pre on the CPU.
 #include "ops/mhc/pre/pre.h"
 
 #include "ops/mhc/post/cpu/post_tiles.h"
+#include "ops/mhc/pre/cpu/coefficient_kernels.h"
 #include "ops/mhc/pre/cpu/pre_amx_kernels.h"
 #include "ops/mhc/reduce/cpu/reduce_kernels.h"
-#include "ops/mhc/sinkhorn/cpu/sinkhorn_kernels.h"
 
 namespace tilewright::mhc {
+
+using namespace on_cpu;
+
 namespace {
 
 class PreRun {
@@ -16,8 +20,8 @@ class PreRun {
         shape_(job.inputs.shape()),
         axes_(job.inputs.token_axes()),
         parameters_(staged(call, job.inputs.parameters)),
-        new_x_(job.post ? call.output(job.post->new_x, 1) : Output{}),
-        x_(job.post ? new_x_.view : call.input(job.inputs.x, 1)),
+        new_x_(job.post ? call.output(job.post->new_x, 1) : MutableTensorView()),
+        x_(job.post ? TensorView(new_x_) : call.input(job.inputs.x, 1)),
         out_(call, job),
         amx_(amx_kernels_for<AmxProjectionKernels>(shape_)),
         plan_(make_plan()),
@@ -35,18 +39,14 @@ class PreRun {
       buffers_ = call.scratch().take<ProjectionBuffer>(plan_.split.workers);
     }
     if (job.post) {
-      post_.emplace(call, job.post->inputs, new_x_.view, /*streaming=*/false, projection_piece,
+      post_.emplace(call, job.post->inputs, new_x_, /*streaming=*/false, projection_piece,
                     plan_.split.workers);
       operands_.upcoming = post_->operands().x;
       operands_.upcoming_stride = post_->operands().x_stride;
     }
   }
 
-  void run() {
-    plan_.shares_tokens ? share_pieces() : share_tokens();
-    call_.finish(new_x_);
-    out_.finish(call_);
-  }
+  void run() { plan_.shares_tokens ? share_pieces() : share_tokens(); }
 
  private:
   using BlockTotals = std::array<double, max_block*(max_mixes + 1)>;
@@ -147,9 +147,11 @@ class PreRun {
       values[mixes].of[t] = static_cast<float>(factor);
     }
 
-    const auto& kernels = call_.kernels<CoefficientKernels>();
+    const auto& kernels = call_.kernels<SinkhornKernels>();
     kernels.write(projection_, tokens, values);
-    kernels.choose({tokens.size(), n, options_}, parameters_, values);
+    const SinkhornBlock block{tokens.size(), n, options_};
+    call_.kernels<CoefficientKernels>().gates(block, parameters_, values);
+    if (!shape_.is_head()) kernels.sinkhorn(block, values + (2 * n));
     kernels.write(h_pre_, tokens, values);
     kernels.write(h_post_, tokens, values + n);
     kernels.write(h_res_, tokens, values + (2 * n));
@@ -167,7 +169,7 @@ class PreRun {
   PreShape shape_;
   int axes_;
   MhcParameters parameters_;
-  Output new_x_;
+  MutableTensorView new_x_;
   TensorView x_;
   PreOutputs out_;
   const AmxProjectionKernels* amx_;  ///< Null if vectors project.
@@ -177,19 +179,16 @@ class PreRun {
   AmxProjectionBuffer* amx_buffers_ = nullptr;
   std::optional<PostTiles> post_;
   StreamsByToken streams_{x_};
-  MutableTable h_in_{out_.h_in.view, axes_, shape_.width};
-  MutableTable h_pre_{out_.h_pre.view, axes_, shape_.streams};
-  MutableTable h_post_{out_.h_post.view, axes_, shape_.streams};
-  MutableTable h_res_{out_.h_res.view, axes_, shape_.streams* shape_.streams};
-  MutableTable projection_{out_.projection.view, axes_, shape_.mixes + 1};
-  bool streaming_ = call_.should_stream(out_.h_in);
+  MutableTable h_in_{out_.h_in, axes_, shape_.width};
+  MutableTable h_pre_{out_.h_pre, axes_, shape_.streams};
+  MutableTable h_post_{out_.h_post, axes_, shape_.streams};
+  MutableTable h_res_{out_.h_res, axes_, shape_.streams * shape_.streams};
+  MutableTable projection_{out_.projection, axes_, shape_.mixes + 1};
+  bool streaming_ = call_.should_stream(out_.h_in, cpu::Stores::row_by_row);
 };
 
 }  // namespace
 
-void run_on_cpu(const PreJob& job, const Context& context) {
-  cpu::Call call(context);
-  PreRun(call, job).run();
-}
+void run(cpu::Call& call, const PreJob& job) { PreRun(call, job).run(); }
 
 }  // namespace tilewright::mhc

@@ -6,7 +6,7 @@
 #include "ops/mhc/pre/cpu/split_product.h"
 #include "ops/mhc/pre/cpu/wide_dot.h"
 
-namespace tilewright::mhc {
+namespace tilewright::mhc::on_cpu {
 namespace {
 
 using namespace simd;
@@ -160,6 +160,6 @@ void project(const ProjectionOperands& operands, Tile tile, AmxProjectionBuffer*
 constexpr AmxProjectionKernels amx_projection_kernels{.project = TILEWRIGHT_BY_FLOAT_TYPE(project)};
 
 }  // namespace
-}  // namespace tilewright::mhc
+}  // namespace tilewright::mhc::on_cpu
 
-TILEWRIGHT_EXPORT_KERNELS(mhc::amx_projection_kernels);
+TILEWRIGHT_EXPORT_KERNELS(mhc::on_cpu::amx_projection_kernels);

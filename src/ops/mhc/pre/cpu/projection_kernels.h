@@ -4,7 +4,7 @@
 #include "core/rows.h"
 #include "ops/mhc/pre/pre_plan.h"
 
-namespace tilewright::mhc {
+namespace tilewright::mhc::on_cpu {
 
 struct ProjectionOperands {
   DType dtype;
@@ -36,4 +36,4 @@ struct ProjectionKernels {
                   double* totals);
 };
 
-}  // namespace tilewright::mhc
+}  // namespace tilewright::mhc::on_cpu

@@ -4,7 +4,7 @@
 
 #include "ops/mhc/pre/cpu/wide_dot.h"
 
-namespace tilewright::mhc {
+namespace tilewright::mhc::on_cpu {
 namespace {
 
 using namespace simd;
@@ -165,6 +165,6 @@ void project(const ProjectionOperands& operands, Tile tile, ProjectionBuffer* bu
 constexpr ProjectionKernels projection_kernels{.project = TILEWRIGHT_BY_FLOAT_TYPE(project)};
 
 }  // namespace
-}  // namespace tilewright::mhc
+}  // namespace tilewright::mhc::on_cpu
 
-TILEWRIGHT_EXPORT_KERNELS(mhc::projection_kernels);
+TILEWRIGHT_EXPORT_KERNELS(mhc::on_cpu::projection_kernels);

@@ -15,8 +15,8 @@
 namespace TILEWRIGHT_SIMD_NAMESPACE::split_product {
 
 using mhc::amx_side;
-using mhc::max_terms;
-using mhc::TilePair;
+using mhc::on_cpu::max_terms;
+using mhc::on_cpu::TilePair;
 
 static_assert(amx_side == pack_size && amx_side == 2 * tile_rows);
 
@@ -159,7 +159,7 @@ class Transposed {
 
 /// How many pairs of terms meet in a step, if one operand is float32 and the other is T.
 template <class T>
-inline constexpr int64_t term_pairs = terms_of<T>*((2 * max_terms) + 1 - terms_of<T>) / 2;
+inline constexpr int64_t term_pairs = terms_of<T> * ((2 * max_terms) + 1 - terms_of<T>) / 2;
 
 /// Writes 32 by 32 `sums`, with `stride` floats from row to row. It calls `fetcher.step()` for each
 /// pair of terms, whose four multiplications take 64 cycles.

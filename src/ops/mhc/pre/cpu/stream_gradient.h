@@ -9,15 +9,15 @@ namespace TILEWRIGHT_SIMD_NAMESPACE {
 /// A unit's columns of one token.
 template <class T>
 struct TokenSlices {
-  TokenSlices(const mhc::PreBackwardOperands& operands, const mhc::PreBackwardUnit& unit,
-              int64_t token)
+  TokenSlices(const mhc::on_cpu::PreBackwardOperands& operands,
+              const mhc::on_cpu::PreBackwardUnit& unit, int64_t token)
       : x(find(operands.x.at<T>(token), unit, operands.x_stride)),
         grad_x(find(operands.grad_x.at<T>(token), unit, operands.grad_x_stride)),
         grad_h_in(find(operands.grad_h_in.at<T>(token), unit, 0)),
         out(find(operands.out_x.at<T>(token), unit, operands.out_x_stride)) {}
 
   template <class U>
-  static U* find(U* token, const mhc::PreBackwardUnit& unit, int64_t stride) {
+  static U* find(U* token, const mhc::on_cpu::PreBackwardUnit& unit, int64_t stride) {
     return token != nullptr ? token + (unit.stream * stride) + unit.tile.cols.begin : nullptr;
   }
 
@@ -29,9 +29,9 @@ struct TokenSlices {
 
 /// `projected` is the token's row of (f * dm) * weight.
 template <class T>
-[[gnu::flatten]] void write_stream_gradient(TokenSlices<T> slices, const mhc::TokenTerms& terms,
-                                            int64_t stream, const float* projected, int64_t width,
-                                            bool streaming) {
+[[gnu::flatten]] void write_stream_gradient(TokenSlices<T> slices,
+                                            const mhc::on_cpu::TokenTerms& terms, int64_t stream,
+                                            const float* projected, int64_t width, bool streaming) {
   const Pack h_pre = splat_pack(terms.h_pre[stream]);
   const Pack factor = splat_pack(terms.factor);
   const Pack pull = splat_pack(-terms.pull);  // its product with `factor` could underflow
@@ -45,8 +45,8 @@ template <class T>
 
 /// A fetcher for all that the unit will read of up to `count` tokens from `first` on.
 template <class T, int64_t count>
-RowFetcher fetch_tokens(const mhc::PreBackwardOperands& operands, const mhc::PreBackwardUnit& unit,
-                        int64_t first) {
+RowFetcher fetch_tokens(const mhc::on_cpu::PreBackwardOperands& operands,
+                        const mhc::on_cpu::PreBackwardUnit& unit, int64_t first) {
   static_assert(3 * count <= RowFetcher::max_rows);
   RowFetcher fetcher(unit.tile.cols.size() * bytes_of<T>);
   for (int64_t token = first; token < min(first + count, unit.tile.rows.end); ++token) {

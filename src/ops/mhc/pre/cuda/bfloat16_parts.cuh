@@ -3,7 +3,7 @@
 
 #include "cuda/ptx.cuh"
 
-namespace tilewright::mhc {
+namespace tilewright::mhc::on_cuda {
 
 /// Of two values, each word holding a part of both.
 struct PairParts {
@@ -30,4 +30,4 @@ __device__ inline void mma_parts(float* d, const uint32_t (&a)[4], uint32_t b0, 
   cuda::mma_bfloat16(d, a, cuda::permute(b0, 0, swap_halves), cuda::permute(b1, 0, swap_halves));
 }
 
-}  // namespace tilewright::mhc
+}  // namespace tilewright::mhc::on_cuda

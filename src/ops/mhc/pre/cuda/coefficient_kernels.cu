@@ -4,7 +4,7 @@
 #include "ops/mhc/reduce/cuda/reduce_arithmetic.cuh"
 #include "ops/mhc/sinkhorn/cuda/warp_sinkhorn.cuh"
 
-namespace tilewright::mhc {
+namespace tilewright::mhc::on_cuda {
 namespace {
 
 using namespace cuda;
@@ -145,4 +145,4 @@ Kernel<CoefficientArgs> coefficient_kernel(DType dtype) {
   return with_float_type(dtype, [&]<class T>() { return entry<coefficients<T>>(); });
 }
 
-}  // namespace tilewright::mhc
+}  // namespace tilewright::mhc::on_cuda

@@ -3,7 +3,7 @@
 #include "ops/mhc/pre/cuda/pre_backward_cuda_kernels.h"
 #include "ops/mhc/sinkhorn/cuda/warp_sinkhorn.cuh"
 
-namespace tilewright::mhc {
+namespace tilewright::mhc::on_cuda {
 namespace {
 
 using namespace cuda;
@@ -93,4 +93,4 @@ __global__ void __launch_bounds__(token_sum_threads)
 Kernel<LogitGradientArgs> logit_gradient_kernel() { return entry<logit_gradients>(); }
 Kernel<TokenSumArgs> token_sum_kernel() { return entry<sum_over_tokens>(); }
 
-}  // namespace tilewright::mhc
+}  // namespace tilewright::mhc::on_cuda

@@ -4,7 +4,7 @@
 #include "cuda/kernel.cuh"
 #include "ops/mhc/pre/cuda/mixing_parameters.h"
 
-namespace tilewright::mhc {
+namespace tilewright::mhc::on_cuda {
 
 __device__ inline float scale_of(const Mixing& mixing, int mix) {
   return mixing.scale[mix < mixing.streams ? 0 : mix < 2 * mixing.streams ? 1 : 2];
@@ -20,4 +20,4 @@ __device__ inline float h_pre_of(const Mixing& mixing, const float* m, int strea
   return sigmoid(logit_of(mixing, m, stream)) + mixing.options.eps;
 }
 
-}  // namespace tilewright::mhc
+}  // namespace tilewright::mhc::on_cuda

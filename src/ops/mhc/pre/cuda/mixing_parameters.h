@@ -4,7 +4,7 @@
 #include "ops/mhc/cuda/stream_rows.h"
 #include "tilewright/mhc.h"
 
-namespace tilewright::mhc {
+namespace tilewright::mhc::on_cuda {
 
 /// The mixes that one mma takes.
 inline constexpr int tile_mixes = 8;
@@ -41,4 +41,4 @@ struct Mixing {
   MhcOptions options;
 };
 
-}  // namespace tilewright::mhc
+}  // namespace tilewright::mhc::on_cuda

@@ -4,7 +4,7 @@
 #include "ops/mhc/pre/cuda/mixing_parameters.h"
 #include "ops/mhc/reduce/cuda/reduce_cuda_kernels.h"
 
-namespace tilewright::mhc {
+namespace tilewright::mhc::on_cuda {
 
 /// What the logits' kernel leaves of each token for the two that follow. Tokens are neighbours.
 struct TokenRecords {
@@ -73,4 +73,4 @@ struct StreamGradientArgs {
 /// A block for each stream of each strip of columns of each split of the tokens.
 cuda::Kernel<StreamGradientArgs> stream_gradient_kernel(DType dtype, bool vectors, int64_t mixes);
 
-}  // namespace tilewright::mhc
+}  // namespace tilewright::mhc::on_cuda

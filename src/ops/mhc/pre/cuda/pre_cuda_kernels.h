@@ -4,7 +4,7 @@
 #include "ops/mhc/pre/cuda/mixing_parameters.h"
 #include "ops/mhc/reduce/cuda/reduce_cuda_kernels.h"
 
-namespace tilewright::mhc {
+namespace tilewright::mhc::on_cuda {
 
 // ---- The projection
 
@@ -69,4 +69,4 @@ struct CoefficientArgs {
 /// needs aligned vectors.
 cuda::Kernel<CoefficientArgs> coefficient_kernel(DType dtype);
 
-}  // namespace tilewright::mhc
+}  // namespace tilewright::mhc::on_cuda

@@ -5,9 +5,9 @@
 
 #include "ops/mhc/pre/cuda/pre_backward_cuda_kernels.h"
 #include "ops/mhc/pre/cuda/pre_cuda_kernels.h"
-#include "ops/mhc/sinkhorn/cuda/sinkhorn_cuda_kernels.h"
+#include "ops/mhc/sinkhorn/cuda/sinkhorn_cuda_plan.h"
 
-namespace tilewright::mhc {
+namespace tilewright::mhc::on_cuda {
 namespace {
 
 static_assert(max_tiles * tile_mixes == max_mixes);
@@ -17,14 +17,6 @@ constexpr int64_t a_block_each = 128;
 constexpr int64_t plenty_of_blocks = 512;
 
 }  // namespace
-
-cuda::Launch per_matrix(const char* kernel, const Shape& shape) {
-  return cuda::per_thread(kernel, shape.tokens * matrix_lanes(shape.streams), cuda::warp_size);
-}
-
-cuda::Launch reduce_launch(const Shape& shape, DType dtype) {
-  return cuda::per_thread("reduce", shape.tokens * vectors_in(shape.width, dtype), reduce_threads);
-}
 
 CudaPrePlan make_cuda_pre_plan(const PreShape& shape, DType dtype, bool may_reduce) {
   constexpr int64_t cheap_splits = 32;      // whose partial sums are small beside the streams
@@ -75,4 +67,4 @@ CudaPreBackwardPlan make_cuda_pre_backward_plan(const PreShape& shape) {
           .streams = {"stream_gradients", units * splits, stream_gradient_threads}};
 }
 
-}  // namespace tilewright::mhc
+}  // namespace tilewright::mhc::on_cuda

@@ -2,25 +2,15 @@
 // dtype alone.
 #pragma once
 
-#include "ops/mhc/post/cuda/post_cuda_plan.h"
+#include "ops/mhc/cuda/column_plan.h"
 #include "ops/mhc/pre/pre.h"
 
-namespace tilewright::mhc {
-
-/// The last may be cut.
-inline int64_t vectors_in(int64_t width, DType dtype) {
-  return ceil_div(width, cuda::vector_bytes / size_of(dtype));
-}
+namespace tilewright::mhc::on_cuda {
 
 /// What turns a sum over a token's streams into their mean.
 inline double per_element(const Shape& shape) {
   return shape.width > 0 ? 1 / static_cast<double>(shape.streams * shape.width) : 0;
 }
-
-/// Blocks of one warp, with enough lanes for each token's n x n matrix.
-cuda::Launch per_matrix(const char* kernel, const Shape& shape);
-
-cuda::Launch reduce_launch(const Shape& shape, DType dtype);
 
 /// pre_cuda_kernels.h explains the terms.
 struct CudaPrePlan {
@@ -50,4 +40,4 @@ struct CudaPreBackwardPlan {
 
 CudaPreBackwardPlan make_cuda_pre_backward_plan(const PreShape& shape);
 
-}  // namespace tilewright::mhc
+}  // namespace tilewright::mhc::on_cuda

@@ -8,7 +8,7 @@
 #include "ops/mhc/pre/cuda/bfloat16_parts.cuh"
 #include "ops/mhc/pre/cuda/pre_cuda_kernels.h"
 
-namespace tilewright::mhc {
+namespace tilewright::mhc::on_cuda {
 namespace {
 
 using namespace cuda;
@@ -249,4 +249,4 @@ Kernel<ProjectArgs> project_kernel(DType dtype, bool vectors) {
   return with_clipped_vector(dtype, vectors, [&]<class C>() { return entry<project<C>>(); });
 }
 
-}  // namespace tilewright::mhc
+}  // namespace tilewright::mhc::on_cuda

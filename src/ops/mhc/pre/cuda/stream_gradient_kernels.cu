@@ -11,7 +11,7 @@
 #include "ops/mhc/pre/cuda/pre_backward_cuda_kernels.h"
 #include "ops/mhc/reduce/cuda/reduce_arithmetic.cuh"
 
-namespace tilewright::mhc {
+namespace tilewright::mhc::on_cuda {
 namespace {
 
 using namespace cuda;
@@ -278,4 +278,4 @@ Kernel<StreamGradientArgs> stream_gradient_kernel(DType dtype, bool vectors, int
   });
 }
 
-}  // namespace tilewright::mhc
+}  // namespace tilewright::mhc::on_cuda

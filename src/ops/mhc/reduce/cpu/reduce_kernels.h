@@ -3,7 +3,7 @@
 #include "core/dtypes.h"
 #include "core/rows.h"
 
-namespace tilewright::mhc {
+namespace tilewright::mhc::on_cpu {
 
 /// Some columns of one token's streams.
 struct Streams {
@@ -40,4 +40,4 @@ struct ReduceKernels {
   void (*dots)(const Streams& streams, const void* other, double* out);
 };
 
-}  // namespace tilewright::mhc
+}  // namespace tilewright::mhc::on_cpu

@@ -1,9 +1,9 @@
 #include "ops/mhc/reduce/cpu/reduce_kernels.h"
 
 #include "cpu/simd/simd.h"
-#include "ops/mhc/post/post_plan.h"
+#include "ops/mhc/streams.h"
 
-namespace tilewright::mhc {
+namespace tilewright::mhc::on_cpu {
 namespace {
 
 using namespace simd;
@@ -58,6 +58,6 @@ constexpr ReduceKernels reduce_kernels{.combine = TILEWRIGHT_BY_FLOAT_TYPE(combi
                                        .dots = TILEWRIGHT_BY_FLOAT_TYPE(dots)};
 
 }  // namespace
-}  // namespace tilewright::mhc
+}  // namespace tilewright::mhc::on_cpu
 
-TILEWRIGHT_EXPORT_KERNELS(mhc::reduce_kernels);
+TILEWRIGHT_EXPORT_KERNELS(mhc::on_cpu::reduce_kernels);

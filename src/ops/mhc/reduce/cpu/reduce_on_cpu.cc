@@ -1,3 +1,4 @@
+// Carries out mhc_reduce and its backward pass on the CPU.
 #include "ops/mhc/reduce/reduce.h"
 
 #include "core/row_plan.h"
@@ -6,22 +7,22 @@
 
 namespace tilewright::mhc {
 
-void run_on_cpu(const ReduceInputs& inputs, const MutableTensorView& out_view,
-                const Context& context) {
-  cpu::Call call(context);
+using namespace on_cpu;
+
+void run(cpu::Call& call, const ReduceInputs& inputs, const MutableTensorView& out_view) {
   const Shape shape = shape_of(inputs.x);
   const int axes = inputs.x.rank() - 2;
   const int64_t size = size_of(inputs.x.dtype);
   const StreamsByToken x(call.input(inputs.x, 1));
   const Rows h_pre(call.input(inputs.h_pre, 1), axes);
-  const Output out = call.output(out_view, 1);
-  const MutableRows out_rows(out.view, axes);
-  const bool streaming = call.should_stream(out);
+  const MutableTensorView out = call.output(out_view, 1);
+  const MutableRows out_rows(out, axes);
+  const bool streaming = call.should_stream(out, cpu::Stores::row_by_row);
 
   // Nothing is read twice, so only the result counts against fast memory.
   const RowPlan plan = plan_elementwise(
       {.op = reduce_name, .rows = shape.tokens, .cols = shape.width, .column_bytes = size},
-      call.hardware(byte_count(inputs.x) + byte_count(out.view)));
+      call.hardware(byte_count(inputs.x) + byte_count(out)));
   const auto& kernels = call.kernels<ReduceKernels>();
   cpu::for_each_tile(plan, [&](int64_t, Tile tile) {
     for (int64_t t = tile.rows.begin; t < tile.rows.end; ++t) {
@@ -29,22 +30,20 @@ void run_on_cpu(const ReduceInputs& inputs, const MutableTensorView& out_view,
                       advanced(out_rows.at<void>(t), tile.cols.begin * size), streaming);
     }
   });
-  call.finish(out);
 }
 
-void backward_on_cpu(const TensorView& grad_view, const ReduceInputs& inputs,
-                     const MhcReduceGradients& out, const Context& context) {
-  cpu::Call call(context);
+void run_backward(cpu::Call& call, const TensorView& grad_view, const ReduceInputs& inputs,
+                  const MhcReduceGradients& out) {
   const Shape shape = shape_of(inputs.x);
   const int axes = inputs.x.rank() - 2;
   const Rows grad(call.input(grad_view, 1), axes);
   const StreamsByToken x(call.input(inputs.x, 1));
   const Rows h_pre(call.input(inputs.h_pre, 1), axes);
-  const Output out_x = call.output(out.x, 1);
-  const Output out_h_pre = call.output(out.h_pre, 1);
-  const MutableRows out_streams(out_x.view, axes + 1);
-  const MutableRows out_dots(out_h_pre.view, axes);
-  const bool streaming = call.should_stream(out_x);
+  const MutableTensorView out_x = call.output(out.x, 1);
+  const MutableTensorView out_h_pre = call.output(out.h_pre, 1);
+  const MutableRows out_streams(out_x, axes + 1);
+  const MutableRows out_dots(out_h_pre, axes);
+  const bool streaming = call.should_stream(out_x, cpu::Stores::row_by_row);
 
   const Split split(shape.tokens, call.hardware(2 * byte_count(inputs.x)).workers);
   const auto dots = call.worker_buffers<double>(shape.streams, split.workers);
@@ -58,8 +57,6 @@ void backward_on_cpu(const TensorView& grad_view, const ReduceInputs& inputs,
                       out_streams.at<void>((t * shape.streams) + j), streaming);
     }
   });
-  call.finish(out_x);
-  call.finish(out_h_pre);
 }
 
 }  // namespace tilewright::mhc

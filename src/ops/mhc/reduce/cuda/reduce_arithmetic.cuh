@@ -4,7 +4,7 @@
 #include "ops/mhc/cuda/stream_packs.cuh"
 #include "ops/mhc/reduce/cuda/reduce_cuda_kernels.h"
 
-namespace tilewright::mhc {
+namespace tilewright::mhc::on_cuda {
 
 /// Streams whose loads are in flight together.
 inline constexpr int stream_batch = 4;
@@ -44,4 +44,4 @@ __device__ inline float* split_row(const SplitSums& sums, int64_t split, int64_t
                           : sums.partials + (((split * sums.rows) + row) * sums.cols.value);
 }
 
-}  // namespace tilewright::mhc
+}  // namespace tilewright::mhc::on_cuda

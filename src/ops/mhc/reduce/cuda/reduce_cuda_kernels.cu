@@ -1,9 +1,8 @@
 #include "ops/mhc/reduce/cuda/reduce_cuda_kernels.h"
 
-#include "ops/mhc/post/cuda/post_backward_cuda_kernels.h"
 #include "ops/mhc/reduce/cuda/reduce_arithmetic.cuh"
 
-namespace tilewright::mhc {
+namespace tilewright::mhc::on_cuda {
 namespace {
 
 using namespace cuda;
@@ -107,4 +106,4 @@ Kernel<ReduceBackwardArgs> reduce_backward_kernel(DType dtype, bool vectors) {
 
 Kernel<SplitSums> add_splits_kernel() { return entry<add_splits>(); }
 
-}  // namespace tilewright::mhc
+}  // namespace tilewright::mhc::on_cuda

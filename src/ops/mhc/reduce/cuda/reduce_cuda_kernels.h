@@ -2,7 +2,7 @@
 
 #include "ops/mhc/cuda/stream_rows.h"
 
-namespace tilewright::mhc {
+namespace tilewright::mhc::on_cuda {
 
 inline constexpr int reduce_threads = 128;
 
@@ -46,4 +46,4 @@ struct ReduceBackwardArgs {
 /// A block for each split of a token.
 cuda::Kernel<ReduceBackwardArgs> reduce_backward_kernel(DType dtype, bool vectors);
 
-}  // namespace tilewright::mhc
+}  // namespace tilewright::mhc::on_cuda

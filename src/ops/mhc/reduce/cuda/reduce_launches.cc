@@ -1,7 +1,9 @@
+// Launches the kernels of mhc_reduce and of its backward pass.
 #include "ops/mhc/reduce/cuda/reduce_launches.h"
-#include "ops/mhc/pre/cuda/pre_cuda_plan.h"
 
-namespace tilewright::mhc {
+#include "ops/mhc/reduce/cuda/reduce_cuda_plan.h"
+
+namespace tilewright::mhc::on_cuda {
 
 MutableTensorView take_gates(Scratch& scratch, const TensorView& x) {
   const Shape shape = shape_of(x);
@@ -62,24 +64,4 @@ void launch_reduce_backward(cuda::Call& call, const TensorView& grad, const Redu
   launch_add_splits(call, dots);
 }
 
-void run_on_cuda(const ReduceInputs& inputs, const MutableTensorView& out_view,
-                 const Context& context) {
-  cuda::Call call(reduce_name, out_view.device, context);
-  const Output out = call.output(out_view, 1);
-  launch_reduce(call, {call.input(inputs.x, 1), call.input(inputs.h_pre, 1)}, out.view);
-  call.finish(out);
-}
-
-void backward_on_cuda(const TensorView& grad, const ReduceInputs& inputs,
-                      const MhcReduceGradients& out, const Context& context) {
-  cuda::Call call(reduce_backward_name, grad.device, context);
-  const Output out_x = call.output(out.x, 1);
-  const Output out_h_pre = call.output(out.h_pre, 1);
-  launch_reduce_backward(call, call.input(grad, 1),
-                         {call.input(inputs.x, 1), call.input(inputs.h_pre, 1)},
-                         {out_x.view, out_h_pre.view});
-  call.finish(out_x);
-  call.finish(out_h_pre);
-}
-
-}  // namespace tilewright::mhc
+}  // namespace tilewright::mhc::on_cuda

@@ -1,18 +1,12 @@
-// Steps that are operators of their own, and also parts of larger ones. Their tensors are staged.
+// mhc_reduce and its backward pass on tensors that are staged already. They are also steps of
+// mhc_pre and of its backward pass.
 #pragma once
 
 #include "cuda/call.h"
-#include "ops/mhc/post/cuda/post_cuda_kernels.h"
 #include "ops/mhc/reduce/cuda/reduce_cuda_kernels.h"
 #include "ops/mhc/reduce/reduce.h"
 
-namespace tilewright::mhc {
-
-/// A row of each has no gaps, and nor has a token's `h_res`.
-Inputs staged(Staging& call, const Inputs& inputs);
-
-PostArgs post_args(const Inputs& inputs, const MutableTensorView& out);
-void launch_post(const cuda::Call& call, const Inputs& inputs, const MutableTensorView& out);
+namespace tilewright::mhc::on_cuda {
 
 ReduceArgs reduce_args(const ReduceInputs& inputs, const MutableTensorView& out);
 void launch_reduce(const cuda::Call& call, const ReduceInputs& inputs,
@@ -29,4 +23,4 @@ MutableTensorView take_gates(Scratch& scratch, const TensorView& x);
 SplitSums split_sums(Scratch& scratch, const MutableTensorView& out, int64_t splits);
 void launch_add_splits(const cuda::Call& call, const SplitSums& sums);
 
-}  // namespace tilewright::mhc
+}  // namespace tilewright::mhc::on_cuda

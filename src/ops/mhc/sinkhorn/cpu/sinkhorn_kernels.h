@@ -1,10 +1,10 @@
-// The small arithmetic of a block of tokens, with a token in each lane.
+// Sinkhorn's iterations on a block of tokens, with a token in each lane.
 #pragma once
 
 #include "core/rows.h"
-#include "ops/mhc/pre/pre_plan.h"
+#include "ops/mhc/sinkhorn/sinkhorn.h"
 
-namespace tilewright::mhc {
+namespace tilewright::mhc::on_cpu {
 
 /// One value for each token of a block.
 struct alignas(64) PerToken {
@@ -35,7 +35,7 @@ struct SinkhornBlock {
   int64_t divisor_count() const { return ((2 * options.iters) - 1) * streams * max_block; }
 };
 
-struct CoefficientKernels {
+struct SinkhornKernels {
   /// An absent table reads as zeros, and so do the spare lanes.
   void (*read)(const Table& table, Range tokens, PerToken* values);
   void (*write)(const MutableTable& table, Range tokens, const PerToken* values);
@@ -46,13 +46,6 @@ struct CoefficientKernels {
   /// Turns the matrix's gradient into that of the logits.
   void (*sinkhorn_backward)(const SinkhornBlock& block, const PerToken* logits, PerToken* grad,
                             float* divisors);
-
-  /// Turns m into h_pre, h_post and h_res, one after the other.
-  void (*choose)(const SinkhornBlock& block, const MhcParameters& parameters, PerToken* values);
-
-  /// Turns their gradients into those of the logits, and the first n of `m` into h_pre.
-  void (*choose_backward)(const SinkhornBlock& block, const MhcParameters& parameters, PerToken* m,
-                          PerToken* grad, float* divisors);
 };
 
-}  // namespace tilewright::mhc
+}  // namespace tilewright::mhc::on_cpu

@@ -1,8 +1,9 @@
 #include "ops/mhc/sinkhorn/cpu/sinkhorn_kernels.h"
 
 #include "cpu/simd/exponential.h"
+#include "ops/mhc/sinkhorn/cpu/token_lanes.h"
 
-namespace tilewright::mhc {
+namespace tilewright::mhc::on_cpu {
 namespace {
 
 using namespace simd;
@@ -32,14 +33,6 @@ void write_table(const MutableTable& table, Range tokens, const PerToken* values
       store<Order::natural>(row + at, load<Order::natural>(floats), count);
     }
   }
-}
-
-TILEWRIGHT_INLINE F32 get(const PerToken& values, int64_t first) {
-  return load_vector<F32>(values.of + first);
-}
-
-TILEWRIGHT_INLINE void put(PerToken& values, int64_t first, F32 vector) {
-  store_vector(values.of + first, vector);
 }
 
 enum class Lines : std::uint8_t { rows, columns };
@@ -187,54 +180,15 @@ void sinkhorn_backward(const SinkhornBlock& block, const PerToken* logits, PerTo
   }
 }
 
-/// Turns m into logits, and calls `gate(mix, first token, logits)` for those before h_res's.
-template <class Gate>
-void for_each_gate(const SinkhornBlock& block, const MhcParameters& parameters, PerToken* m,
-                   Gate gate) {
-  const auto parameter = [](const TensorView& view, int64_t index) {
-    return splat(load_vector<float>(static_cast<const float*>(view.data) + index));
-  };
-  for (int64_t mix = 0; mix < parameters.bias.shape[0]; ++mix) {
-    const int64_t kind = min<int64_t>(mix / block.streams, 2);
-    for (int64_t first = 0; first < block.tokens; first += lanes) {
-      const F32 logits = fma(parameter(parameters.scale, kind), get(m[mix], first),
-                             parameter(parameters.bias, mix));
-      kind < 2 ? gate(mix, first, logits) : put(m[mix], first, logits);
-    }
-  }
-}
-
-void choose(const SinkhornBlock& block, const MhcParameters& parameters, PerToken* values) {
-  const int64_t n = block.streams;
-  for_each_gate(block, parameters, values, [&](int64_t mix, int64_t first, F32 logits) {
-    const F32 gate = sigmoid(logits);
-    put(values[mix], first, mix < n ? gate + block.options.eps : 2 * gate);
-  });
-  if (parameters.bias.shape[0] > n) sinkhorn(block, values + (2 * n));
-}
-
-void choose_backward(const SinkhornBlock& block, const MhcParameters& parameters, PerToken* m,
-                     PerToken* grad, float* divisors) {
-  const int64_t n = block.streams;
-  for_each_gate(block, parameters, m, [&](int64_t mix, int64_t first, F32 logits) {
-    const F32 gate = sigmoid(logits);
-    const F32 slope = gate * sigmoid(-logits);  // 1 - gate would cancel
-    put(grad[mix], first, get(grad[mix], first) * (mix < n ? slope : 2 * slope));
-    put(m[mix], first, gate + block.options.eps);
-  });
-  if (parameters.bias.shape[0] > n) sinkhorn_backward(block, m + (2 * n), grad + (2 * n), divisors);
-}
-
-constexpr CoefficientKernels coefficient_kernels{
+constexpr SinkhornKernels sinkhorn_kernels{
     .read = TILEWRIGHT_BY_FLOAT_TYPE(read_table),
     .write = TILEWRIGHT_BY_FLOAT_TYPE(write_table),
     .sinkhorn = sinkhorn,
     .sinkhorn_backward = sinkhorn_backward,
-    .choose = choose,
-    .choose_backward = choose_backward,
+
 };
 
 }  // namespace
-}  // namespace tilewright::mhc
+}  // namespace tilewright::mhc::on_cpu
 
-TILEWRIGHT_EXPORT_KERNELS(mhc::coefficient_kernels);
+TILEWRIGHT_EXPORT_KERNELS(mhc::on_cpu::sinkhorn_kernels);

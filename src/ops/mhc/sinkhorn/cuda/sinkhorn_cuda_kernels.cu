@@ -3,7 +3,7 @@
 #include "cuda/pack.cuh"
 #include "ops/mhc/sinkhorn/cuda/warp_sinkhorn.cuh"
 
-namespace tilewright::mhc {
+namespace tilewright::mhc::on_cuda {
 namespace {
 
 using namespace cuda;
@@ -32,4 +32,4 @@ Kernel<SinkhornArgs> sinkhorn_kernel(bool backward) {
   return backward ? entry<sinkhorn<true>>() : entry<sinkhorn<false>>();
 }
 
-}  // namespace tilewright::mhc
+}  // namespace tilewright::mhc::on_cuda

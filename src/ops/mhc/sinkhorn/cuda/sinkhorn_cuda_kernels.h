@@ -3,7 +3,7 @@
 #include "cuda/rows.h"
 #include "tilewright/mhc.h"
 
-namespace tilewright::mhc {
+namespace tilewright::mhc::on_cuda {
 
 /// Lanes that share a matrix of n rows.
 constexpr int matrix_lanes(int64_t n) { return n <= 4 ? 8 : cuda::warp_size; }
@@ -22,4 +22,4 @@ struct SinkhornArgs {
 /// A block is a warp.
 cuda::Kernel<SinkhornArgs> sinkhorn_kernel(bool backward);
 
-}  // namespace tilewright::mhc
+}  // namespace tilewright::mhc::on_cuda

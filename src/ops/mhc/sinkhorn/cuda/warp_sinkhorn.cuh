@@ -4,7 +4,7 @@
 #include "cuda/kernel.cuh"
 #include "ops/mhc/sinkhorn/cuda/sinkhorn_cuda_kernels.h"
 
-namespace tilewright::mhc {
+namespace tilewright::mhc::on_cuda {
 
 /// One lane's view: two neighbouring entries of a row. A matrix is padded with zeros to 4 x 4, on 8
 /// lanes, or to 8 x 8, on all 32. The whole warp must call.
@@ -133,4 +133,4 @@ class SinkhornLane {
   int count_;  ///< Of its two entries, those that are not padding.
 };
 
-}  // namespace tilewright::mhc
+}  // namespace tilewright::mhc::on_cuda

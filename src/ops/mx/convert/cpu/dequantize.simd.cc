@@ -2,7 +2,7 @@
 #include "ops/mx/convert/cpu/dequantize_kernels.h"
 #include "ops/mx/format/cpu/decode.h"
 
-namespace tilewright::mx {
+namespace tilewright::mx::on_cpu {
 namespace {
 
 using namespace simd;
@@ -44,6 +44,6 @@ void dequantize(const FloatRow& out, StoredRow in) {
 constexpr DequantizeKernels dequantize_kernels{.dequantize = TILEWRIGHT_BY_FLOAT_TYPE(dequantize)};
 
 }  // namespace
-}  // namespace tilewright::mx
+}  // namespace tilewright::mx::on_cpu
 
-TILEWRIGHT_EXPORT_KERNELS(mx::dequantize_kernels);
+TILEWRIGHT_EXPORT_KERNELS(mx::on_cpu::dequantize_kernels);

@@ -3,7 +3,7 @@
 
 #include "ops/mx/format/cpu/stored_rows.h"
 
-namespace tilewright::mx {
+namespace tilewright::mx::on_cpu {
 
 /// Where values go.
 struct FloatRow {
@@ -17,4 +17,4 @@ struct DequantizeKernels {
   void (*dequantize)(const FloatRow& out, StoredRow in);
 };
 
-}  // namespace tilewright::mx
+}  // namespace tilewright::mx::on_cpu

@@ -5,16 +5,16 @@
 
 namespace tilewright::mx {
 
-void dequantize_on_cpu(const MXTensor& t, const MutableTensorView& out_view,
-                       const Context& context) {
-  cpu::Call call(context);
+using namespace on_cpu;
+
+void run_dequantize(cpu::Call& call, const MXTensor& t, const MutableTensorView& out_view) {
   const int last = out_view.rank() - 1;
   const int64_t k = out_view.shape[last];
   const DType dtype = out_view.dtype;
   const StoredRows in(call, t);
-  const Output out = call.output(out_view, 1);
-  const MutableRows out_rows(out.view, last);
-  const bool streaming = call.should_stream(out);
+  const MutableTensorView out = call.output(out_view, 1);
+  const MutableRows out_rows(out, last);
+  const bool streaming = call.should_stream(out, cpu::Stores::row_by_row);
   const RowPlan plan = make_conversion_plan(dequantize_name, element_count(out_view) / k, k, dtype,
                                             call.hardware(byte_count(out_view)));
   const DequantizeKernels& kernels = call.kernels<DequantizeKernels>();
@@ -25,7 +25,6 @@ void dequantize_on_cpu(const MXTensor& t, const MutableTensorView& out_view,
                          in.at(row, tile.cols.begin));
     }
   });
-  call.finish(out);
 }
 
 }  // namespace tilewright::mx

@@ -3,7 +3,7 @@
 #include "cpu/simd/simd.h"
 #include "ops/mx/convert/cpu/quantize_kernels.h"
 
-namespace tilewright::mx {
+namespace tilewright::mx::on_cpu {
 namespace {
 
 using namespace simd;
@@ -532,6 +532,6 @@ constexpr QuantizeKernels quantize_kernels{
 };
 
 }  // namespace
-}  // namespace tilewright::mx
+}  // namespace tilewright::mx::on_cpu
 
-TILEWRIGHT_EXPORT_KERNELS(mx::quantize_kernels);
+TILEWRIGHT_EXPORT_KERNELS(mx::on_cpu::quantize_kernels);

@@ -5,7 +5,7 @@
 #include "core/rows.h"
 #include "ops/mx/convert/scale_rules.h"
 
-namespace tilewright::mx {
+namespace tilewright::mx::on_cpu {
 
 struct QuantizeOperands {
   DType dtype;
@@ -25,4 +25,4 @@ struct QuantizeKernels {
   void (*quantize)(const QuantizeOperands& operands, Tile tile, GlobalScale global);
 };
 
-}  // namespace tilewright::mx
+}  // namespace tilewright::mx::on_cpu

@@ -7,6 +7,9 @@
 #include "ops/mx/convert/cpu/quantize_kernels.h"
 
 namespace tilewright::mx {
+
+using namespace on_cpu;
+
 namespace {
 
 /// Calls `body(matrix, part)` for the part of each tile that lies in each matrix.
@@ -41,7 +44,7 @@ void quantize_matrices(cpu::Call& call, const QuantizeOperands& operands, const 
                        int64_t matrix_rows, const MutableTensorView& tensor_scale) {
   const QuantizeKernels& kernels = call.kernels<QuantizeKernels>();
   const int64_t matrices = element_count(tensor_scale);
-  const Output out = call.output(tensor_scale, tensor_scale.rank());
+  const MutableTensorView out = call.output(tensor_scale, tensor_scale.rank());
   float* largest = call.scratch().take<float>(matrices);
   auto* globals = call.scratch().take<GlobalScale>(matrices);
 
@@ -49,43 +52,38 @@ void quantize_matrices(cpu::Call& call, const QuantizeOperands& operands, const 
   for_each_part(plan, matrix_rows, [&](int64_t matrix, Tile part) {
     raise_to(largest[matrix], kernels.largest_magnitude(operands, part));
   });
-  // A worker has the default rounding mode, whatever the caller's is.
-  cpu::parallel_for(1, [&](int64_t /*worker*/) {
-    with_float_type(operands.dtype, [&]<class T>() {
-      const float range = scaled_range(operands.format);
-      for (int64_t matrix = 0; matrix < matrices; ++matrix) {
-        globals[matrix] = choose_global_scale<T>(largest[matrix], range, nearest<T>);
-        const float reciprocal = 1 / globals[matrix].value;
-        std::memcpy(advanced(out.view.data, matrix * bytes_of<float>), &reciprocal,
-                    sizeof reciprocal);
-      }
-    });
+
+  with_float_type(operands.dtype, [&]<class T>() {
+    const float range = scaled_range(operands.format);
+    for (int64_t matrix = 0; matrix < matrices; ++matrix) {
+      globals[matrix] = choose_global_scale<T>(largest[matrix], range, nearest<T>);
+      const float reciprocal = 1 / globals[matrix].value;
+      std::memcpy(advanced(out.data, matrix * bytes_of<float>), &reciprocal, sizeof reciprocal);
+    }
   });
   for_each_part(plan, matrix_rows, [&](int64_t matrix, Tile part) {
     kernels.quantize(operands, part, globals[matrix]);
   });
-  call.finish(out);
 }
 
 }  // namespace
 
-void quantize_on_cpu(const TensorView& x, const MutableMXTensor& out, ScaleRounding rounding,
-                     const Context& context) {
-  cpu::Call call(context);
+void run_quantize(cpu::Call& call, const TensorView& x, const MutableMXTensor& out,
+                  ScaleRounding rounding) {
   const int last = x.rank() - 1;
   const int64_t k = x.shape[last];
-  const Output data = call.output(out.data, 1);
-  const Output scale = call.output(narrowed(out.scale, block_count(out.format, k)), 1);
+  const MutableTensorView data = call.output(out.data, 1);
+  const MutableTensorView scale = call.output(narrowed(out.scale, block_count(out.format, k)), 1);
   const TensorView values = call.input(x, 1);
   const QuantizeOperands operands{
       .dtype = x.dtype,
       .x = Rows(values, last),
       .format = out.format,
       .rounding = rounding,
-      .data = MutableRows(data.view, last),
-      .scale = MutableRows(scale.view, last),
-      .rows_join = k % describe(out.format).block == 0 && is_dense(values) && is_dense(data.view) &&
-                   is_dense(scale.view),
+      .data = MutableRows(data, last),
+      .scale = MutableRows(scale, last),
+      .rows_join = k % describe(out.format).block == 0 && is_dense(values) && is_dense(data) &&
+                   is_dense(scale),
   };
   const RowPlan plan = make_conversion_plan(quantize_name, product(slice(x.shape, 0, last)), k,
                                             x.dtype, call.hardware(2 * byte_count(x)));
@@ -95,8 +93,6 @@ void quantize_on_cpu(const TensorView& x, const MutableMXTensor& out, ScaleRound
     const QuantizeKernels& kernels = call.kernels<QuantizeKernels>();
     cpu::for_each_tile(plan, [&](int64_t, Tile tile) { kernels.quantize(operands, tile, {}); });
   }
-  call.finish(data);
-  call.finish(scale);
 }
 
 }  // namespace tilewright::mx

@@ -2,7 +2,7 @@
 
 #include "ops/mx/convert/cuda/convert_kernels.h"
 
-namespace tilewright::mx {
+namespace tilewright::mx::on_cuda {
 
 CudaConversionPlan make_cuda_conversion_plan(const char* op, int64_t rows, int64_t k,
                                              std::optional<int64_t> joined) {
@@ -19,4 +19,4 @@ cuda::PlanSummary CudaConversionPlan::summary() const {
   return {op, {text("8 lanes take ", convert_stretch, " elements of a row")}, {launch}};
 }
 
-}  // namespace tilewright::mx
+}  // namespace tilewright::mx::on_cuda

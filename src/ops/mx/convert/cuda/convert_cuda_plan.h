@@ -4,7 +4,7 @@
 #include "cuda/plan.h"
 #include "ops/mx/convert/convert.h"
 
-namespace tilewright::mx {
+namespace tilewright::mx::on_cuda {
 
 struct CudaConversionPlan {
   const char* op;
@@ -20,4 +20,4 @@ struct CudaConversionPlan {
 CudaConversionPlan make_cuda_conversion_plan(const char* op, int64_t rows, int64_t k,
                                              std::optional<int64_t> joined = std::nullopt);
 
-}  // namespace tilewright::mx
+}  // namespace tilewright::mx::on_cuda

@@ -3,7 +3,7 @@
 #include "cuda/pack.cuh"
 #include "ops/mx/format/cuda/codes.cuh"
 
-namespace tilewright::mx {
+namespace tilewright::mx::on_cuda {
 namespace {
 
 using namespace cuda;
@@ -344,4 +344,4 @@ Kernel<DequantizeArgs> dequantize_kernel(DType dtype, MXFormat format) {
   });
 }
 
-}  // namespace tilewright::mx
+}  // namespace tilewright::mx::on_cuda

@@ -4,7 +4,7 @@
 #include "cuda/rows.h"
 #include "ops/mx/convert/scale_rules.h"
 
-namespace tilewright::mx {
+namespace tilewright::mx::on_cuda {
 
 // Eight lanes take a stretch of a row. Each converts a few octets, eight neighbouring elements, so
 // two or four neighbouring lanes hold a block, and one access of the eight covers whole cache
@@ -58,4 +58,4 @@ cuda::Kernel<QuantizeArgs> quantize_kernel(DType dtype, MXFormat format);
 
 cuda::Kernel<DequantizeArgs> dequantize_kernel(DType dtype, MXFormat format);
 
-}  // namespace tilewright::mx
+}  // namespace tilewright::mx::on_cuda

@@ -4,6 +4,9 @@
 #include "ops/mx/convert/cuda/convert_kernels.h"
 
 namespace tilewright::mx {
+
+using namespace on_cuda;
+
 namespace {
 
 /// How many leading axes number the kernels' rows. The others join into one long row, as far as
@@ -53,18 +56,14 @@ Conversion arrange(const char* op, const TensorView& values, const MXTensor& pac
 
 }  // namespace
 
-void quantize_on_cuda(const TensorView& x, const MutableMXTensor& out, ScaleRounding rounding,
-                      const Context& context) {
-  cuda::Call call(quantize_name, x.device, context);
-  const Output data = call.output(out.data, 1);
-  const Output scale =
+void run_quantize(cuda::Call& call, const TensorView& x, const MutableMXTensor& out,
+                  ScaleRounding rounding) {
+  const MutableTensorView data = call.output(out.data, 1);
+  const MutableTensorView scale =
       call.output(narrowed(out.scale, block_count(out.format, x.shape[x.rank() - 1])), 1);
-  MXTensor packed{data.view, scale.view, out.format, x.shape[x.rank() - 1]};
-  std::optional<Output> tensor_scale;
-  if (out.tensor_scale) {
-    tensor_scale = call.output(*out.tensor_scale, out.tensor_scale->rank());
-    packed.tensor_scale = TensorView(tensor_scale->view);
-  }
+  MXTensor packed{data, scale, out.format, x.shape[x.rank() - 1]};
+  const MutableTensorView tensor_scale = call.optional_output(out.tensor_scale, x.rank() - 1);
+  if (out.tensor_scale) packed.tensor_scale = TensorView(tensor_scale);
   const Conversion conversion = arrange(quantize_name, call.input(x, 1), packed);
   QuantizeArgs args{
       .rows = conversion.rows,
@@ -72,37 +71,31 @@ void quantize_on_cuda(const TensorView& x, const MutableMXTensor& out, ScaleRoun
       .matrices = nullptr,
       .matrix_rows = ceil_div(matrix_rows(x), std::max<int64_t>(conversion.joined, 1))};
 
-  if (tensor_scale) {
-    const int64_t matrices = element_count(tensor_scale->view);
+  if (out.tensor_scale) {
+    const int64_t matrices = element_count(tensor_scale);
     args.matrices = call.scratch().take<MatrixScale>(matrices);
     call.zero(args.matrices, matrices * bytes_of<MatrixScale>);
     cuda::Launch search = conversion.launch;
     search.kernel = "largest_magnitude";
     call.launch(search, largest_magnitude_kernel(x.dtype, out.format), args);
     call.launch(cuda::per_thread("tensor_scale", matrices), tensor_scale_kernel(x.dtype),
-                {args.matrices, static_cast<float*>(tensor_scale->view.data), matrices,
+                {args.matrices, static_cast<float*>(tensor_scale.data), matrices,
                  scaled_range(out.format)});
-    call.finish(*tensor_scale);
   }
   call.launch(conversion.launch, quantize_kernel(x.dtype, out.format), args);
-  call.finish(data);
-  call.finish(scale);
 }
 
-void dequantize_on_cuda(const MXTensor& t, const MutableTensorView& out_view,
-                        const Context& context) {
-  cuda::Call call(dequantize_name, out_view.device, context);
+void run_dequantize(cuda::Call& call, const MXTensor& t, const MutableTensorView& out_view) {
   MXTensor packed = t;
   packed.data = call.input(t.data, 1);
   packed.scale = call.input(used_scales(t), 1);
   if (t.tensor_scale) packed.tensor_scale = call.input(*t.tensor_scale, 0);
-  const Output out = call.output(out_view, 1);
-  const Conversion conversion = arrange(dequantize_name, out.view, packed);
+  const MutableTensorView out = call.output(out_view, 1);
+  const Conversion conversion = arrange(dequantize_name, out, packed);
   const std::optional<TensorView> tensor_scales = row_scales(packed);
   call.launch(conversion.launch, dequantize_kernel(out_view.dtype, t.format),
               {conversion.rows,
                tensor_scales ? cuda::Rows(*tensor_scales, conversion.axes) : cuda::Rows()});
-  call.finish(out);
 }
 
 }  // namespace tilewright::mx

@@ -7,6 +7,9 @@
 #include "ops/mx/matmul/cpu/product.h"
 
 namespace tilewright::mx {
+
+using namespace on_cpu;
+
 namespace {
 
 constexpr int64_t strip = 512;
@@ -118,9 +121,8 @@ void differentiate(const Block& block, const GatedActivation& activation, const 
 
 }  // namespace
 
-void experts_on_cpu(const ExpertsInputs& inputs, const ExpertsShape& shape,
-                    const MutableTensorView& out_view, const Context& context) {
-  cpu::Call call(context);
+void run_experts(cpu::Call& call, const ExpertsInputs& inputs, const ExpertsShape& shape,
+                 const MutableTensorView& out_view) {
   const Block block(experts_name, call, inputs, shape);
 
   const MutableTensorView hidden = block.take_hidden();
@@ -141,21 +143,18 @@ void experts_on_cpu(const ExpertsInputs& inputs, const ExpertsShape& shape,
                                          cols.size());
   };
   const MutableTensorView results = block.take_rows(block.routing.rows(), shape.width);
-  const Output out = call.output(out_view, 1);
+  const MutableTensorView out = call.output(out_view, 1);
 
   for (std::size_t round = 0; round < block.rounds.size(); ++round) {
     const int64_t row = block.rounds[round].rows.begin;
     first.run(round, block.x.from(row), activate);
     second.run(round, hidden_rows, RowWriter(results).from(row));
   }
-  block.combine(results, RowWriter(out.view));
-  call.finish(out);
+  block.combine(results, RowWriter(out));
 }
 
-void experts_backward_on_cpu(const TensorView& grad_view, const ExpertsInputs& inputs,
-                             const ExpertsShape& shape, const ExpertGradients& out,
-                             const Context& context) {
-  cpu::Call call(context);
+void run_experts_backward(cpu::Call& call, const TensorView& grad_view, const ExpertsInputs& inputs,
+                          const ExpertsShape& shape, const ExpertGradients& out) {
   const Block block(experts_backward_name, call, inputs, shape);
   const RowReader grad(call, grad_view, block.routing.token_of_row);
   const Hidden hidden{block.take_hidden(), block.take_hidden(), block.take_hidden()};
@@ -181,8 +180,8 @@ void experts_backward_on_cpu(const TensorView& grad_view, const ExpertsInputs& i
   const MutableTensorView results = block.take_rows(out.x ? block.routing.rows() : 0, shape.width);
   const int64_t slots = shape.tokens * shape.slots;
   auto* weight_gradients = call.scratch().take<float>(slots);
-  const Output out_x = out.x ? call.output(*out.x, 1) : Output{};
-  const Output out_weight = out.weight ? call.output(*out.weight, out.weight->rank()) : Output{};
+  const MutableTensorView out_x = call.optional_output(out.x, 1);
+  const MutableTensorView out_weight = call.optional_output(out.weight, inputs.weight.rank());
 
   const auto finish = call.kernels<RowKernels>().finish;
   std::fill_n(weight_gradients, slots, 0.0F);
@@ -203,14 +202,10 @@ void experts_backward_on_cpu(const TensorView& grad_view, const ExpertsInputs& i
       finish({DType::float32, total, cols.size()}, {sums[0].sums, sums[0].factors, total});
     });
   }
-  if (out.x) block.combine(results, RowWriter(out_x.view));
+  if (out.x) block.combine(results, RowWriter(out_x));
   if (out.weight) {
-    cpu::parallel_for(1, [&](int64_t /*worker*/) {  // for its rounding mode
-      finish({out.weight->dtype, out_weight.view.data, slots}, {weight_gradients});
-    });
+    finish({out.weight->dtype, out_weight.data, slots}, {weight_gradients});
   }
-  call.finish(out_x);
-  call.finish(out_weight);
 }
 
 }  // namespace tilewright::mx

@@ -4,7 +4,7 @@
 #include "core/arithmetic.h"
 #include "tilewright/mx.h"
 
-namespace tilewright::mx {
+namespace tilewright::mx::on_cpu {
 
 struct GateKernels {
   void (*activate)(const GatedActivation& activation, const float* gate, const float* up,
@@ -16,4 +16,4 @@ struct GateKernels {
                         int64_t length);
 };
 
-}  // namespace tilewright::mx
+}  // namespace tilewright::mx::on_cpu

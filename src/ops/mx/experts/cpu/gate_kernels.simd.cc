@@ -3,7 +3,7 @@
 #include "cpu/simd/exponential.h"
 #include "ops/mx/experts/gate.h"
 
-namespace tilewright::mx {
+namespace tilewright::mx::on_cpu {
 namespace {
 
 using namespace simd;
@@ -41,6 +41,6 @@ TILEWRIGHT_INLINE Gated<Pack> gate_pack(const GatedActivation& activation, const
 constexpr GateKernels gate_kernels{.activate = activate, .differentiate = differentiate};
 
 }  // namespace
-}  // namespace tilewright::mx
+}  // namespace tilewright::mx::on_cpu
 
-TILEWRIGHT_EXPORT_KERNELS(mx::gate_kernels);
+TILEWRIGHT_EXPORT_KERNELS(mx::on_cpu::gate_kernels);

@@ -4,7 +4,7 @@
 
 #include "ops/mx/matmul/cpu/indices.h"
 
-namespace tilewright::mx {
+namespace tilewright::mx::on_cpu {
 
 Routing::Routing(const char* op, cpu::Call& call, const TensorView& index,
                  const ExpertsShape& shape)
@@ -34,4 +34,4 @@ Routing::Routing(const char* op, cpu::Call& call, const TensorView& index,
   }
 }
 
-}  // namespace tilewright::mx
+}  // namespace tilewright::mx::on_cpu

@@ -4,7 +4,7 @@
 #include "cpu/call.h"
 #include "ops/mx/experts/experts.h"
 
-namespace tilewright::mx {
+namespace tilewright::mx::on_cpu {
 
 /// Each slot whose expert is held gets a row. Rows go by expert, and then by slot.
 struct Routing {
@@ -20,4 +20,4 @@ struct Routing {
   int64_t* token_of_row;
 };
 
-}  // namespace tilewright::mx
+}  // namespace tilewright::mx::on_cpu

@@ -6,7 +6,7 @@
 #include "ops/mx/experts/cuda/experts_kernels.h"
 #include "ops/mx/matmul/cuda/portable_backward.h"
 
-namespace tilewright::mx::gpu {
+namespace tilewright::mx::on_cuda {
 
 using cuda::per_thread;
 
@@ -40,4 +40,4 @@ CudaExpertsPlan make_cuda_experts_plan(const char* op, const ExpertsShape& shape
           .differentiate = {"differentiate", rows, differentiate_threads}};
 }
 
-}  // namespace tilewright::mx::gpu
+}  // namespace tilewright::mx::on_cuda

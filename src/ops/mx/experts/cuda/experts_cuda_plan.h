@@ -4,7 +4,7 @@
 #include "ops/mx/experts/experts.h"
 #include "ops/mx/matmul/cuda/grouped_cuda_plan.h"
 
-namespace tilewright::mx::gpu {
+namespace tilewright::mx::on_cuda {
 
 /// Route, multiply by gate and up, activate, multiply by down, and mix each token's slots.
 struct CudaExpertsPlan {
@@ -24,4 +24,4 @@ CudaExpertsPlan make_cuda_experts_plan(const char* op, const ExpertsShape& shape
                                        const cuda::Gpu& gpu,
                                        std::optional<ForcedTile> forced = std::nullopt);
 
-}  // namespace tilewright::mx::gpu
+}  // namespace tilewright::mx::on_cuda

@@ -6,7 +6,7 @@
 #include "ops/mx/experts/gate.h"
 #include "ops/mx/matmul/cuda/result_tiles.cuh"
 
-namespace tilewright::mx::gpu {
+namespace tilewright::mx::on_cuda {
 namespace {
 
 using namespace cuda;
@@ -106,4 +106,4 @@ Kernel<ActivateArgs> activate_kernel() { return entry<activate>(); }
 Kernel<MixArgs> mix_kernel() { return entry<mix>(); }
 Kernel<DifferentiateArgs> differentiate_kernel() { return entry<differentiate>(); }
 
-}  // namespace tilewright::mx::gpu
+}  // namespace tilewright::mx::on_cuda

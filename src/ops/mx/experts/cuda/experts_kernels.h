@@ -6,7 +6,7 @@
 
 #include "ops/mx/matmul/cuda/matmul_kernel_args.h"
 
-namespace tilewright::mx::gpu {
+namespace tilewright::mx::on_cuda {
 
 /// Those of one round's tokens, numbered from its first in row-major order.
 struct Slots {
@@ -79,4 +79,4 @@ struct DifferentiateArgs {
 
 cuda::Kernel<DifferentiateArgs> differentiate_kernel();
 
-}  // namespace tilewright::mx::gpu
+}  // namespace tilewright::mx::on_cuda

@@ -2,11 +2,13 @@
 #include "ops/mx/experts/cuda/experts_cuda_plan.h"
 #include "ops/mx/experts/cuda/route_slots.h"
 #include "ops/mx/matmul/cuda/backward_launches.h"
+#include "test_switches.h"
 
 namespace tilewright::mx {
-namespace {
 
-using namespace gpu;
+using namespace on_cuda;
+
+namespace {
 
 FloatRows rows_of(const TensorView& view) { return {{view, view.rank() - 1}, view.dtype}; }
 
@@ -22,7 +24,7 @@ class Block {
  public:
   Block(cuda::Call& call, const ExpertsInputs& inputs, const ExpertsShape& shape)
       : terms(terms_in(inputs.x.dtype)),
-        plan(make_cuda_experts_plan(call.op(), shape, terms, call.gpu, forced_tile)),
+        plan(make_cuda_experts_plan(call.op(), shape, terms, call.gpu, test_switches::forced_tile)),
         rows(plan.round_tokens * shape.slots),
         gate(call, inputs.experts.gate, inputs.experts.gate_bias),
         up(call, inputs.experts.up, inputs.experts.up_bias),
@@ -116,12 +118,11 @@ class Block {
 
 }  // namespace
 
-void experts_on_cuda(const ExpertsInputs& inputs, const ExpertsShape& shape,
-                     const MutableTensorView& out_view, const Context& context) {
+void run_experts(cuda::Call& call, const ExpertsInputs& inputs, const ExpertsShape& shape,
+                 const MutableTensorView& out_view) {
   cuda::throw_deferred_error();
-  cuda::Call call(experts_name, out_view.device, context);
   const Block block(call, inputs, shape);
-  const Output out = call.output(out_view, 1);
+  const MutableTensorView out = call.output(out_view, 1);
 
   const CudaExpertsPlan& plan = block.plan;
   const int64_t tokens = block.rows * block.terms;
@@ -138,20 +139,18 @@ void experts_on_cuda(const ExpertsInputs& inputs, const ExpertsShape& shape,
     call.launch(plan.activate, activate_kernel(),
                 {slots, block.gate_and_up, inputs.experts.activation, hidden});
     block.multiply(plan.down, block.down.format, hidden, {.factors = {down}});
-    block.mix(slots, results, out.view);
+    block.mix(slots, results, out);
   }
-  call.finish(out);
 }
 
-void experts_backward_on_cuda(const TensorView& grad_view, const ExpertsInputs& inputs,
-                              const ExpertsShape& shape, const ExpertGradients& out,
-                              const Context& context) {
+void run_experts_backward(cuda::Call& call, const TensorView& grad_view,
+                          const ExpertsInputs& inputs, const ExpertsShape& shape,
+                          const ExpertGradients& out) {
   cuda::throw_deferred_error();
-  cuda::Call call(experts_backward_name, grad_view.device, context);
   const Block block(call, inputs, shape);
   const TensorView grad = as_matrix(call, grad_view);
-  const Output out_x = out.x ? call.output(*out.x, 1) : Output{};
-  const Output out_weight = out.weight ? call.output(*out.weight, out.weight->rank()) : Output{};
+  const MutableTensorView out_x = call.optional_output(out.x, 1);
+  const MutableTensorView out_weight = call.optional_output(out.weight, inputs.weight.rank());
 
   // float16 would overflow or underflow where the result need not.
   const DType dtype = inputs.x.dtype == DType::bfloat16 ? DType::bfloat16 : DType::float32;
@@ -187,15 +186,13 @@ void experts_backward_on_cuda(const TensorView& grad_view, const ExpertsInputs& 
                  .grad = rows_of(grad),
                  .width = shape.width,
                  .down_bias = block.down.bias,
-                 .out_weight = out_weight.view.data,
-                 .out_weight_dtype = out_weight.view.dtype});
+                 .out_weight = out_weight.data,
+                 .out_weight_dtype = out_weight.dtype});
     if (!out.x) continue;
     pass_back(block.gate, 0);
     pass_back(block.up, 1);
-    block.mix(slots, results, out_x.view);
+    block.mix(slots, results, out_x);
   }
-  call.finish(out_x);
-  call.finish(out_weight);
 }
 
 }  // namespace tilewright::mx

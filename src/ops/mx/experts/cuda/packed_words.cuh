@@ -4,7 +4,7 @@
 #include "ops/mx/experts/cuda/experts_kernels.h"
 #include "ops/mx/matmul/cuda/bfloat16_terms.cuh"
 
-namespace tilewright::mx::gpu {
+namespace tilewright::mx::on_cuda {
 
 /// A word of a row holds this element and the fourth after it. Past K, both must be zero.
 __device__ inline int64_t first_element(int64_t word) {
@@ -26,4 +26,4 @@ __device__ inline void store_word(const Panels& panels, int64_t row, int64_t wor
   *to = cuda::to_bfloat16_pair(low, high);
 }
 
-}  // namespace tilewright::mx::gpu
+}  // namespace tilewright::mx::on_cuda

@@ -6,7 +6,7 @@
 #include "ops/mx/experts/cuda/packed_words.cuh"
 #include "ops/mx/matmul/cuda/list_bands.cuh"
 
-namespace tilewright::mx::gpu {
+namespace tilewright::mx::on_cuda {
 namespace {
 
 using namespace cuda;
@@ -67,4 +67,4 @@ __global__ void __launch_bounds__(list_threads) route(const __grid_constant__ Ro
 
 Kernel<RouteArgs> route_kernel() { return entry<route>(); }
 
-}  // namespace tilewright::mx::gpu
+}  // namespace tilewright::mx::on_cuda

@@ -4,7 +4,7 @@
 #include "cuda/index_report.h"
 #include "ops/mx/experts/cuda/experts_kernels.h"
 
-namespace tilewright::mx::gpu {
+namespace tilewright::mx::on_cuda {
 
 /// With more experts than this, a block counts their slots in global memory.
 inline constexpr int shared_counters = 1024;
@@ -24,4 +24,4 @@ struct RouteArgs {
 
 cuda::Kernel<RouteArgs> route_kernel();
 
-}  // namespace tilewright::mx::gpu
+}  // namespace tilewright::mx::on_cuda

@@ -3,7 +3,7 @@
 #include "cpu/call.h"
 #include "ops/mx/format/tensor_checks.h"
 
-namespace tilewright::mx {
+namespace tilewright::mx::on_cpu {
 
 StoredRows::StoredRows(cpu::Call& call, const MXTensor& tensor)
     : format_(tensor.format),
@@ -33,4 +33,4 @@ StoredMatrix StoredRows::part(Range rows, Range cols) const {
           .length = cols.size()};
 }
 
-}  // namespace tilewright::mx
+}  // namespace tilewright::mx::on_cpu

@@ -8,7 +8,7 @@ namespace tilewright::cpu {
 class Call;
 }
 
-namespace tilewright::mx {
+namespace tilewright::mx::on_cpu {
 
 /// A row from the start of one of its blocks on.
 struct StoredRow {
@@ -49,4 +49,4 @@ class StoredRows {
   std::optional<Rows> tensor_scale_;
 };
 
-}  // namespace tilewright::mx
+}  // namespace tilewright::mx::on_cpu

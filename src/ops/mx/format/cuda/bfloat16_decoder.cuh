@@ -10,7 +10,7 @@
 #include "ops/mx/format/cuda/codes.cuh"
 #include "ops/mx/format/cuda/runs.h"
 
-namespace tilewright::mx::gpu {
+namespace tilewright::mx::on_cuda {
 
 /// The FP8 elements in bytes 1 and 3 of a word, times 2^(bias - 127).
 template <MXFormat format>
@@ -222,4 +222,4 @@ __device__ void decode_across_rows(uint32_t (&pairs)[octet_size], const Octet<fo
   }
 }
 
-}  // namespace tilewright::mx::gpu
+}  // namespace tilewright::mx::on_cuda

@@ -4,7 +4,7 @@
 #include "cuda/kernel.cuh"
 #include "ops/mx/convert/scale_rules.h"
 
-namespace tilewright::mx {
+namespace tilewright::mx::on_cuda {
 
 using std::uint16_t;
 using std::uint32_t;
@@ -79,4 +79,4 @@ __device__ uint32_t magnitude_code(float value) {
   }
 }
 
-}  // namespace tilewright::mx
+}  // namespace tilewright::mx::on_cuda

@@ -4,7 +4,7 @@
 
 #include "ops/mx/format/mx_format.h"
 
-namespace tilewright::mx::gpu {
+namespace tilewright::mx::on_cuda {
 
 inline constexpr int run_size = 32;
 
@@ -24,4 +24,4 @@ struct Run {
   static_assert(run_size % block_size == 0 && block_size % octet_size == 0);
 };
 
-}  // namespace tilewright::mx::gpu
+}  // namespace tilewright::mx::on_cuda

@@ -2,7 +2,7 @@
 
 #include <array>
 
-namespace tilewright::mx {
+namespace tilewright::mx::on_cpu {
 
 // A unit is a strip of a group's columns, summed in float64. Groups change fastest, so that uneven
 // ones are spread over the workers.
@@ -28,4 +28,4 @@ void sum_groups(const cpu::Call& call, const RowReader& grad, std::span<const in
   });
 }
 
-}  // namespace tilewright::mx
+}  // namespace tilewright::mx::on_cpu

@@ -5,10 +5,10 @@
 
 #include "ops/mx/matmul/cpu/float_rows.h"
 
-namespace tilewright::mx {
+namespace tilewright::mx::on_cpu {
 
 /// Row e of `out` is the sum of rows offsets[e] to offsets[e + 1] - 1.
 void sum_groups(const cpu::Call& call, const RowReader& grad, std::span<const int64_t> offsets,
                 int64_t n, const RowWriter& out);
 
-}  // namespace tilewright::mx
+}  // namespace tilewright::mx::on_cpu

@@ -11,7 +11,7 @@
 #include "ops/mx/format/cpu/stored_rows.h"
 #include "ops/mx/matmul/matmul_plan.h"
 
-namespace tilewright::mx {
+namespace tilewright::mx::on_cpu {
 
 enum class Direction : std::uint8_t {
   forward,   ///< Sums run along the stored rows of the weights.
@@ -74,4 +74,4 @@ struct Offer {
 
 Engine choose_engine(const ProductKind& kind, const cpu::Machine& machine);
 
-}  // namespace tilewright::mx
+}  // namespace tilewright::mx::on_cpu

@@ -4,7 +4,7 @@
 
 #include "ops/mx/matmul/cpu/engine.h"
 
-namespace tilewright::mx {
+namespace tilewright::mx::on_cpu {
 
 struct AmxEngine;
 struct ByteEngine;
@@ -41,4 +41,4 @@ Engine choose_engine(const ProductKind& kind, const cpu::Machine& machine) {
   throw std::logic_error("the float32 engine must take every product");
 }
 
-}  // namespace tilewright::mx
+}  // namespace tilewright::mx::on_cpu

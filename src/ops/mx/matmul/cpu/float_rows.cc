@@ -6,7 +6,7 @@
 
 #include "ops/mx/matmul/cpu/engine.h"
 
-namespace tilewright::mx {
+namespace tilewright::mx::on_cpu {
 
 RowReader::RowReader(cpu::Call& call, const Activations& a, const int64_t* order)
     : widen_(call.kernels<RowKernels>().widen),
@@ -64,4 +64,4 @@ int terms_of(const cpu::Call& call, const RowReader& a, int64_t rows, int64_t le
   return found ? too_small_for_terms : terms;
 }
 
-}  // namespace tilewright::mx
+}  // namespace tilewright::mx::on_cpu

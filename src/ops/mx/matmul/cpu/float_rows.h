@@ -5,7 +5,7 @@
 #include "ops/mx/matmul/cpu/row_kernels.h"
 #include "ops/mx/matmul/matmul.h"
 
-namespace tilewright::mx {
+namespace tilewright::mx::on_cpu {
 
 /// Reads either kind of activations as float32.
 class RowReader {
@@ -67,4 +67,4 @@ class RowWriter {
   int64_t first_ = 0;
 };
 
-}  // namespace tilewright::mx
+}  // namespace tilewright::mx::on_cpu

@@ -4,7 +4,7 @@
 
 #include "core/rows.h"
 
-namespace tilewright::mx {
+namespace tilewright::mx::on_cpu {
 
 void read_indices(const TensorView& view, int64_t* out) {
   const Rows entries(view, view.rank());
@@ -27,4 +27,4 @@ std::vector<int64_t> read_offsets(const char* op, const TensorView& offsets, int
   return values;
 }
 
-}  // namespace tilewright::mx
+}  // namespace tilewright::mx::on_cpu

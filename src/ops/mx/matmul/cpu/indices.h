@@ -5,7 +5,7 @@
 
 #include "core/checks.h"
 
-namespace tilewright::mx {
+namespace tilewright::mx::on_cpu {
 
 /// The elements of an int32 or int64 tensor, in row-major order.
 void read_indices(const TensorView& view, int64_t* out);
@@ -13,4 +13,4 @@ void read_indices(const TensorView& view, int64_t* out);
 /// Throws an IndexError if they fall, or leave [0, rows].
 std::vector<int64_t> read_offsets(const char* op, const TensorView& offsets, int64_t rows);
 
-}  // namespace tilewright::mx
+}  // namespace tilewright::mx::on_cpu

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <limits>
 
-namespace tilewright::mx {
+namespace tilewright::mx::on_cpu {
 namespace {
 
 std::optional<TensorView> with_group_axis(std::optional<TensorView> view) {
@@ -62,4 +62,4 @@ const float* Matrices::read(const std::optional<TensorView>& table, int64_t grou
   return memory;
 }
 
-}  // namespace tilewright::mx
+}  // namespace tilewright::mx::on_cpu

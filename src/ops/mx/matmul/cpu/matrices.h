@@ -3,7 +3,7 @@
 
 #include "ops/mx/matmul/cpu/float_rows.h"
 
-namespace tilewright::mx {
+namespace tilewright::mx::on_cpu {
 
 /// A matrix [N, K] for each group of rows, perhaps with a bias [N] and tensor scales [N].
 class Matrices {
@@ -44,4 +44,4 @@ class Matrices {
   std::optional<TensorView> tensor_scale_;  ///< [E, N]
 };
 
-}  // namespace tilewright::mx
+}  // namespace tilewright::mx::on_cpu

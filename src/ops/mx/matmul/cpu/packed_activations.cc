@@ -3,7 +3,7 @@
 #include <array>
 #include <functional>
 
-namespace tilewright::mx {
+namespace tilewright::mx::on_cpu {
 namespace {
 
 /// A panel this deep stays in the L1 cache from its packing to its transposition. It is a multiple
@@ -68,4 +68,4 @@ void pack_activations(const cpu::Call& call, const RowReader& a, const Matrices*
   });
 }
 
-}  // namespace tilewright::mx
+}  // namespace tilewright::mx::on_cpu

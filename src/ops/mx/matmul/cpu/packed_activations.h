@@ -7,7 +7,7 @@
 #include "ops/mx/matmul/cpu/matrices.h"
 #include "ops/mx/matmul/round_plan.h"
 
-namespace tilewright::mx {
+namespace tilewright::mx::on_cpu {
 
 /// One band as [panel][word][row]. Zeros pad the depth to whole steps, and the rows to whole
 /// panels.
@@ -42,4 +42,4 @@ struct PackedBand {
 void pack_activations(const cpu::Call& call, const RowReader& a, const Matrices* scaled_by,
                       std::span<const PackedBand> bands);
 
-}  // namespace tilewright::mx
+}  // namespace tilewright::mx::on_cpu

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-namespace tilewright::mx {
+namespace tilewright::mx::on_cpu {
 
 Operands backward_operands(const cpu::Call& call, const Matrices& b, const RowReader& grad,
                            int64_t rows) {
@@ -79,4 +79,4 @@ void Product::run(std::size_t round, const RowReader& a, const RowWriter& out) c
   });
 }
 
-}  // namespace tilewright::mx
+}  // namespace tilewright::mx::on_cpu

@@ -3,7 +3,7 @@
 
 #include "ops/mx/matmul/cpu/tile_worker.h"
 
-namespace tilewright::mx {
+namespace tilewright::mx::on_cpu {
 
 /// For a backward product of the first `rows` of `grad`.
 Operands backward_operands(const cpu::Call& call, const Matrices& b, const RowReader& grad,
@@ -34,4 +34,4 @@ class Product {
   cpu::WorkerBuffers<float> memory_{};
 };
 
-}  // namespace tilewright::mx
+}  // namespace tilewright::mx::on_cpu

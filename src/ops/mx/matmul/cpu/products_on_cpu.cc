@@ -8,6 +8,9 @@
 #include "ops/mx/matmul/grouped_matmul.h"
 
 namespace tilewright::mx {
+
+using namespace on_cpu;
+
 namespace {
 
 using Offsets = std::span<const int64_t>;
@@ -25,37 +28,34 @@ void zero_rows_in_no_group(const MutableTensorView& out, Offsets offsets) {
 }
 
 void multiply_groups(cpu::Call& call, const RowReader& a, const Operands& operands, Offsets offsets,
-                     const Output& out) {
+                     const MutableTensorView& out) {
   const int64_t depth = operands.direction == Direction::forward ? operands.b.k() : operands.b.n();
   const std::vector<Round> rounds = make_rounds(offsets, round_rows(depth));
   const Product product(call, rounds, operands);
-  const RowWriter rows(out.view, call.should_stream(out));
+  const RowWriter rows(out, call.should_stream(out, cpu::Stores::row_by_row));
 
-  zero_rows_in_no_group(out.view, offsets);
+  zero_rows_in_no_group(out, offsets);
   for (std::size_t round = 0; round < rounds.size(); ++round) {
     const int64_t first = rounds[round].rows.begin;
     product.run(round, a.from(first), rows.from(first));
   }
 }
 
-void forward(const MatmulInputs& inputs, Offsets offsets, const MutableTensorView& out_view,
-             const Context& context) {
-  cpu::Call call(context);
+void forward(cpu::Call& call, const MatmulInputs& inputs, Offsets offsets,
+             const MutableTensorView& out_view) {
   const RowReader a(call, inputs.a);
   const Matrices b(call, inputs.b, inputs.options.bias);
-  const Output out = call.output(out_view, 1);
+  const MutableTensorView out = call.output(out_view, 1);
   const int terms =
       terms_of(call, a.from(offsets.front()), offsets.back() - offsets.front(), b.k());
   multiply_groups(call, a, {Direction::forward, b, terms, inputs.options.precision}, offsets, out);
-  call.finish(out);
 }
 
-void backward(const TensorView& grad_view, const MXTensor& b, Offsets offsets,
-              const MatmulGradients& out, const Context& context) {
-  cpu::Call call(context);
+void backward(cpu::Call& call, const TensorView& grad_view, const MXTensor& b, Offsets offsets,
+              const MatmulGradients& out) {
   const RowReader grad(call, grad_view);
-  const Output out_a = out.a ? call.output(*out.a, 1) : Output{};
-  const Output out_bias = out.bias ? call.output(*out.bias, 1) : Output{};
+  const MutableTensorView out_a = call.optional_output(out.a, 1);
+  const MutableTensorView out_bias = call.optional_output(out.bias, 1);
   if (out.a) {
     const Matrices weights(call, b);
     const int64_t rows = offsets.back() - offsets.front();
@@ -63,33 +63,30 @@ void backward(const TensorView& grad_view, const MXTensor& b, Offsets offsets,
                     offsets, out_a);
   }
   if (out.bias)
-    sum_groups(call, grad, offsets, grad_view.shape[grad_view.rank() - 1],
-               RowWriter(out_bias.view));
-  call.finish(out_a);
-  call.finish(out_bias);
+    sum_groups(call, grad, offsets, grad_view.shape[grad_view.rank() - 1], RowWriter(out_bias));
 }
 
 }  // namespace
 
-void matmul_on_cpu(const MatmulInputs& inputs, const Shape& shape, const MutableTensorView& out,
-                   const Context& context) {
-  forward(inputs, std::array<int64_t, 2>{0, shape.m}, out, context);
+void run_matmul(cpu::Call& call, const MatmulInputs& inputs, const Shape& shape,
+                const MutableTensorView& out) {
+  forward(call, inputs, std::array<int64_t, 2>{0, shape.m}, out);
 }
 
-void grouped_on_cpu(const GroupedInputs& inputs, const Shape& shape, const MutableTensorView& out,
-                    const Context& context) {
-  forward(inputs.product, read_offsets(grouped_name, inputs.offsets, shape.m), out, context);
+void run_grouped(cpu::Call& call, const GroupedInputs& inputs, const Shape& shape,
+                 const MutableTensorView& out) {
+  forward(call, inputs.product, read_offsets(grouped_name, inputs.offsets, shape.m), out);
 }
 
-void backward_on_cpu(const TensorView& grad, const MXTensor& b, const Shape& shape,
-                     const MatmulGradients& out, const Context& context) {
-  backward(grad, b, std::array<int64_t, 2>{0, shape.m}, out, context);
+void run_backward(cpu::Call& call, const TensorView& grad, const MXTensor& b, const Shape& shape,
+                  const MatmulGradients& out) {
+  backward(call, grad, b, std::array<int64_t, 2>{0, shape.m}, out);
 }
 
-void grouped_backward_on_cpu(const TensorView& grad, const MXTensor& b, const TensorView& offsets,
-                             const Shape& shape, const MatmulGradients& out,
-                             const Context& context) {
-  backward(grad, b, read_offsets(grouped_backward_name, offsets, shape.m), out, context);
+void run_grouped_backward(cpu::Call& call, const TensorView& grad, const MXTensor& b,
+                          const TensorView& offsets, const Shape& shape,
+                          const MatmulGradients& out) {
+  backward(call, grad, b, read_offsets(grouped_backward_name, offsets, shape.m), out);
 }
 
 }  // namespace tilewright::mx

@@ -3,7 +3,7 @@
 
 #include "ops/mx/convert/cpu/dequantize_kernels.h"
 
-namespace tilewright::mx {
+namespace tilewright::mx::on_cpu {
 
 struct PlainRow {
   DType dtype;
@@ -37,4 +37,4 @@ struct RowKernels {
   void (*transpose)(const Transposition& job);
 };
 
-}  // namespace tilewright::mx
+}  // namespace tilewright::mx::on_cpu

@@ -2,7 +2,7 @@
 
 #include "cpu/simd/transpose.h"
 
-namespace tilewright::mx {
+namespace tilewright::mx::on_cpu {
 namespace {
 
 using namespace simd;
@@ -60,6 +60,6 @@ constexpr RowKernels row_kernels{
 };
 
 }  // namespace
-}  // namespace tilewright::mx
+}  // namespace tilewright::mx::on_cpu
 
-TILEWRIGHT_EXPORT_KERNELS(mx::row_kernels);
+TILEWRIGHT_EXPORT_KERNELS(mx::on_cpu::row_kernels);

@@ -3,7 +3,7 @@
 #include <array>
 #include <cmath>
 
-namespace tilewright::mx {
+namespace tilewright::mx::on_cpu {
 namespace {
 
 /// Transposed sums are turned back so many rows at a time, which stay in the L1 cache.
@@ -156,4 +156,4 @@ void TileWorker::hand_over(const RowSink& sink) const {
   }
 }
 
-}  // namespace tilewright::mx
+}  // namespace tilewright::mx::on_cpu

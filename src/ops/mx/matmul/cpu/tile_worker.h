@@ -5,7 +5,7 @@
 
 #include "ops/mx/matmul/cpu/packed_activations.h"
 
-namespace tilewright::mx {
+namespace tilewright::mx::on_cpu {
 
 /// What a product multiplies its activations with, and how.
 struct Operands {
@@ -66,4 +66,4 @@ class TileWorker {
   Layout layout_;
 };
 
-}  // namespace tilewright::mx
+}  // namespace tilewright::mx::on_cpu

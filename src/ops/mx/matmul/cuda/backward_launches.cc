@@ -3,7 +3,7 @@
 
 #include "ops/mx/matmul/cuda/portable_backward.h"
 
-namespace tilewright::mx::gpu {
+namespace tilewright::mx::on_cuda {
 
 void multiply_by_weights(const cuda::Call& call, const TensorView& grad, const Matrices& b,
                          const MutableTensorView& out, const std::optional<BandList>& list,
@@ -44,4 +44,4 @@ void sum_rows(const cuda::Call& call, const TensorView& grad, const MutableTenso
                across});
 }
 
-}  // namespace tilewright::mx::gpu
+}  // namespace tilewright::mx::on_cuda

@@ -3,7 +3,7 @@
 
 #include "ops/mx/matmul/cuda/kernel_operands.h"
 
-namespace tilewright::mx::gpu {
+namespace tilewright::mx::on_cuda {
 
 /// out = grad b, for a `grad` from `as_matrix`. With bands, `b` has a matrix for each group. With
 /// `sources`, row r of `out` takes row sources[r] of `grad`.
@@ -16,4 +16,4 @@ void multiply_by_weights(const cuda::Call& call, const TensorView& grad, const M
 void sum_rows(const cuda::Call& call, const TensorView& grad, const MutableTensorView& out,
               Integers offsets = {});
 
-}  // namespace tilewright::mx::gpu
+}  // namespace tilewright::mx::on_cuda

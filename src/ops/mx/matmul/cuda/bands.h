@@ -8,7 +8,7 @@
 #include "core/anywhere.h"
 #include "cuda/constants.h"
 
-namespace tilewright::mx::gpu {
+namespace tilewright::mx::on_cuda {
 
 /// Of the one block that lists the bands.
 inline constexpr int list_threads = 512;
@@ -44,4 +44,4 @@ struct Integers {
   }
 };
 
-}  // namespace tilewright::mx::gpu
+}  // namespace tilewright::mx::on_cuda

@@ -4,7 +4,7 @@
 #include "cuda/kernel.cuh"
 #include "ops/mx/matmul/cuda/matmul_kernel_args.h"
 
-namespace tilewright::mx::gpu {
+namespace tilewright::mx::on_cuda {
 
 /// Takes the leading eight bits off `rest`. Of a value that is not finite, only the first term
 /// means anything.
@@ -50,4 +50,4 @@ __device__ void add_up(float (&sums)[count], const Partial& partial, const Cell 
   }
 }
 
-}  // namespace tilewright::mx::gpu
+}  // namespace tilewright::mx::on_cuda

@@ -2,7 +2,7 @@
 #include "ops/mx/matmul/cuda/bfloat16_terms.cuh"
 #include "ops/mx/matmul/cuda/result_tiles.cuh"
 
-namespace tilewright::mx::gpu {
+namespace tilewright::mx::on_cuda {
 namespace {
 
 using namespace cuda;
@@ -20,4 +20,4 @@ __global__ void combine(const __grid_constant__ CombineArgs args) {
 
 Kernel<CombineArgs> combine_kernel() { return entry<combine>(); }
 
-}  // namespace tilewright::mx::gpu
+}  // namespace tilewright::mx::on_cuda

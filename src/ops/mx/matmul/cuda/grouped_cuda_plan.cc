@@ -5,7 +5,7 @@
 
 #include "ops/mx/matmul/cuda/portable_backward.h"
 
-namespace tilewright::mx::gpu {
+namespace tilewright::mx::on_cuda {
 
 int64_t most_rows(const std::optional<ForcedTile>& forced) {
   return forced ? forced->round_rows : max_round_rows;
@@ -51,4 +51,4 @@ Cut make_cuda_backward_cut(int64_t rows, int64_t groups) {
   return cut_of(rows, groups + 2, 1, backward_tile);
 }
 
-}  // namespace tilewright::mx::gpu
+}  // namespace tilewright::mx::on_cuda

@@ -6,7 +6,7 @@
 #include "ops/mx/matmul/cuda/matmul_cuda_plan.h"
 #include "ops/mx/matmul/grouped_matmul.h"
 
-namespace tilewright::mx::gpu {
+namespace tilewright::mx::on_cuda {
 
 /// A launch of the portable matrix kernel.
 struct CudaGroupedProduct {
@@ -51,4 +51,4 @@ Cut cut_of(int64_t rows, int64_t groups, int terms, int tile_tokens);
 CudaGroupedProduct product_of(const char* op, const Groups& groups, int matrices, int64_t n,
                               int64_t k, const cuda::Gpu& gpu, std::optional<ForcedTile> forced);
 
-}  // namespace tilewright::mx::gpu
+}  // namespace tilewright::mx::on_cuda

@@ -2,11 +2,13 @@
 #include "ops/mx/matmul/cuda/backward_launches.h"
 #include "ops/mx/matmul/cuda/grouped_cuda_plan.h"
 #include "ops/mx/matmul/cuda/read_offsets.h"
+#include "test_switches.h"
 
 namespace tilewright::mx {
-namespace {
 
-using namespace gpu;
+using namespace on_cuda;
+
+namespace {
 
 class Offsets {
  public:
@@ -33,17 +35,16 @@ class Offsets {
 
 }  // namespace
 
-void grouped_on_cuda(const GroupedInputs& inputs, const Shape& shape,
-                     const MutableTensorView& out_view, const Context& context) {
+void run_grouped(cuda::Call& call, const GroupedInputs& inputs, const Shape& shape,
+                 const MutableTensorView& out_view) {
   cuda::throw_deferred_error();
-  cuda::Call call(grouped_name, out_view.device, context);
   const Source a = source_of(call, inputs.product.a);
   const Matrices b(call, inputs.product.b, inputs.product.options.bias);
   const Offsets offsets(call, inputs.offsets, shape.m);
-  const Output out = call.output(out_view, 1);
+  const MutableTensorView out = call.output(out_view, 1);
 
-  const CudaGroupedPlan plan =
-      make_cuda_grouped_plan(shape, offsets.groups(), a.terms, call.gpu, forced_tile);
+  const CudaGroupedPlan plan = make_cuda_grouped_plan(shape, offsets.groups(), a.terms, call.gpu,
+                                                      test_switches::forced_tile);
   const CudaGroupedProduct& product = plan.product;
   const bool combines = plan.combine.blocks > 0;
   const int64_t most_tokens = plan.round_rows * a.terms;
@@ -59,7 +60,7 @@ void grouped_on_cuda(const GroupedInputs& inputs, const Shape& shape,
     const Partial partial{static_cast<float*>(sums), rows.size(), shape.n, product.split_k,
                           a.terms};
     const Result result =
-        combines ? result_of(view_of(partial), 0, b.bias) : result_of(out.view, rows.begin, b.bias);
+        combines ? result_of(view_of(partial), 0, b.bias) : result_of(out, rows.begin, b.bias);
     offsets.list_bands(rows, list);
     call.launch(plan.pack, a.pack,
                 {a.data, a.scale, rows.begin, shape.k, a.terms, tokens, chunks, panels});
@@ -73,29 +74,24 @@ void grouped_on_cuda(const GroupedInputs& inputs, const Shape& shape,
                  .split_k = product.split_k,
                  .bands = list.bands,
                  .token_scales = a.token_scales(rows.begin)});
-    call.launch(plan.combine, combine_kernel(),
-                {partial, shape.n, result_of(out.view, rows.begin)});
+    call.launch(plan.combine, combine_kernel(), {partial, shape.n, result_of(out, rows.begin)});
   }
-  call.finish(out);
 }
 
-void grouped_backward_on_cuda(const TensorView& grad_view, const MXTensor& b,
-                              const TensorView& offsets_view, const Shape& shape,
-                              const MatmulGradients& out, const Context& context) {
+void run_grouped_backward(cuda::Call& call, const TensorView& grad_view, const MXTensor& b,
+                          const TensorView& offsets_view, const Shape& shape,
+                          const MatmulGradients& out) {
   cuda::throw_deferred_error();
-  cuda::Call call(grouped_backward_name, grad_view.device, context);
   const TensorView grad = as_matrix(call, grad_view);
   const Offsets offsets(call, offsets_view, shape.m);
-  const Output out_a = out.a ? call.output(*out.a, 1) : Output{};
-  const Output out_bias = out.bias ? call.output(*out.bias, 1) : Output{};
+  const MutableTensorView out_a = call.optional_output(out.a, 1);
+  const MutableTensorView out_bias = call.optional_output(out.bias, 1);
 
   const Cut cut = make_cuda_backward_cut(out.a ? shape.m : 0, offsets.groups());
   const BandList list{cut, call.scratch().take<Band>(cut.bands)};
   offsets.list_bands({0, shape.m}, list);
-  if (out.a) multiply_by_weights(call, grad, Matrices(call, b), out_a.view, list);
-  if (out.bias) sum_rows(call, grad, out_bias.view, offsets.values);
-  call.finish(out_a);
-  call.finish(out_bias);
+  if (out.a) multiply_by_weights(call, grad, Matrices(call, b), out_a, list);
+  if (out.bias) sum_rows(call, grad, out_bias, offsets.values);
 }
 
 }  // namespace tilewright::mx

@@ -1,7 +1,7 @@
 // Stages a product's tensors for a GPU, and describes them as its kernels' arguments.
 #include "ops/mx/matmul/cuda/kernel_operands.h"
 
-namespace tilewright::mx::gpu {
+namespace tilewright::mx::on_cuda {
 
 namespace {
 
@@ -106,4 +106,4 @@ MutableTensorView view_of(const Partial& partial) {
   return {partial.sums, DType::float32, {partial.rows * partial.parts * partial.terms, partial.n}};
 }
 
-}  // namespace tilewright::mx::gpu
+}  // namespace tilewright::mx::on_cuda

@@ -5,7 +5,7 @@
 #include "ops/mx/matmul/cuda/matmul_kernel_args.h"
 #include "ops/mx/matmul/matmul.h"
 
-namespace tilewright::mx::gpu {
+namespace tilewright::mx::on_cuda {
 
 /// Either kind of activations, ready for the pass that packs them.
 struct Source {
@@ -67,4 +67,4 @@ std::array<void*, count> take_together(Scratch& scratch, const int64_t (&bytes)[
   return parts;
 }
 
-}  // namespace tilewright::mx::gpu
+}  // namespace tilewright::mx::on_cuda

@@ -4,7 +4,7 @@
 #include "cuda/kernel.cuh"
 #include "ops/mx/matmul/cuda/bands.h"
 
-namespace tilewright::mx::gpu {
+namespace tilewright::mx::on_cuda {
 
 inline constexpr int list_warps = list_threads / cuda::warp_size;
 
@@ -83,4 +83,4 @@ __device__ int find_first(int count, IsBad is_bad) {
   return from_end > 0 ? count - from_end : -1;
 }
 
-}  // namespace tilewright::mx::gpu
+}  // namespace tilewright::mx::on_cuda

@@ -6,7 +6,7 @@
 
 #include "ops/mx/matmul/cuda/matmul_kernel_args.h"
 
-namespace tilewright::mx::gpu {
+namespace tilewright::mx::on_cuda {
 namespace {
 
 using cuda::per_thread;
@@ -203,4 +203,4 @@ CudaMatmulPlan make_cuda_matmul_plan(const CudaProduct& product, const cuda::Gpu
   return plan;
 }
 
-}  // namespace tilewright::mx::gpu
+}  // namespace tilewright::mx::on_cuda

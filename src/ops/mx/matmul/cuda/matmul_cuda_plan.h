@@ -5,7 +5,7 @@
 #include "ops/mx/matmul/cuda/tile_shapes.h"
 #include "ops/mx/matmul/matmul.h"
 
-namespace tilewright::mx::gpu {
+namespace tilewright::mx::on_cuda {
 
 /// What decides a product's plan, beside the GPU.
 struct CudaProduct {
@@ -65,14 +65,12 @@ struct CudaMatmulPlan {
 inline constexpr int64_t round_bytes = int64_t{1} << 28;
 inline constexpr int64_t max_round_rows = 1 << 16;
 
+/// A test's choice in place of the plan's.
 struct ForcedTile {
   int tile;
   int split_k;
   int64_t round_rows = max_round_rows;  ///< For the grouped products.
 };
-
-/// Tests set it, while no operator runs, to reach every kernel with small tensors.
-inline std::optional<ForcedTile> forced_tile;
 
 CudaMatmulPlan make_cuda_matmul_plan(const CudaProduct& product, const cuda::Gpu& gpu,
                                      std::optional<ForcedTile> forced = std::nullopt);
@@ -102,4 +100,4 @@ int portable_split_k(const PortableTile& tile, int64_t tiles, int64_t k, const c
 cuda::Launch portable_launch(const PortableTile& tile, int64_t blocks);
 cuda::Launch pack_launch(int64_t k, int64_t tokens, int64_t multiprocessors);
 
-}  // namespace tilewright::mx::gpu
+}  // namespace tilewright::mx::on_cuda

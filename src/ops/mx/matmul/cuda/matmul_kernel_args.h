@@ -6,7 +6,7 @@
 #include "ops/mx/matmul/cuda/bands.h"
 #include "ops/mx/matmul/cuda/tile_shapes.h"
 
-namespace tilewright::mx::gpu {
+namespace tilewright::mx::on_cuda {
 
 /// Rows of bytes, one stride apart.
 struct ByteRows {
@@ -162,4 +162,4 @@ struct FoldedArgs : HopperArgs {
 
 cuda::Kernel<FoldedArgs> folded_kernel(int tile);
 
-}  // namespace tilewright::mx::gpu
+}  // namespace tilewright::mx::on_cuda

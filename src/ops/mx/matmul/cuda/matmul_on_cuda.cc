@@ -3,11 +3,13 @@
 #include "ops/mx/matmul/cuda/kernel_operands.h"
 #include "ops/mx/matmul/cuda/matmul_cuda_plan.h"
 #include "ops/mx/matmul/matmul_backward.h"
+#include "test_switches.h"
 
 namespace tilewright::mx {
-namespace {
 
-using namespace gpu;
+using namespace on_cuda;
+
+namespace {
 
 ByteRows byte_rows(const cuda::Rows& rows, int64_t first = 0) {
   return {reinterpret_cast<const std::uint8_t*>(rows.base) + (first * rows.stride), rows.stride};
@@ -117,14 +119,13 @@ void run_round(const cuda::Call& call, const CudaMatmulPlan& plan, const Source&
 
 }  // namespace
 
-void matmul_on_cuda(const MatmulInputs& inputs, const Shape& shape,
-                    const MutableTensorView& out_view, const Context& context) {
-  cuda::Call call(matmul_name, out_view.device, context);
+void run_matmul(cuda::Call& call, const MatmulInputs& inputs, const Shape& shape,
+                const MutableTensorView& out_view) {
   const Source a = source_of(call, inputs.a);
   const Matrices b(call, inputs.b, inputs.options.bias);
-  const Output out = cuda::Rows(out_view, out_view.rank() - 1).is_linear()
-                         ? call.output(out_view, 1)
-                         : call.separate_output(out_view);
+  const MutableTensorView out = cuda::Rows(out_view, out_view.rank() - 1).is_linear()
+                                    ? call.output(out_view, 1)
+                                    : call.separate_output(out_view);
 
   const CudaMatmulPlan plan =
       make_cuda_matmul_plan({.shape = shape,
@@ -133,25 +134,21 @@ void matmul_on_cuda(const MatmulInputs& inputs, const Shape& shape,
                              .weights_suit_tma = suit_tma(b),
                              .may_fold = a.can_fold && inputs.options.precision == Precision::fast,
                              .has_token_scales = a.tensor_scales.data != nullptr},
-                            call.gpu, forced_tile);
+                            call.gpu, test_switches::forced_tile);
   const Workspace workspace(call.scratch(), plan);
   for (int64_t round = 0; round < ceil_div(shape.m, plan.round_rows); ++round) {
     const Range rows = nth_part(round, plan.round_rows, shape.m);
-    run_round(call, plan, a, b, workspace, rows, result_of(out.view, rows.begin, b.bias));
+    run_round(call, plan, a, b, workspace, rows, result_of(out, rows.begin, b.bias));
   }
-  call.finish(out);
 }
 
-void backward_on_cuda(const TensorView& grad_view, const MXTensor& b, const Shape& /*shape*/,
-                      const MatmulGradients& out, const Context& context) {
-  cuda::Call call(backward_name, grad_view.device, context);
+void run_backward(cuda::Call& call, const TensorView& grad_view, const MXTensor& b,
+                  const Shape& /*shape*/, const MatmulGradients& out) {
   const TensorView grad = as_matrix(call, grad_view);
-  const Output out_a = out.a ? call.output(*out.a, 1) : Output{};
-  const Output out_bias = out.bias ? call.output(*out.bias, 1) : Output{};
-  if (out.a) multiply_by_weights(call, grad, Matrices(call, b), out_a.view);
-  if (out.bias) sum_rows(call, grad, out_bias.view);
-  call.finish(out_a);
-  call.finish(out_bias);
+  const MutableTensorView out_a = call.optional_output(out.a, 1);
+  const MutableTensorView out_bias = call.optional_output(out.bias, 1);
+  if (out.a) multiply_by_weights(call, grad, Matrices(call, b), out_a);
+  if (out.bias) sum_rows(call, grad, out_bias);
 }
 
 }  // namespace tilewright::mx

@@ -4,7 +4,7 @@
 #include "ops/mx/format/cuda/codes.cuh"
 #include "ops/mx/matmul/cuda/bfloat16_terms.cuh"
 
-namespace tilewright::mx::gpu {
+namespace tilewright::mx::on_cuda {
 namespace {
 
 using namespace cuda;
@@ -98,4 +98,4 @@ Kernel<PackArgs> pack_kernel(MXFormat format) {
   return with_format(format, [&]<MXFormat from>() { return entry<pack<MXRow<from>>>(); });
 }
 
-}  // namespace tilewright::mx::gpu
+}  // namespace tilewright::mx::on_cuda

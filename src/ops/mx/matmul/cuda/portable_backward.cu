@@ -9,7 +9,7 @@
 #include "ops/mx/format/cuda/bfloat16_decoder.cuh"
 #include "ops/mx/matmul/cuda/bfloat16_terms.cuh"
 
-namespace tilewright::mx::gpu {
+namespace tilewright::mx::on_cuda {
 namespace {
 
 using namespace cuda;
@@ -276,4 +276,4 @@ Kernel<BackwardArgs> backward_kernel(DType grad_dtype, MXFormat format, bool sca
 
 Kernel<BiasArgs> bias_backward_kernel() { return entry<sum_rows>(); }
 
-}  // namespace tilewright::mx::gpu
+}  // namespace tilewright::mx::on_cuda

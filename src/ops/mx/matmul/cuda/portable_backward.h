@@ -3,7 +3,7 @@
 
 #include "ops/mx/matmul/cuda/matmul_kernel_args.h"
 
-namespace tilewright::mx::gpu {
+namespace tilewright::mx::on_cuda {
 
 /// A block takes a square tile of the activations' gradient, over all of N.
 inline constexpr int backward_tile = 128;
@@ -45,4 +45,4 @@ struct BiasArgs {
 
 cuda::Kernel<BiasArgs> bias_backward_kernel();
 
-}  // namespace tilewright::mx::gpu
+}  // namespace tilewright::mx::on_cuda

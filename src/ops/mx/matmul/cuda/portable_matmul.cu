@@ -6,7 +6,7 @@
 #include "ops/mx/matmul/cuda/bfloat16_terms.cuh"
 #include "ops/mx/matmul/cuda/result_tiles.cuh"
 
-namespace tilewright::mx::gpu {
+namespace tilewright::mx::on_cuda {
 namespace {
 
 using namespace cuda;
@@ -372,4 +372,4 @@ Kernel<PortableArgs> portable_kernel(MXFormat format, int tile) {
   return with_format(format, [&]<MXFormat weights>() { return kernel_for<weights>(tile); });
 }
 
-}  // namespace tilewright::mx::gpu
+}  // namespace tilewright::mx::on_cuda

@@ -4,7 +4,7 @@
 #include "cuda/index_report.cuh"
 #include "ops/mx/matmul/cuda/list_bands.cuh"
 
-namespace tilewright::mx::gpu {
+namespace tilewright::mx::on_cuda {
 namespace {
 
 using namespace cuda;
@@ -39,4 +39,4 @@ __global__ void __launch_bounds__(list_threads)
 
 Kernel<OffsetsArgs> offsets_kernel() { return entry<read_offsets>(); }
 
-}  // namespace tilewright::mx::gpu
+}  // namespace tilewright::mx::on_cuda

@@ -4,7 +4,7 @@
 #include "cuda/index_report.h"
 #include "ops/mx/matmul/cuda/bands.h"
 
-namespace tilewright::mx::gpu {
+namespace tilewright::mx::on_cuda {
 
 /// For one block. If any offset is bad, no row is in a group.
 struct OffsetsArgs {
@@ -18,4 +18,4 @@ struct OffsetsArgs {
 
 cuda::Kernel<OffsetsArgs> offsets_kernel();
 
-}  // namespace tilewright::mx::gpu
+}  // namespace tilewright::mx::on_cuda

@@ -4,7 +4,7 @@
 #include "cuda/pack.cuh"
 #include "ops/mx/matmul/cuda/matmul_kernel_args.h"
 
-namespace tilewright::mx::gpu {
+namespace tilewright::mx::on_cuda {
 
 struct TilePosition {
   std::uint32_t row_tile;
@@ -88,4 +88,4 @@ __device__ void store_sums(const Result& result, const Corner& corner, const flo
   });
 }
 
-}  // namespace tilewright::mx::gpu
+}  // namespace tilewright::mx::on_cuda

@@ -22,7 +22,7 @@
 #include "cuda/constants.h"
 #include "ops/mx/format/cuda/runs.h"
 
-namespace tilewright::mx::gpu {
+namespace tilewright::mx::on_cuda {
 
 /// Elements of K that are decoded at once: a run for each lane of a quad.
 inline constexpr int chunk_size = 4 * run_size;
@@ -133,4 +133,4 @@ inline constexpr int pack_threads = 128;
 inline constexpr int pack_chunks = pack_threads / 16;  ///< For a block of the exact one.
 inline constexpr int fold_chunks = 16;                 ///< For a warp of the folding one.
 
-}  // namespace tilewright::mx::gpu
+}  // namespace tilewright::mx::on_cuda

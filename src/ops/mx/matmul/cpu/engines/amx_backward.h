@@ -12,7 +12,7 @@ namespace TILEWRIGHT_SIMD_NAMESPACE {
 
 /// `token_tiles` times 16 tokens, from `token` on, times the panel of the columns from `col` on.
 template <int token_tiles>
-TILEWRIGHT_INLINE void multiply_backward_group(const mx::TileProduct& product,
+TILEWRIGHT_INLINE void multiply_backward_group(const mx::on_cpu::TileProduct& product,
                                                const mx::Word* panel, int64_t token, int64_t col) {
   constexpr int64_t panel_row_bytes = pack_size * bytes_of<mx::Word>;
   const int64_t token_bytes = product.panel_stride * bytes_of<mx::Word>;
@@ -39,9 +39,9 @@ TILEWRIGHT_INLINE void multiply_backward_group(const mx::TileProduct& product,
 }
 
 template <MXFormat format>
-void multiply_backward_on_tiles(const mx::TileProduct& given) {
+void multiply_backward_on_tiles(const mx::on_cpu::TileProduct& given) {
   // The tile instructions may change any memory, so only a copy can stay in registers.
-  const mx::TileProduct product = given;
+  const mx::on_cpu::TileProduct product = given;
   const int64_t words = ceil_div(product.weights.rows, decode_step) * lanes;
   decode_bfloat16_panels<format>(given.weights, words, product.decoded);
 

@@ -4,7 +4,7 @@
 #include "ops/mx/matmul/cpu/engines/amx_forward.h"
 #include "ops/mx/matmul/cpu/engines/bfloat16_terms.h"
 
-namespace tilewright::mx {
+namespace tilewright::mx::on_cpu {
 
 struct AmxEngine;
 
@@ -76,6 +76,6 @@ std::optional<Engine> make_offer(const ProductKind& kind, const cpu::Machine& /*
 constexpr Offer<AmxEngine> offer{make_offer};
 
 }  // namespace
-}  // namespace tilewright::mx
+}  // namespace tilewright::mx::on_cpu
 
-TILEWRIGHT_EXPORT_KERNELS(mx::offer);
+TILEWRIGHT_EXPORT_KERNELS(mx::on_cpu::offer);

@@ -35,7 +35,7 @@ class RowPrefetcher {
 
 /// The weight rows from `first_row` on, 16 or all that are left, times `token_tiles` panels.
 template <MXFormat format, int token_tiles>
-[[gnu::flatten]] void multiply_row_tile(const mx::TileProduct& product, int64_t first_row) {
+[[gnu::flatten]] void multiply_row_tile(const mx::on_cpu::TileProduct& product, int64_t first_row) {
   constexpr int64_t step_bytes = mx::data_bytes(format, decode_step);
   constexpr int64_t step_scales = blocks_per_step<format>;
   constexpr int64_t ring_size = 4;
@@ -97,7 +97,7 @@ template <MXFormat format, int token_tiles>
 }
 
 template <MXFormat format>
-void multiply_few_tokens(const mx::TileProduct& product) {
+void multiply_few_tokens(const mx::on_cpu::TileProduct& product) {
   const ConfiguredTiles tiles;
   for (int64_t row = 0; row < product.weights.rows; row += tile_rows) {
     product.tokens <= tile_rows ? multiply_row_tile<format, 1>(product, row)
@@ -118,7 +118,7 @@ template <MXFormat format>
 class PanelDecoder {
  public:
   /// If the weights have no row `first_row`, there is nothing to do.
-  PanelDecoder(const mx::StoredMatrix& weights, int64_t first_row, int64_t first_col,
+  PanelDecoder(const mx::on_cpu::StoredMatrix& weights, int64_t first_row, int64_t first_col,
                WeightPanel& panel)
       : weights_(weights),
         codes_((first_row * weights.data_stride) + mx::data_bytes(format, first_col)),
@@ -151,7 +151,7 @@ class PanelDecoder {
   }
 
  private:
-  const mx::StoredMatrix& weights_;
+  const mx::on_cpu::StoredMatrix& weights_;
   int64_t codes_;
   int64_t scales_;
   int64_t rows_;
@@ -180,10 +180,10 @@ TILEWRIGHT_INLINE void multiply_step(const F32* weights, const mx::Word* tokens,
 }
 
 template <MXFormat format>
-[[gnu::flatten]] void multiply_many_tokens(const mx::TileProduct& given) {
+[[gnu::flatten]] void multiply_many_tokens(const mx::on_cpu::TileProduct& given) {
   // The tile instructions may change any memory, so only a copy can stay in registers.
-  const mx::TileProduct product = given;
-  const mx::StoredMatrix& weights = product.weights;
+  const mx::on_cpu::TileProduct product = given;
+  const mx::on_cpu::StoredMatrix& weights = product.weights;
   const int64_t groups = ceil_div(product.tokens, 2 * tile_rows);
   const ConfiguredTiles tiles;
   WeightPanel panels[2];

@@ -8,7 +8,7 @@
 #include "ops/mx/matmul/cpu/engines/float_arithmetic.h"
 #endif
 
-namespace tilewright::mx {
+namespace tilewright::mx::on_cpu {
 
 struct BFloat16Engine;
 
@@ -41,7 +41,7 @@ struct BFloat16Words {
 };
 
 std::optional<Engine> make_offer(const ProductKind& kind, const cpu::Machine& machine) {
-  if (kind.terms != 1 || !machine.fast_bfloat16_dot) return std::nullopt;
+  if (kind.terms != 1 || !machine.tuning.fast_bfloat16_dot) return std::nullopt;
   return with_format(kind.weights, [&]<MXFormat format>() {
     using Arithmetic = FloatArithmetic<BFloat16Words, format>;
     if (kind.direction == Direction::backward)
@@ -60,6 +60,6 @@ constexpr Offer<BFloat16Engine> offer;
 #endif
 
 }  // namespace
-}  // namespace tilewright::mx
+}  // namespace tilewright::mx::on_cpu
 
-TILEWRIGHT_EXPORT_KERNELS(mx::offer);
+TILEWRIGHT_EXPORT_KERNELS(mx::on_cpu::offer);

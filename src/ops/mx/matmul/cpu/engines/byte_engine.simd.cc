@@ -6,7 +6,7 @@
 #include "ops/mx/matmul/cpu/engines/byte_arithmetic.h"
 #endif
 
-namespace tilewright::mx {
+namespace tilewright::mx::on_cpu {
 
 struct ByteEngine;
 
@@ -40,6 +40,6 @@ constexpr Offer<ByteEngine> offer;
 #endif
 
 }  // namespace
-}  // namespace tilewright::mx
+}  // namespace tilewright::mx::on_cpu
 
-TILEWRIGHT_EXPORT_KERNELS(mx::offer);
+TILEWRIGHT_EXPORT_KERNELS(mx::on_cpu::offer);

@@ -6,7 +6,7 @@
 #include "ops/mx/matmul/cpu/engines/float16_shortcut.h"
 #endif
 
-namespace tilewright::mx {
+namespace tilewright::mx::on_cpu {
 
 struct Float32Engine;
 
@@ -67,6 +67,6 @@ std::optional<Engine> make_offer(const ProductKind& kind, const cpu::Machine& /*
 constexpr Offer<Float32Engine> offer{make_offer};
 
 }  // namespace
-}  // namespace tilewright::mx
+}  // namespace tilewright::mx::on_cpu
 
-TILEWRIGHT_EXPORT_KERNELS(mx::offer);
+TILEWRIGHT_EXPORT_KERNELS(mx::on_cpu::offer);

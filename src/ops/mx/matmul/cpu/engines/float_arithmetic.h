@@ -61,7 +61,7 @@ template <class Words, int rows, int vectors, class Stride, class Prefetcher>
 
 /// The loop for few rows decodes again for every few tokens, which costs weights of 8 bits more.
 /// The blocked loop pays for whole vectors of tokens.
-constexpr bool has_few_rows(const mx::ProductKind& kind) {
+constexpr bool has_few_rows(const mx::on_cpu::ProductKind& kind) {
   const int64_t m = kind.shape.m;
   const int64_t spare = panel_tokens - m;
   const bool nearly_fills_a_panel = m > 12 && spare >= 0 && spare < panel_tokens / 4;
@@ -112,7 +112,7 @@ struct FloatArithmetic {
 /// All the tile's weights are decoded first. Each panel then stays in the L1 cache while the tokens
 /// pass.
 template <class Words>
-void multiply_backward_panels(const mx::TileProduct& product) {
+void multiply_backward_panels(const mx::on_cpu::TileProduct& product) {
   struct {
     void step() {}
   } no_prefetch;
@@ -137,7 +137,7 @@ void multiply_backward_panels(const mx::TileProduct& product) {
 }
 
 template <class Words, MXFormat format>
-mx::Engine backward_engine(const char* name, const mx::Shape& shape) {
+mx::on_cpu::Engine backward_engine(const char* name, const mx::Shape& shape) {
   // A few tokens wait for the weights, which come faster in long pieces of fewer rows.
   const bool few_tokens = shape.m <= 24;
   constexpr int64_t per_word = decode_step / Words::step_words;
@@ -151,7 +151,7 @@ mx::Engine backward_engine(const char* name, const mx::Shape& shape) {
                        .step_words = Words::step_words,
                        .decoded_bytes = bytes_of<mx::Word> / per_word},
           .pack = Words::template pack<NaturalOrder>,
-          .multiply = [](const mx::TileProduct& product) {
+          .multiply = [](const mx::on_cpu::TileProduct& product) {
             const int64_t words = ceil_div(product.weights.rows, decode_step) * Words::step_words;
             Words::template decode_panels<format>(product.weights, words, product.decoded);
             multiply_backward_panels<Words>(product);

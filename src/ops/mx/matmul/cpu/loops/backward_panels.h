@@ -19,7 +19,7 @@ constexpr int64_t backward_panel_stride(int64_t words) { return (words * pack_si
 
 /// A tile's pieces of the rows are too short for the hardware to prefetch.
 template <MXFormat format>
-TILEWRIGHT_INLINE void prefetch_later_row(const mx::StoredMatrix& weights, int64_t row) {
+TILEWRIGHT_INLINE void prefetch_later_row(const mx::on_cpu::StoredMatrix& weights, int64_t row) {
   constexpr int64_t rows_ahead = 16;
   prefetch(weights.scale, (row + rows_ahead) * weights.scale_stride);
   for (int64_t at = 0; at <= mx::data_bytes(format, weights.length); at += cache_line) {
@@ -30,10 +30,10 @@ TILEWRIGHT_INLINE void prefetch_later_row(const mx::StoredMatrix& weights, int64
 /// Makes panels of `words` float32 rows. Those past the weights' last are zero. The columns of each
 /// step are in the decoder's order, since putting the sums back in order is far less work.
 template <MXFormat format>
-[[gnu::flatten]] void decode_float32_panels(const mx::StoredMatrix& given, int64_t words,
+[[gnu::flatten]] void decode_float32_panels(const mx::on_cpu::StoredMatrix& given, int64_t words,
                                             mx::Word* panels) {
   using Decoder = Float32Decoder<format>;
-  const mx::StoredMatrix weights = given;  // The stores could change the original.
+  const mx::on_cpu::StoredMatrix weights = given;  // The stores could change the original.
   const int64_t stride = backward_panel_stride(words);
   const auto store_step = [&](int64_t row, int64_t step,
                               const std::array<F32, Decoder::vectors>& values) {
@@ -57,7 +57,7 @@ template <MXFormat format>
 
 /// Puts the columns of the sums back, after panels that had them in the order of `Slots`.
 template <class Slots>
-void restore_column_order(const mx::TileProduct& product) {
+void restore_column_order(const mx::on_cpu::TileProduct& product) {
   for (int64_t token = 0; token < product.tokens; ++token) {
     for (int64_t col = 0; col < product.weights.length; col += decode_step) {
       float* sums = product.sums + (token * product.sums_stride) + col;
@@ -88,10 +88,10 @@ TILEWRIGHT_INLINE U16 pair_up(U16 upper, U16 lower) {
 
 /// Makes panels of `words` pairs of bfloat16 rows. Those past the weights' last are zero.
 template <MXFormat format>
-[[gnu::flatten]] void decode_bfloat16_panels(const mx::StoredMatrix& given, int64_t words,
+[[gnu::flatten]] void decode_bfloat16_panels(const mx::on_cpu::StoredMatrix& given, int64_t words,
                                              mx::Word* panels) {
   using Decoder = BFloat16Decoder<format>;
-  const mx::StoredMatrix weights = given;  // The stores could change the original.
+  const mx::on_cpu::StoredMatrix weights = given;  // The stores could change the original.
   const int64_t stride = backward_panel_stride(words);
   const int64_t steps = ceil_div(weights.length, decode_step);
   for (int64_t word = 0; word < words; ++word) {

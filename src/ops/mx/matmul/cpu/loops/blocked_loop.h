@@ -30,7 +30,7 @@ struct SumLines {
 /// of rows are too short for the hardware to follow, and asking for all at once would stall.
 class Lookahead {
  public:
-  Lookahead(const mx::StoredMatrix& rows, int64_t row_bytes, int64_t steps)
+  Lookahead(const mx::on_cpu::StoredMatrix& rows, int64_t row_bytes, int64_t steps)
       : rows_(rows), row_bytes_(row_bytes), quota_(ceil_div(rows.rows, steps)) {}
 
   TILEWRIGHT_INLINE void step() {
@@ -43,7 +43,7 @@ class Lookahead {
   }
 
  private:
-  mx::StoredMatrix rows_;
+  mx::on_cpu::StoredMatrix rows_;
   int64_t row_bytes_;
   int64_t quota_;
   int64_t row_ = 0;
@@ -51,7 +51,7 @@ class Lookahead {
 
 /// Rows past the last repeat it; their sums go unused.
 template <class Arithmetic>
-[[gnu::flatten]] void decode_panel(const mx::StoredMatrix& weights, int64_t first_row,
+[[gnu::flatten]] void decode_panel(const mx::on_cpu::StoredMatrix& weights, int64_t first_row,
                                    typename Arithmetic::Row* panel) {
   for (int r = 0; r < Arithmetic::panel_rows; ++r) {
     const int64_t row = min(first_row + r, weights.rows - 1);
@@ -65,7 +65,7 @@ template <class Arithmetic>
 
 /// The panel after the one at `row`. After the last, that is the first of the next part of K.
 template <class Arithmetic>
-mx::StoredMatrix following(mx::StoredMatrix weights, int64_t row) {
+mx::on_cpu::StoredMatrix following(mx::on_cpu::StoredMatrix weights, int64_t row) {
   row += Arithmetic::panel_rows;
   const bool wraps = row >= weights.rows;
   weights.data +=
@@ -77,8 +77,8 @@ mx::StoredMatrix following(mx::StoredMatrix weights, int64_t row) {
 }
 
 template <class Arithmetic>
-void multiply_blocked(const mx::TileProduct& product) {
-  const mx::StoredMatrix& weights = product.weights;
+void multiply_blocked(const mx::on_cpu::TileProduct& product) {
+  const mx::on_cpu::StoredMatrix& weights = product.weights;
   const int64_t steps = ceil_div(weights.length, Arithmetic::step);
   alignas(cache_line) typename Arithmetic::Row panel[Arithmetic::panel_rows];
   for (int64_t row = 0; row < weights.rows; row += Arithmetic::panel_rows) {
@@ -97,7 +97,7 @@ void multiply_blocked(const mx::TileProduct& product) {
 }
 
 template <class Arithmetic>
-mx::Engine blocked_engine(const char* name) {
+mx::on_cpu::Engine blocked_engine(const char* name) {
   return {.geometry = {.name = name,
                        .max_rows = 128,
                        .max_cols = 192,

@@ -40,8 +40,8 @@ struct Fetch {
 
 /// Multiplies `tokens` tokens with every weight row, `rows` of those at a time.
 template <class Arithmetic, int tokens, int rows>
-[[gnu::flatten]] void multiply_tokens(const mx::TileProduct& product, Fetch fetch) {
-  const mx::StoredMatrix weights = product.weights;
+[[gnu::flatten]] void multiply_tokens(const mx::on_cpu::TileProduct& product, Fetch fetch) {
+  const mx::on_cpu::StoredMatrix weights = product.weights;
   const mx::Word* a = product.activations;
   const int64_t a_stride = product.panel_stride;
   constexpr int64_t step_bytes = mx::data_bytes(Arithmetic::format, Arithmetic::step);
@@ -120,8 +120,8 @@ constexpr int rows_for() {
 }
 
 template <class Arithmetic>
-void multiply_few_rows(const mx::TileProduct& product) {
-  const mx::StoredMatrix& weights = product.weights;
+void multiply_few_rows(const mx::on_cpu::TileProduct& product) {
+  const mx::on_cpu::StoredMatrix& weights = product.weights;
   const int64_t tokens = product.tokens;
   // A row's totals must fit in one vector.
   constexpr int most = registers >= 32 && lanes >= 8 ? 6 : 4;
@@ -137,7 +137,7 @@ void multiply_few_rows(const mx::TileProduct& product) {
   const Split passes(tokens, ceil_div(tokens, most));
   const int64_t part = ceil_div(mx::data_bytes(Arithmetic::format, weights.length), passes.workers);
   for (int64_t row = 0; row < weights.rows; row += chunk_rows) {
-    mx::TileProduct chunk = product;
+    mx::on_cpu::TileProduct chunk = product;
     chunk.weights.data += row * weights.data_stride;
     chunk.weights.scale += row * weights.scale_stride;
     chunk.weights.rows = min(chunk_rows, weights.rows - row);
@@ -153,7 +153,7 @@ void multiply_few_rows(const mx::TileProduct& product) {
 }
 
 template <class Arithmetic>
-mx::Engine few_rows_engine(const char* name, const mx::Shape& shape) {
+mx::on_cpu::Engine few_rows_engine(const char* name, const mx::Shape& shape) {
   const int64_t tokens = max<int64_t>(shape.m, 1);
   // Memory is faster on long runs of a row, so the depth is what 128 KiB of activations allow.
   const int64_t depth = min<int64_t>(max<int64_t>(round_down(32768 / tokens, 4096), 4096), 16384);

@@ -4,7 +4,7 @@
 
 #include "ops/mx/matmul/cuda/hopper/stage_ring.cuh"
 
-namespace tilewright::mx::gpu::hopper {
+namespace tilewright::mx::on_cuda::hopper {
 
 inline constexpr int fold_headroom = 6;  ///< 6 * 2^6 is the largest such product below 448.
 
@@ -63,4 +63,4 @@ class FoldingDecoder {
   uint32_t table_[2][2];
 };
 
-}  // namespace tilewright::mx::gpu::hopper
+}  // namespace tilewright::mx::on_cuda::hopper

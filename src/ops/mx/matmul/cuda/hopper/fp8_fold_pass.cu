@@ -3,7 +3,7 @@
 // value, and no activation moves by more than 2^-8 of the largest in its block.
 #include "ops/mx/matmul/cuda/hopper/fp8_fold_decoder.cuh"
 
-namespace tilewright::mx::gpu {
+namespace tilewright::mx::on_cuda {
 namespace {
 
 using namespace cuda;
@@ -136,4 +136,4 @@ __global__ void __launch_bounds__(pack_threads) fold(const __grid_constant__ Fol
 
 Kernel<FoldArgs> fold_kernel() { return entry<fold>(); }
 
-}  // namespace tilewright::mx::gpu
+}  // namespace tilewright::mx::on_cuda

@@ -3,7 +3,7 @@
 
 #include "ops/mx/matmul/cuda/hopper/stage_ring.cuh"
 
-namespace tilewright::mx::gpu::hopper {
+namespace tilewright::mx::on_cuda::hopper {
 
 template <class T>
 struct Fragment {
@@ -89,4 +89,4 @@ __device__ void reduce_and_store(const HopperArgs& args, const Work& work,
   });
 }
 
-}  // namespace tilewright::mx::gpu::hopper
+}  // namespace tilewright::mx::on_cuda::hopper

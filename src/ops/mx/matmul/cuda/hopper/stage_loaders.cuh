@@ -4,7 +4,7 @@
 
 #include "ops/mx/matmul/cuda/hopper/stage_ring.cuh"
 
-namespace tilewright::mx::gpu::hopper {
+namespace tilewright::mx::on_cuda::hopper {
 
 inline constexpr int scale_loaders = warpgroup - warp_size;
 inline constexpr int full_arrivals = scale_loaders + 1;
@@ -119,4 +119,4 @@ __device__ void load_scales(const HopperArgs& args, Ring<T> ring, int thread) {
   wait_for_copies();
 }
 
-}  // namespace tilewright::mx::gpu::hopper
+}  // namespace tilewright::mx::on_cuda::hopper

@@ -5,7 +5,7 @@
 #include "ops/mx/format/cuda/codes.cuh"
 #include "ops/mx/matmul/cuda/result_tiles.cuh"
 
-namespace tilewright::mx::gpu::hopper {
+namespace tilewright::mx::on_cuda::hopper {
 
 using namespace cuda;
 
@@ -96,4 +96,4 @@ __device__ void for_each_work(const HopperArgs& args, Visit visit) {
   }
 }
 
-}  // namespace tilewright::mx::gpu::hopper
+}  // namespace tilewright::mx::on_cuda::hopper

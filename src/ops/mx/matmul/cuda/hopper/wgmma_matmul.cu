@@ -5,7 +5,7 @@
 #include "ops/mx/matmul/cuda/hopper/split_k_reduction.cuh"
 #include "ops/mx/matmul/cuda/hopper/stage_loaders.cuh"
 
-namespace tilewright::mx::gpu {
+namespace tilewright::mx::on_cuda {
 namespace hopper {
 namespace {
 
@@ -214,4 +214,4 @@ Kernel<Args> kernel_for(int tile) {
 cuda::Kernel<HopperArgs> hopper_kernel(int tile) { return hopper::kernel_for<HopperArgs>(tile); }
 cuda::Kernel<FoldedArgs> folded_kernel(int tile) { return hopper::kernel_for<FoldedArgs>(tile); }
 
-}  // namespace tilewright::mx::gpu
+}  // namespace tilewright::mx::on_cuda

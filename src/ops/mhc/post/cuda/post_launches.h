@@ -1,0 +1,16 @@
+// mhc_post on tensors that are staged already, which is also the first step of mhc_post_pre.
+#pragma once
+
+#include "cuda/call.h"
+#include "ops/mhc/post/cuda/post_cuda_kernels.h"
+#include "ops/mhc/post/post.h"
+
+namespace tilewright::mhc::on_cuda {
+
+/// A row of each has no gaps, and nor has a token's `h_res`.
+PostInputs staged(Staging& call, const PostInputs& inputs);
+
+PostArgs post_args(const PostInputs& inputs, const MutableTensorView& out);
+void launch_post(const cuda::Call& call, const PostInputs& inputs, const MutableTensorView& out);
+
+}  // namespace tilewright::mhc::on_cuda
