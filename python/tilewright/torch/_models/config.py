@@ -93,5 +93,7 @@ def skeleton_of(file: Path, config: Any) -> Any:
 
 def skeleton_like(model: Any) -> Any:
     """The dense model that a loader will build from this one's config."""
+    config = copy.deepcopy(model.config)
+    config.dtype = model.dtype  # A save leaves a string there, which some models cannot take.
     with torch.device("meta"):
-        return type(model)(copy.deepcopy(model.config))
+        return type(model)(config)
