@@ -9,13 +9,17 @@
 namespace tilewright::python {
 namespace {
 
-/// Whether `test` holds for an item of the tuple, or of a tuple inside it.
-template <class Test>
+/// Whether `test` holds for an item of the tuple, or of the tuples inside it. Arguments nest two
+/// levels deep at most: an expert block holds the parts of MXTensors.
+template <int levels = 2, class Test>
 bool any_item(nb::handle tuple, Test test) {
   const Py_ssize_t size = PyTuple_Size(tuple.ptr());
   for (Py_ssize_t i = 0; i < size; ++i) {
     const nb::handle item = PyTuple_GetItem(tuple.ptr(), i);
-    if (PyTuple_CheckExact(item.ptr()) ? any_item(item, test) : test(item)) return true;
+    if constexpr (levels > 0) {
+      if (PyTuple_CheckExact(item.ptr()) && any_item<levels - 1>(item, test)) return true;
+    }
+    if (test(item)) return true;
   }
   return false;
 }

@@ -69,13 +69,6 @@ inline std::optional<int64_t> optional_integer(const Call& call, const char* nam
   return object.is_none() ? std::nullopt : std::optional(call.integer(name, object));
 }
 
-/// Defines an operator. Its arguments may be any objects, None included: `Call` gives better
-/// messages than a failed overload resolution would.
-template <class Result, class... Handles>
-void define_operator(nb::module_& module, const char* name, Result (*function)(Handles...)) {
-  module.def(name, function, (static_cast<void>(sizeof(Handles)), nb::arg().none())...);
-}
-
 /// The fields of the summary, and its printed form as "text".
 nb::dict to_python(const PlanSummary& summary);
 
