@@ -1,6 +1,7 @@
 """`check --actual`: the proof of the folder, the rules, and the report of what is wrong."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -203,7 +204,7 @@ def test_a_missed_nan_is_located(cli, make, report):
     assert report(np.float32([1]))["passed"]
     assert report(np.float32([0]), "--workers", 8)["plan"]["involved"][0]["worker"] == 7
     out = cli("check", "s", "--actual", "a.bin")[1]
-    assert "input_t2.bin: 1024 (the last 1 of 1025), after the last whole 32-byte block" in out
+    assert "input_t2.bin: 1024 (the last 1 of 1025), in a partial 32-byte block" in out
 
 
 @pytest.mark.parametrize(
@@ -320,6 +321,16 @@ def test_a_damaged_sample_json_is_named(cli, make, text, message):
     status, _, err = cli("check", "s")
     assert (status, "s/sample.json: " in err, message in err) == (2, True, True)
     assert cli("check", "softmax_grad", "s", "--shape", "2,3", "--dtype", "float32")[0] == 0
+
+
+def test_a_closed_pipe_is_not_taken_for_a_mismatch(make):
+    make("softmax_grad", "2,3")
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer) as pipe:
+        command = [sys.executable, "-m", "tilewright", "check", "s"]
+        done = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE)
+    assert (done.returncode, done.stderr) == (141, b"")
 
 
 def test_save_keeps_a_mode_and_refuses_a_protected_file(cli, make):

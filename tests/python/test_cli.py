@@ -335,6 +335,7 @@ def test_a_cuda_plan_is_for_the_gpu_that_the_options_describe(cli):
         ("verify mhc_post --run '{}", "cannot be split"),
         ("verify mhc_post --run {} --timeout nan", "must be seconds"),
         ("verify mhc_post --run {} --shape _,4", "--shape must be T,n,D, got _,4"),
+        ("verify softmax_grad --run {} --fast-memory 192", "fast memory must hold one tile"),
         ("verify mx_matmul --run {} --dtype float16", "got --dtype float16"),
         ("verify non_finite_check --run {} --shape 4", "takes no --shape"),
         ("check non_finite_check nowhere", "nowhere"),

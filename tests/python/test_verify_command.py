@@ -187,6 +187,6 @@ def test_keep_replaces_only_an_earlier_failure(verify, cli):
 
     Path("kept/notes.txt").write_text("mine")
     cli("generate", "softmax_grad", "generated", "--shape", "2,2")
-    for folder in ("kept", "generated", ".", "kernel.sh"):
+    for folder in ("kept", "generated", ".", "kernel.sh", "kernel.sh/kept"):
         assert verify(ZEROS, "--keep", folder)[:2] == (2, "")
     assert Path("kept/notes.txt").read_text() == "mine"

@@ -51,6 +51,7 @@ def test_a_wrong_kernel_fails_and_its_cause_is_named(name):
         ("front_drops_one_term_of_long_rows", (2, 98305), "it stops after 98304"),
         ("gradient_sums_each_tile_alone", (1, 2049), "each tile of 2048 columns"),
         ("front_rounds_the_share_down", (41, 1), "when 41 are divided among 40 cores"),
+        ("mhc_does_one_buffer_of_a_row", (1, 1, 2176), "after the first 4096 bytes of a row"),
         ("flag_is_assigned_in_the_loop", (1, 1), "only the last tensor counts"),
         ("product_has_a_bias_of_128", (1, 8, 1), "0.5 times"),
     ],
@@ -98,6 +99,18 @@ def test_one_lost_term_shows_in_a_row_of_a_million(op, dtype):
             **sample.inputs, add=lambda all, kept=terms: honest.one_by_one(all[:, kept])
         )
         assert judge(sample, result, RULES).passed == passes
+
+
+@pytest.mark.parametrize("depth", [64, 4096, 65536])
+def test_a_matrix_unit_that_truncates_passes_but_not_without_its_last_term(depth):
+    sample = Recipe(SAMPLED["mx_matmul"]((4, 4, depth), "float32")).make()
+    a, b = honest.operands(**sample.inputs)
+    total = np.zeros((4, 4), np.float32)
+    for k in range(0, depth, 16):
+        exact = total + a[:, k : k + 16].astype("d") @ b[:, k : k + 16].T
+        total = (exact.view("u8") >> 29 << 29).view("d").astype(np.float32)
+    assert judge(sample, total, RULES).passed
+    assert judge(sample, a[:, :-1] @ b[:, :-1].T, RULES).details["wrong"] == 16
 
 
 @pytest.mark.parametrize("step", [1, -1])

@@ -123,8 +123,9 @@ def _describe_flag(verdict: Verdict, sample: Sample) -> list[Array]:
         if mask.any():
             (ranges,) = locate(mask, (file.name,))
             whole = len(mask) - len(mask) % (BLOCK_BYTES // file.itemsize)
-            note = "" if mask[:whole].any() else ", after the last whole 32-byte block"
-            verdict.lines.append(("missed", f"{file.name}: {ranges}{note}"))
+            note = "" if mask[:whole].any() else ", in a partial 32-byte block"
+            label = "missed" if verdict.details["actual"] == 0 else "where"
+            verdict.lines.append((label, f"{file.name}: {ranges}{note}"))
     if not verdict.lines:
         largest = max(np.abs(doubles(tensor)).max(initial=0) for tensor in sample.inputs.values())
         verdict.lines.append(("values", f"the largest magnitude is {largest:.6g}"))

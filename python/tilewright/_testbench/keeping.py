@@ -1,5 +1,6 @@
 """Keeps the sample on which a kernel failed, with what the kernel made of it."""
 
+import os
 import tempfile
 from pathlib import Path
 
@@ -20,6 +21,9 @@ LOG = "command.log"
 
 def require_keepable(folder: Path) -> None:
     """The whole folder will be replaced, so it may hold nothing but an earlier failure."""
+    parent = next((path for path in folder.absolute().parents if path.exists()), folder)
+    if not (parent.is_dir() and os.access(parent, os.W_OK)):
+        raise ValueError(f"{folder}: --keep cannot write in {parent}")
     if not folder.exists():
         return
     if not folder.is_dir() or folder.is_mount() or Path.cwd().is_relative_to(folder.resolve()):

@@ -43,7 +43,8 @@ class _Search:
             op = replace(recipe.op, shape=(*shape[:axis], size, *shape[axis + 1 :]))
             return self.fails_alike(replace(recipe, op=op))
 
-        # A size is cut to its lowest bits first, because bugs of alignment depend on those alone.
+        # A bug of alignment depends on a size's lowest bits, so the first search is over sizes
+        # that keep those. The second looks between two of them for the exact edge.
         size = shape[axis]
         alike = {
             size % 2**bits + extra * 2**bits
@@ -63,7 +64,7 @@ class _Search:
             passing, size = (passing, middle) if fails_at(middle) else (middle, size)
 
     def drop_tensors(self) -> None:
-        """From the non-finite check's list: all that hold nothing special, else all but one."""
+        """Keeps the planted tensors of a non-finite check, if need be with the first or last."""
         recipe = self.smallest.case.recipe
         shape, planted = recipe.op.shape, {int(plant.input[1:]) for plant in recipe.plants} or {0}
         for kept in map(sorted, (planted, planted | {0}, planted | {len(shape) - 1})):

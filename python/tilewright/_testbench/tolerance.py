@@ -53,7 +53,7 @@ def one_way_losses(sizes: Array, magnitude: Array, axis: int) -> Array:
     return losses
 
 
-def limits(dtype: str) -> np.finfo[np.floating]:
+def limits(dtype: str) -> "np.finfo[np.floating]":
     info: np.finfo[np.floating] = ml_dtypes.finfo(NUMPY_DTYPES[dtype])  # type: ignore[no-untyped-call]
     return info
 

@@ -45,9 +45,15 @@ def print_json(report: Any) -> None:
     print(json.dumps(_without_non_finite(report), indent=2))
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """rich would exit with 1, which here means a mismatch."""
+        raise BrokenPipeError
+
+
 def console(stderr: bool = False) -> Console:
     """Prints text as it is. Piped tables are not squeezed into 80 columns."""
-    plain = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    plain = _Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not plain.is_terminal:
         plain.width = 200
     return plain

@@ -98,6 +98,12 @@ def front_rounds_the_share_down(dy, y):
     return out
 
 
+@wrong("softmax_grad_front", "float32", "first row of each core")
+def front_clears_its_sum_once(dy, y):
+    out, share = honest.front(dy, y), -(-len(y) // 40)
+    return np.vstack([out[row : row + share].cumsum(0) for row in range(0, len(y), share)])
+
+
 # softmax_grad
 
 
@@ -212,7 +218,22 @@ def flag_is_an_int(tensors):
     return np.int32([honest.flag_by_isfinite(tensors)])
 
 
+@wrong("non_finite_check", "float32", "flag overwritten")
+def flag_is_assigned_in_each_step(tensors):
+    return honest.flag_by_isfinite([t[(len(t) - 1) // 4096 * 4096 :] for t in tensors])
+
+
+@wrong("non_finite_check", "float32", "last tensor left out")
+def flag_has_an_inclusive_end(tensors):
+    return honest.flag_by_isfinite(tensors[: max(len(tensors) - 1, 1)])
+
+
 # mhc_post
+
+
+@wrong("mhc_post", "bfloat16", "end of the row")
+def mhc_does_one_buffer_of_a_row(x, h_res, h_out, h_post):
+    return honest.mhc(x, h_res, h_out, h_post) * (np.arange(x.shape[-1]) < 2048)
 
 
 @wrong("mhc_post", "bfloat16", "h_res transposed")

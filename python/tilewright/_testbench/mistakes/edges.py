@@ -41,35 +41,55 @@ def _columns(wrong: Array, itemsize: int, fate: str) -> Iterator[Region]:
         "end of the row",
         f"everything after the first {first * itemsize} bytes of a row {fate}",
         column >= first,
+        variant="after a fixed length",
     )
 
 
-def _rows(wrong_rows: Array, noun: str, fate: str, hardware: Hardware) -> Iterator[Region]:
-    rows = len(wrong_rows)
-    row, runs = np.arange(rows), runs_of(np.flatnonzero(wrong_rows))
-    first, rest = runs[0][0], rows - runs[0][0]
-    if period := period_of(runs):
-        width = runs[0][1] + 1 - first
-        if first + width == period:
-            text = f"{the_last(width, noun)} of every {period}, as in each core's last step, {fate}"
-            yield Region("last step of each core", text, row % period >= first)
-    reasons = []
-    if cores := [str(count) for count in hardware.core_counts if rest == rows % count]:
-        reasons.append(f"what is left when {rows} are divided among {' or '.join(cores)} cores")
-    elif cores := [str(n) for n in hardware.core_counts if rest == (rows - 1) % -(-rows // n) + 1]:
-        reasons.append(f"the share of the last of {' or '.join(cores)} cores")
+def _origins(rows: int, rest: int, hardware: Hardware) -> dict[str, str]:
+    """The usual ways to lose the last `rest` rows, each under a key that no shape changes."""
+    origins = {}
+    for cores in (count for count in hardware.core_counts if count < rows):
+        if rest == rows % cores:
+            origins[f"rest of {cores}"] = (
+                f"what is left when {rows} are divided among {cores} cores"
+            )
+        elif rest == (rows - 1) % -(-rows // cores) + 1:
+            origins[f"last of {cores}"] = f"the share of the last of {cores} cores"
     step = max(1 << rest.bit_length(), 8)
-    if first % step == 0:
-        reasons.append(f"what is left after whole steps of {step}")
-    reason = f"; that is {', or '.join(reasons)}" if reasons else ""
-    text = f"everything after {the_first(first, noun)} {fate}{reason}"
-    yield Region("last rows", text, row >= first)
+    if (rows - rest) % step == 0:
+        origins["steps"] = f"what is left after whole steps of {step}"
+    return origins
+
+
+def _rows(wrong: Array, noun: str, fate: str, hardware: Hardware) -> Iterator[Region]:
+    rows, runs = len(wrong), runs_of(np.flatnonzero(wrong_along(wrong, 0)))
+    row = np.arange(rows).reshape(-1, *[1] * (wrong.ndim - 1))
+    first, last = runs[0]
+    period = last + 1
+    if period_of(runs) == period:
+        if first == 1 and period > 2:
+            name = "first row of each core"
+            text = (
+                f"only the first {noun} of every {period} is right, "
+                "as if a buffer or an offset were set once for each core or step"
+            )
+        else:
+            name = "last step of each core"
+            text = (
+                "what would be each core's last step, "
+                f"{the_last(period - first, noun)} of every {period}, {fate}"
+            )
+        yield Region(name, text, row % period >= first)
+    origins = _origins(rows, rows - first, hardware)
+    text = f"everything after {the_first(first, noun)} {fate}"
+    if origins:
+        text += f"; that is {', or '.join(list(origins.values())[:2])}"
+    yield Region("last rows", text, row >= first, variant=" ".join(origins))
 
 
 def regions(op: Graded, found: Comparison, hardware: Hardware) -> Iterator[Region]:
-    wrong, values = found.wrong, found.got[found.wrong]
+    values = found.got[found.wrong]
     is_blank = (values == 0).all() or (values.size > 1 and len(np.unique(values)) == 1)
     fate = "is never written" if is_blank else "is wrong"
-    yield from _columns(wrong, op.result_file().itemsize, fate)
-    for region in _rows(wrong_along(wrong, 0), op.result_axes[0], fate, hardware):
-        yield Region(region.name, region.text, region.mask.reshape(-1, *[1] * (wrong.ndim - 1)))
+    yield from _columns(found.wrong, op.result_file().itemsize, fate)
+    yield from _rows(found.wrong, op.result_axes[0], fate, hardware)

@@ -98,6 +98,16 @@ def _of_places(hardware: Hardware) -> Iterator[_Mistake]:
         "only as much of a tensor is read as fits the buffer",
         _testing(lambda x: _non_finite(x[: hardware.fast_memory // x.itemsize])),
     )
+    yield _Mistake(
+        "flag overwritten",
+        "only a tensor's last step counts: each step overwrites the flag of those before it",
+        _testing(lambda x: _non_finite(x[-hardware.fast_memory // x.itemsize // 2 :])),
+    )
+    yield _Mistake(
+        "last tensor left out",
+        "the last of several tensors is not read",
+        lambda tensors: _is_set(tensors[:-1] or tensors),
+    )
     yield _Mistake("first tensor only", "only the first tensor is read", lambda ts: _is_set(ts[:1]))
     yield _Mistake(
         "flag overwritten",

@@ -78,22 +78,25 @@ class MxMatmul(Summing):
         m, n, k = self.shape
         a = (random.standard_normal((m, k), np.float32) + 1) * 2.0 ** random.integers(-3, 7, (m, k))
         b = random.integers(0, 8, (n, k), np.uint8)
-        b[:, -1:] |= 4  # Kernels lose the last term, so it is never zero.
+        # Kernels lose the last term, so it is large. So is its block's scale in a deep product.
+        a[:, -1:], b[:, -1:] = random.uniform(128, 448, (m, 1)), b[:, -1:] | 4
+        lift = max(k.bit_length() - 9, 0) // 2 * 2
         b[random.random((n, k)) < 0.25] |= 8
         b = np.pad(b, ((0, 0), (0, k % 2)))
 
-        def scales(rows: int) -> Array:
+        def scales(rows: int, lift: int) -> Array:
             # Rows lie far apart. Blocks lie close enough that each matters, yet neighbours differ.
             blocks = _MXFP4.block_count(k)
             codes = _SCALE_OF_ONE - 4 + 2 * random.integers(-1, 1, (rows, blocks))
             codes += np.arange(blocks) % 2 + random.integers(-12, 13, (rows, 1))
+            codes[:, -1:] += lift
             return np.pad(codes, ((0, 0), (0, blocks % 2)), constant_values=_SCALE_OF_ONE)
 
         return {
             "a": a.clip(-448, 448).astype(ml_dtypes.float8_e4m3fn).view(np.uint8),
             "b": b[:, ::2] | b[:, 1::2] << 4,
-            "a_scale": scales(m),
-            "b_scale": scales(n),
+            "a_scale": scales(m, lift),
+            "b_scale": scales(n, 0),
         }
 
     @classmethod
@@ -153,7 +156,9 @@ class MxMatmul(Summing):
     def formula(self, values: Arrays) -> Exact:
         a, b, bias = values["a"], values["b"], values["bias"]
         magnitude = np.abs(a) @ np.abs(b).T + np.abs(bias)
-        return Exact(a @ b.T + bias, slack_of_sum(magnitude, self.shape[2] + 1))
+        # A matrix unit may truncate as it adds each 16 terms, and those errors all go one way.
+        truncation = self.shape[2] / 16 * 2.0**-23 * magnitude
+        return Exact(a @ b.T + bias, slack_of_sum(magnitude, self.shape[2] + 1) + truncation)
 
     def part(self, inputs: Arrays, position: Shape) -> Part:
         m, n, k = self.shape

@@ -174,6 +174,7 @@ class ScatterMean(Summing):
             Edge((10_007, 16, 3), "thousands of rows in a segment"),
             Edge((100, 32, 1), "a single segment"),
             Edge((30, 32, 301), "most segments are empty"),
+            Edge((200, 1, 70_001), "indices beyond 16 bits"),
             Edge((500, 16, hardware.fast_memory // 64 + 1), "more sums than the buffer holds"),
         ]
 
