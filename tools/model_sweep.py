@@ -29,6 +29,7 @@ os.environ |= {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "NO", "OMP_NUM_THREADS"
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests" / "python"))
 
 import torch
+import tqdm
 import transformers
 
 import round_trip as trips
@@ -149,6 +150,7 @@ def main() -> int:
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
     warnings.simplefilter("ignore")  # Each step records its own.
+    tqdm.tqdm.monitor_interval = 0  # Its thread could hold a lock as we fork.
     torch.set_num_threads(1)
     tilewright.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:  # The children inherit all that this imports.

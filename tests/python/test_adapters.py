@@ -174,6 +174,20 @@ REFUSED = {
 }
 
 
+def test_an_adapter_for_the_biases_of_experts_is_refused_and_not_dropped():
+    targets = {"target_modules": ["q_proj"], "target_parameters": ["down_proj", "down_proj_bias"]}
+    with pytest.raises(NotImplementedError, match="biases of packed experts"):
+        peft.get_peft_model(models("gpt_oss")[0], peft.LoraConfig(**targets))
+
+
+def test_quantize_leaves_the_modules_that_peft_trains_whole():
+    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["mlp"])
+    model = peft.get_peft_model(models("llama")[1], config)
+    before = list(trainable(model))
+    assert {name.split(".")[5] for name in quantize_(model)} == {"self_attn"}
+    assert list(trainable(model)) == before
+
+
 @pytest.mark.parametrize("method", WORKING)
 def test_other_methods_train_as_on_the_twin_and_do_not_merge(method):
     packed, twin = (adapted(model, WORKING[method]()) for model in models("llama"))

@@ -8,6 +8,7 @@ from torch import nn
 
 from tilewright._checkpoint.rule import has_blocks, reason_bypassed, reason_to_keep
 from tilewright.torch._models.dense import loaded_class, overflows_float16, packable_weights
+from tilewright.torch._models.peft_wrappers import is_trained_whole
 
 # These multiply with their children's weights themselves.
 _READ_WEIGHTS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
@@ -65,6 +66,7 @@ def _reasons(model: nn.Module, blocks_only: bool, head: set[nn.Module]) -> dict[
     uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
     is_half = any(weight.dtype == torch.float16 for weight in model.parameters())
     never_called = bypassed(model)
+    trained = {part for m in filter(is_trained_whole, model.modules()) for part in m.modules()}
 
     def reason(name: str, module: nn.Module, widths: list[int]) -> str | None:
         if found := reason_to_keep(name, widths, blocks_only=blocks_only):
@@ -73,6 +75,8 @@ def _reasons(model: nn.Module, blocks_only: bool, head: set[nn.Module]) -> dict[
             return "output head"
         if any(uses[id(weight)] > 1 for weight in module.parameters(recurse=False)):
             return "tied"
+        if module in trained:
+            return "adapter"
         if _has_own_behaviour(module):
             return "it has hooks"
         if is_half and overflows_float16(model, name):

@@ -1,6 +1,7 @@
 """The experts of a mixture, with packed weights."""
 
 import math
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -158,6 +159,14 @@ class MXExperts(PackedLayer):
         if bias_width:  # They are buffers, which would not be counted among the parameters.
             shape_of_biases = self.num_experts, bias_width
             self._add_stand_in("biases", shape_of_biases, dtype, partial(_biases, buffers))
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Any]]:
+        """PEFT asks without `recurse`, and would silently skip a bias that it did not find."""
+        yield from super().named_parameters(prefix, recurse, remove_duplicate)
+        if not recurse:
+            yield from (item for item in self.named_buffers(prefix) if item[0].endswith("_bias"))
 
     def _halves(self, gate_up: Any) -> Any:
         if gate_up is None:

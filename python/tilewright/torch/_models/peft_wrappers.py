@@ -20,17 +20,28 @@ _TRAIN_WHOLE_MODULES = {
 def _check_wrapper(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     if name not in ("original_module", "base_layer") or child is None:
         return
+    if not any(isinstance(parameter, StandIn) for parameter in child.parameters()):
+        return
     wrapper = type(parent).__name__
     if method := _TRAIN_WHOLE_MODULES.get((wrapper, name)):
-        if any(isinstance(parameter, StandIn) for parameter in child.parameters()):
-            raise NotImplementedError(
-                f"{method} would train the weights of a {type(child).__name__}, and packed weights "
-                "are frozen; give it a LoRA adapter instead, or leave it unquantised"
-            )
-    elif wrapper == "ParamWrapper" and isinstance(child._parameters.get("weight"), StandIn):
+        raise NotImplementedError(
+            f"{method} would train the weights of a {type(child).__name__}, and packed weights "
+            "are frozen; give it a LoRA adapter instead, or leave it unquantised"
+        )
+    target = str(parent.parameter_name) if wrapper == "ParamWrapper" else ""
+    if target == "weight":
         raise NotImplementedError(
             "target_parameters cannot adapt a packed linear layer; name it in target_modules"
         )
+    if target.endswith("_bias"):
+        raise NotImplementedError("target_parameters cannot adapt the biases of packed experts")
+
+
+def is_trained_whole(module: nn.Module) -> bool:
+    """Whether it is such a wrapper, so that packing what it holds would freeze that."""
+    wrapper = type(module).__name__
+    adapts_a_linear = wrapper == "ParamWrapper" and module.parameter_name == "weight"
+    return adapts_a_linear or any(wrapper == known for known, _ in _TRAIN_WHOLE_MODULES)
 
 
 def watch_wrappers() -> None:
