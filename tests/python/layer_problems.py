@@ -75,7 +75,7 @@ def adapted_experts_problem(group=None, is_k_first=False, **options):
         dense = nn.Module()
         for name in names:
             setattr(dense, name, torch.empty(getattr(layer, name).shape, device="meta").mT)
-        layer.stand_in_for(dense)
+        layer._stand_in_for(dense)
     for name in names:
         experts, rows, columns = getattr(layer, name).shape
         factors += [torch.randn(experts, rows, 3) / 4, torch.randn(experts, 3, columns) / 4]

@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[2]
 PACKAGES = [tw, tilewright.torch]
 # Members of the packed layers that are not for users: the package calls the first, and PEFT looks
 # for the other two by name.
-INTERNAL = {"stand_in_for", "W_q", "dequantize"}
+INTERNAL = {"W_q", "dequantize"}
 
 
 def public(names):

@@ -71,8 +71,9 @@ def read_config(file: Path, overrides: dict[str, Any]) -> tuple[Any, Settings]:
     return config, quantization
 
 
-def read_generation_config(file: Path) -> Any:
-    return _parsed(transformers.GenerationConfig, file, read_json(file)) if file.exists() else None
+def read_generation_config(file: Path, model: Any) -> Any:
+    kind = getattr(model, "generation_config_class", transformers.GenerationConfig)
+    return _parsed(kind, file, read_json(file)) if file.exists() else None
 
 
 def skeleton_of(file: Path, config: Any) -> Any:

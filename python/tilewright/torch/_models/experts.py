@@ -138,8 +138,8 @@ class MXExperts(PackedLayer):
         self.is_transposed = False  # PEFT shapes an adapter's factors by it
         self._show_weights(torch.get_default_dtype(), is_k_first=False)
 
-    def stand_in_for(self, dense: nn.Module) -> None:
-        super().stand_in_for(dense)
+    def _stand_in_for(self, dense: nn.Module) -> None:
+        super()._stand_in_for(dense)
         self.is_transposed = getattr(dense, "is_transposed", False)
         gate_up, down = (getattr(dense, name) for name in _WEIGHTS)
         # Llama 4 keeps [E, K, N] and does not say so. At most one of the two can be square.

@@ -74,8 +74,8 @@ class MXLinear(PackedLayer, nn.Linear):
         self._show_weight(torch.get_default_dtype() if own is None else own.dtype)
         self.register_parameter("bias", own)
 
-    def stand_in_for(self, dense: nn.Module) -> None:
-        super().stand_in_for(dense)
+    def _stand_in_for(self, dense: nn.Module) -> None:
+        super()._stand_in_for(dense)
         self._show_weight(cast(torch.Tensor, dense.weight).dtype)
 
     def _show_weight(self, dtype: torch.dtype) -> None:

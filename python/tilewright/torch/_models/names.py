@@ -183,7 +183,8 @@ class Names:
     def expert_keys(self, name: str) -> tuple[str, ...]:
         """The keys of a fused weight that is stored one by one, in the order of its rows."""
         whole = self.state[name]
-        if self.joined_with(name):
+        pattern = rename_source_key(name, [], self._reversed, reverse=True)[1]
+        if any(c.source_patterns == [pattern] for c in self._reversed):  # It needs no other weight.
             keys = revert_weight_conversion(self.skeleton, {name: whole})
             places = {key: self.place(key) for key in keys}
             stacked = {k: p for k, p in places.items() if p and p.route is Route.STACKED}

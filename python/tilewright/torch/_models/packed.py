@@ -106,7 +106,7 @@ class PackedLayer(nn.Module):
     _stand_ins: tuple[str, ...] = ()
     """Their names."""
 
-    def stand_in_for(self, dense: nn.Module) -> None:
+    def _stand_in_for(self, dense: nn.Module) -> None:
         """Takes over what a model and its adapters may ask of the module that this one replaces."""
         self.train(dense.training)
 

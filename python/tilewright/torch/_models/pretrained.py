@@ -172,10 +172,10 @@ def from_pretrained(
     asked = overrides.pop("torch_dtype", None) if dtype is None else dtype
     folder = _folder(path, revision)
     config, settings = read_config(folder / "config.json", overrides)
-    generation = read_generation_config(folder / "generation_config.json")
     floats = _float_type(config.dtype or torch.bfloat16 if asked in (None, "auto") else asked)
 
     skeleton = skeleton_of(folder / "config.json", config)
+    generation = read_generation_config(folder / "generation_config.json", skeleton)
     stored = StoredModel(folder, Names(skeleton), settings, floats)
     _require_runnable(folder, skeleton, stored)
     model, report = type(skeleton).from_pretrained(
