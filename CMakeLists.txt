@@ -8,6 +8,8 @@ endif()
 option(TILEWRIGHT_TESTS "Build the C++ tests, which need GoogleTest" OFF)
 option(TILEWRIGHT_EXAMPLES "Build the C++ examples" ${build_extras})
 option(TILEWRIGHT_PYTHON "Build the Python extension" OFF)
+option(TILEWRIGHT_TEST_TYPE_CLASHES "Add the type_clashes test, which needs GCC" OFF)
+mark_as_advanced(TILEWRIGHT_TEST_TYPE_CLASHES)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -15,6 +17,12 @@ endif()
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+if(TILEWRIGHT_TEST_TYPE_CLASHES AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  # Objects carry their types for that test. Programs link the plain code, which is far quicker.
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-flto;-ffat-lto-objects>")
+  add_link_options(-fno-lto)
+endif()
 
 include(GNUInstallDirs)
 include(cmake/precompiled_headers.cmake)

@@ -44,6 +44,22 @@ if(baseline IN_LIST TILEWRIGHT_ISAS)
   target_link_libraries(tilewright_stand_in_tests PRIVATE
     test_objects tilewright_common ${dispatch} ${cpu_kernels} OpenMP::OpenMP_CXX)
   add_test(NAME stand_in COMMAND tilewright_stand_in_tests)
+
+  # One name must have one definition, in all back ends together.
+  set(flags ${TILEWRIGHT_FLAGS_amx})
+  if(CMAKE_CXX_COMPILER_ID MATCHES Clang)
+    list(APPEND flags -ferror-limit=0)
+  endif()
+  add_test(NAME header_clashes COMMAND ${CMAKE_COMMAND} -DCOMPILER=${CMAKE_CXX_COMPILER}
+    "-DFLAGS=${flags}" -DROOT=${PROJECT_SOURCE_DIR} -DGENERATED=${PROJECT_BINARY_DIR}/generated
+    -P ${CMAKE_CURRENT_SOURCE_DIR}/header_clashes.cmake)
+  if(TILEWRIGHT_TEST_TYPE_CLASHES AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+    # A partial link compares the types of all files, and stops before it would generate code.
+    set(objects tilewright_stand_in_tests test_objects tilewright_common ${dispatch} ${cpu_kernels})
+    list(TRANSFORM objects REPLACE ".+" "$<FILTER:$<TARGET_OBJECTS:\\0>,EXCLUDE,cmake_pch>")
+    add_test(NAME type_clashes COMMAND_EXPAND_LISTS COMMAND ${CMAKE_CXX_COMPILER}
+      -r -flto -flinker-output=rel -Werror=odr -Werror=lto-type-mismatch ${objects} -o type_clashes.o)
+  endif()
 endif()
 
 # The same tests on emulated instruction sets.
