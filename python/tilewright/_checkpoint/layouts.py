@@ -128,6 +128,17 @@ LAYOUTS = (
     Layout("e5m2", "weight", Part("weight", E5M2), Part("weight_scale", E8M0), has_lookalikes=True),
 )
 
+
+def weights_of(key: str) -> set[str]:
+    """The weights whose data or block scales this key would be, in any layout."""
+    return {
+        key.removesuffix(part.ending) + layout.name_ending
+        for layout in LAYOUTS
+        for part in (layout.data, layout.scale)
+        if key.endswith(part.ending)
+    }
+
+
 EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 """The layers of one expert that make each of the fused weights, in the order of their rows."""
 

@@ -17,6 +17,8 @@ _BYPASSED = {
     r"(.*\.)?dt_proj$": "Mamba's time step",
     r"(.*\.)?blocks\.[0-9]+\.(attention\.output|feed_forward\.value)$": "RWKV rescales it",
 }
+# transformers takes the word for the tensor's own name when it dequantises, and loses the layer.
+_MISREAD = {r".*weight(\.|$)": "its name misleads transformers"}
 # These would run, but rounding costs the most here and saves the least.
 _SENSITIVE = {
     HEAD: "output head",
@@ -44,7 +46,7 @@ def reason_to_keep(name: str, widths: Iterable[int], *, blocks_only: bool) -> st
     `blocks_only` is for a model with numbered layers. Its heads, poolers and projectors have too
     many names to list, but all lie outside those layers.
     """
-    if reason := first_reason(_SENSITIVE, name) or reason_bypassed(name):
+    if reason := first_reason(_SENSITIVE | _BYPASSED | _MISREAD, name):
         return reason
     if blocks_only and not re.match(IN_A_BLOCK, name):
         return "outside the layers"

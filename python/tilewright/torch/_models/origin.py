@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tilewright._checkpoint import MappedTensor
+from tilewright._checkpoint.layouts import weights_of
 from tilewright._checkpoint.rule import IN_A_BLOCK
 from tilewright._checkpoint.settings import Settings
 from tilewright.torch._models.expanded import Expanded, torch_dtype
@@ -60,10 +61,10 @@ def passed_over(names: Names, tensors: Mapping[str, MappedTensor]) -> dict[str, 
     return {
         key: stored
         for key, stored in tensors.items()
-        if names.place(key) is None
-        and (
+        if (
             names.is_optional(key)
             or _ACTIVATION_SCALE.fullmatch(key)
             or _is_for_another_task(names, stored)
         )
+        and not any(map(names.place, {key, *weights_of(key), key.removesuffix("_scale_inv")}))
     }
