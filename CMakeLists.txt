@@ -10,6 +10,7 @@ option(TILEWRIGHT_EXAMPLES "Build the C++ examples" ${build_extras})
 option(TILEWRIGHT_PYTHON "Build the Python extension" OFF)
 option(TILEWRIGHT_TEST_TYPE_CLASHES "Add the type_clashes test, which needs GCC" OFF)
 mark_as_advanced(TILEWRIGHT_TEST_TYPE_CLASHES)
+option(TILEWRIGHT_THIS_CPU "Build sooner, with fast kernels for this machine's CPU alone" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)

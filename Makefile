@@ -14,6 +14,7 @@ INSTALL = $(PIP) --no-build-isolation --config-settings=build-dir=$(BUILD)
 # A demo that cannot reuse that folder compiles only what this machine would run.
 ifeq ($(wildcard $(BUILD)/src/python/_core*.so),)
 demo: BUILD := build/demo
+demo: INSTALL += --config-settings=cmake.define.TILEWRIGHT_THIS_CPU=ON
 ifeq ($(shell command -v nvidia-smi),)
 demo: INSTALL += --config-settings=cmake.define.TILEWRIGHT_CUDA=OFF
 endif

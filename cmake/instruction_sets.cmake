@@ -13,9 +13,36 @@ set(TILEWRIGHT_FLAGS_avx512 ${TILEWRIGHT_FLAGS_avx2} -mavx512f -mavx512bw -mavx5
 set(TILEWRIGHT_FLAGS_avx512_bf16 ${TILEWRIGHT_FLAGS_avx512} -mavx512bf16 -mavx512vnni)
 set(TILEWRIGHT_FLAGS_amx ${TILEWRIGHT_FLAGS_avx512_bf16} -mamx-tile -mamx-bf16)
 
-list(TRANSFORM TILEWRIGHT_ISAS REPLACE ".+" "X(\\0)" OUTPUT_VARIABLE isa_calls)
-list(JOIN isa_calls " " isa_calls)
-file(CONFIGURE OUTPUT generated/cpu/isa_list.h CONTENT "#define TILEWRIGHT_FOR_EACH_ISA(X) @isa_calls@\n")
+# Writes the lists that src/cpu/isa.h reads: every set, and those whose kernels are compiled.
+function(tilewright_write_isa_list folder known built)
+  foreach(sets known built)
+    list(TRANSFORM ${sets} REPLACE ".+" "X(\\0)")
+    list(JOIN ${sets} " " ${sets})
+  endforeach()
+  file(CONFIGURE OUTPUT ${folder}/cpu/isa_list.h CONTENT
+    "#define TILEWRIGHT_FOR_EACH_ISA(X) @known@\n#define TILEWRIGHT_FOR_EACH_BUILT_ISA(X) @built@\n")
+endfunction()
+
+set(known_isas ${TILEWRIGHT_ISAS})
+if(TILEWRIGHT_THIS_CPU AND TILEWRIGHT_TESTS)
+  message(FATAL_ERROR "The C++ tests need every instruction set, so turn TILEWRIGHT_THIS_CPU off")
+elseif(TILEWRIGHT_THIS_CPU)
+  # The library's own detection chooses. The narrowest set stays, so the build runs on any CPU.
+  tilewright_write_isa_list(probe "${known_isas}" "${known_isas}")
+  set(folders ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src ${PROJECT_BINARY_DIR}/probe)
+  try_run(status compiled
+    SOURCES ${CMAKE_CURRENT_LIST_DIR}/widest_isa.cc
+            ${PROJECT_SOURCE_DIR}/src/cpu/detect.cc ${PROJECT_SOURCE_DIR}/src/cpu/amx_support.cc
+    CMAKE_FLAGS "-DINCLUDE_DIRECTORIES=${folders}"
+    CXX_STANDARD 20 COMPILE_OUTPUT_VARIABLE printed RUN_OUTPUT_VARIABLE widest)
+  if(NOT widest IN_LIST known_isas)
+    message(FATAL_ERROR "TILEWRIGHT_THIS_CPU could not detect this CPU:\n${printed}${widest}")
+  endif()
+  list(GET known_isas 0 narrowest)
+  string(REPLACE amx avx512_bf16 vectors ${widest})
+  list(FILTER TILEWRIGHT_ISAS INCLUDE REGEX "^(${narrowest}|${vectors}|${widest})$")
+endif()
+tilewright_write_isa_list(generated "${known_isas}" "${TILEWRIGHT_ISAS}")
 add_library(tilewright_isa_list INTERFACE)
 target_include_directories(tilewright_isa_list INTERFACE ${PROJECT_BINARY_DIR}/generated)
 

@@ -15,6 +15,15 @@ enum class Isa : std::uint8_t { TILEWRIGHT_FOR_EACH_ISA(TILEWRIGHT_ENUMERATOR) }
 
 std::string_view name_of(Isa isa);
 
+/// Whether this build has the kernels of `isa`. Only CMake's TILEWRIGHT_THIS_CPU leaves any out.
+constexpr bool is_built(Isa isa) {
+#define TILEWRIGHT_MATCH(name) \
+  if (isa == Isa::name) return true;
+  TILEWRIGHT_FOR_EACH_BUILT_ISA(TILEWRIGHT_MATCH)
+#undef TILEWRIGHT_MATCH
+  return false;
+}
+
 /// Whether this CPU and its operating system run `isa`. For `amx` this asks Linux for the tile
 /// registers, which makes the whole process's signal frames larger, so call it only for a set that
 /// may be used.
@@ -50,16 +59,20 @@ template <class Kernels>
 const Kernels& kernels_for(Isa isa) {
 #define TILEWRIGHT_CASE(name) \
   case Isa::name: return kernels_for<Kernels, vector_isa(Isa::name)>();
-  switch (isa) { TILEWRIGHT_FOR_EACH_ISA(TILEWRIGHT_CASE) }
+  switch (isa) {
+    TILEWRIGHT_FOR_EACH_BUILT_ISA(TILEWRIGHT_CASE)
+    default: __builtin_unreachable();
+  }
 #undef TILEWRIGHT_CASE
-  __builtin_unreachable();
 }
 
 /// The table that an `.amx.cc` file exports, or null unless `isa` is `amx`.
 template <class Kernels>
 const Kernels* amx_kernels([[maybe_unused]] Isa isa) {
 #ifdef __x86_64__
-  if (isa == Isa::amx) return &kernels_for<Kernels, Isa::amx>();
+  if constexpr (is_built(Isa::amx)) {
+    if (isa == Isa::amx) return &kernels_for<Kernels, Isa::amx>();
+  }
 #endif
   return nullptr;
 }
