@@ -1,11 +1,13 @@
 import json
 from functools import partial
 
+import numpy as np
 import pytest
 
 from extras import needs
 from mhc_formulas import as_tuple
-from tilewright.bench import FAMILIES, GPU_FAMILIES, experts, mhc, mx
+from tilewright.bench import FAMILIES, GPU_FAMILIES, experts, mhc, mx, scatter, softmax
+from tilewright.bench.checking import Reference, is_close
 from tilewright.bench.environment import Environment
 from tilewright.bench.timing import Contest, Peer, Workload
 
@@ -39,6 +41,47 @@ def test_it_checks_what_it_replays_on_a_gpu(last_row, gpu, family):
     row = last_row(GPU_FAMILIES, family, *gpu.options)
     assert family == "experts" or row["speedups"]
     assert row["share_of_ceiling"]
+
+
+@pytest.mark.parametrize(
+    ("got", "want", "magnitude", "close"),
+    [
+        (np.nan, np.nan, np.nan, True),
+        (-np.inf, -np.inf, np.inf, True),
+        (np.nan, 1, np.inf, False),
+        (np.inf, -np.inf, np.inf, False),
+        (1, np.inf, np.inf, False),
+        (1, np.nan, np.nan, False),
+        (100.0009, 100, 100, True),
+        (100.0011, 100, 100, False),
+        (9e-6, 0, 1, True),
+        (11e-6, 0, 1, False),
+        (0, 1e-30, 1e-30, False),
+    ],
+)
+def test_the_check_follows_the_size_of_the_terms(got, want, magnitude, close):
+    reference = Reference(np.float64([want]), np.float64([magnitude]))
+    assert is_close(np.float32([got]), reference, 1e-5) == close
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        partial(softmax._front, (40, 300), "bfloat16"),
+        partial(softmax._gradient, (40, 300), "bfloat16"),
+        partial(scatter._mean, 400, 64, "skewed"),
+        partial(scatter._div, 40),
+    ],
+)
+def test_a_row_tells_right_from_wrong_however_small_its_values(prepare, monkeypatch):
+    monkeypatch.setattr("tilewright.bench.environment.COLD_BYTES", 0)
+    env = Environment(compile_peers=False)
+    normal = env.normal
+    monkeypatch.setattr(env, "normal", lambda *arguments: normal(*arguments) * 2**-40)
+    contest = prepare(env)
+    result = contest.ours[0]()
+    assert contest.is_correct(result)
+    assert not contest.is_correct(result * 1.05)
 
 
 @pytest.mark.parametrize("prepare", [mhc._pre, mhc._layer, mhc._fused])

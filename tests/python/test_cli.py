@@ -7,7 +7,6 @@ import pytest
 
 import formulas
 from backends import BF16
-from tilewright._compare import Tolerance, compare
 
 SHAPES = {
     "softmax_grad_front": "41,72",
@@ -224,23 +223,6 @@ def test_upstream_samples(cli, device, samples, tmp_path):
         (golden,) = [path for path in copy.glob("*/*.bin") if path.parent.name != "input"]
         change(golden, -1, lambda v: v + 0.02 * max(1, abs(v)))
         assert cli("check", op, copy, *options)[0] == 1
-
-
-@pytest.mark.parametrize(
-    ("got", "want", "magnitude", "wrong"),
-    [
-        ([np.nan, np.inf, -np.inf], [np.nan, np.inf, -np.inf], 0, 0),
-        ([np.nan, np.inf, np.inf, 1, 1], [1, -np.inf, np.nan, np.inf, np.nan], np.inf, 5),
-        ([9e-6, 100.0009], [0, 100], 0, 0),
-        ([11e-6, 100.0011], [0, 100], 0, 2),
-        ([1e-3, 1.1e-3], [0, 0], 2**22 * 1e-3, 1),
-    ],
-)
-def test_tolerance(got, want, magnitude, wrong):
-    got, want = np.float32(got), np.float32(want)
-    assert (
-        compare(got, want, Tolerance(relative=1e-5), lambda: np.float64(magnitude)).wrong == wrong
-    )
 
 
 def test_plan_of_the_upstream_sample(cli):

@@ -8,7 +8,7 @@ import numpy as np
 
 import tilewright as tw
 from tilewright._adapter import to_numpy
-from tilewright._compare import Tolerance, compare
+from tilewright.bench.checking import Reference, is_close
 from tilewright.bench.environment import Environment
 from tilewright.bench.timing import Contest, Workload
 
@@ -31,9 +31,7 @@ def _prepare(name: str, env: Environment) -> Contest:
         "mx_matmul": (partial(tw.mx_matmul, x, tw.mx_quantize(x, "e2m1")), values @ values.T),
     }
     call, want = cases[name]
-    return Contest(
-        [call], lambda got: compare(to_numpy(got), want, Tolerance(), lambda: abs(want)).wrong == 0
-    )
+    return Contest([call], lambda got: is_close(to_numpy(got), Reference(want, abs(want))))
 
 
 WORKLOADS = [

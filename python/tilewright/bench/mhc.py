@@ -7,14 +7,14 @@ import numpy as np
 import tilewright as tw
 from tilewright import _core
 from tilewright._adapter import dtype_name, to_numpy
-from tilewright._compare import Tolerance
+from tilewright.bench.checking import matches
 from tilewright.bench.environment import Environment
 from tilewright.bench.peers import Liger, liger
 from tilewright.bench.timers import Call, over
-from tilewright.bench.timing import Contest, Workload, matches
+from tilewright.bench.timing import Contest, Workload
 
 _ITERS, _EPS = 20, 1e-6
-_TOLERANCE = Tolerance(relative=1e-4)  # a GPU may keep just 16 bits of the weight
+_SLACK = 2.0**-19  # A GPU may keep just 16 bits of the weight.
 
 
 def _by_matmul(x: Any, h_res: Any, h_out: Any, h_post: Any) -> Any:
@@ -41,7 +41,7 @@ def _forward(tokens: int, n: int, width: int, env: Environment) -> Contest:
 
     def is_correct(result: Any) -> bool:
         out, *inputs = env.some_rows(result, *sets[0])
-        return matches(out, _core.mhc_post_reference(*inputs), Tolerance())
+        return matches(out, _core.mhc_post_reference(*inputs))
 
     nbytes = tokens * (2 * n + 1) * width * 2
     contest = Contest.of(tw.mhc_post, sets, outs, is_correct, ("copy", nbytes))
@@ -86,7 +86,7 @@ def _backward(tokens: int, n: int, width: int, env: Environment) -> Contest:
     def is_correct(gradients: Any) -> bool:
         wanted = _core.mhc_post_backward_reference(*env.some_rows(*sets[0]))
         pairs = zip(env.some_rows(*gradients), wanted, strict=True)
-        return all(matches(got, want, Tolerance()) for got, want in pairs)
+        return all(matches(got, want) for got, want in pairs)
 
     nbytes = tokens * (3 * n + 2) * width * 2
     contest = Contest.of(_gradients, sets, outs, is_correct, ("copy", nbytes))
@@ -119,7 +119,7 @@ def _pre_matches(results: Any, x: Any, parameters: Any, env: Environment) -> boo
     (rows,), (weight, scale, bias) = env.some_rows(x), map(to_numpy, parameters)
     wanted = _core.mhc_pre_reference(rows, (weight, scale, bias, _ITERS, _EPS, _EPS))
     pairs = zip(env.some_rows(*results), wanted, strict=True)
-    return all(matches(got, want, _TOLERANCE) for got, want in pairs)
+    return all(matches(got, want, _SLACK) for got, want in pairs)
 
 
 def _pre(tokens: int, n: int, width: int, env: Environment) -> Contest:
@@ -158,7 +158,7 @@ def _fused(tokens: int, n: int, width: int, env: Environment) -> Contest:
 
     def is_correct(results: Any) -> bool:
         x, *inputs = env.some_rows(results[0], *sets[0][:4])
-        post_matches = matches(x, _core.mhc_post_reference(*inputs), Tolerance())
+        post_matches = matches(x, _core.mhc_post_reference(*inputs))
         return post_matches and _pre_matches(results[1:], results[0], sets[0][4:], env)
 
     return Contest(

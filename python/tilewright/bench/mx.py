@@ -9,13 +9,13 @@ import numpy as np
 import tilewright as tw
 from tilewright import _core
 from tilewright._adapter import to_numpy
-from tilewright._compare import Reference, Tolerance, compare
 from tilewright._formats import FORMATS, Format
 from tilewright._mx import Precision, select_rows
+from tilewright.bench.checking import Reference, is_close, matches
 from tilewright.bench.environment import Environment
 from tilewright.bench.peers import humming_matmul, torchao_matmul, torchao_quantize
 from tilewright.bench.timers import Call, over
-from tilewright.bench.timing import Contest, Peer, Workload, matches
+from tilewright.bench.timing import Contest, Peer, Workload
 
 # How a row's name ends for each format of weights. MXFP4 goes without saying.
 NAME_ENDINGS: dict[Format, str] = {"e2m1": "", "nvfp4": " nvfp4", "e4m3": " mxfp8"}
@@ -117,7 +117,7 @@ def _is_product(
     else:
         pairs = _core.mx_matmul_reference(None, _sampled_parts(a, product.row_step), b_parts, None)
     if product.precision == "exact":
-        return matches(got, pairs, Tolerance())
+        return matches(got, pairs)
     want = Reference.from_pairs(pairs, got.shape).value
     return bool(np.linalg.norm(got.astype(np.float64) - want) <= 1e-2 * np.linalg.norm(want))
 
@@ -193,7 +193,7 @@ def _backward(product: _Product, env: Environment) -> Contest:
         left = to_numpy(grad[rows]).astype(np.float64)
         right = to_numpy(tw.mx_dequantize(weights.packed[0])[:, columns]).astype(np.float64)
         got = to_numpy(result[rows, columns])
-        return compare(got, left @ right, Tolerance(), lambda: abs(left) @ abs(right)).wrong == 0
+        return is_close(got, Reference(left @ right, abs(left) @ abs(right)))
 
     def dense(dtype: str) -> list[Call]:
         converted = grad.to(getattr(env.torch, dtype))

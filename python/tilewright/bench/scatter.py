@@ -7,16 +7,16 @@ import numpy as np
 import tilewright as tw
 from tilewright import _core
 from tilewright._adapter import to_numpy
-from tilewright._compare import Tolerance
 from tilewright._scatter_calls import by_index
 from tilewright._types import Array
+from tilewright.bench.checking import matches
 from tilewright.bench.environment import Ceiling, Environment
 from tilewright.bench.peers import torch_scatter
 from tilewright.bench.timers import over
-from tilewright.bench.timing import Contest, Workload, matches
+from tilewright.bench.timing import Contest, Workload
 
 _ROWS_A_SEGMENT = 40
-_TOLERANCE = Tolerance(places=2)
+_SLACK = 2.0**-21  # Atomic additions come in any order.
 _ORDERS: dict[str, Callable[[Array], Array]] = {
     "random": lambda uniform: uniform,
     "sorted": np.sort,
@@ -121,7 +121,7 @@ def _mean(
     def is_correct(result: Any) -> bool:
         src, indices = sets[0]
         want = _core.scatter_mean_reference(to_numpy(src[:, ::21]), to_numpy(indices), segments)
-        return matches(result[:, ::21], want, _TOLERANCE)
+        return matches(result[:, ::21], want, _SLACK)
 
     contest = Contest(
         over(ours, _planned(sets, segments) if plan else sets), is_correct, ceiling=("read", nbytes)
@@ -144,7 +144,7 @@ def _div(rows: int, env: Environment) -> Contest:
 
     def is_correct(result: Any) -> bool:
         out, src, count = env.some_rows(result, *sets[0])
-        return matches(out, _core.scatter_mean_div_reference(src, count), _TOLERANCE)
+        return matches(out, _core.scatter_mean_div_reference(src, count))
 
     contest = Contest.of(tw.scatter_mean_div, sets, outs, is_correct, ("copy", 2 * size + 4 * rows))
     if env.torch:

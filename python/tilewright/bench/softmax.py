@@ -5,12 +5,12 @@ from typing import Any
 import tilewright as tw
 from tilewright import _core
 from tilewright._adapter import NUMPY_DTYPES
-from tilewright._compare import Tolerance
+from tilewright.bench.checking import matches
 from tilewright.bench.environment import Environment
 from tilewright.bench.timers import over
-from tilewright.bench.timing import Contest, Workload, matches
+from tilewright.bench.timing import Contest, Workload
 
-_TOLERANCE = Tolerance(relative=1e-5)
+_SLACK = 1e-5
 
 
 def _inputs(env: Environment, shape: tuple[int, int], dtype: str) -> tuple[list[Any], int]:
@@ -25,7 +25,7 @@ def _front(shape: tuple[int, int], dtype: str, env: Environment) -> Contest:
 
     def is_correct(result: Any) -> bool:
         out, dy, y = env.some_rows(result, *sets[0])
-        return matches(out, _core.softmax_grad_front_reference(dy, y), _TOLERANCE)
+        return matches(out, _core.softmax_grad_front_reference(dy, y), _SLACK)
 
     def in_torch(dy: Any, y: Any) -> Any:
         return (dy.float() * y.float()).sum(-1)
@@ -43,7 +43,7 @@ def _gradient(shape: tuple[int, int], dtype: str, env: Environment) -> Contest:
 
     def is_correct(result: Any) -> bool:
         out, dy, y = env.some_rows(result, *sets[0])
-        return matches(out, _core.softmax_grad_reference(dy, y), Tolerance())
+        return matches(out, _core.softmax_grad_reference(dy, y))
 
     def by_aten(dy: Any, y: Any) -> Any:
         return env.torch._softmax_backward_data(dy, y, -1, y.dtype)

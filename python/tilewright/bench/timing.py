@@ -5,18 +5,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from tilewright._adapter import to_numpy
-from tilewright._compare import Reference, Tolerance, compare
 from tilewright.bench.environment import Ceiling, Environment
 from tilewright.bench.timers import Call, over
 
 ROUNDS = 25
-
-
-def matches(result: Any, pairs: bytes, tolerance: Tolerance) -> bool:
-    got = to_numpy(result)
-    want = Reference.from_pairs(pairs, got.shape)
-    return compare(got, want.value, tolerance, lambda: want.magnitude).wrong == 0
 
 
 @dataclass(frozen=True)
