@@ -1,21 +1,21 @@
 """Reading and writing whole sample folders."""
 
 import json
+import os
 import re
-import shutil
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from tilewright._adapter import NUMPY_DTYPES
-from tilewright._checkpoint.staging import staged_files, staged_folder
+from tilewright._checkpoint.staging import staged_folder
 from tilewright._testbench.operators import SAMPLED
 from tilewright._testbench.operators.base import Graded, Sampled, Shape
 from tilewright._testbench.operators.finite import NonFiniteCheck
 from tilewright._testbench.raw_files import require_replaceable, size_of
 from tilewright._testbench.samples import Sample
+from tilewright._testbench.swapping import is_vacant, swap_files
 
 DESCRIPTION = "sample.json"
 _LONGEST_DESCRIPTION = 2**20
@@ -62,10 +62,14 @@ def read_description(folder: Path) -> Description | None:
     return Description(op, tuple(shape), dtype)
 
 
-def numbered_tensors(folder: Path) -> dict[int, Path]:
-    """The inputs of non_finite_check."""
+def _tensor_paths(folder: Path) -> dict[int, Path]:
     names = (re.fullmatch(r"input_t(0|[1-9][0-9]*)\.bin", path.name) for path in folder.iterdir())
     return {int(name[1]): folder / name[0] for name in names if name}
+
+
+def numbered_tensors(folder: Path) -> dict[int, Path]:
+    """The inputs of non_finite_check."""
+    return {number: path for number, path in _tensor_paths(folder).items() if not is_vacant(path)}
 
 
 def tensor_lengths(folder: Path, dtype: str) -> Shape:
@@ -91,7 +95,7 @@ def sample_paths(op: Sampled, folder: Path) -> list[Path]:
     if isinstance(op, Graded):
         paths.append(folder / op.result_file().name)
     if isinstance(op, NonFiniteCheck) and folder.is_dir():
-        paths += [*numbered_tensors(folder).values(), folder / f"input_t{len(op.shape)}.bin"]
+        paths += [*_tensor_paths(folder).values(), folder / f"input_t{len(op.shape)}.bin"]
     return [*paths, folder / DESCRIPTION]
 
 
@@ -152,21 +156,7 @@ def write_folder(op: Sampled, folder: Path, contents: dict[str, bytes]) -> None:
 
 def _replace_sample(op: Sampled, folder: Path, contents: dict[str, bytes]) -> None:
     """The folder itself must stay: it may hold a kernel's sources, or be the working one."""
-    new = {folder / name: data for name, data in contents.items()}
-    outdated = [path for path in sample_paths(op, folder) if path not in new and path.exists()]
-    for path in [*new, *outdated]:
-        require_replaceable(path)
-
-    # Each subfolder changes in one step, once every file is written. The golden file leaves first
-    # and comes back last, so that a kill between those steps cannot leave a sample of two seeds.
-    golden = folder / op.result_file().name
-    parents = sorted({path.parent for path in new}, key=lambda parent: parent != golden.parent)
-    with ExitStack() as steps:
-        staged = {parent: steps.enter_context(staged_files(parent)) for parent in parents}
-        for path, data in new.items():
-            (staged[path.parent].folder / path.name).write_bytes(data)
-        for path in outdated:
-            staged[path.parent].outdated.append(path.name)
-        if golden in new and golden.exists():
-            shutil.copymode(golden, staged[golden.parent].folder / golden.name)
-            golden.unlink()
+    present = {str(p.relative_to(folder)) for p in sample_paths(op, folder) if os.path.lexists(p)}
+    for name in sorted(present):
+        require_replaceable(folder / name)
+    swap_files(folder, contents, outdated=sorted(present - set(contents)))
