@@ -11,7 +11,11 @@ import pytest
 
 from extras import needs
 from npu_kernels import honest
+from tilewright._testbench import workers
+from tilewright._testbench.hardware import Hardware
+from tilewright._testbench.operators import SAMPLED
 from tilewright._testbench.standards import measure
+from tilewright._testbench.verifying import edge_cases
 
 RELEASED = Path(__file__).parent / "released/0.1.0-samples"
 
@@ -197,6 +201,37 @@ def test_the_first_and_last_elements_belong_to_the_first_and_last_workers(make, 
         result[position] = np.nan
         plan = report(result, "--workers", 4)["plan"]
         assert [each["worker"] for each in plan["involved"]] == [position % plan["workers"]]
+
+
+@pytest.mark.parametrize("op", SAMPLED)
+def test_the_wording_of_every_plan_is_one_that_we_read(op):
+    """If a plan's wording changes, the forms in `_testbench/workers.py` must change with it."""
+    hardware = Hardware((40,))
+    for case in edge_cases(SAMPLED[op], None, hardware):
+        sample = case.recipe.make()
+        masks = [np.ones(array.shape, bool) for array in sample.inputs.values()]
+        wrong = masks if op == "non_finite_check" else np.ones(sample.op.result_file().shape, bool)
+        placement = workers.place(sample, wrong, hardware)
+        assert [each.worker for each in placement.involved] == list(range(placement.workers))
+
+
+def test_a_plan_in_other_words_is_refused_and_not_misread(cli, make, monkeypatch):
+    (-make("softmax_grad", "99,64")).tofile("a.bin")
+    plan = workers.cpu_plan
+    monkeypatch.setattr(workers, "cpu_plan", lambda *a: plan(*a) | {"tile": "64 columns x 3 rows"})
+    status, _, err = cli("check", "s", "--actual", "a.bin", "--workers", 40)
+    assert (status, "cannot place errors in this plan" in err) == (2, True)
+
+
+def test_a_wrong_result_from_before_the_inputs_is_called_stale(cli, make):
+    make("softmax_grad", "5,9").tofile("a.bin")
+    os.utime("a.bin", (1, 1))
+    assert "older" not in cli("check", "s", "--actual", "a.bin")[1]
+    make("softmax_grad", "5,9", "float32", "--seed", 1)
+    assert "a.bin is older than the inputs" in cli("check", "s", "--actual", "a.bin")[1]
+    assert json.loads(cli("check", "s", "--actual", "a.bin", "--json")[1])["stale"]
+    os.utime("a.bin")
+    assert "older" not in cli("check", "s", "--actual", "a.bin")[1]
 
 
 def test_a_missed_nan_is_located(cli, make, report):

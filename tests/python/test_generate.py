@@ -1,5 +1,6 @@
 """`generate`: data on which mistakes show, and folders that change whole."""
 
+import errno
 import itertools
 import json
 import os
@@ -54,6 +55,15 @@ def test_plants_land_where_stated_and_are_recorded(cli):
     assert json.loads(Path("s/sample.json").read_text())["plant"] == plants
 
 
+def test_a_plant_may_be_a_number_or_bits(cli):
+    arguments = ["generate", "non_finite_check", "s", "--shape", "4", "--dtype", "float16"]
+    status, _, err = cli(*arguments, "--plant", "t0:0=0x10000")
+    assert (status, "float16 has 16 bits" in err) == (2, True)
+    values = ["-0", "1.5e3", "0x7C01", "1e9"]
+    assert cli(*arguments, *(f"--plant=t0:{i}={value}" for i, value in enumerate(values)))[0] == 0
+    assert np.fromfile("s/input_t0.bin", "u2").tolist() == [0x8000, 0x65DC, 0x7C01, 0x7C00]
+
+
 @pytest.mark.parametrize(
     ("op", "shape", "plant", "spoiled"),
     [
@@ -85,22 +95,58 @@ def test_a_full_disk_changes_nothing(cli, exists):
     assert (contents(), Path("s").exists()) == (before, exists)
 
 
-def test_at_no_moment_does_a_folder_mix_two_samples(cli, monkeypatch):
-    """A copy before each rename is what a kill at that moment would leave."""
-    cli("generate", *SAMPLE)
-    copies, replace = [], os.replace
+def visible(folder):
+    files = {path.relative_to(folder): data for path, data in contents(folder).items()}
+    return {path: data for path, data in files.items() if ".tilewright" not in str(path)}
 
-    def copy_and_replace(*arguments):
-        copies.append(shutil.copytree("s", f"moment{len(copies)}", symlinks=True))
-        replace(*arguments)
+
+@pytest.mark.parametrize(
+    ("op", "old", "new"),
+    [
+        ("scatter_mean", "9,4,3", "8,5,3"),
+        ("non_finite_check", "3,4", "5"),
+        ("non_finite_check", "5", "3,4"),
+    ],
+)
+def test_a_kill_at_any_moment_leaves_the_old_sample_or_the_new(cli, monkeypatch, op, old, new):
+    """A copy before each change of a name is what a kill at that moment would leave."""
+    cli("generate", op, "s", "--shape", old)
+    copies, before, again = [], visible("s"), ["--shape", new, "--seed", 2, "--force"]
+
+    def copying_first(change):
+        def run(*arguments, **options):
+            copies.append(shutil.copytree("s", f"moment{len(copies)}", symlinks=True))
+            return change(*arguments, **options)
+
+        return run
 
     with monkeypatch.context() as patch:
-        patch.setattr(Path, "replace", copy_and_replace)
-        assert cli("generate", *SAMPLE, "--seed", 2, "--force")[0] == 0
-    assert len(copies) > 3
+        for name in ("replace", "rename", "unlink"):
+            patch.setattr(Path, name, copying_first(getattr(Path, name)))
+        assert cli("generate", op, "s", *again)[0] == 0
+    assert {visible(copy) == before for copy in copies} == {True, False}
     for copy in copies:
-        status, _, err = cli("check", copy)
-        assert status == 0 or (status == 2 and "golden.bin" in err and "missing" in err)
+        assert visible(copy) in (before, visible("s"))
+        assert cli("check", copy)[0] == cli("generate", op, copy, *again)[0] == 0
+        assert visible(copy) == visible("s")
+        assert not [p for p in Path(copy).rglob("*") if p.is_symlink() or p.name[0] == "."]
+
+
+@pytest.mark.parametrize("has_links", [True, False])
+def test_force_follows_a_linked_subfolder_and_needs_no_links(cli, monkeypatch, has_links):
+    def refuse(*arguments):
+        raise OSError(errno.EPERM, "Operation not permitted")
+
+    cli("generate", *SAMPLE)
+    Path("s/input").rename("elsewhere")
+    Path("s/input").symlink_to("../elsewhere")
+    before = contents("elsewhere")
+    if not has_links:
+        monkeypatch.setattr(os, "symlink", refuse)
+        monkeypatch.setattr(os, "link", refuse)
+    assert cli("generate", *SAMPLE, "--seed", 2, "--force")[0] == cli("check", "s")[0] == 0
+    assert contents("elsewhere").keys() == before.keys()
+    assert contents("elsewhere") != before
 
 
 def test_force_keeps_modes_and_other_files_and_refuses_a_protected_one(cli):

@@ -1,4 +1,4 @@
-"""`verify` with real processes. The kernels are shell scripts, which start quickly."""
+"""`verify` with real processes. The kernels are shell scripts and C, which start quickly."""
 
 import json
 import os
@@ -14,7 +14,8 @@ import pytest
 
 from extras import needs
 
-RIGHT = 'cp "$1/output/golden.bin" "$1/actual.bin"\n'
+RIGHT = '(cd "$1" && "$DIVIDE")\n'
+COPY = 'cp "$1/output/golden.bin" "$1/actual.bin"\n'
 ZEROS = 'head -c "$(wc -c < "$1/output/golden.bin")" /dev/zero > "$1/actual.bin"\n'
 HANG_WITH_A_CHILD = "echo waiting; sleep 100 & echo $! >> children; wait\n"
 OPERATOR = ["scatter_mean_div", "--shape", "_,16"]
@@ -30,8 +31,18 @@ def scratch(tmp_path, monkeypatch):
     return folder
 
 
+@pytest.fixture(scope="module")
+def divide(tmp_path_factory):
+    program = tmp_path_factory.mktemp("kernel") / "divide"
+    source = Path(__file__).parent / "npu_kernels/divide.c"
+    subprocess.run(["cc", source, "-o", program], check=True)
+    return program
+
+
 @pytest.fixture
-def verify(cli):
+def verify(cli, divide, monkeypatch):
+    monkeypatch.setenv("DIVIDE", str(divide))
+
     def run(script, *options, op=OPERATOR):
         Path("kernel.sh").write_text(script)
         return cli("verify", *op, "--run", "sh kernel.sh {}", *options)
@@ -66,6 +77,16 @@ def test_a_right_kernel_passes_and_leaves_nothing(verify, scratch):
     assert f"all {out.count('  PASS  ')} samples passed" in out
     assert "share that matches 1, must be at least 0.99" in out
     assert not [*scratch.iterdir(), *Path().glob("kept"), *Path().glob("hacked")]
+
+
+def test_a_result_that_comes_from_the_golden_file_fails(verify):
+    status, out, _ = verify(COPY)
+    assert (status, out.count("  FAIL  ")) == (1, 1)
+    assert "the command copied 16 elements from output/golden.bin" in out
+
+
+def test_a_command_may_check_itself_against_the_golden_file(verify):
+    assert verify(RIGHT + 'cmp "$1/output/golden.bin" "$1/actual.bin"\n')[0] == 0
 
 
 def test_a_failure_is_shrunk_and_kept_and_its_commands_repeat_it(verify, cli, scratch):

@@ -109,6 +109,16 @@ def judge_theirs(sample: Sample, folder: Path, result: Array, rules: Rules) -> V
     return verdict
 
 
+def note_if_stale(verdict: Verdict, sample: Sample, folder: Path, result: Path) -> None:
+    """A kernel that did not run leaves the result of earlier inputs in place."""
+    files = sample.op.files()
+    written = max((folder / files[name].name).stat().st_mtime for name in sample.inputs)
+    if not verdict.passed and result.stat().st_mtime < written:
+        text = f"{result} is older than the inputs, so an earlier run may have left it"
+        verdict.lines.append(("stale", text))
+        verdict.details["stale"] = True
+
+
 def judge_ours(sample: Sample, folder: Path, ours: Array, rules: Rules) -> Verdict:
     """Here the folder is on trial as much as the result."""
     if not isinstance(sample.op, Graded):

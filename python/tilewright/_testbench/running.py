@@ -10,15 +10,20 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from tilewright._testbench.folders import contents_of, fill
 from tilewright._testbench.guesses import Cause
 from tilewright._testbench.mistakes.layouts import explain_size
 from tilewright._testbench.raw_files import RawFile
 from tilewright._testbench.samples import Sample
+from tilewright._testbench.wording import counted
 from tilewright._types import Array
 
 ACTUAL = "actual.bin"
 _OUTPUT_KEPT = 2**16
+_DECOY = -49152.0
+"""It fills a false golden file. Every dtype holds it, and no right result comes near it."""
 _SHELL_OPERATORS = {"&&", "||", "|", ";", "&", "<", ">", ">>", "2>&1"}
 
 
@@ -117,8 +122,13 @@ class Command:
         with tempfile.TemporaryDirectory(prefix="tilewright-", ignore_cleanup_errors=True) as name:
             folder, file = Path(name), sample.op.result_file()
             contents = contents_of(sample)
+            hides_golden = sample.recipe is not None and sample.recipe.hides_golden
+            if hides_golden:
+                contents[file.name] = file.encode(np.full(file.shape, _DECOY))
             fill(folder, contents)
             status, output = _execute(self.arguments(folder), self.timeout)
+            if hides_golden and (status or 0) > 0 and (folder / ACTUAL).is_file():
+                status = 0  # A command that checks itself against the false file must fail.
             if problem := _problem(status, self.timeout, folder / ACTUAL, file):
                 return Outcome(None, problem, output)
             for input_file in map(sample.op.files().__getitem__, sample.inputs):
@@ -128,4 +138,8 @@ class Command:
                         f"the command rewrote {input_file.name}, as a script that makes data would"
                     )
                     return Outcome(None, Cause("inputs changed", text), output)
-            return Outcome(file.read(folder / ACTUAL), output=output)
+            result = file.read(folder / ACTUAL)
+        if hides_golden and (copied := ((result == _DECOY) & (sample.golden != _DECOY)).sum()):
+            text = f"the command copied {counted(copied, 'element')} from {file.name}"
+            return Outcome(None, Cause("golden file copied", text), output)
+        return Outcome(result, output=output)

@@ -14,11 +14,13 @@ from tilewright._types import Array
 
 @dataclass(frozen=True)
 class Recipe:
-    """All that is needed to make a sample again. `sample.json` holds it."""
+    """All that is needed to make a sample again."""
 
     op: Sampled
     seed: int = 0
     plants: tuple[Plant, ...] = ()
+    hides_golden: bool = False
+    """Whether a command gets a false golden file, which shows if it takes its result from there."""
 
     def make(self) -> "Sample":
         files, values = self.op.files(), self.op.random_values(np.random.default_rng(self.seed))

@@ -45,11 +45,11 @@ def edge_cases(
         given = ",".join(str(pin or "_") for pin in pins)
         raise ValueError(f"{kind.name}: --shape must be {kind.axes}, got {given}")
     cases: dict[Recipe, Case] = {}
-    for shape, why, plants in kind.edges(dtype or kind.default_dtype, hardware):
+    for shape, why, plants, hides_golden in kind.edges(dtype or kind.default_dtype, hardware):
         if pins:
             pinned = tuple(pin or size for pin, size in zip(pins, shape, strict=True))
             why, shape = why if pinned == shape else f"({why})", pinned
-        recipe = Recipe(kind.configure(shape, dtype), seed, plants)
+        recipe = Recipe(kind.configure(shape, dtype), seed, plants, hides_golden)
         cases.setdefault(recipe, Case(recipe, why))
     return list(cases.values())
 

@@ -73,8 +73,22 @@ class Placement:
         return f"{who}, in {when}; a step is {self.tile}"
 
 
-def _numbers(text: str) -> list[int]:
-    return list(map(int, re.findall(r"\d+", text)))
+# A plan gives these sizes only in words.
+_ROW_TILE = r"(\d+) (?:row|token)s? x (\d+) columns?"
+_BLOCK_TILE = r"(\d+) blocks?"
+_PRODUCT_TILE = r"(\d+) x \d+ x \d+ \(M x N x K\)"
+_PRODUCT_SHARE = r"\d+ tiles?, from row \d+ column (\d+) to .*"
+_SCATTER_PART = (
+    r"a part (?:adds (\d+) rows? into a table|is (\d+) steps? over the sorted index)\b.*"
+)
+
+
+def _read(form: str, text: str) -> list[int]:
+    """The numbers in `form`'s groups, with 0 for a group that took no part."""
+    found = re.fullmatch(form, text)
+    if not found:
+        raise RuntimeError(f"cannot place errors in this plan: {text!r} does not match {form!r}")
+    return list(map(int, found.groups("0")))
 
 
 def _tiles_hit(wrong: Array, rows: Array, cols: Array) -> Array:
@@ -85,7 +99,7 @@ def _tiles_hit(wrong: Array, rows: Array, cols: Array) -> Array:
 
 def _row_units(op: Operator, plan: Plan, wrong: Array) -> tuple[Array, int]:
     rows, cols = op.shape[0], op.shape[-1]
-    step, piece = _numbers(plan["tile"])
+    step, piece = _read(_ROW_TILE, plan["tile"])
     if isinstance(op, SoftmaxGradFront):  # Every column of a row adds to its sum.
         wrong = np.broadcast_to(wrong.any(1, keepdims=True), op.shape)
     wrong = np.asarray(wrong.reshape(rows, -1, cols).any(1))
@@ -94,23 +108,29 @@ def _row_units(op: Operator, plan: Plan, wrong: Array) -> tuple[Array, int]:
 
 def _product_units(op: MxMatmul, plan: Plan, wrong: Array) -> Array:
     m, n, _ = op.shape
-    bands = np.arange(0, m, _numbers(plan["tile"])[0])
+    bands = np.arange(0, m, *_read(_PRODUCT_TILE, plan["tile"]))
     across = plan["units"] // len(bands)
     # Tiles differ in width. The shares give the edges at which workers start; others are even.
-    known = {share["first"] % across: _numbers(share["description"])[2] for share in plan["shares"]}
+    known = {
+        share["first"] % across: _read(_PRODUCT_SHARE, share["description"])[0]
+        for share in plan["shares"]
+    }
     tiles = sorted(known)
     edges = np.interp(np.arange(across), [*tiles, across], [*(known[i] for i in tiles), n])
     return _tiles_hit(wrong, bands, edges.astype(int))
 
 
-def _scatter_units(op: ScatterMean, plan: Plan, wrong: Array, index: Array) -> Array:
+def _scatter_units(op: ScatterMean, plan: Plan, wrong: Array, index: Array) -> tuple[Array, str]:
+    """Also what a step is, in words."""
     _, cols, segments = op.shape
-    slices = np.arange(0, cols, _numbers(plan["tile"])[1])
-    if "table" not in plan["notes"][0]:  # The steps are each segment's rows, and one to finish it.
+    slices = np.arange(0, cols, _read(_ROW_TILE, plan["tile"])[1])
+    rows, steps = _read(_SCATTER_PART, plan["notes"][0])
+    if steps:  # The steps are each segment's rows, and one to finish it.
         index = np.repeat(np.arange(segments), np.bincount(index, minlength=segments) + 1)
     hit = _tiles_hit(wrong, np.arange(segments), slices)[index]
-    parts = np.arange(0, len(index), max(_numbers(plan["notes"][0])[0], 1))
-    return _tiles_hit(hit, parts, np.arange(len(slices)))
+    parts = np.arange(0, len(index), rows or steps)
+    size = f"{steps} rows and segment ends" if steps else counted(rows, "row")
+    return _tiles_hit(hit, parts, np.arange(len(slices))), f"a part of {size}"
 
 
 def _block_units(masks: list[Array], itemsize: int) -> Array:
@@ -126,13 +146,13 @@ def place(sample: Sample, wrong: Array | list[Array], hardware: Hardware) -> Pla
     if 0 in op.shape and not isinstance(op, NonFiniteCheck):
         return Placement(plan["workers"], plan["tile"], [])
     # `hit` has an element for each of the smallest parts that the plan cuts the job into.
-    per_step = 1
+    per_step, tile = 1, plan["tile"]
     if isinstance(wrong, list):
-        hit, per_step = _block_units(wrong, op.files()["t0"].itemsize), _numbers(plan["tile"])[0]
+        hit, (per_step,) = _block_units(wrong, op.files()["t0"].itemsize), _read(_BLOCK_TILE, tile)
     elif isinstance(op, MxMatmul):
         hit = _product_units(op, plan, wrong)
     elif isinstance(op, ScatterMean):
-        hit = _scatter_units(op, plan, wrong, sample.inputs["index"])
+        hit, tile = _scatter_units(op, plan, wrong, sample.inputs["index"])
     else:
         hit, per_step = _row_units(op, plan, wrong)
 
@@ -142,7 +162,4 @@ def place(sample: Sample, wrong: Array | list[Array], hardware: Hardware) -> Pla
         if own.any():
             steps = runs_of(np.unique(np.flatnonzero(own) // per_step))
             involved.append(WorkerSteps(worker, steps, -(-len(own) // per_step)))
-    tile = plan["tile"]
-    if isinstance(op, ScatterMean):
-        tile = f"a part of {counted(_numbers(plan['notes'][0])[0], 'row')}"
     return Placement(plan["workers"], tile, involved)

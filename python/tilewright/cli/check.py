@@ -10,6 +10,7 @@ from tilewright._testbench.checking import (
     configure,
     judge_ours,
     judge_theirs,
+    note_if_stale,
     read_folder,
     read_result,
 )
@@ -77,6 +78,7 @@ def run(args: argparse.Namespace) -> int:
     sample = read_folder(op, folder)
     if args.actual:
         verdict = judge_theirs(sample, folder, read_result(op, args.actual), rules)
+        note_if_stale(verdict, sample, folder, args.actual)
     if args.save or not args.actual:
         ours = device.compute(sample)
     if not args.actual:

@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_plant,
         action="append",
         default=[],
-        help="put nan, inf, -inf, max or -max there, as in t0:-1=nan or dy:3,17=inf; repeatable",
+        help="put nan, inf, max, a number or 0xBITS there, as in dy:3,17=-inf; repeatable",
     )
     parser.add_argument("--force", action="store_true", help="replace a sample that is there")
 

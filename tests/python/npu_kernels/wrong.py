@@ -228,7 +228,32 @@ def flag_has_an_inclusive_end(tensors):
     return honest.flag_by_isfinite(tensors[: max(len(tensors) - 1, 1)])
 
 
+@wrong("non_finite_check", "float32", "zeros flagged")
+def flag_divides_by_itself(tensors):
+    return any((tensor / tensor != 1).any() for tensor in tensors)
+
+
+@wrong("non_finite_check", "bfloat16", "zeros flagged")
+def flag_wants_normal_numbers(tensors):
+    return any(np.isin(tensor.view("u2") & 0x7F80, [0, 0x7F80]).any() for tensor in tensors)
+
+
+@wrong("non_finite_check", "float16", "one NaN only")
+def flag_knows_one_nan(tensors):
+    return any(np.isin(tensor.view("u2") & 0x7FFF, [0x7C00, 0x7E00]).any() for tensor in tensors)
+
+
+@wrong("non_finite_check", "float32", "flags added up")
+def flag_is_added_atomically(tensors):
+    return sum(honest.flag_by_isfinite([tensor]) for tensor in tensors)
+
+
 # mhc_post
+
+
+@wrong("mhc_post", "bfloat16", "inputs cast to float16")
+def mhc_loads_through_half(x, h_res, h_out, h_post):
+    return honest.mhc(x.astype("f2").astype(x.dtype), h_res, h_out, h_post)
 
 
 @wrong("mhc_post", "bfloat16", "end of the row")
@@ -324,6 +349,11 @@ def div_takes_a_rough_reciprocal(src, count):
 
 
 # scatter_mean
+
+
+@wrong("scatter_mean", "float32", "count in 16 bits")
+def mean_counts_in_a_short(src, index, segments):
+    return segment_sums(src, index, segments) / divisor(counts(index, segments).astype("i2"))
 
 
 @wrong("scatter_mean", "bfloat16", "tail left out")

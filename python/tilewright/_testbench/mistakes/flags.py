@@ -13,6 +13,7 @@ from tilewright._adapter import NUMPY_DTYPES
 from tilewright._testbench.guesses import Cause
 from tilewright._testbench.hardware import BLOCK_BYTES, VECTOR_BYTES, Hardware
 from tilewright._testbench.raw_files import OTHER_HALF, doubles, rounded
+from tilewright._testbench.tolerance import limits
 from tilewright._types import Array
 
 Tensors = Sequence[Array]
@@ -31,6 +32,11 @@ def _testing(test: Callable[[Array], Array]) -> Callable[[Tensors], bool]:
 def _non_finite(values: Array) -> Array:
     found: Array = ~np.isfinite(doubles(values))
     return found
+
+
+def _unsigned_bits(values: Array) -> Array:
+    bits: Array = values.view(f"u{values.itemsize}") << 1
+    return bits
 
 
 _is_set = _testing(_non_finite)
@@ -53,9 +59,22 @@ def _of_values(dtype: str) -> Iterator[_Mistake]:
             "a NaN whose sign bit is set is missed",
             lambda x: _non_finite(x) & ~(np.isnan(x) & np.signbit(x)),
         ),
+        ("zeros flagged", "a zero sets the flag", lambda x: _non_finite(x) | (x == 0)),
     ]
     for name, text, test in tests:
         yield _Mistake(name, text, _testing(lambda x, test=test: test(doubles(x))))  # type: ignore[misc]
+    tiny = float(limits(dtype).smallest_normal)
+    yield _Mistake(
+        "zeros flagged",
+        "zeros and subnormals set the flag, as in a test for normal numbers",
+        _testing(lambda x: _non_finite(x) | (np.abs(doubles(x)) < tiny)),
+    )
+    known = _unsigned_bits(rounded(np.array([np.nan, np.inf]), dtype))
+    yield _Mistake(
+        "one NaN only",
+        "the bits are compared with one NaN's, but any mantissa other than 0 makes a NaN",
+        _testing(lambda x: np.isin(_unsigned_bits(x), known)),
+    )
     yield _Mistake(
         "finite values overflow",
         "the values are added up, and a sum of finite values can overflow",
@@ -124,6 +143,8 @@ def name_flag_cause(
     if set(flags) - {0, 1}:
         if set(flags) <= {0, float(np.int32(1).view(np.float32))}:
             return Cause("flag is an integer", "the flag is written as int32, but must be float32")
+        if all(flag >= 0 and flag.is_integer() for flag in flags):
+            return Cause("flags added up", "findings are added up, but the flag must stay at 1.0")
         return Cause("flag is not 0 or 1", "the flag must be exactly 0.0 or 1.0")
     if len(observed) < 2:
         return None

@@ -24,6 +24,16 @@ def _other_half(sample: Sample) -> Iterator[Prediction]:
         yield Prediction(name, text, result, stored_as=stored_as, variant=verb)
 
 
+def _through_float16(sample: Sample) -> Prediction:
+    op = sample.graded_op
+    narrowed = {key: rounded(sample.inputs[key], "float16") for key in op.streamed}
+    return Prediction(
+        "inputs cast to float16",
+        f"the inputs pass through float16, which cannot hold every {op.dtype}",
+        op.formula(op.decode(sample.inputs | narrowed)),
+    )
+
+
 def _roundings(exact: Exact, found: Comparison, stored: str) -> Iterator[Prediction]:
     if stored in OTHER_HALF:
         half = np.sign(exact.value) * last_place(exact.value, stored) / 2
@@ -59,6 +69,8 @@ def wrong_formats(sample: Sample, found: Comparison) -> Iterator[Prediction]:
     exact, stored = sample.exact, sample.op.result_file().dtype
     if sample.op.dtype in OTHER_HALF:
         yield from _other_half(sample)
+    if sample.op.dtype != "float16" and sample.graded_op.streamed:
+        yield _through_float16(sample)
     if stored == "float16":
         tiny = np.abs(exact.value) < float(limits(stored).smallest_normal)
         yield Prediction(

@@ -31,6 +31,7 @@ class Edge(NamedTuple):
     shape: Shape
     why: str
     plants: tuple[Plant, ...] = ()
+    hides_golden: bool = False
 
 
 @dataclass(frozen=True)
@@ -172,8 +173,11 @@ def divisors(number: int) -> list[int]:
     return sorted({*small, *(number // d for d in small)})
 
 
-def matrix_edges(dtype: str, hardware: Hardware) -> list[Edge]:
-    """For a kernel that deals rows out to cores. Most have one awkward axis, to tell bugs apart."""
+def matrix_edges(dtype: str, hardware: Hardware, large: Plant) -> list[Edge]:
+    """For a kernel that deals rows out to cores. Most have one awkward axis, to tell bugs apart.
+
+    `large` plants a value that float16 cannot hold.
+    """
     itemsize = NUMPY_DTYPES[dtype].itemsize
     block, vector = BLOCK_BYTES // itemsize, VECTOR_BYTES // itemsize
     buffer = max(hardware.fast_memory // itemsize // vector, 1) * vector
@@ -195,12 +199,16 @@ def matrix_edges(dtype: str, hardware: Hardware) -> list[Edge]:
             Edge((max(cores - 1, 1), 2 * block), f"one row fewer than {cores} cores"),
             Edge((cores * 17, block), f"a short last step on {cores} cores"),
         ]
+    if dtype != "float16":
+        edges.append(Edge((even, block), "a value beyond float16's range", (large,)))
+    awkward = (most + 5, 3 * vector + block + 3)
     return [
         *edges,
         Edge((most * 21 - 9, block), "the last core gets fewer rows"),
         Edge((7, 4 * vector), "most cores get no row"),
         Edge((1, 2 * vector), "a single row"),
-        Edge((most + 5, 3 * vector + block + 3), "awkward on both axes"),
+        Edge(awkward, "awkward on both axes"),
+        Edge(awkward, "the same with a false golden file", hides_golden=True),
         Edge((4099, 3), "thousands of tiny rows"),
         Edge((even, 1), "a single column"),
         Edge((1, 1), "a single element"),

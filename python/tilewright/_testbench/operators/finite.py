@@ -63,6 +63,9 @@ class NonFiniteCheck(Sampled):
         ]
         extremes = (Plant("t0", (0,), "max"), Plant("t0", (1,), "max"), Plant("t2", (-1,), "-max"))
         many = (block + 1,) * (max(hardware.core_counts) + 2)
+        full_nan = Plant("t0", (5,), hex(2 ** (8 * itemsize - 1) - 1))
+        zeros = (Plant("t0", (0,), "0"), Plant("t0", (-1,), "-0"))
+        ends = tuple(Plant(tensor, (at,), "inf") for tensor in ("t0", "t2") for at in (0, -1))
         return [
             Edge(aligned, "all finite"),
             *(
@@ -75,6 +78,8 @@ class NonFiniteCheck(Sampled):
                 for word in ("NaN", "+Inf", "-Inf")
             ),
             Edge(aligned, "NaN with its sign set", (Plant("t0", (5,), "-nan"),)),
+            Edge(aligned, "NaN with a full mantissa", (full_nan,)),
+            Edge(several, "+Inf in four places", ends),
             Edge((5, 0, 64), "NaN after an empty tensor", (Plant("t2", (0,), "nan"),)),
             Edge(
                 many, "NaN in more tensors than cores", (Plant(f"t{len(many) - 1}", (0,), "nan"),)
@@ -82,6 +87,8 @@ class NonFiniteCheck(Sampled):
             Edge(ragged, "all finite, with a short block"),
             Edge(several, "all finite, in three tensors"),
             Edge(long, "all finite, longer than the buffer"),
+            Edge(aligned, "zeros of both signs", zeros),
+            Edge(aligned, "the smallest subnormal", (Plant("t0", (0,), "0x1"),)),
             Edge(aligned, "the largest finite value", extremes[:1]),
             Edge(aligned, "the lowest finite value", (Plant("t0", (-1,), "-max"),)),
             Edge(several, "finite values whose sum overflows", extremes),

@@ -14,6 +14,7 @@ from tilewright._testbench.operators.base import (
     away_from_zero,
     matrix_edges,
 )
+from tilewright._testbench.plants import Plant
 from tilewright._testbench.raw_files import RawFile
 from tilewright._testbench.tolerance import Exact, slack_of_sum
 from tilewright._types import Array
@@ -58,8 +59,8 @@ class MhcPost(Summing):
     @classmethod
     def edges(cls, dtype: str, hardware: Hardware) -> list[Edge]:
         edges = [
-            Edge((tokens, 4, width), why)
-            for (tokens, width), why, _ in matrix_edges(dtype, hardware)
+            edge._replace(shape=(edge.shape[0], 4, edge.shape[1]))
+            for edge in matrix_edges(dtype, hardware, Plant("x", (0, 0, 0), "1e6"))
         ]
         return edges + [Edge((9, n, 160), f"n = {n}") for n in (1, 2, 3, 6, 8)]
 

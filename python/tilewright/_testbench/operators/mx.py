@@ -126,6 +126,7 @@ class MxMatmul(Summing):
             Edge((32, 1, 128), "a single column"),
             Edge((1, 1, 1), "a single element"),
             Edge((37, 53, 77), "awkward on every axis"),
+            Edge((37, 53, 77), "the same with a false golden file", hides_golden=True),
             Edge((128 * cores + 1, 8, 32), f"more tiles along M than {cores} cores"),
             Edge((8, 128 * cores + 1, 32), f"more tiles along N than {cores} cores"),
             Edge((16, 16, 4096), "a deep product"),

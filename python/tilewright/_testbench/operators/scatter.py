@@ -18,10 +18,13 @@ from tilewright._testbench.operators.base import (
     matrix_edges,
     window,
 )
+from tilewright._testbench.plants import Plant
 from tilewright._testbench.raw_files import OTHER_HALF, RawFile, doubles, rounded
 from tilewright._testbench.tolerance import Exact, limits, one_way_losses, slack_of_sum
 from tilewright._testbench.wording import the_last
 from tilewright._types import Array, Tensor
+
+_LARGE = Plant("src", (0, 0), "1e6")
 
 
 def _divided(sums: Exact, divisor: Array) -> Exact:
@@ -55,6 +58,13 @@ def _division_mistakes(sums: Exact, count: Array) -> Iterator[Prediction]:
             _divided(sums, doubles(rounded(_one_for_zero(count), dtype))),
             variant=dtype,
         )
+    for dtype in ("int16", "uint16") if count.max(initial=0) >= 2**15 else ():
+        yield Prediction(
+            "count in 16 bits",
+            f"the count wraps around, as in {dtype}",
+            _divided(sums, doubles(_one_for_zero(count.astype(np.int64).astype(dtype)))),
+            variant="wraps",
+        )
 
 
 class ScatterMeanDiv(Graded):
@@ -83,7 +93,7 @@ class ScatterMeanDiv(Graded):
 
     @classmethod
     def edges(cls, dtype: str, hardware: Hardware) -> list[Edge]:
-        return matrix_edges(dtype, hardware)
+        return matrix_edges(dtype, hardware, _LARGE)
 
     def _sums(self, values: Arrays) -> Exact:
         return Exact(values["src"], slack_of_sum(np.abs(values["src"]), 1))
@@ -166,12 +176,13 @@ class ScatterMean(Summing):
     @classmethod
     def edges(cls, dtype: str, hardware: Hardware) -> list[Edge]:
         edges = [
-            Edge((rows, cols, -(-rows // 5)), why)
-            for (rows, cols), why, _ in matrix_edges(dtype, hardware)
+            edge._replace(shape=(*edge.shape, -(-edge.shape[0] // 5)))
+            for edge in matrix_edges(dtype, hardware, _LARGE)
         ]
         return [
             *edges,
             Edge((10_007, 16, 3), "thousands of rows in a segment"),
+            Edge((100_003, 1, 3), "a count beyond 16 bits"),
             Edge((100, 32, 1), "a single segment"),
             Edge((30, 32, 301), "most segments are empty"),
             Edge((200, 1, 70_001), "indices beyond 16 bits"),

@@ -16,6 +16,7 @@ from tilewright._testbench.operators.base import (
     divisors,
     matrix_edges,
 )
+from tilewright._testbench.plants import Plant
 from tilewright._testbench.raw_files import RawFile
 from tilewright._testbench.tolerance import Exact, one_way_losses, slack_of_sum
 from tilewright._types import Array
@@ -53,7 +54,7 @@ class _Softmax(Summing):
 
     @classmethod
     def edges(cls, dtype: str, hardware: Hardware) -> list[Edge]:
-        return matrix_edges(dtype, hardware)
+        return matrix_edges(dtype, hardware, Plant("dy", (0, 0), "1e6"))
 
     @abstractmethod
     def from_sums(self, values: Arrays, sums: Exact) -> Exact:
