@@ -1,10 +1,11 @@
+// The resources that a call may use: CPU threads, a CUDA stream and temporary memory.
 #pragma once
 
 #include <memory_resource>
 
 namespace tilewright {
 
-/// What a call may use. The default suits most callers.
+/// Every operator takes a context as its last argument. The default suits most callers.
 struct Context {
   /// The most CPU threads to use; 0 leaves it to `set_num_threads`. Results do not depend on it.
   int threads = 0;
@@ -13,18 +14,18 @@ struct Context {
   /// legacy default stream. The CPU ignores it.
   void* stream = nullptr;
 
-  /// Serves temporary memory on the tensors' device; null means the default allocator.
-  /// It is called from the calling thread only, and gets everything back before the call returns.
-  /// On a GPU that is before the kernels have run, so only work that follows on `stream` may use
-  /// the memory again, as with the default, `cudaMallocAsync`.
+  /// Allocates temporary memory on the tensors' device; null means the default allocator. Only the
+  /// calling thread uses the resource, and frees everything before the call returns. On a GPU the
+  /// kernels may not have run by then, so the resource may reuse that memory only for later work on
+  /// `stream`, as the default, `cudaMallocAsync`, does.
   std::pmr::memory_resource* scratch = nullptr;
 };
 
 /// Sets the default number of CPU threads for the process. 0 restores OpenMP's choice.
 void set_num_threads(int threads);
 
-/// Waits for every GPU that tilewright has used. Throws the `IndexError` that a kernel has found
-/// since the last one was thrown, if any.
+/// Waits for every GPU that tilewright has used. If a kernel has found a bad index that has not
+/// been reported yet, throws its `IndexError`.
 void synchronize();
 
 }  // namespace tilewright

@@ -1,3 +1,4 @@
+// The exceptions that tilewright throws.
 #pragma once
 
 #include <stdexcept>

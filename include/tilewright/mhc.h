@@ -1,3 +1,6 @@
+// Manifold-constrained hyper-connections (mHC), which widen a transformer's residual into n
+// *streams* of D elements for each token. mhc_pre reduces the streams to the input of a sublayer,
+// such as attention, and mhc_post mixes the sublayer's output back into the streams.
 #pragma once
 
 #include <optional>
@@ -19,10 +22,10 @@ namespace tilewright {
 void mhc_post(const TensorView& x, const std::optional<TensorView>& h_res, const TensorView& h_out,
               const TensorView& h_post, const MutableTensorView& out, const Context& context = {});
 
-/// Each has the shape and dtype of the input that it is named for.
+/// Each gradient has the shape and dtype of the input that it is named for.
 struct MhcPostGradients {
   MutableTensorView x;
-  std::optional<MutableTensorView> h_res;  ///< Given exactly if that input is.
+  std::optional<MutableTensorView> h_res;  ///< Given if and only if the input `h_res` is given.
   MutableTensorView h_out;
   MutableTensorView h_post;
 };
@@ -50,7 +53,8 @@ struct MhcOptions {
 void mhc_sinkhorn(const TensorView& logits, const MutableTensorView& out,
                   const MhcOptions& options = {}, const Context& context = {});
 
-/// `grad` is the gradient of mhc_sinkhorn's result, and `out`, like `logits`, becomes theirs.
+/// The backward pass of mhc_sinkhorn, where `grad` is the gradient of its result. `out` gets the
+/// gradient of `logits`, and has their shape and dtype.
 void mhc_sinkhorn_backward(const TensorView& grad, const TensorView& logits,
                            const MutableTensorView& out, const MhcOptions& options = {},
                            const Context& context = {});
@@ -59,30 +63,33 @@ void mhc_sinkhorn_backward(const TensorView& grad, const TensorView& logits,
 void mhc_reduce(const TensorView& x, const TensorView& h_pre, const MutableTensorView& out,
                 const Context& context = {});
 
-/// Each has the shape and dtype of the input that it is named for.
+/// Each gradient has the shape and dtype of the input that it is named for.
 struct MhcReduceGradients {
   MutableTensorView x;
   MutableTensorView h_pre;
 };
 
-/// For each token, out.x[j] = h_pre[j] * grad and out.h_pre[j] = dot(x[j], grad).
+/// The backward pass of mhc_reduce. For each token, out.x[j] = h_pre[j] * grad and out.h_pre[j] =
+/// dot(x[j], grad).
 void mhc_reduce_backward(const TensorView& grad, const TensorView& x, const TensorView& h_pre,
                          const MhcReduceGradients& out, const Context& context = {});
 
-/// R is n(n + 2). A model's *head*, which has h_pre alone, has R = n, and may have one scale.
+/// The learned parameters of one connection. R is n(n + 2), a row for each coefficient. A model's
+/// *head*, the final reduction, computes only h_pre: it has R = n, and may have a single scale.
 struct MhcParameters {
   TensorView weight;  ///< [R, nD]
   TensorView scale;   ///< [3]
   TensorView bias;    ///< [R]
 };
 
-/// Each is written only if it is given.
+/// Each output is written only if it is given.
 struct MhcCoefficients {
   std::optional<MutableTensorView> h_pre = std::nullopt;   ///< [..., n]
   std::optional<MutableTensorView> h_post = std::nullopt;  ///< [..., n]
   std::optional<MutableTensorView> h_res = std::nullopt;   ///< [..., n, n]
 
-  /// [..., R + 1], for the backward pass: m, then the factor that normalised it.
+  /// [..., R + 1], saved for the backward pass: m of mhc_coefficients, followed by the factor that
+  /// normalised m.
   std::optional<MutableTensorView> projection = std::nullopt;
 };
 
@@ -101,14 +108,14 @@ void mhc_pre(const TensorView& x, const MhcParameters& parameters, const Mutable
              const MhcCoefficients& out, const MhcOptions& options = {},
              const Context& context = {});
 
-/// mhc_post into `new_x`, which may be `x`, and mhc_pre of that, in one pass.
+/// mhc_post into `new_x`, which may be `x`, and then mhc_pre of `new_x`, in one pass.
 void mhc_post_pre(const TensorView& x, const std::optional<TensorView>& h_res,
                   const TensorView& h_out, const TensorView& h_post,
                   const MhcParameters& parameters, const MutableTensorView& new_x,
                   const MutableTensorView& h_in, const MhcCoefficients& out,
                   const MhcOptions& options = {}, const Context& context = {});
 
-/// The gradients that reach mhc_pre or mhc_coefficients. One that is absent is zero.
+/// The gradients that reach mhc_pre or mhc_coefficients. An absent gradient counts as zero.
 struct MhcIncomingGradients {
   std::optional<TensorView> x = std::nullopt;  ///< From the streams' other uses, such as mhc_post.
   std::optional<TensorView> h_in = std::nullopt;
@@ -117,16 +124,17 @@ struct MhcIncomingGradients {
   std::optional<TensorView> h_res = std::nullopt;
 };
 
-/// Each has the shape and dtype of the input that it is named for. `x` may be the incoming `x`.
+/// Each gradient has the shape and dtype of the input that it is named for. `x` may be the same
+/// tensor as the incoming gradient `x`.
 struct MhcPreGradients {
   MutableTensorView x;
-  std::optional<MutableTensorView> weight;  ///< A third of the work, and so optional.
+  std::optional<MutableTensorView> weight;  ///< Optional, because it is a third of the work.
   MutableTensorView scale;
   MutableTensorView bias;
 };
 
-/// The backward pass of mhc_pre and mhc_coefficients, from the `projection` that they wrote. That
-/// of mhc_post_pre is this on `new_x`, and then mhc_post_backward of `out.x`.
+/// The backward pass of mhc_pre and mhc_coefficients, from the `projection` that they wrote. For
+/// the backward pass of mhc_post_pre, call this on `new_x`, and then mhc_post_backward on `out.x`.
 void mhc_pre_backward(const MhcIncomingGradients& grad, const TensorView& x,
                       const MhcParameters& parameters, const TensorView& projection,
                       const MhcPreGradients& out, const MhcOptions& options = {},

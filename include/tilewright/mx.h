@@ -1,3 +1,5 @@
+// Microscaling (MX) tensors, whose blocks of 4-bit or 8-bit elements each share a scale:
+// conversions, matrix products and mixture-of-experts blocks.
 #pragma once
 
 #include <cstdint>
@@ -37,14 +39,15 @@ struct BasicMXTensor {
 
   MXFormat format = MXFormat::e2m1;
 
-  /// K, which defaults to all that a row of `data` holds. An odd e2m1 row must state it.
+  /// K, which defaults to the number of elements that a row of `data` holds. An e2m1 tensor with an
+  /// odd K must state it.
   std::optional<std::int64_t> k = std::nullopt;
 
-  /// For nvfp4 alone, which must have it: float32, broadcast against the rows [..., N]. It
-  /// multiplies.
+  /// A factor on every value, which nvfp4 must have and no other format may. It is float32, and is
+  /// broadcast against the rows [..., N].
   std::optional<BasicTensorView<Void>> tensor_scale = std::nullopt;
 
-  /// An output can be read, too.
+  /// A mutable tensor converts to a read-only one.
   template <std::same_as<const void> Const>
   operator BasicMXTensor<Const>() const {
     return {data, scale, format, k, tensor_scale};
@@ -85,7 +88,7 @@ void mx_matmul(const MXTensor& a, const MXTensor& b, const MutableTensorView& ou
 void mx_matmul(const TensorView& a, const MXTensor& b, const MutableTensorView& out,
                const MatmulOptions& options = {}, const Context& context = {});
 
-/// Each is float32, float16 or bfloat16, and is computed only if it is given.
+/// Each gradient is float32, float16 or bfloat16, and is computed only if it is given.
 struct MatmulGradients {
   std::optional<MutableTensorView> a = std::nullopt;     ///< [..., K]
   std::optional<MutableTensorView> bias = std::nullopt;  ///< [N], or [E, N]
@@ -98,11 +101,12 @@ struct MatmulGradients {
 void mx_matmul_backward(const TensorView& grad, const MXTensor& b, const MatmulGradients& out,
                         const Context& context = {});
 
-/// mx_matmul with a matrix for each group of rows: rows offsets[e] to offsets[e + 1] - 1 of `a`
-/// [M, K] meet b[e] of `b` [E, N, K]. Rows of `out` [M, N] that are in no group become zero.
+/// mx_matmul with a matrix for each group of rows: rows offsets[e] to offsets[e + 1] - 1 of `a` [M,
+/// K] are multiplied by b[e] of `b` [E, N, K]. Rows of `out` [M, N] that are in no group become
+/// zero.
 ///
-/// `offsets` [E + 1] is int32 or int64, never falls, and lies in [0, M]. Anything else is an
-/// IndexError, which on a GPU comes later, as a scatter's does.
+/// `offsets` [E + 1] is int32 or int64, never decreases, and lies in [0, M]. Any other value is an
+/// IndexError, which a GPU reports after the call has returned (see `synchronize`).
 void mx_grouped_matmul(const MXTensor& a, const MXTensor& b, const TensorView& offsets,
                        const MutableTensorView& out, const MatmulOptions& options = {},
                        const Context& context = {});
@@ -143,7 +147,8 @@ struct MXExperts {
 
   GatedActivation activation = {};
 
-  /// These are experts `first_expert` to `first_expert` + E - 1 of `total_experts`, by default E.
+  /// This device holds experts `first_expert` to `first_expert` + E - 1, out of `total_experts`,
+  /// which defaults to E.
   std::int64_t first_expert = 0;
   std::optional<std::int64_t> total_experts = std::nullopt;
 };
@@ -154,13 +159,14 @@ struct MXExperts {
 ///     out[t] = sum over s, in order, of weight[t, s] * (down[e] hidden + down_bias[e])
 ///
 /// `index` (int32 or int64) and `weight` are [..., slots], and `out` is [..., H]. `hidden` may be
-/// rounded to the dtype of `x`. An expert that is held elsewhere adds nothing. An index outside
-/// [0, total_experts) is an IndexError, which on a GPU comes later, as a scatter's does.
+/// rounded to the dtype of `x`. An expert that is held elsewhere adds nothing. An index outside [0,
+/// total_experts) is an IndexError, which a GPU reports after the call has returned (see
+/// `synchronize`).
 void mx_experts(const TensorView& x, const TensorView& index, const TensorView& weight,
                 const MXExperts& experts, const MutableTensorView& out,
                 Precision precision = Precision::exact, const Context& context = {});
 
-/// Each is float32, float16 or bfloat16, and is computed only if it is given.
+/// Each gradient is float32, float16 or bfloat16, and is computed only if it is given.
 struct ExpertGradients {
   std::optional<MutableTensorView> x = std::nullopt;       ///< [..., H]
   std::optional<MutableTensorView> weight = std::nullopt;  ///< [..., slots]

@@ -1,3 +1,4 @@
+// The gradient of softmax, and the backward passes that give its second derivative.
 #pragma once
 
 #include "tilewright/context.h"

@@ -1,3 +1,4 @@
+// Views of tensors: the form in which every operator takes its inputs and outputs.
 #pragma once
 
 #include <array>
@@ -73,7 +74,7 @@ struct BasicTensorView {
                   Device where = {})
       : data(first), dtype(type), device(where), shape(extents), strides(steps) {}
 
-  /// An output can be read, too.
+  /// A mutable view converts to a read-only one.
   template <std::same_as<void> Mutable>
   BasicTensorView(const BasicTensorView<Mutable>& other)
       : BasicTensorView(other.data, other.dtype, other.shape, other.strides, other.device) {}

@@ -1,6 +1,6 @@
+// TILEWRIGHT_ANYWHERE marks an inline function that both CPU and GPU kernels may call.
 #pragma once
 
-// For arithmetic that the kernels of every back end share.
 #ifdef __CUDACC__
 #define TILEWRIGHT_ANYWHERE __host__ __device__ __forceinline__
 #else

@@ -16,7 +16,7 @@ inline bool is_aligned(const void* address, int64_t bytes) {
   return reinterpret_cast<std::intptr_t>(address) % bytes == 0;
 }
 
-/// sizeof, signed like every other size here.
+/// sizeof(T) as a signed number, since every size in the library is signed.
 template <class T>
 inline constexpr int64_t bytes_of = sizeof(T);
 
@@ -28,7 +28,7 @@ struct Range {
   constexpr int64_t size() const { return end - begin; }
 };
 
-/// Part number `index` when [0, total) is cut every `length`.
+/// Part number `index` when [0, total) is cut into parts of `length`. The last part may be shorter.
 constexpr Range nth_part(int64_t index, int64_t length, int64_t total) {
   const int64_t begin = index * length;
   return {begin, total - begin < length ? total : begin + length};

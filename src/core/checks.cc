@@ -1,3 +1,4 @@
+// The argument checks that all operators share, and the wording of their errors.
 #include "core/checks.h"
 
 #include <algorithm>
@@ -15,6 +16,7 @@ void Checks::well_formed(const Argument& argument) const {
          view.strides);
   }
 
+  // Sizes are multiplied as doubles, because an absurd shape would overflow an integer.
   constexpr auto limit = static_cast<double>(max_elements);
   double elements = 1;
   double reach = 0;

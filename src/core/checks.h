@@ -14,7 +14,8 @@
 
 namespace tilewright {
 
-/// Far above any memory, and low enough that no offset or count made from a tensor overflows.
+/// The limit on a tensor's elements. It is far above any memory, and low enough that no offset or
+/// count computed from a tensor overflows.
 inline constexpr int64_t max_elements = int64_t{1} << 56;
 
 /// An argument's name, with its position if it is one of a list.
@@ -31,7 +32,7 @@ struct Name {
   }
 };
 
-/// A tensor argument. Pass a lasting view: this only refers to it.
+/// A tensor argument with its name. It only refers to the view, which must outlive it.
 struct Argument {
   Name name;
   const TensorView& view;
@@ -57,28 +58,28 @@ struct OptionalArgument {
       : name(called), view(given ? &*given : nullptr) {}
 };
 
-/// What a tensor must be, if the caller has given it.
+/// The dtypes and shape that an optional tensor must have, if the caller has given it.
 struct Expected {
   const char* name;
   std::optional<TensorView> view;
   DTypeSet dtypes;
   Dims shape;
-  const char* may_overwrite = nullptr;  ///< The input, if any, that a result may be exactly.
-  const Argument* source = nullptr;     ///< What the shape follows from, for a message to name.
+  const char* may_overwrite = nullptr;  ///< Names an input that a result may replace in place.
+  const Argument* source = nullptr;     ///< The argument that errors cite for the shape.
 
   static Expected as(const char* name, const std::optional<TensorView>& view,
                      const ResultSpec& spec) {
     return {name, view, {spec.dtype}, spec.shape};
   }
 
-  /// With the dtype and shape of `model`.
+  /// Expects the dtype and shape of `model`.
   static Expected like(const char* name, const std::optional<TensorView>& view,
                        const TensorView& model, const char* may_overwrite = nullptr) {
     return {name, view, {model.dtype}, model.shape, may_overwrite};
   }
 };
 
-/// The checks of one call.
+/// Checks the arguments of one call. Each method throws if its condition does not hold.
 class Checks {
  public:
   explicit Checks(std::string_view op) : op_(op) {}
@@ -88,8 +89,8 @@ class Checks {
     throw Failure(text(op_, ": ", parts...));
   }
 
-  /// The view is well formed, has one of `dtypes`, and is on the device of the first one checked.
-  /// Every tensor passes through here before any other check.
+  /// Requires that the view is well formed, has one of `dtypes`, and is on the same device as the
+  /// first tensor checked. Every tensor must pass through here before any other check.
   void tensor(const Argument& argument, DTypeSet dtypes);
 
   /// The same, for a tensor that must have the dtype of another.
@@ -109,17 +110,18 @@ class Checks {
   [[noreturn]] void bad_index(const char* name, const Dims& position, int64_t value,
                               Range allowed) const;
 
-  /// No element of `out` is shared with itself or an input. It may be exactly `in_place`.
+  /// Requires that `out` shares no memory with itself or with any of `inputs`. `out` must either be
+  /// exactly the view `in_place`, or share no memory with it.
   void writable(const Argument& out, std::initializer_list<Argument> inputs,
                 const std::optional<Argument>& in_place = std::nullopt) const;
 
   void separate(const Argument& out, const Argument& input) const;
 
-  /// The tensor is as expected, or was left out.
+  /// Requires that the tensor is as expected, unless it was left out.
   void optional_tensor(const Expected& expected);
 
-  /// Each result that was given is as expected, and shares no memory with itself, an input or
-  /// another result.
+  /// Requires that each result that was given is as expected, and shares no memory with itself, an
+  /// input or another result.
   void results(std::initializer_list<Expected> expected, std::span<const OptionalArgument> inputs);
   void results(std::initializer_list<Expected> expected,
                std::initializer_list<OptionalArgument> inputs) {

@@ -1,3 +1,4 @@
+// The name and size of each dtype.
 #include "core/dtypes.h"
 
 #include <array>
@@ -11,7 +12,7 @@ struct Description {
   int size;
 };
 
-// In the order of the enumeration.
+// The entries are in the order of DType's enumerators.
 constexpr auto descriptions = std::to_array<Description>({
     {"float32", 4},
     {"float16", 2},

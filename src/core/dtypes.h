@@ -28,7 +28,7 @@ class DTypeSet {
     return other;
   }
 
-  /// "float32, float16 or bfloat16"
+  /// Lists the members for a message, as in "float32, float16 or bfloat16".
   std::string text() const;
 
  private:
@@ -42,7 +42,8 @@ inline constexpr DTypeSet indices{DType::int32, DType::int64};
 inline constexpr DTypeSet integers{DType::int8,  DType::int16,  DType::int32,  DType::int64,
                                    DType::uint8, DType::uint16, DType::uint32, DType::uint64};
 
-// Each calls `body.template operator()<T>()`. The dtype has been checked against the matching set.
+// Each function below calls `body.template operator()<T>()` with the C++ type of `dtype`. The
+// caller must already have checked that the dtype is in the matching set.
 
 template <class Body>
 decltype(auto) with_float_type(DType dtype, Body body) {

@@ -1,3 +1,4 @@
+// Scalar conversions between float64 and the narrow floating-point formats.
 #include "core/formats.h"
 
 #include <algorithm>
@@ -25,7 +26,8 @@ std::uint32_t FloatFormat::encode(double value, bool saturate) const {
   const std::uint32_t sign = std::signbit(value) ? sign_bit() : 0;
   const double magnitude = std::min(std::abs(value), 2 * decode(max_code()));
 
-  // Codes count steps from zero, so a carry out of the mantissa lands on the right code.
+  // Codes rise with magnitude, one for each representable value, so a carry out of the mantissa
+  // gives the right code.
   const int min_exponent = 1 - bias();
   const int exponent =
       magnitude == 0 ? min_exponent : std::max(std::ilogb(magnitude), min_exponent);

@@ -6,7 +6,8 @@
 
 namespace tilewright {
 
-// Storage only. GCC 12 has no bfloat16 type on x86, and arithmetic is float32 anyway.
+// These types only store bits. GCC 12 has no bfloat16 type on x86, and kernels compute in float32
+// anyway.
 struct Half {
   std::uint16_t bits;
 };
@@ -44,7 +45,8 @@ struct FloatFormat {
 
   double decode(std::uint32_t code) const;
 
-  /// Rounds to nearest even. Past the largest value it gives Inf if `saturate` is off.
+  /// Rounds to nearest even. A value past the largest finite one gives that one with `saturate`,
+  /// and otherwise the next code, which is Inf in an IEEE format.
   std::uint32_t encode(double value, bool saturate = false) const;
 };
 

@@ -1,3 +1,4 @@
+// Arithmetic on shapes and strides.
 #include "core/layout.h"
 
 #include <cstdlib>

@@ -20,7 +20,8 @@ Dims joined(Dims left, const Dims& right);
 /// The axis numbers 0, 1, ..., rank - 1.
 Dims all_axes(int rank);
 
-/// The axis numbers by falling magnitude of stride: the order in which to walk memory.
+/// The axis numbers, from the largest absolute stride to the smallest. Loops nested in this order
+/// walk memory in sequence.
 Dims axes_by_stride(const Dims& strides);
 
 /// The position of row-major element number `flat`.
@@ -35,14 +36,14 @@ inline int64_t byte_count(const TensorView& view) {
 bool has_dense_tail(const TensorView& view, int axes);
 inline bool is_dense(const TensorView& view) { return has_dense_tail(view, view.rank()); }
 
-/// Whether both name the same elements in the same order.
+/// Whether both views name the same elements in the same order.
 bool is_same_view(const TensorView& left, const TensorView& right);
 
-/// The same elements in the same order, with as few axes as the strides allow.
+/// Merges axes as far as the strides allow, keeping the same elements in the same order.
 void coalesce(Dims& shape, Dims& strides);
 
-/// The same set of elements in the order of their addresses: strides are positive and falling, and
-/// broadcast axes are gone.
+/// A view of the same set of elements in the order of their addresses: its strides are positive and
+/// decreasing, and it has no broadcast axes.
 TensorView in_memory_order(const TensorView& view);
 
 /// Keeps only the first position along each broadcast axis.
@@ -54,7 +55,7 @@ Void* advanced(Void* address, int64_t bytes) {
   return static_cast<Byte*>(address) + bytes;
 }
 
-/// Keeps the axes in `order`, at position 0 of any other.
+/// Keeps the axes that `order` lists, in that order. Any other axis is fixed at position 0.
 template <class Void>
 BasicTensorView<Void> permuted(const BasicTensorView<Void>& view, const Dims& order) {
   BasicTensorView<Void> result(view.data, view.dtype, order, order, view.device);

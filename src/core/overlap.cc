@@ -1,3 +1,6 @@
+// Decides whether strided views overlap. An element's address is a sum of strides times positions,
+// so two addresses can be equal only if a linear equation has a solution in bounded integers. A
+// depth-first search looks for one.
 #include "core/overlap.h"
 
 #include <algorithm>
@@ -17,7 +20,7 @@ class Lattice {
     if (step != 0 && count > 0) terms_.push_back({std::abs(step), count});
   }
 
-  /// Whether some sum may lie in [low, high].
+  /// Whether some sum lies in [low, high]. The answer is also true if the search gives up.
   bool may_hit(int64_t low, int64_t high) {
     merge_terms();
     int64_t budget = 1'000'000;
@@ -28,12 +31,12 @@ class Lattice {
   struct Term {
     int64_t step;
     int64_t count;
-    int64_t reach = 0;  // the largest sum of this term and the smaller ones
-    int64_t gcd = 0;    // divides every such sum
+    int64_t reach = 0;  // The largest sum of this term and the smaller ones.
+    int64_t gcd = 0;    // A divisor of every such sum.
   };
 
-  // A step that is a multiple of a smaller one, whose range fills the gaps, only extends that
-  // range.
+  // Merges terms to shorten the search. If a step is a multiple of a smaller step, and the smaller
+  // term's range fills the gaps between its multiples, the larger term only extends that range.
   void merge_terms() {
     std::ranges::sort(terms_, {}, &Term::step);
     std::vector<Term> merged;
@@ -98,8 +101,8 @@ bool may_overlap(const TensorView& left, const TensorView& right) {
   const Bounds b(right);
   if (a.highest + a.size <= b.lowest || b.highest + b.size <= a.lowest) return false;
 
-  // Count up from the lowest element of one and down from the highest of the other: they meet if
-  // the two distances add up to the gap, give or take an element.
+  // Measure up from the lowest element of `left`, and down from the highest element of `right`. Two
+  // elements overlap if their distances add up to the gap, give or take an element's size.
   Lattice distances;
   for (const TensorView* view : {&left, &right}) {
     for (int axis = 0; axis < view->rank(); ++axis) {
@@ -114,8 +117,8 @@ bool may_overlap(const TensorView& left, const TensorView& right) {
 bool may_overlap_itself(const TensorView& view) {
   if (is_dense(view)) return false;
 
-  // Two positions first differ along some axis, by d >= 1. The later axes, where they may differ in
-  // either direction, must cancel that.
+  // Two positions with one address first differ along some axis, by at least 1. Their differences
+  // along the later axes, which may have either sign, must cancel that offset.
   const TensorView sorted = permuted(view, axes_by_stride(view.strides));
   for (int first = 0; first < sorted.rank(); ++first) {
     if (sorted.shape[first] == 1) continue;

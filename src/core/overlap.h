@@ -6,8 +6,8 @@
 
 namespace tilewright {
 
-// The question is NP-hard, so both give up after a million steps and answer true. Slices, flips and
-// transposes of one array take a few steps.
+// The question is NP-hard, so both functions give up after a million steps and answer true. Slices,
+// flips and transposes of one array take a few steps.
 
 bool may_overlap(const TensorView& left, const TensorView& right);
 

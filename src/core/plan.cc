@@ -1,3 +1,4 @@
+// Checks the hardware that a plan is given, and prints a plan for `tilewright plan`.
 #include "core/plan.h"
 
 #include "core/text.h"

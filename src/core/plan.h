@@ -1,6 +1,11 @@
-// What all plans share. A plan is a pure function of a shape and of `Hardware`: it cuts the job
-// into units, deals them out to workers, and walks each worker's share in tiles that fit its fast
-// memory.
+// What all plans share. A *plan* is a pure function of a shape and of `Hardware`. It cuts a job
+// into *units*, such as rows, and deals them out evenly to *workers*. Each worker walks its *share*
+// of the units in *tiles* that fit its *fast memory*. On a CPU, workers are threads and fast memory
+// is the L2 cache.
+//
+// Workers and tiles must never decide how a sum is grouped, so that results do not depend on them.
+// For the same reason the build forbids the compiler to contract `a * b + c`, and kernels call
+// `fma` where they mean it.
 #pragma once
 
 #include <algorithm>
@@ -21,7 +26,8 @@ struct Hardware {
   void require(std::string_view op, int64_t smallest_tile_bytes) const;
 };
 
-/// Consecutive units for each worker. The first `units % workers` get one more than the rest.
+/// Gives each worker a share of consecutive units, and uses no more workers than there are units.
+/// The first `units % workers` shares have one unit more than the rest.
 struct Split {
   int64_t units = 0;
   int64_t workers = 0;
@@ -38,7 +44,7 @@ struct Split {
   }
 };
 
-/// A plan in words.
+/// A plan in words, as `tilewright plan` prints it.
 struct PlanSummary {
   std::string op;
   std::string unit;  ///< What is dealt out, such as "row".
@@ -46,7 +52,7 @@ struct PlanSummary {
   std::string tile;
   int64_t tile_bytes = 0;
   std::vector<std::string> notes = {};
-  std::vector<std::string> shares = {};  ///< What each worker starts with.
+  std::vector<std::string> shares = {};  ///< Describes each worker's initial share.
 };
 
 std::ostream& operator<<(std::ostream& stream, const PlanSummary& summary);

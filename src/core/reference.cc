@@ -1,3 +1,4 @@
+// Reads tensors as float64 for the references.
 #include "core/reference.h"
 
 #include "core/dtypes.h"

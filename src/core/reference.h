@@ -1,4 +1,4 @@
-// What the float64 references share.
+// Helpers for the *references*: the scalar float64 code that specifies each operator.
 #pragma once
 
 #include <cmath>

@@ -1,3 +1,4 @@
+// Cuts a matrix into tiles of whole rows or of pieces of rows, and describes the result in words.
 #include "core/row_plan.h"
 
 #include "core/text.h"
@@ -49,7 +50,8 @@ RowPlan plan_elementwise(const ElementwiseJob& job, const Hardware& hardware) {
   const int64_t fitting = hardware.fast_memory / std::max<int64_t>(job.column_bytes, 1);
   plan.piece = std::min({job.cols, fitting, job.max_piece > 0 ? job.max_piece : job.cols});
 
-  // With few rows, one more or less unbalances the workers: cut until each gets about eight pieces.
+  // With few rows, one extra row unbalances the workers. We then cut the rows until each worker
+  // gets about eight pieces.
   constexpr int64_t units_per_worker = 8;
   constexpr int64_t vector_columns = 64;
   if (job.rows / units_per_worker < hardware.workers && job.rows % hardware.workers != 0) {

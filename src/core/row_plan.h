@@ -1,4 +1,5 @@
-// The plan of every operator that streams through a matrix.
+// The plan of every operator that passes once through a matrix, such as scatter_mean_div and the MX
+// conversions. A *piece* is a range of the columns of one row.
 #pragma once
 
 #include "core/plan.h"
@@ -38,7 +39,7 @@ struct RowPlan {
     }
   }
 
-  /// `row` is the operator's word for one, such as "token".
+  /// `row` is the operator's word for a row, such as "token".
   PlanSummary summary(std::string_view op, std::string_view row = "row") const;
 };
 

@@ -1,3 +1,4 @@
+// Finds the address of a row from its number.
 #include "core/rows.h"
 
 namespace tilewright {

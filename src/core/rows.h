@@ -1,4 +1,5 @@
-// A tensor as a numbered list of rows, whatever the strides of its leading axes.
+// A tensor as a numbered list of rows, whatever the strides of its leading axes. A *run* is a
+// sequence of rows that lie one constant stride apart.
 #pragma once
 
 #include "core/layout.h"
@@ -10,7 +11,7 @@ class RowOffsets {
  public:
   RowOffsets() = default;
 
-  /// Over the first `axes` axes of `view`.
+  /// Numbers the positions of the first `axes` axes of `view`.
   RowOffsets(const TensorView& view, int axes);
 
   int64_t operator[](int64_t row) const { return is_linear() ? row * stride_ : nested(row); }
@@ -39,14 +40,14 @@ class BasicRows {
   template <class T>
   using Pointer = std::conditional_t<std::is_const_v<Void>, const T*, T*>;
 
-  /// Walks consecutive rows, dividing only where a run ends.
+  /// Walks consecutive rows. It is cheaper than `at`, because it divides only where a run ends.
   template <class T>
   class Cursor {
    public:
     Cursor(const BasicRows& rows, int64_t row)
         : rows_(rows), row_(row), run_end_(row), stride_(rows.offsets_.stride()) {}
 
-    /// The current row; then steps to the one after it.
+    /// Returns the current row, and advances to the next.
     Pointer<T> next() {
       if (row_ == run_end_) {
         address_ = rows_.template at<std::byte>(row_);

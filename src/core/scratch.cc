@@ -1,3 +1,4 @@
+// Allocates and frees the temporary memory of one call.
 #include "core/scratch.h"
 
 #include <new>
@@ -16,7 +17,8 @@ void* Scratch::take_bytes(int64_t count, int64_t repeats, int64_t size) {
   }
   if (total == 0) return nullptr;
   const auto bytes = static_cast<std::size_t>(total);
-  if (blocks_.size() == blocks_.capacity()) blocks_.reserve(blocks_.size() + 8);  // no leak below
+  // Reserve first: if emplace_back threw after the allocation, the block would leak.
+  if (blocks_.size() == blocks_.capacity()) blocks_.reserve(blocks_.size() + 8);
   return blocks_.emplace_back(Block{resource_.allocate(bytes, alignment), bytes}).address;
 }
 

@@ -1,3 +1,4 @@
+// Temporary memory that lasts until the end of a call.
 #pragma once
 
 #include <cstddef>
@@ -8,8 +9,8 @@
 
 namespace tilewright {
 
-/// The temporary memory of one call. Take all of it before writing any output, so that running out
-/// leaves the output as it was.
+/// Owns the temporary memory of one call. Take all that the call needs before writing any output,
+/// so that running out of memory leaves the output as it was.
 class Scratch {
  public:
   static constexpr std::size_t alignment = 64;

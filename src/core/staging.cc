@@ -1,3 +1,4 @@
+// Decides which tensors need a dense copy, and makes the copies.
 #include "core/staging.h"
 
 #include "core/layout.h"
@@ -9,7 +10,8 @@ bool is_usable(const TensorView& view, int dense_axes) {
   return has_dense_tail(view, dense_axes) && is_addressable(view);
 }
 
-/// An empty tensor may be null, and its rows must still have addresses.
+/// A view for an empty tensor. Its own data may be null, but drivers still compute the addresses of
+/// its rows, so every row is placed at `address`.
 MutableTensorView without_strides(const TensorView& view, void* address) {
   MutableTensorView empty(address, view.dtype, view.shape, view.device);
   for (int axis = 0; axis < view.rank(); ++axis) empty.strides[axis] = 0;
@@ -40,7 +42,8 @@ TensorView Staging::input(const TensorView& view, int dense_axes) {
   if (element_count(view) == 0) return without_strides(view, this);
   if (is_usable(view, dense_axes)) return view;
 
-  // Leading axes that are broadcast stay so: the gradient of a sum costs one row, not a tensor.
+  // Leading axes that are broadcast stay broadcast in the copy. The gradient of a sum, for example,
+  // then needs room for one row and not for a whole tensor.
   const auto is_broadcast = [&](int axis) {
     return axis < view.rank() - dense_axes && view.strides[axis] == 0;
   };

@@ -1,4 +1,6 @@
-// Copies for the tensors that a back end's kernels cannot use where they lie.
+// Copies of the tensors that a back end's kernels cannot use in their own layout. A *driver* is the
+// code that carries out an operator on one back end, and a *stand-in* is a temporary tensor that
+// the kernels write in place of an output.
 #pragma once
 
 #include <optional>
@@ -9,9 +11,8 @@
 
 namespace tilewright {
 
-/// What the `Call` of every back end shares. A driver asks it for each tensor in the layout that
-/// the kernels need. If an output gets a stand-in, that is copied to the caller's tensor after the
-/// driver has returned.
+/// The base of every back end's `Call`. A driver asks it for each tensor in the layout that the
+/// kernels need. Each stand-in is copied to the caller's tensor after the driver has returned.
 class Staging {
  public:
   Staging(const Staging&) = delete;
@@ -19,13 +20,14 @@ class Staging {
 
   Scratch& scratch() { return scratch_; }
 
-  /// `view`, or a copy of it if its last `dense_axes` axes are not row-major without gaps.
+  /// Returns `view` if its last `dense_axes` axes are row-major without gaps and the device can
+  /// address its elements, and otherwise a copy.
   TensorView input(const TensorView& view, int dense_axes);
 
   /// The same for an output. With `keep`, a stand-in starts with the output's values.
   MutableTensorView output(const MutableTensorView& view, int dense_axes, bool keep = false);
 
-  /// A dense stand-in, whatever the layout of `view`.
+  /// Returns a dense stand-in, whatever the layout of `view`.
   MutableTensorView separate_output(const MutableTensorView& view);
 
   // The same for tensors that may be left out, for which they return `absent_tensor()`.
@@ -47,7 +49,7 @@ class Staging {
     MutableTensorView destination;
   };
 
-  /// Between two views of one shape and dtype that share no memory.
+  /// Copies between two views of one shape and dtype that share no memory.
   virtual void copy(const TensorView& from, const MutableTensorView& to) const = 0;
 
   MutableTensorView take_like(const TensorView& view);

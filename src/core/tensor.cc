@@ -1,3 +1,4 @@
+// The parts of `Dims` and of tensor views that are not inline.
 #include "tilewright/tensor.h"
 
 #include <algorithm>
@@ -19,7 +20,9 @@ bool operator==(const Dims& left, const Dims& right) { return std::ranges::equal
 
 Dims contiguous_strides(const Dims& shape) {
   Dims strides = shape;
-  std::uint64_t stride = 1;  // unsigned: an absurd shape wraps here, and the operator refuses it
+  // The stride is unsigned so that an absurd shape wraps around harmlessly. The operator's checks
+  // refuse such a shape later.
+  std::uint64_t stride = 1;
   for (int axis = shape.size() - 1; axis >= 0; --axis) {
     strides[axis] = static_cast<std::int64_t>(stride);
     stride *= static_cast<std::uint64_t>(shape[axis]);

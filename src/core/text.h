@@ -1,4 +1,4 @@
-// Building messages. GCC 12 has no <format>.
+// Builds the text of messages with streams, because GCC 12 has no <format>.
 #pragma once
 
 #include <cstdint>
@@ -32,7 +32,7 @@ std::string text(const Parts&... parts) {
   return stream.str();
 }
 
-/// "1 row", "24 rows"
+/// A count with its noun, as in "1 row" or "24 rows".
 inline std::string counted(std::int64_t count, std::string_view noun) {
   return text(count, ' ', noun, count == 1 ? "" : "s");
 }

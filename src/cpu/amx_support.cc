@@ -1,3 +1,4 @@
+// Asks the CPU and Linux whether AMX's tile registers are available.
 #include "cpu/amx_support.h"
 
 #ifdef __x86_64__
@@ -12,7 +13,7 @@ namespace {
 constexpr std::uint32_t amx_bf16 = 1U << 22;
 constexpr std::uint32_t amx_tile = 1U << 24;
 
-// The numbers of the tiles' two parts of a thread's saved state.
+// The bits of XCR0 that stand for the tiles' configuration and for their data.
 constexpr int tile_configuration_state = 17;
 constexpr int tile_data_state = 18;
 

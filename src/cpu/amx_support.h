@@ -1,5 +1,5 @@
-// Whether this process may use AMX. The decision is apart from the evidence, so that tests can try
-// it on CPUs and kernels that they do not run on.
+// Decides whether this process may use AMX. The decision is separate from the queries that feed it,
+// so that tests can try it with the answers of other CPUs and Linux versions.
 #pragma once
 
 #include <cstdint>
@@ -12,15 +12,16 @@ struct AmxReport {
   std::uint64_t saved_state = 0;  ///< XCR0: the registers that the operating system saves.
 };
 
-/// Calls `ask_for_tiles` last, and only if nothing else stands in the way.
+/// Calls `ask_for_tiles` only if the report allows AMX, because a granted request cannot be undone.
 bool can_use_amx(const AmxReport& report, bool (*ask_for_tiles)());
 
 #ifdef __x86_64__
-/// For a CPU with AVX-512, which has the instructions that this needs.
+/// Call this only on a CPU with AVX-512, which is sure to have the xgetbv instruction.
 AmxReport read_amx_report();
 
-/// Linux grants the tile registers to a whole process, for good. It refuses before version 5.16,
-/// and if a thread's alternate signal stack is too small to hold them.
+/// Asks Linux for the tile registers, which it grants to the whole process for good. Linux refuses
+/// before version 5.16, and if a thread's alternate signal stack is too small to hold them. `amx`
+/// is then unsupported, and the default is `avx512_bf16`.
 bool ask_linux_for_tiles();
 #endif
 

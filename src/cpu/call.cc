@@ -1,3 +1,5 @@
+// A CPU call's choices: how many workers to wake, when to use streaming stores, and where temporary
+// memory comes from.
 #include "cpu/call.h"
 
 #include <sys/mman.h>
@@ -31,25 +33,28 @@ std::pmr::memory_resource& resource_of(const Context& context) {
 
 constexpr int64_t line_bytes = 64;
 
-/// Streaming stores pay only if few cache lines also get plain ones.
+/// Whether the layout of `out` suits streaming stores, which pay only if few cache lines also get
+/// plain stores.
 bool rows_suit_streaming(const MutableTensorView& out, Stores stores) {
   const int last = out.rank() - 1;
   const int64_t size = size_of(out.dtype);
   const int64_t length = last >= 0 ? out.shape[last] : 1;
   const int64_t stride = last >= 1 ? out.strides[last - 1] : length;
 
-  // Short rows with odd gaps would be streamed only now and then.
+  // If short rows have gaps that break their alignment, only a few of them could be streamed.
   if (length * size < 1024 && stride * size % 16 != 0 && stride != length) return false;
   switch (stores) {
     case Stores::row_by_row: return true;
-    case Stores::whole_lines: return length % 32 == 0;  // which is whole lines in every dtype
+    // A multiple of 32 elements fills whole cache lines in every floating-point dtype.
+    case Stores::whole_lines: return length % 32 == 0;
     case Stores::rows_in_turn: return length * size >= 2048 && stride * size % line_bytes == 0;
   }
   return false;
 }
 
-/// Whether each read would come at the page offset of a line that was just half streamed. Arrays
-/// that malloc puts end to end meet that at every line.
+/// Whether each read would fall at the page offset of a cache line that has just been half
+/// streamed, which stalls the read on some cores (see `Tuning`). Arrays that malloc places end to
+/// end would stall at every line.
 bool trails_stores(const void* read, const void* out) {
   const auto start = reinterpret_cast<std::uintptr_t>(out);
   const auto lead = (start - reinterpret_cast<std::uintptr_t>(read)) % 4096;
@@ -65,7 +70,7 @@ void advise_huge_pages([[maybe_unused]] void* address, [[maybe_unused]] int64_t 
   const int64_t start = reinterpret_cast<std::intptr_t>(address);
   const int64_t skip = round_up(start, huge_page) - start;
   madvise(advanced(address, skip), static_cast<std::size_t>(round_down(bytes - skip, huge_page)),
-          MADV_HUGEPAGE);  // only advice: the memory works without
+          MADV_HUGEPAGE);  // This is only advice, so a failure does no harm.
 #endif
 }
 
@@ -83,7 +88,7 @@ bool Call::should_stream(const MutableTensorView& out, Stores stores,
   const bool may_stall =
       stores == Stores::row_by_row && machine_.tuning.half_streamed_lines_stall_reads;
   return std::ranges::none_of(reads, [&](const void* read) {
-    // An output that is updated in place is in the cache already.
+    // An output that is updated in place is already in the cache, so streaming gains nothing.
     return read != nullptr && (read == out.data || (may_stall && trails_stores(read, out.data)));
   });
 }

@@ -1,4 +1,7 @@
 // The CPU's side of one operator call: its kernels, workers and temporary memory.
+//
+// A *streaming* (non-temporal) store bypasses the cache. It is faster for a large output, but slow
+// if a cache line gets both streaming and plain stores.
 #pragma once
 
 #include <initializer_list>
@@ -13,6 +16,7 @@
 
 namespace tilewright::cpu {
 
+/// A temporary array for each worker, indexed by the worker's number.
 template <class T>
 struct WorkerBuffers {
   T* first;
@@ -21,20 +25,23 @@ struct WorkerBuffers {
   T* operator[](int64_t worker) const { return first + (worker * stride); }
 };
 
-/// How a kernel's stores fall on its output, which decides when streaming them pays.
+/// The order in which a kernel writes its output, which decides when streaming stores pay.
 enum class Stores : std::uint8_t {
-  /// It finishes one row before the next, and stores a row's ragged ends plainly.
+  /// The kernel finishes one row before the next, and writes a row's unaligned ends with plain
+  /// stores.
   row_by_row,
-  /// It streams only rows that start at a cache line, and has no plain stores for their ends.
+  /// The kernel streams only rows that start at a cache line, and needs no plain stores for their
+  /// ends.
   whole_lines,
-  /// It takes turns between the rows of the last two axes, and streams from a line's start on.
+  /// The kernel alternates between the rows of the last two axes, and streams each row from the
+  /// start of a cache line.
   rows_in_turn,
 };
 
 class Call final : public Staging {
  public:
-  /// Calls `body(call)` in the default floating-point mode, and then delivers its outputs. This is
-  /// the only way to get a `Call`, so that no driver can forget either.
+  /// Calls `body(call)` in the default floating-point mode, and then copies any stand-ins to their
+  /// outputs. This is the only way to get a `Call`, so that no driver can forget either step.
   template <class Body>
   static void run(const Context& context, const Body& body) {
     Call call(context);
@@ -50,13 +57,14 @@ class Call final : public Staging {
   /// The workers that are worth waking for a job that moves this many bytes.
   Hardware hardware(int64_t bytes) const;
 
-  /// Whether a kernel should write `out` with streaming stores, which bypass the cache. `reads` are
-  /// where it starts to read any inputs that it walks in step with `out`, and may be null.
+  /// Whether a kernel should write `out` with streaming stores. `reads` holds the first address of
+  /// each input that the kernel reads in step with `out`; null entries are ignored. Passing them
+  /// avoids the stall that `Tuning::half_streamed_lines_stall_reads` describes.
   bool should_stream(const MutableTensorView& out, Stores stores,
                      std::initializer_list<const void*> reads = {}) const;
 
-  /// Room for `count` values for each worker. They lie pages apart, or one core's prefetcher would
-  /// keep taking the lines that the next core writes.
+  /// Room for `count` values for each worker. The buffers lie pages apart, or one core's prefetcher
+  /// would keep taking the cache lines that the next core writes.
   template <class T>
   WorkerBuffers<T> worker_buffers(int64_t count, int64_t workers) {
     const int64_t stride = workers > 1 ? round_up(count, 64) + (8192 / bytes_of<T>) : count;
@@ -73,7 +81,8 @@ class Call final : public Staging {
   int threads_;
 };
 
-/// Asks for huge pages under fresh memory, which makes its first write several times faster.
+/// Asks Linux to back newly allocated memory with huge pages, which makes the first write to it
+/// several times faster.
 void advise_huge_pages(void* address, int64_t bytes);
 
 }  // namespace tilewright::cpu

@@ -1,3 +1,4 @@
+// Shares the benchmarks' plain read and plain copy among the workers, in whole pages.
 #include "cpu/ceiling.h"
 
 #include <atomic>

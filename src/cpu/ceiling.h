@@ -1,4 +1,5 @@
-// The plainest loops that move memory. Benchmarks hold the operators to their rate.
+// The plainest loops that read and copy memory. Their rate is the *ceiling* with which benchmarks
+// compare the operators.
 #pragma once
 
 #include <cstdint>

@@ -1,3 +1,4 @@
+// The kernels of the plain read and plain copy that measure memory bandwidth.
 #include "cpu/ceiling.h"
 
 #include "cpu/simd/simd.h"
@@ -8,7 +9,7 @@ namespace {
 using namespace simd;
 
 std::uint8_t read_all(const std::uint8_t* data, int64_t bytes) {
-  constexpr int streams = 4;  // a third faster than one
+  constexpr int streams = 4;  // Reading four parts at once is a third faster than reading one.
   const int64_t part = round_down(bytes / streams, cache_line);
   U8 parity{};
   for (int64_t at = 0; at < part; at += vector_bytes) {

@@ -1,3 +1,5 @@
+// Copies between any two layouts. The tensors are viewed as batches of matrices and copied a tile
+// at a time, so that even a transposition uses whole cache lines.
 #include "cpu/copy.h"
 
 #include <cstdlib>
@@ -12,8 +14,9 @@
 namespace tilewright::cpu {
 namespace {
 
-/// The axes longer than 1. The last is the one along which `to` is densest. Before it comes the
-/// densest of `from`, so that a tile over the two uses whole cache lines on both sides.
+/// Orders the axes that are longer than 1. The axis along which `to` has its smallest stride comes
+/// last. Of the others, the one along which `from` has its smallest stride comes just before it, so
+/// that a tile over those two axes uses whole cache lines on both sides.
 Dims copy_order(const TensorView& from, const TensorView& to) {
   Dims order;
   for (const int64_t axis : axes_by_stride(to.strides)) {
@@ -42,7 +45,7 @@ struct Steps {
 
 template <class T>
 void copy_tile(const T* from, Steps read_steps, T* to, Steps write_steps, Tile tile) {
-  if (tile.cols.size() < 8) {  // too short for an inner loop
+  if (tile.cols.size() < 8) {  // Such rows are too short for an inner loop, so walk the columns.
     std::swap(tile.rows, tile.cols);
     std::swap(read_steps.row, read_steps.col);
     std::swap(write_steps.row, write_steps.col);

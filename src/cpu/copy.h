@@ -1,3 +1,4 @@
+// The CPU's general copy, which stages tensors that kernels cannot use in their own layout.
 #pragma once
 
 #include "core/arithmetic.h"

@@ -9,8 +9,9 @@
 
 namespace tilewright::cpu {
 
-/// Rounds to nearest and keeps subnormals while it lives. The mode belongs to a thread, and a host
-/// that flushes subnormals sets only its own: results would then depend on who got which rows.
+/// While this object lives, its thread rounds to nearest and keeps subnormals. Each thread has its
+/// own mode, and a host program that flushes subnormals changes only the calling thread's. Without
+/// this guard, results would depend on which thread computed which rows.
 class DefaultFloatMode {
  public:
   DefaultFloatMode() {
@@ -25,7 +26,7 @@ class DefaultFloatMode {
  private:
 #ifdef __x86_64__
   static constexpr unsigned standard = 0x1f80;
-  static unsigned get() { return _mm_getcsr() & ~0x3fU; }  // less the sticky exception flags
+  static unsigned get() { return _mm_getcsr() & ~0x3fU; }  // The mask drops the exception flags.
   static void set(unsigned mode) { _mm_setcsr(mode); }
   unsigned saved_ = get();
 #else

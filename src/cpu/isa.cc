@@ -1,3 +1,4 @@
+// Names the instruction sets, and finds those that both this build and this CPU support.
 #include "cpu/isa.h"
 
 #include <array>

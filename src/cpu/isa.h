@@ -29,7 +29,7 @@ constexpr bool is_built(Isa isa) {
 /// may be used.
 bool is_supported(Isa isa);
 
-/// Narrowest first.
+/// The sets that both this build and this CPU support, narrowest first.
 std::vector<Isa> supported_isas();
 
 /// `is_supported`, or a test's stand-in for it.
@@ -37,12 +37,13 @@ using IsSupported = bool (*)(Isa);
 
 Isa widest_supported_isa(IsSupported supported = is_supported);
 
-/// Throws, naming `source` as where the name came from, unless this CPU runs that set. It asks
-/// about other sets only to list them in that error.
+/// Returns the set called `name`, or throws if it cannot be used here. `source` tells the error
+/// where the name came from. Other sets are probed only to list them in that error.
 Isa supported_isa_named(std::string_view name, std::string_view source,
                         IsSupported supported = is_supported);
 
-/// The set whose `.simd.cc` kernels `isa` uses. AMX adds tiles, and nothing for vectors.
+/// The set whose `.simd.cc` kernels `isa` uses. `amx` adds only tile instructions to `avx512_bf16`,
+/// so it borrows that set's vector kernels.
 constexpr Isa vector_isa(Isa isa) {
 #ifdef __x86_64__
   if (isa == Isa::amx) return Isa::avx512_bf16;
@@ -50,8 +51,9 @@ constexpr Isa vector_isa(Isa isa) {
   return isa;
 }
 
-/// A table of kernels. Its `.simd.cc` file, compiled once for each set, defines this, or its
-/// `.amx.cc` file does.
+/// Returns one set's table of kernels. TILEWRIGHT_EXPORT_KERNELS defines this function, in a
+/// `.simd.cc` file, which is compiled once for each set, or in an `.amx.cc` file, which is compiled
+/// once.
 template <class Kernels, Isa isa>
 const Kernels& kernels_for();
 

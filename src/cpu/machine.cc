@@ -1,3 +1,4 @@
+// Detects the machine once, and holds the table of tuning rules for each kind of core.
 #include "cpu/machine.h"
 
 #include <unistd.h>
@@ -19,14 +20,15 @@ int64_t l2_cache_bytes() {
 #ifdef _SC_LEVEL2_CACHE_SIZE
   reported = sysconf(_SC_LEVEL2_CACHE_SIZE);
 #endif
-  // Arm kernels report nothing, and some hypervisors report a cache that many cores share.
+  // Linux on Arm reports no size, and some hypervisors report a cache that many cores share.
   return reported > 0 ? std::clamp<int64_t>(reported, 256 << 10, 2 << 20) : 512 << 10;
 }
 
 }  // namespace
 
-// Where half-streamed lines do not stall, avoiding them costs a fifth, as measured on Zen 3. Cores
-// that have not been measured avoid them, since a stall would cost far more.
+// On a core where half-streamed lines do not stall reads, avoiding such lines costs a fifth of the
+// speed, as measured on Zen 3. We still avoid them on cores that have not been measured, since a
+// stall would cost far more.
 Tuning tuning_for(Core core) {
   // clang-format off
   switch (core) {

@@ -1,3 +1,5 @@
+// Runs workers on OpenMP's threads, and guards against libgomp's failures after a fork and when a
+// thread cannot start.
 #include "cpu/parallel.h"
 
 #include <omp.h>
@@ -23,7 +25,8 @@ using cpu::max_threads;
 
 std::atomic<int> default_threads = 0;
 
-/// Whether this process came from a fork without an exec, which Linux keeps among its flags.
+/// Whether this process came from a fork without an exec. Linux records that in the process's
+/// flags, the ninth field of /proc/self/stat.
 bool began_as_fork() {
   std::string status;
   std::getline(std::ifstream("/proc/self/stat"), status, '\0');
@@ -36,8 +39,9 @@ bool began_as_fork() {
   return (flags & fork_no_exec) != 0;
 }
 
-// libgomp waits for ever on a pool whose threads did not survive a fork. Another library, such as
-// PyTorch, may have started that pool, and the fork may have come before this one was loaded.
+// A forked child runs on one thread, because libgomp would wait for ever on pool threads that did
+// not survive the fork. Another library, such as PyTorch, may have started the pool, and the fork
+// may have happened before tilewright was loaded.
 std::atomic<bool> forked = began_as_fork();
 [[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { forked = true; });
 
@@ -47,19 +51,20 @@ void check_threads(const char* what, int threads) {
   }
 }
 
+/// Streaming stores are weakly ordered, so other threads are sure to see them only after a fence.
 void finish_streaming_stores() {
 #ifdef __x86_64__
   _mm_sfence();
 #endif
 }
 
-/// libgomp ends the process if it cannot start a thread, as when memory is short. So before a
-/// thread leads its largest team yet, this tries the new threads out, and settles for those that
-/// start.
+/// Returns how many of the `wanted` threads can be started. libgomp ends the process if it cannot
+/// start a thread, as when memory is short. So whenever the calling thread wants a larger team than
+/// it has had before, we first start the extra threads ourselves, as a trial.
 int affordable_team(int wanted) {
   thread_local int team = 1;
   if (wanted <= team) return wanted;
-  std::array<pthread_t, max_threads> trial;  // a std::thread would allocate
+  std::array<pthread_t, max_threads> trial;  // std::thread would allocate, which may fail too.
   pthread_t* next = trial.data();
   const auto idle = [](void*) -> void* { return nullptr; };
   for (; team < wanted && pthread_create(next, nullptr, idle, nullptr) == 0; ++team) ++next;
@@ -91,8 +96,9 @@ void cpu::run_workers(int64_t workers, const void* closure, void (*body)(const v
   if (workers <= 1) return run(0, 1);
 
   // libgomp ends the threads that a smaller team leaves idle, and must start them again for the
-  // next large one. So keep the team that the host uses, and let the spare threads return at once.
-  // It may also grant fewer threads than asked, inside another parallel region for one.
+  // next large team. So we ask for at least the team that the host program uses, and the spare
+  // threads return at once. OpenMP may also grant fewer threads than we ask for, for example inside
+  // another parallel region, and each thread then runs several workers.
   [[maybe_unused]] const int team = affordable_team(
       std::max(static_cast<int>(workers), std::min(omp_get_max_threads(), thread_count({}))));
 #pragma omp parallel num_threads(team)

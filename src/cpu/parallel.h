@@ -1,4 +1,5 @@
-// The only use of threads in the library.
+// The library's only source of threads. It wraps OpenMP, so that tilewright shares PyTorch's pool.
+// Every worker runs in the default floating-point mode.
 #pragma once
 
 #include "core/arithmetic.h"
@@ -11,6 +12,7 @@ inline constexpr int max_threads = 1024;
 /// The most threads that a call with this context uses.
 int thread_count(const Context& context);
 
+/// The type-erased implementation of `parallel_for`.
 void run_workers(int64_t workers, const void* closure, void (*body)(const void*, int64_t));
 
 /// Calls `body(worker)` once for each worker, and returns when all stores are visible. Workers may

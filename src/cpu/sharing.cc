@@ -1,3 +1,5 @@
+// Work stealing. A worker takes *runs* of consecutive units from its own share, and then from each
+// other share in turn.
 #include "cpu/sharing.h"
 
 #include <array>
@@ -6,11 +8,12 @@
 namespace tilewright::cpu {
 namespace {
 
-/// Shorter runs even out better, but each restarts the hardware's prefetcher.
+/// Shorter runs would balance the workers better, but each run restarts the hardware's prefetcher.
 constexpr int64_t runs_per_share = 24;
 
-/// The first unit of each share that nobody has taken. Its owner alone touches it until near the
-/// end, so each has a cache line, unless there are so many that the stack would feel it.
+/// For each share, the first unit that no worker has taken. Only the share's owner touches its
+/// cursor until near the end, so each cursor gets its own cache line. With very many workers the
+/// cursors lie closer together, to bound their size on the stack.
 class Cursors {
  public:
   explicit Cursors(const Split& split)

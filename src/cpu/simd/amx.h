@@ -8,8 +8,9 @@
 //   zero_tile<tile>()
 //   multiply_tiles<sums, left, right>()       sums[m][n] += left[m][k] * right[k / 2][2 n + k % 2]
 //
-// The sums are 16 by 16 floats, and each operand is 16 by 32 bfloat16. The multiplication rounds to
-// nearest whatever MXCSR says. It reads subnormals as zero, and flushes subnormal sums to zero.
+// The sums are 16 by 16 floats, and each operand is 16 by 32 bfloat16, so kernels must split wider
+// values into bfloat16 terms. The multiplication rounds to nearest whatever MXCSR says. It reads
+// subnormals as zero, and flushes subnormal sums to zero.
 #pragma once
 
 #include "cpu/simd/avx512_bf16.h"
@@ -28,9 +29,9 @@ struct alignas(64) TileConfiguration {
   std::uint8_t rows[16] = {};
 };
 
-/// Gives this thread's tiles our shape while it lives, and then the shape that they had before:
-/// PyTorch's oneDNN shares the threads, and may count on finding its own configuration. Each change
-/// zeroes the tiles and stalls the core, so hold one for a run of work and not for each product.
+/// Configures this thread's tiles while it lives, and then restores their earlier configuration:
+/// PyTorch's oneDNN runs on the same threads, and may count on finding its own. Each change zeroes
+/// the tiles and stalls the core, so keep one object for a run of work and not for each product.
 class ConfiguredTiles {
  public:
   ConfiguredTiles();

@@ -1,4 +1,4 @@
-// AVX2 with FMA and F16C.
+// The operations that simd.h lists, for AVX2 with FMA and F16C.
 #pragma once
 
 #include <immintrin.h>
@@ -16,7 +16,8 @@ inline constexpr int registers = 16;
 
 TILEWRIGHT_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 
-/// Packing works within each 128-bit half; this puts the quarters back in order.
+/// The pack instructions work within each 128-bit half, so their result's 64-bit quarters must be
+/// put back in order.
 TILEWRIGHT_INLINE __m256i in_order(__m256i packed) {
   return _mm256_permute4x64_epi64(packed, 0xd8);
 }
@@ -86,11 +87,13 @@ TILEWRIGHT_INLINE I8 saturate_to_bytes(I16 a, I16 b) {
 
 using NibbleTable = ByteTable;
 
+/// Loads 16 bytes into both halves of a vector.
 TILEWRIGHT_INLINE __m256i twice(const void* address) {
   return _mm256_broadcastsi128_si256(load_vector<__m128i>(address));
 }
 
-// Eleven instructions for 32 values. vpermps would look up floats directly, but only eight of them.
+// Byte shuffles decode 32 values in eleven instructions. vpermps would look up floats directly, but
+// its table holds only eight.
 template <std::size_t count>
 TILEWRIGHT_INLINE std::array<F32, 4> look_up(const void* nibbles,
                                              const std::array<const NibbleTable*, count>& tables) {
@@ -124,7 +127,8 @@ struct alignas(16) HalfTable {
   std::uint8_t high[16];
 };
 
-/// Keep it in memory. Widening from there needs no shuffle, and leaves the multipliers free.
+/// The result of look_up_halves. Keep it in memory: widening from memory needs no shuffle, and
+/// leaves the multipliers free.
 struct alignas(64) LookedUpHalves {
   __m128i parts[4];
 
@@ -133,7 +137,7 @@ struct alignas(64) LookedUpHalves {
   }
 };
 
-/// As look_up, in five instructions.
+/// Like look_up, but gives float16 values and takes five instructions.
 TILEWRIGHT_INLINE void look_up_halves(const void* nibbles, const HalfTable& table,
                                       LookedUpHalves& out) {
   const U32 shifted = as<U32>(twice(nibbles)) >> U32{0, 0, 0, 0, 4, 4, 4, 4};

@@ -1,4 +1,4 @@
-// AVX-512 F, BW, DQ and VL.
+// The operations that simd.h lists, for AVX-512 F, BW, DQ and VL.
 #pragma once
 
 // GCC 12 warns about the deliberately undefined vectors in its own intrinsics.
@@ -21,7 +21,8 @@ inline constexpr int registers = 32;
 
 TILEWRIGHT_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
 
-/// Packing works within each 128-bit quarter; this puts the eighths back in order.
+/// The pack instructions work within each 128-bit quarter, so their result's 64-bit eighths must be
+/// put back in order.
 TILEWRIGHT_INLINE __m512i in_order(__m512i packed) {
   return __builtin_shufflevector(packed, packed, 0, 2, 4, 6, 1, 3, 5, 7);
 }

@@ -1,5 +1,6 @@
-// AVX-512 with the bfloat16 dot product, and VNNI, which every such CPU has. Its conversion to
-// bfloat16 goes unused: it flushes subnormals to zero.
+// Adds the bfloat16 dot product to avx512.h, along with VNNI, which every such CPU has. The set's
+// conversion to bfloat16 goes unused: it flushes subnormals to zero, and is no faster than integer
+// rounding once it is guarded against them.
 #pragma once
 
 #define TILEWRIGHT_HAS_BF16_DOT
@@ -12,9 +13,9 @@ TILEWRIGHT_INLINE F32 dot_pairs(U32 a, U32 b, F32 sum) {
   return _mm512_dpbf16_ps(sum, as<__m512bh>(a), as<__m512bh>(b));
 }
 
-/// With one pair for every lane.
+/// The same, with a single pair that is broadcast to every lane.
 TILEWRIGHT_INLINE F32 dot_pairs(const std::uint32_t& pair, U32 b, F32 sum) {
-#ifdef __AVX512BF16__  // GCC 12 would broadcast it first, on a unit that the products need
+#ifdef __AVX512BF16__  // GCC 12 would broadcast separately, on a unit that products need.
   asm("vdpbf16ps %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(b), "m"(pair));
   return sum;
 #else
@@ -22,7 +23,8 @@ TILEWRIGHT_INLINE F32 dot_pairs(const std::uint32_t& pair, U32 b, F32 sum) {
 #endif
 }
 
-/// Twice over, since a broadcasting load would take the shuffle unit's turn.
+/// Sixteen bfloat16 values, stored twice to fill a vector. A broadcasting load would compete with
+/// the lookup for the shuffle unit.
 struct alignas(64) PairTable {
   std::uint16_t values[32];
 

@@ -1,4 +1,5 @@
-// SSE2, which every x86-64 CPU has: no fused multiply-add, float16 conversion or table lookup.
+// The operations that simd.h lists, for SSE2, which every x86-64 CPU has. SSE2 has no fused
+// multiply-add, float16 conversion or table lookup.
 #pragma once
 
 #include <emmintrin.h>
@@ -43,22 +44,25 @@ TILEWRIGHT_INLINE U32 load_bytes_as_u32(const void* address) {
 inline constexpr int half_to_float_bias = (127 - 15) << 23;
 inline constexpr int smallest_normal_half = (127 - 14) << 23;
 
-/// Each lane holds a float16 in its top bits.
+/// Widens the float16 that each lane holds in its top 16 bits.
 TILEWRIGHT_INLINE F32 from_half_bits(I32 bits) {
   const I32 magnitude = (bits & 0x7fff0000) >> 3;
   const I32 normal =
       magnitude + half_to_float_bias + ((magnitude >= 31 << 23) & half_to_float_bias);
-  // Give a subnormal the implicit one, then subtract it: no float32 subnormal slows the arithmetic.
+  // A subnormal gets an implicit leading one, which is then subtracted. This avoids float32
+  // subnormals, which would slow the arithmetic.
   const I32 subnormal = as<I32>(as<F32>(magnitude + smallest_normal_half) - 0x1p-14F);
   return as<F32>((magnitude < 1 << 23 ? subnormal : normal) | (bits & INT32_MIN));
 }
 
-/// Sign-extended, so that `narrow` keeps every bit.
+/// Rounds each lane to float16. The bits are sign-extended, so that `narrow` does not saturate
+/// them.
 TILEWRIGHT_INLINE I32 to_half_bits(F32 value) {
   const I32 magnitude = as<I32>(value) & INT32_MAX;
-  const I32 capped = as<I32>(min(as<F32>(magnitude), splat(65536)));  // which encodes as Inf
+  const I32 capped = as<I32>(min(as<F32>(magnitude), splat(65536)));  // 65536 encodes as Inf.
   const I32 normal = (capped - half_to_float_bias + 0xfff + ((capped >> 13) & 1)) >> 13;
-  // The last place of 0.5 is the step between subnormal halves, so the addition rounds.
+  // One ulp of 0.5 equals the step between subnormal float16 values, so adding 0.5 does the
+  // rounding.
   const I32 subnormal = as<I32>(as<F32>(capped) + 0.5F) - as<I32>(splat(0.5F));
   const I32 quiet_nan = (magnitude > 0x7f800000) & 0x0200;
   const I32 sign = (as<I32>(value) >> 16) & -0x8000;

@@ -1,4 +1,4 @@
-// Borrowing a thread's tiles from whichever library had them.
+// Saves and restores a thread's tile configuration, which another library may be using.
 #include "cpu/simd/amx.h"
 
 namespace TILEWRIGHT_SIMD_NAMESPACE {
@@ -11,7 +11,8 @@ ConfiguredTiles::ConfiguredTiles() {
   load_tile_configuration(&whole_tiles);
 }
 
-// Released tiles spare Linux 8 KiB at each context switch, and let the core sleep deeply.
+// If no other library had configured the tiles, we release them. Linux then saves 8 KiB less at
+// each context switch, and the core can sleep deeply.
 ConfiguredTiles::~ConfiguredTiles() {
   saved_.palette != 0 ? load_tile_configuration(&saved_) : release_tiles();
 }

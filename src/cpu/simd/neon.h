@@ -1,4 +1,4 @@
-// Advanced SIMD, which every 64-bit Arm CPU has.
+// The operations that simd.h lists, for Advanced SIMD (NEON), which every 64-bit Arm CPU has.
 #pragma once
 
 #include <arm_neon.h>
@@ -42,7 +42,8 @@ TILEWRIGHT_INLINE U16 round_to_halves(Pack values) {
   return vreinterpretq_u16_f16(vcvt_high_f16_f32(vcvt_f16_f32(values.low), values.high));
 }
 
-// Arm cores notice a run of whole-line writes and stop fetching those lines by themselves.
+// A plain store suffices: Arm cores notice a run of whole-line writes, and stop fetching those
+// lines by themselves.
 TILEWRIGHT_INLINE void stream(void* address, U8 value) { store_vector(address, value); }
 
 TILEWRIGHT_INLINE bool runs_dot_bytes() { return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0; }
@@ -54,7 +55,7 @@ TILEWRIGHT_INLINE I32 widen_sums(ByteSums sums) { return sums; }
 TILEWRIGHT_INLINE ByteSums dot_bytes(U8 small, U8 any_sign, ByteSums sum) {
 #ifdef __ARM_FEATURE_DOTPROD
   return vdotq_s32(sum, as<int8x16_t>(small), as<int8x16_t>(any_sign));
-#else  // one optional instruction is not worth a second build of every kernel
+#else  // Assembly avoids a second build of every kernel for this one optional instruction.
   asm(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b"
       : "+w"(sum)
       : "w"(small), "w"(any_sign));

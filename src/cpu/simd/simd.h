@@ -1,5 +1,6 @@
-// What `.simd.cc` files include: loads, stores and arithmetic on packs of floats, written once over
-// the header of the instruction set being compiled. That header provides:
+// The header that `.simd.cc` files include. It has loads, stores and arithmetic on *packs*, which
+// are two vectors of floats, and is written once for all instruction sets. The header of the set
+// being compiled provides:
 //
 //   registers                        how many vector registers there are
 //   fma(a, b, c)                     a * b + c, fused where the hardware can
@@ -36,7 +37,8 @@ namespace TILEWRIGHT_SIMD_NAMESPACE {
 
 inline constexpr cpu::Isa isa = cpu::Isa::TILEWRIGHT_ISA;
 
-/// Streaming stores can take turns between rows only if each fills a cache line.
+/// Whether streaming stores may alternate between rows, which is slow unless each store fills a
+/// cache line.
 inline constexpr bool streams_interleave = vector_bytes == cache_line;
 
 TILEWRIGHT_INLINE Pack splat_pack(float value) { return {splat(value), splat(value)}; }
@@ -47,7 +49,7 @@ TILEWRIGHT_INLINE Pack fma(Pack a, Pack b, Pack c) {
   return {fma(a.low, b.low, c.low), fma(a.high, b.high, c.high)};
 }
 
-/// Leaves the combination of all lanes in every lane.
+/// Reduces all the lanes with `combine`, and leaves the result in every lane.
 template <int distance = lanes / 2, class V, class Combine>
 TILEWRIGHT_INLINE V across_lanes(V value, Combine combine) {
   value = combine(value, swap_lanes<distance>(value));
@@ -59,7 +61,8 @@ TILEWRIGHT_INLINE float sum_lanes(F32 value) {
   return across_lanes(value, [](F32 a, F32 b) { return a + b; })[0];
 }
 
-/// Lane i gets `sum_lanes(values[i])`, bit for bit, at three instructions for each and not eight.
+/// Lane i gets `sum_lanes(values[i])`, bit for bit. This takes three instructions for each vector,
+/// where `sum_lanes` takes eight.
 template <std::size_t count, int distance = lanes / 2>
 TILEWRIGHT_INLINE F32 sum_lanes_of_each(const std::array<F32, count>& values) {
   static_assert(count <= lanes);
@@ -123,8 +126,9 @@ TILEWRIGHT_INLINE void store_wide(double* to, const WidePack& wide) {
 
 // ---- bfloat16
 
-/// How a pack's lanes relate to memory. `any` lets bfloat16 go even elements low and odd ones high,
-/// which needs no shuffle; it suits work in which every operand has one dtype.
+/// How a pack's lanes relate to memory. With `any`, bfloat16 is widened by a shift and a mask, with
+/// no shuffle, which puts the even elements in `low` and the odd ones in `high`. A store undoes
+/// that order, so `any` suits work in which every operand has the same dtype.
 enum class Order : std::uint8_t { natural, any };
 
 template <Order order>
@@ -139,17 +143,20 @@ TILEWRIGHT_INLINE Pack widen_bfloats(U16 bits) {
   }
 }
 
-/// For results of arithmetic, whose NaNs are quiet and so still NaN without their low bits.
+/// Rounds to nearest even. It uses integers on every instruction set, because AVX-512's conversion
+/// flushes subnormals. The values must be results of arithmetic, whose NaNs are quiet and so remain
+/// NaN without their low bits.
 template <Order order>
 TILEWRIGHT_INLINE U16 round_to_bfloats(Pack values) {
-  // Separate the kept halves from the dropped ones first: each step then rounds the whole pack.
+  // Gather the upper halves, which are kept, and the lower halves, which are dropped, into a vector
+  // each. Every later instruction then works on the whole pack.
   I16 kept;
   I16 dropped;
   const I32 low = as<I32>(values.low);
   const I32 high = as<I32>(values.high);
   if constexpr (order == Order::any) {
     const auto even_and_odd = [](auto even, auto odd) {
-      if constexpr (vector_bytes == 16) {  // SSE2 has no blend
+      if constexpr (vector_bytes == 16) {  // SSE2 has no blend.
         return as<I16>((as<U32>(even) & 0xffff) | (as<U32>(odd) & 0xffff0000));
       } else {
         return [&]<int... i>(std::integer_sequence<int, i...>) {
@@ -163,15 +170,17 @@ TILEWRIGHT_INLINE U16 round_to_bfloats(Pack values) {
     kept = narrow(low >> 16, high >> 16);
     dropped = narrow(as<I32>(as<U32>(low) << 16) >> 16, as<I32>(as<U32>(high) << 16) >> 16);
   }
-  // The top dropped bit says to round up, once a tie on an even value has been taken below it.
+  // The top dropped bit says whether to round up. Subtracting 1 where the kept half is even makes a
+  // tie round down there.
   const I16 round_up = as<I16>(subtract_saturating(as<U16>(dropped), as<U16>(~kept & 1))) >> 15;
-  // The NaNs 0x7fff and 0xffff must not carry into zeros: saturation stops one, `max` the other.
+  // The NaNs 0x7fff and 0xffff must not round up into zeros. Saturation protects the first, and
+  // `max` the second.
   return max(as<U16>(subtract_saturating(kept, round_up)), as<U16>(kept));
 }
 
 // ---- Loads and stores
 
-/// As a count: a whole pack, known at compile time.
+/// Passed in place of a count, to say at compile time that a pack is whole.
 struct Whole {};
 
 TILEWRIGHT_INLINE U8 load_bytes(const void* from, int64_t bytes) {
@@ -185,7 +194,7 @@ TILEWRIGHT_INLINE void store_bytes(void* to, U8 value, int64_t bytes) {
 constexpr int64_t count_of(Whole /*tag*/) { return pack_size; }
 constexpr int64_t count_of(int64_t count) { return count; }
 
-/// The first `count` elements, then zeros.
+/// Loads `count` elements as floats, and fills the rest of the pack with zeros.
 template <Order order, class T, class Count = Whole>
 TILEWRIGHT_INLINE Pack load(const T* from, Count count = {}) {
   const int64_t bytes = count_of(count) * bytes_of<T>;
@@ -229,12 +238,14 @@ TILEWRIGHT_INLINE void stream(T* to, Pack values) {
 
 // ---- Loops
 
-/// Calls `body(position, count)` for each pack of a range: with `Whole`, then once with the rest.
+/// Calls `body(position, count)` for each pack of a range. The count is `Whole`, except for a
+/// partial pack at the end.
 template <class Body>
 TILEWRIGHT_INLINE void for_each_pack(Range range, Body body) {
   int64_t at = range.begin;
   for (; at + pack_size <= range.end; at += pack_size) body(at, Whole{});
-  if (at < range.end) body(at, (range.end - at) & (pack_size - 1));  // the mask only bounds it
+  // The mask changes nothing, but tells the compiler that the count is less than a pack.
+  if (at < range.end) body(at, (range.end - at) & (pack_size - 1));
 }
 
 /// The part of a row that streaming stores can write without sharing a cache line with plain ones,
@@ -243,13 +254,16 @@ template <class T>
 TILEWRIGHT_INLINE Range streamable_part(const T* row, int64_t count) {
   const int64_t address = reinterpret_cast<std::intptr_t>(row);
   constexpr int64_t step = std::max(pack_size, vector_bytes / bytes_of<T>);
-  if (address % 16 == 0 && count % step == 0) return {0, count};  // as will its neighbours
+  // If this row is aligned and whole, its neighbours will be too, so no cache line gets plain
+  // stores.
+  if (address % 16 == 0 && count % step == 0) return {0, count};
   if (address % bytes_of<T> != 0 || count * bytes_of<T> < 16 * cache_line) return {};
   const int64_t head = (-address & (cache_line - 1)) / bytes_of<T>;
   return {head, head + round_down(count - head, std::max(step, cache_line / bytes_of<T>))};
 }
 
-/// Fills a row with `compute(position, count)`, which must treat each element on its own.
+/// Fills a row with the packs that `compute(position, count)` returns. Where the packs begin
+/// depends on the row's alignment, so `compute` must treat each element independently.
 template <Order order, class T, class Compute>
 TILEWRIGHT_INLINE void write_row(T* row, int64_t length, bool streaming, Compute compute) {
   const Range streamed = streaming ? streamable_part(row, length) : Range{};
@@ -258,8 +272,8 @@ TILEWRIGHT_INLINE void write_row(T* row, int64_t length, bool streaming, Compute
   };
   for_each_pack({0, streamed.begin}, write_plainly);
   int64_t next = streamed.begin;
-  if (reinterpret_cast<std::intptr_t>(row + next) % vector_bytes ==
-      0) {  // `stream` then tests nothing
+  // Where the row is aligned to whole vectors, this loop spares `stream` its test of the address.
+  if (reinterpret_cast<std::intptr_t>(row + next) % vector_bytes == 0) {
     for (; next + (2 * pack_size) <= streamed.end; next += 2 * pack_size) {
       auto* aligned = static_cast<T*>(__builtin_assume_aligned(row + next, vector_bytes));
       const Pack first = compute(next, Whole{});
@@ -284,8 +298,8 @@ TILEWRIGHT_INLINE void copy_row(T* to, const T* from, int64_t length, bool strea
   };
   copy_plainly(0, streamed.begin);
   int64_t at = streamed.begin;
-  if (reinterpret_cast<std::intptr_t>(to + at) % vector_bytes ==
-      0) {  // `stream` then tests nothing
+  // As in write_row, the aligned loop spares `stream` its test of the address.
+  if (reinterpret_cast<std::intptr_t>(to + at) % vector_bytes == 0) {
     for (; at + (8 * step) <= streamed.end; at += 8 * step) {
       auto* aligned = static_cast<T*>(__builtin_assume_aligned(to + at, vector_bytes));
       TILEWRIGHT_UNROLL

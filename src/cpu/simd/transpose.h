@@ -5,7 +5,8 @@
 
 namespace TILEWRIGHT_SIMD_NAMESPACE {
 
-/// Swapping the off-diagonal quarters of every square, of each size in turn, transposes the whole.
+/// Transposes by swapping the two off-diagonal quarters of the square, then those of each quarter,
+/// and so on down to single lanes.
 template <int distance = lanes / 2, class V>
 TILEWRIGHT_INLINE void transpose_square(V (&rows)[lanes]) {
   TILEWRIGHT_UNROLL

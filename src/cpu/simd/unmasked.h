@@ -1,23 +1,25 @@
-// Partial vectors for instruction sets that cannot mask a memory access by the byte.
+// Loads and stores of partial vectors, for instruction sets that cannot mask a memory access by the
+// byte.
 #pragma once
 
 #include "cpu/simd/vector.h"
 
 namespace TILEWRIGHT_SIMD_NAMESPACE {
 
-// In pieces of constant size: a call to memcpy would spill every vector register.
+// Copies fewer bytes than a vector holds, in pieces of constant size. A call to memcpy would spill
+// every vector register.
 template <int64_t piece = vector_bytes / 2>
 TILEWRIGHT_INLINE void copy_short(void* to, const void* from, int64_t bytes) {
   if (bytes >= piece) {
     __builtin_memcpy(to, from, piece);
-    const int64_t rest = bytes & (piece - 1);  // the second piece overlaps the first
+    const int64_t rest = bytes & (piece - 1);  // The second piece overlaps the first.
     __builtin_memcpy(static_cast<char*>(to) + rest, static_cast<const char*>(from) + rest, piece);
   } else if constexpr (piece > 1) {
     copy_short<piece / 2>(to, from, bytes);
   }
 }
 
-/// Fewer than eight bytes, from two pieces that may overlap.
+/// Loads fewer than eight bytes, as two pieces that may overlap.
 template <class Piece = std::uint32_t>
 TILEWRIGHT_INLINE std::uint64_t load_short(const char* from, int64_t bytes) {
   if (bytes >= bytes_of<Piece>) {
@@ -29,7 +31,9 @@ TILEWRIGHT_INLINE std::uint64_t load_short(const char* from, int64_t bytes) {
   return bytes > 0 ? load_vector<std::uint8_t>(from) : 0;
 }
 
-/// Put together in registers: a load that spans several recent stores waits for all before it.
+/// Loads `bytes` bytes into `words` 64-bit words, padded with zeros. The words are assembled in
+/// registers and not in a buffer, because a load that spans several recent stores must wait for all
+/// earlier stores to finish.
 template <int words>
 TILEWRIGHT_INLINE auto load_words(const char* from, int64_t bytes) {
   if constexpr (words == 1) {

@@ -11,10 +11,12 @@
 #include "core/arithmetic.h"
 
 // Each instruction set has a namespace of its own. Otherwise the linker could keep, say, the
-// AVX-512 copy of an inline function for everybody.
+// AVX-512 copy of an inline function for every set. A test fails if a set's objects define any
+// function that another set could share.
 #define TILEWRIGHT_SIMD_NAMESPACE tilewright::simd::inline TILEWRIGHT_ISA
 
-// For the pieces of an inner loop, whose vectors must stay in registers.
+// Marks the helpers of an inner loop, which must be inlined so that their vectors stay in
+// registers.
 #define TILEWRIGHT_INLINE [[gnu::always_inline]] inline
 #define TILEWRIGHT_UNROLL _Pragma("GCC unroll 32")
 
@@ -67,7 +69,7 @@ TILEWRIGHT_INLINE void store_vector(void* address, V value) {
   __builtin_memcpy(address, &value, sizeof value);
 }
 
-// Subtracting zero broadcasts without changing any value, as adding it would change -0.
+// Subtracting a vector of zeros broadcasts the value unchanged. Adding one would turn -0 into +0.
 TILEWRIGHT_INLINE F32 splat(float value) { return value - F32{}; }
 
 template <class V>
@@ -80,7 +82,7 @@ TILEWRIGHT_INLINE V max(V a, V b) {
   return a > b ? a : b;
 }
 
-/// `count` lanes of a and b laid end to end, starting at `first`.
+/// Concatenates `a` and `b`, and returns `count` lanes of the result, starting at `first`.
 template <int first, int count, class V>
 TILEWRIGHT_INLINE auto lanes_of(V a, V b = V{}) {
   return [&]<int... i>(std::integer_sequence<int, i...>) {
@@ -96,7 +98,7 @@ TILEWRIGHT_INLINE V swap_lanes(V value) {
   }(std::make_integer_sequence<int, lanes>{});
 }
 
-/// Lane i + distance of `a` changes places with lane i of `b`, where i lacks that bit.
+/// Swaps lane i + distance of `a` with lane i of `b`, for each i where i & distance is zero.
 template <int distance, class V>
 TILEWRIGHT_INLINE std::array<V, 2> exchange_lanes(V a, V b) {
   return [&]<int... i>(std::integer_sequence<int, i...>) {
