@@ -59,7 +59,7 @@ def test_it_matches_the_dequantised_twin(saved, kind_, place):
     assert type(model).__name__ == type(twin).__name__
     assert not any(module.training for module in model.modules())
     assert {t.device.type for t in (*model.parameters(), *model.buffers())} == {place}
-    assert {type(parameter) for parameter in model.parameters()} == {nn.Parameter}
+    assert {type(p) for p in model.parameters() if p.requires_grad} == {nn.Parameter}
     counts = {"llama": 14, "gpt2": 8, "mixtral": 10, "gpt_oss": 2, "deepseek_v4": 2}
     assert len(packed_layers(model)) == counts[kind_]
     is_tied = model.lm_head.weight is model.get_input_embeddings().weight

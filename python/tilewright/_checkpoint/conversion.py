@@ -28,9 +28,9 @@ DEFAULT_ROUNDING: Rounding = "even"
 PIECE = 1 << 19
 """Elements that are quantised at once."""
 
-# Configs, tokenizers, chat templates, a model's own code, and its licence.
+# Configs, tokenizers, chat templates, a model's own code, its licence and its adapter.
 _COMPANIONS = ["*.json", "*.txt", "*.model", "*.model.v*", "*.spm", "*.codes", "*.tiktoken"]
-_COMPANIONS += ["*.jinja", "*.py", "*.md", "licen[cs]e*", "notice*"]
+_COMPANIONS += ["*.jinja", "*.py", "*.md", "licen[cs]e*", "notice*", "adapter_model.*"]
 _TEMPLATES = "additional_chat_templates"
 
 

@@ -15,6 +15,8 @@ Settings: TypeAlias = dict[str, Any]
 
 METHOD = "compressed-tensors"
 FORMAT = "mxfp4-pack-quantized"
+EARLIER = "source_quantization_config"
+"""The key under which we keep settings that no longer describe the checkpoint."""
 
 # An unknown quant_method would be skipped. A value that compressed-tensors cannot validate stops
 # the load instead, with an error that quotes it.

@@ -53,6 +53,21 @@ def reasons_to_keep(model: nn.Module) -> dict[str, str | None]:
     return _reasons(model, blocks_only=has_blocks(linears), head=_added_by_task(model))
 
 
+def reasons_for_part(part: nn.Module, owners: list[nn.Module]) -> dict[str, str | None]:
+    """The same for what may be a part of a model, which alone knows its ties and its full names.
+
+    Whoever passes a head or a projector by itself wants it packed.
+    """
+    owner = next((m for m in owners if m is not part and part in m.modules()), None)
+    if owner is None:
+        return reasons_to_keep(part)
+    found = _reasons(owner, blocks_only=False, head=set())
+    in_owner = {owner.get_submodule(name): reason for name, reason in found.items()}
+    alone = reasons_to_keep(part) if is_transformers_model(type(part)) else {}
+    modules = part.named_modules()
+    return {name: in_owner[m] or alone.get(name) for name, m in modules if m in in_owner}
+
+
 def _reasons_inside(wrapper: nn.Module) -> dict[str, str | None]:
     """A transformers model is judged by itself, also inside another module, such as PEFT's."""
     found: dict[str, str | None] = {}

@@ -1,6 +1,7 @@
 """A model's config.json and generation_config.json, as transformers understands them."""
 
 import copy
+import inspect
 import json
 import re
 from collections.abc import Iterator
@@ -92,9 +93,19 @@ def skeleton_of(file: Path, config: Any) -> Any:
         return model_class(copy.deepcopy(config))
 
 
+def _needs_only_a_config(kind: type) -> bool:
+    _, *others = inspect.signature(kind).parameters.values()
+    variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+    return all(other.default is not other.empty or other.kind in variadic for other in others)
+
+
 def skeleton_like(model: Any) -> Any:
     """The dense model that a loader will build from this one's config."""
     config = copy.deepcopy(model.config)
     config.dtype = model.dtype  # A save leaves a string there, which some models cannot take.
     with torch.device("meta"):
-        return type(model)(config)
+        return next(filter(_needs_only_a_config, _model_classes(model)))(config)
+
+
+def _model_classes(model: Any) -> list[Any]:
+    return [kind for kind in type(model).__mro__ if issubclass(kind, transformers.PreTrainedModel)]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tilewright._checkpoint.settings import METHOD, Settings
+from tilewright._checkpoint.settings import EARLIER, METHOD, Settings
 
 # The last is in checkpoints that tilewright 0.1.0 saved.
 _METHODS = (METHOD, "mxfp4", "fp8", "quark", "tilewright")
@@ -17,12 +17,12 @@ _ONLINE_ROTATIONS = ("online_r1_rotation", "r3", "r4")
 
 
 def _objects(value: Any) -> Iterator[dict[str, Any]]:
-    """All JSON objects in it, at any depth."""
+    """All JSON objects in it, at any depth, that are in force."""
     waiting = [value]
     while waiting:
         if isinstance(value := waiting.pop(), dict):
             yield value
-            waiting += value.values()
+            waiting += (inner for key, inner in value.items() if key != EARLIER)
         elif isinstance(value, list):
             waiting += value
 

@@ -31,9 +31,11 @@ class PackedModel(_Base):  # type: ignore[misc]
         options["save_original_format"] = False  # The quantiser gives each tensor its key.
         if options.get("push_to_hub"):  # transformers would name it after the staged folder.
             options.setdefault("kwargs", {}).setdefault("repo_id", folder.name)
-        is_main = options.get("is_main_process", True)
+        writes_files = options.get("is_main_process", True)
+        if hasattr(self, "should_save_on_this_rank"):  # Older releases lack it.
+            writes_files = self.should_save_on_this_rank(writes_files)
         with saving(self, folder, options.get("state_dict")):
-            if not getattr(self, "should_save_on_this_rank", bool)(is_main):
+            if not writes_files:
                 return save(*call.args, **call.kwargs)  # It writes nothing, but joins barriers.
             with staged_checkpoint(folder, options.get("variant")) as staged:
                 options["save_directory"] = os.fspath(staged)
@@ -56,15 +58,20 @@ class PackedModel(_Base):  # type: ignore[misc]
 
     def __reduce_ex__(self, _: Any) -> tuple[Any, ...]:
         """pickle finds a class by its name, which leads to transformers' own."""
-        return _blank, (type(self).__bases__[1],), self.__getstate__()
+        kind = type(self)
+        return _blank, (vars(kind).get("_dense_class", kind),), self.__getstate__()
 
 
 @cache
 def packed_class(kind: Any) -> type:
     if issubclass(kind, PackedModel):
         return cast(type, kind)
-    identity = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
-    return type(kind.__name__, (PackedModel, kind), identity | {"__doc__": kind.__doc__})
+    identity = {
+        "__module__": kind.__module__,
+        "__qualname__": kind.__qualname__,
+        "__doc__": kind.__doc__,
+    }
+    return type(kind.__name__, (PackedModel, kind), identity | {"_dense_class": kind})
 
 
 def _blank(kind: type) -> object:

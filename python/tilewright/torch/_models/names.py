@@ -97,6 +97,13 @@ class Names:
         is_tied = name in self.skeleton.all_tied_weights_keys
         return is_tied or any(re.search(pattern, name) for pattern in patterns)
 
+    def is_dispensable(self, name: str) -> bool:
+        """Whether a checkpoint loads both with this tensor and without it."""
+        is_unsaved = name in (self.skeleton._keys_to_ignore_on_save or ())
+        return (
+            is_unsaved or self.is_tied(name) or self.may_be_missing(name) or self.is_optional(name)
+        )
+
     def renamed(self, key: str, known: dict[str, Any]) -> tuple[str, str | None]:
         """The model's name for a key, and the pattern of the converter that takes it, if any."""
         prefix = self.skeleton.base_model_prefix

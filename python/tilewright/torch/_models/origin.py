@@ -40,6 +40,8 @@ class Origin:
     """Of each weight, by the key that it would have if it were dense."""
     packed: dict[str, tuple[PartForm, ...]] = field(default_factory=dict)
     expanded: dict[str, Expanded] = field(default_factory=dict)
+    rounded: dict[str, MappedTensor] = field(default_factory=dict)
+    """The dense tensors that were given another dtype, though the caller asked for none."""
     passed_over: dict[str, MappedTensor] = field(default_factory=dict)
     """The tensors that the model has no use for. They stay mapped, and are read only to save."""
 

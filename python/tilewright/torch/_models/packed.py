@@ -168,3 +168,7 @@ class PackedLayer(nn.Module):
 
     def _describe_storage(self) -> str:
         return f", format={self._format}{self._share.describe()}"
+
+
+def holds_packed_layers(model: nn.Module) -> bool:
+    return any(isinstance(module, PackedLayer) for module in model.modules())

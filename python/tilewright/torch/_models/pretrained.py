@@ -43,7 +43,12 @@ def _folder(path: str | os.PathLike[str], revision: str | None) -> Path:
         return folder
     if not isinstance(path, str) or path.startswith((".", "/", "~")) or path.count("/") > 1:
         raise FileNotFoundError(f"{folder}: no such folder")
-    wanted = ["*config.json", "model*.safetensors*"]  # gpt-oss has two more copies in subfolders
+    wanted = [
+        "*config.json",
+        "model*.safetensors*",
+        "adapter_model.*",
+    ]
+    # Subfolders are left out, since gpt-oss has two more copies of its weights there.
     found = snapshot_download(path, revision=revision, allow_patterns=wanted, ignore_patterns="*/*")
     return Path(found)
 
@@ -169,15 +174,18 @@ def from_pretrained(
     _require_settings(overrides)
     place = _one_device(device, device_map)
     overrides.pop("low_cpu_mem_usage", None)  # Model cards pass it, and it always holds.
-    asked = overrides.pop("torch_dtype", None) if dtype is None else dtype
+    asked: Any = overrides.pop("torch_dtype", None) if dtype is None else dtype
     folder = _folder(path, revision)
     config, settings = read_config(folder / "config.json", overrides)
-    floats = _float_type(config.dtype or torch.bfloat16 if asked in (None, "auto") else asked)
+    is_default = asked in (None, "auto")
+    floats = _float_type((config.dtype or torch.bfloat16) if is_default else asked)
 
     skeleton = skeleton_of(folder / "config.json", config)
     generation = read_generation_config(folder / "generation_config.json", skeleton)
     stored = StoredModel(folder, Names(skeleton), settings, floats)
     _require_runnable(folder, skeleton, stored)
+    if is_default:
+        stored.remember_unrounded()
     model, report = type(skeleton).from_pretrained(
         None,
         config=config,
@@ -192,4 +200,7 @@ def from_pretrained(
     _require_a_fit(folder, model, report)
     _tell_what_differs(folder, stored)
     model.name_or_path = model.config.name_or_path = os.fspath(path)
-    return model.to(place).eval()
+    model.to(place)
+    if (folder / "adapter_config.json").exists():  # transformers applies it too.
+        model.load_adapter(os.fspath(folder))
+    return model.eval()

@@ -1,6 +1,5 @@
 """Replaces the layers of a model in memory."""
 
-import gc
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
@@ -10,11 +9,18 @@ from torch import distributed, nn
 from tilewright._adapter import dtype_name
 from tilewright._checkpoint.conversion import DEFAULT_ROUNDING
 from tilewright._mx import Precision, Rounding, mx_dequantize, mx_quantize
-from tilewright.torch._models.choice import is_dispatched, is_transformers_model, reasons_to_keep
+from tilewright.torch._models.choice import is_dispatched, reasons_for_part
 from tilewright.torch._models.dense import expert_gate, packable_weights
-from tilewright.torch._models.packed import FLOATS, MODEL_FORMAT, checked_precision
+from tilewright.torch._models.owners import owners_of
+from tilewright.torch._models.packed import (
+    FLOATS,
+    MODEL_FORMAT,
+    checked_precision,
+    holds_packed_layers,
+)
 from tilewright.torch._models.ranks import Share
 from tilewright.torch._models.replacement import Slots, replacement
+from tilewright.torch._models.state_migration import expand_packed_weight
 
 
 def _named(model: nn.Module, keep: Iterable[str]) -> set[nn.Module]:
@@ -27,18 +33,13 @@ def _named(model: nn.Module, keep: Iterable[str]) -> set[nn.Module]:
     return found
 
 
-def _owners(layers: set[nn.Module]) -> list[nn.Module]:
-    """The outermost transformers models that hold any of these layers.
-
-    The caller may have passed only a part of a model, whose `save_pretrained` must then describe
-    the new layers all the same. A module does not know its parent, so we ask the collector.
-    """
-    objects = gc.get_objects()
-    kinds = set(filter(is_transformers_model, set(map(type, objects))))
-    models = [model for model in objects if type(model) in kinds and "_modules" in vars(model)]
-    holders = [model for model in models if not layers.isdisjoint(model.modules())]
-    inner = {part for model in holders for part in model.modules() if part is not model}
-    return [model for model in holders if model not in inner]
+def _require_no_other_quantizer(model: nn.Module) -> None:
+    quantizer = getattr(model, "hf_quantizer", None)
+    if quantizer is not None and quantizer.quantization_config.quant_method != "tilewright":
+        raise ValueError(
+            f"quantize_: the model is quantised already, by {type(quantizer).__name__}; load it "
+            "with tilewright.torch.from_pretrained, or load the original"
+        )
 
 
 def _stays_finite(weight: torch.Tensor, rounding: Rounding) -> bool:
@@ -98,20 +99,22 @@ def quantize_(
         The names of the modules that were replaced.
 
     Raises:
-        ValueError: A weight to pack holds NaN or Inf, or a `device_map` offloads the model or
-            spreads it over devices. The model is then unchanged.
+        ValueError: A weight to pack holds NaN or Inf, another library has quantised the model,
+            or a `device_map` offloads it or spreads it over devices. The model is then unchanged.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"quantize_: model must be an nn.Module, got {type(model).__name__}")
     checked_precision("quantize_", precision)
-    kept = _named(model, keep)
-    chosen = [name for name, reason in reasons_to_keep(model).items() if reason is None]
+    kept, owners = _named(model, keep), owners_of(model)
+    for owner in owners:
+        _require_no_other_quantizer(owner)
+    reasons = reasons_for_part(model, owners)
+    chosen = [name for name, reason in reasons.items() if reason is None]
     names = [name for name in chosen if model.get_submodule(name) not in kept]
     if "" in names:
         raise ValueError("quantize_: a lone layer cannot be replaced in place; see MXLinear")
     for name in names:  # Nothing has changed yet.
         _require_packable(model, name, scale_rounding)
-    owners = _owners({model.get_submodule(name) for name in names})
     slots = Slots(model)
     for name in names:
         dense = model.get_submodule(name)
@@ -122,7 +125,11 @@ def quantize_(
             for weight in weights
         ]
         slots.replace(dense, replacement(dense, expert_gate(dense), own, share, precision))
-    for owner in owners:
+    for name in (name for name, reason in reasons.items() if reason):
+        dense = model.get_submodule(name)
+        if not dense._load_state_dict_pre_hooks:
+            dense.register_load_state_dict_pre_hook(expand_packed_weight)  # type: ignore[no-untyped-call]
+    for owner in filter(holds_packed_layers, owners):
         from tilewright.torch._models.quantizer import adopt  # It imports transformers.
 
         adopt(owner)

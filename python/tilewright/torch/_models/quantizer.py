@@ -23,7 +23,7 @@ from tilewright.torch._models.dense import Gate, expert_gate
 from tilewright.torch._models.model_class import PackedModel, packed_class
 from tilewright.torch._models.names import Names, Tensors, saves_only_adapter, worth_saving
 from tilewright.torch._models.origin import Origin, passed_over
-from tilewright.torch._models.packed import PackedLayer
+from tilewright.torch._models.packed import holds_packed_layers
 from tilewright.torch._models.ranks import Share
 from tilewright.torch._models.replacement import Slots, replacement
 from tilewright.torch._models.saving import checkpoint_of, require_saveable
@@ -100,7 +100,7 @@ class MXQuantizer(HfQuantizer):
                 for leaf in weights:  # PyTorch would multiply with a meta weight, and not raise.
                     delattr(dense, leaf)
         for part in model.modules():  # A model inside another can be saved by itself.
-            if is_transformers_model(type(part)) and _holds_packed_layers(part):
+            if is_transformers_model(type(part)) and holds_packed_layers(part):
                 part.__class__ = packed_class(part.__class__)
                 if not isinstance(getattr(part, "hf_quantizer", None), MXQuantizer):
                     part.hf_quantizer = MXQuantizer(MXConfig(settings.closed_to_all()))
@@ -144,13 +144,19 @@ def _was_loaded_from(model: Any, folder: Path) -> bool:
     return is_same and bool(visible_files(folder, ".safetensors"))
 
 
-def _holds_packed_layers(model: torch.nn.Module) -> bool:
-    return any(isinstance(module, PackedLayer) for module in model.modules())
+def _unshare_config(model: Any) -> None:
+    """A dense model that was built from the same config must not be described as packed."""
+    copies: dict[int, Any] = {}
+    copy.deepcopy(model.config, copies)
+    for module in model.modules():
+        if (config := vars(module).get("config")) is not None:
+            module.config = copies.get(id(config), config)
 
 
 def adopt(model: Any) -> None:
     """Tells transformers that a model in memory has been given packed layers."""
     if not isinstance(model, PackedModel) or not getattr(model, "is_quantized", False):
+        _unshare_config(model)
         # These settings count only if the config is saved alone, beside a plain `state_dict`.
         model.hf_quantizer = MXQuantizer(MXConfig(settings.closed_to_all()), pre_quantized=False)
         model.hf_quantizer.preprocess_model(model)

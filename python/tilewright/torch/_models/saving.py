@@ -1,5 +1,6 @@
 """Lays out a packed model's tensors, and its `quantization_config`, as others read them."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 
 from tilewright._checkpoint import MappedTensor, settings
 from tilewright._checkpoint.layouts import COMPRESSED_TENSORS, GPT_OSS
+from tilewright._checkpoint.rule import IN_A_BLOCK
 from tilewright._checkpoint.settings import Settings
 from tilewright._mx import MXTensor, mx_dequantize
 from tilewright.torch._models.built_architecture import (
@@ -20,8 +22,6 @@ from tilewright.torch._models.experts import MXExperts
 from tilewright.torch._models.names import Names, Route, Tensors, as_usually_stored, usual_keys
 from tilewright.torch._models.origin import Origin
 from tilewright.torch._models.packed import MODEL_FORMAT, PackedLayer
-
-_EARLIER_SETTINGS = "source_quantization_config"
 
 
 @dataclass(frozen=True)
@@ -65,13 +65,25 @@ class _Writer:
                     self._take(f"{module}.{leaf}", GPT_OSS.keys(f"{module}.{leaf}"))
             elif isinstance(layer, PackedLayer):
                 self._take(f"{module}.weight", COMPRESSED_TENSORS.keys(f"{module}.weight"))
+        self._require_a_fit()
+
+    def _require_a_fit(self) -> None:
+        """A loader builds the model from its config, and would misread or refuse anything else."""
+        names, held = self._names, self._dense.keys() | self._packed.keys()
+        differing = {name for name in held ^ names.state.keys() if re.match(IN_A_BLOCK, name)}
+        faults = {name for name in differing if not names.is_dispensable(name)}
+        faults |= {name for name in self._packed if name not in names.state or names.is_tied(name)}
+        for name, tensor in self._dense.items():
+            if tensor.shape != names.state.get(name, tensor).shape:
+                faults.add(name)
+        if faults:
+            raise ValueError(
+                f"save_pretrained: {min(faults)!r} is not as the config describes it, so the "
+                "checkpoint would not load; bring the config up to date, unload any adapter, or "
+                "save the model's state_dict()"
+            )
 
     def _take(self, name: str, keys: tuple[str, str]) -> None:
-        if name not in self._names.state:
-            raise ValueError(
-                f"save_pretrained: {name!r} is no weight of a {type(self._model).__name__} with "
-                "this config, so no loader would find it; save the model's state_dict()"
-            )
         if missing := [key for key in keys if key not in self._dense]:
             raise ValueError(f"save_pretrained: state_dict lacks {missing[0]!r}")
         data, scale = map(self._dense.pop, keys)
@@ -171,13 +183,25 @@ class _Writer:
         return Checkpoint(tensors, true)
 
 
+def _on_its_own(tensor: torch.Tensor) -> torch.Tensor:
+    """transformers would copy all views of one storage at once, so each gets its own, in place."""
+    tensor = tensor.contiguous()
+    if tensor.ndim and tensor.untyped_storage().nbytes() > tensor.nbytes > 0:
+        return torch.from_dlpack(tensor.detach().view(torch.uint8)).view(tensor.dtype)
+    return tensor
+
+
 def checkpoint_of(model: Any, state: Tensors, names: Names, origin: Origin) -> Checkpoint:
     """`state` is the part of the model's `state_dict` that is worth saving."""
     writer = _Writer(model, state, names, origin)
     if (checkpoint := writer.as_it_came()) is None:
         checkpoint = writer.standard()
-        if len(origin.settings) > 1:  # They no longer hold, but are the user's to keep.
-            checkpoint.settings[_EARLIER_SETTINGS] = origin.settings
+        if origin.settings.keys() - {"quant_method"}:  # They no longer hold, but are the user's.
+            checkpoint.settings[settings.EARLIER] = origin.settings
+    tensors = {key: _on_its_own(tensor) for key, tensor in checkpoint.tensors.items()}
+    for key, stored in origin.rounded.items():
+        now, original = tensors.get(key), as_torch(stored)
+        if now is not None and now.dtype == origin.dtype and torch.equal(now, original.to(now)):
+            tensors[key] = original
     unused = {key: as_torch(stored) for key, stored in origin.passed_over.items()}
-    used = {key: tensor.contiguous() for key, tensor in checkpoint.tensors.items()}
-    return Checkpoint(unused | used, checkpoint.settings)
+    return Checkpoint(unused | tensors, checkpoint.settings)

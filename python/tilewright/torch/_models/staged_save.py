@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tilewright._checkpoint.staging import staged_files
+from tilewright._checkpoint.files import read_json
+from tilewright._checkpoint.staging import StagedFiles, staged_files
 
 _SHARD = re.compile(r"(.*?)(\.safetensors)?-[0-9]{5,}-of-[0-9]{5,}\.safetensors")
 
@@ -32,6 +33,23 @@ def _other_form(folder: Path, new: Path, variant: str | None) -> list[str]:
     return [old for written, old in pairs if (new / written).exists() and (folder / old).exists()]
 
 
+def _settings(folder: Path) -> object:
+    return read_json(folder / "config.json").get("quantization_config")
+
+
+def _require_other_variants_valid(folder: Path, staged: StagedFiles) -> None:
+    """All variants in a folder share its config, which says which of their weights are packed."""
+    leaving = {*staged.outdated, *(file.name for file in staged.folder.iterdir())}
+    staying = [f for f in folder.glob("model.*safetensors") if f.name not in leaving]
+    staying += [f for f in folder.glob("model-*-of-*.safetensors") if f.name not in leaving]
+    has_configs = all((place / "config.json").exists() for place in (folder, staged.folder))
+    if staying and has_configs and _settings(folder) != _settings(staged.folder):
+        raise ValueError(
+            f"save_pretrained: {min(staying)} needs the config.json that this save would replace; "
+            "save into another folder"
+        )
+
+
 @contextmanager
 def staged_checkpoint(folder: Path, variant: str | None) -> Iterator[Path]:
     """Yields an empty folder. If the block ends well, what it has saved there replaces the old."""
@@ -39,3 +57,4 @@ def staged_checkpoint(folder: Path, variant: str | None) -> Iterator[Path]:
         yield staged.folder
         staged.outdated += _old_shards(folder, staged.folder)
         staged.outdated += _other_form(folder, staged.folder, variant)
+        _require_other_variants_valid(folder, staged)

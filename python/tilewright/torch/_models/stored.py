@@ -17,7 +17,7 @@ from tilewright._mx import MXTensor, select_rows
 from tilewright._types import Array
 from tilewright.torch._models.choice import bypassed
 from tilewright.torch._models.dense import as_rows, is_transposed, packable_weights
-from tilewright.torch._models.expanded import ExpandedMX, as_torch, find_fp8
+from tilewright.torch._models.expanded import ExpandedMX, as_torch, find_fp8, torch_dtype
 from tilewright.torch._models.foreign_settings import fp8_tiles
 from tilewright.torch._models.names import Names, Place, Route, Tensors
 from tilewright.torch._models.origin import Origin, PartForm, passed_over
@@ -106,7 +106,8 @@ class StoredModel:
                 for key in keys:
                     origin.packed[key] = tuple(map(PartForm.of, parts[key]))
                 continue
-            self.expanded_modules += [name] * is_mxfp4
+            if is_mxfp4:
+                self.expanded_modules.append(name)
             for key in keys:
                 transposed = origin.places[key].expert is None and is_transposed(module)
                 origin.expanded[key] = ExpandedMX(parts[key], found[key].tensor, transposed)
@@ -165,6 +166,13 @@ class StoredModel:
                     raise ValueError(f"{self._folder}: lacks expert {expert} of {name!r}")
             if len(places) > experts * parts:
                 raise ValueError(f"{self._folder}: holds {name!r} twice, in two layouts")
+
+    def remember_unrounded(self) -> None:
+        self.origin.rounded = {
+            key: stored
+            for key, stored in self._dense.items()
+            if stored.dtype in FLOATS and torch_dtype(stored) != self.origin.dtype
+        }
 
     def dense(self) -> Tensors:
         """All that is not packed, for transformers to load."""
