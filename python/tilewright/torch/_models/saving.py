@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from tilewright._checkpoint import MappedTensor, settings
 from tilewright._checkpoint.layouts import COMPRESSED_TENSORS, GPT_OSS
@@ -187,7 +188,7 @@ def _on_its_own(tensor: torch.Tensor) -> torch.Tensor:
     """transformers would copy all views of one storage at once, so each gets its own, in place."""
     tensor = tensor.contiguous()
     if tensor.ndim and tensor.untyped_storage().nbytes() > tensor.nbytes > 0:
-        return torch.from_dlpack(tensor.detach().view(torch.uint8)).view(tensor.dtype)
+        return from_dlpack(tensor.detach().view(torch.uint8)).view(tensor.dtype)
     return tensor
 
 
