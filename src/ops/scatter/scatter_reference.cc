@@ -1,3 +1,4 @@
+// The scalar float64 references that specify the scatter operators and their gradients.
 #include <algorithm>
 #include <functional>
 #include <numeric>
@@ -7,7 +8,8 @@
 namespace tilewright::scatter {
 namespace {
 
-/// One element of a result, and the elements of `src` that it stands for, in rising order.
+/// The elements of `src` that reduce to one element of the result: their row-major positions, in
+/// increasing order, and their values.
 struct Segment {
   std::vector<int64_t> members;
   std::vector<double> values;
@@ -52,7 +54,7 @@ double mean_of(const std::vector<double>& values) {
   return sum_of(values, std::identity{}).value / count_of(values);
 }
 
-/// The first NaN, or else the first of the largest or smallest.
+/// The position of the first NaN or, if there is none, of the first largest or smallest value.
 std::size_t winner(const std::vector<double>& values, Reduction reduction) {
   auto found = std::ranges::find_if(values, [](double value) { return std::isnan(value); });
   if (found == values.end()) {
@@ -67,7 +69,8 @@ std::vector<double> with_start(std::vector<double> values, std::optional<double>
   return values;
 }
 
-/// The magnitude of an exponential or a logarithm also counts the rounding of its argument.
+/// The magnitude, which bounds a kernel's error, also allows for the rounding of the arguments of
+/// exp and log.
 Sum log_sum_exp(const std::vector<double>& values, double eps) {
   const double largest = values[winner(values, Reduction::max)];
   if (!std::isfinite(largest)) return {largest, 0};
@@ -97,7 +100,7 @@ Sum reduce_one(const std::vector<double>& values, std::optional<double> start, R
   }
 }
 
-/// The derivative of that by `values[i]`.
+/// The derivative of `reduce_one` with respect to `values[i]`.
 Sum slope(std::vector<double> values, std::size_t i, std::optional<double> start,
           Reduction reduction, const ScatterOptions& options) {
   const Sum result = reduce_one(values, start, reduction, options);
@@ -124,7 +127,7 @@ Sum slope(std::vector<double> values, std::size_t i, std::optional<double> start
   }
 }
 
-/// What each element of `out` starts from.
+/// Returns a function that gives the starting value of each element of `out`, if it has one.
 auto starts_in(const TensorView& out, const ScatterOptions& options) {
   return [values = options.include_out ? to_doubles(out) : Array<double>(0)](int64_t i) {
     return values.size() > 0 ? std::optional(values[i]) : std::nullopt;

@@ -1,3 +1,4 @@
+// Chooses between tables and segments for a sum on the CPU, and cuts the work into units.
 #include "ops/scatter/scatter_work_plan.h"
 
 #include <bit>
@@ -5,6 +6,9 @@
 namespace tilewright::scatter {
 namespace {
 
+/// Gathering rows at random is about twice as slow as reading them in order. So narrow rows always
+/// use tables, and wider rows use them while a table is small enough to stay in the cache. The
+/// exception is a long index that is already sorted, whose segments read in order anyway.
 bool prefers_tables(const Shape& shape, bool index_is_sorted) {
   constexpr int64_t cached_elements = int64_t{1} << 20;
   if (shape.width <= MeanPlan::max_narrow_width) return true;
@@ -20,14 +24,16 @@ void plan_tables(MeanPlan& plan, DType dtype, const Hardware& hardware) {
   constexpr int64_t line = MeanPlan::max_narrow_width + 1;
   hardware.require(mean_name, row_bytes(std::min(shape.width, line)));
 
-  // A table is cleared and merged once, so it should receive several rows for each of its own.
+  // Each part has a table, which must be cleared and merged. We use at most one table for every 8
+  // rows that the average segment has, because merging more would cost more than filling them.
+  // Narrow rows with nearly as many segments as rows therefore use one worker.
   const int64_t affordable = shape.length / std::max<int64_t>(8 * shape.segments, 4096);
   const auto parts = static_cast<std::uint64_t>(std::clamp<int64_t>(affordable, 1, 64));
   plan.parts = static_cast<int64_t>(std::bit_floor(parts));
   plan.steps = shape.length;
   plan.part_length = ceil_div(shape.length, plan.parts);
 
-  // Workers beyond the parts share their columns.
+  // If there are more workers than parts, several workers divide the columns of each part.
   const int64_t sharers = ceil_div(hardware.workers, shape.batches * plan.parts);
   const int64_t slices = round_up(ceil_div(shape.width, MeanPlan::max_tile_elements), sharers);
   plan.slice = round_up(ceil_div(shape.width, slices), line);

@@ -1,3 +1,4 @@
+// The interface between scatter_mean_div's CPU driver and its kernels.
 #pragma once
 
 #include "core/row_plan.h"
@@ -9,9 +10,9 @@ struct DivOperands {
   DType dtype;
   Rows src;
   DType count_dtype;
-  const void* count;  ///< Dense.
+  const void* count;  ///< One count for each row, without gaps.
   MutableRows out;
-  bool dense;  ///< Both src and out have no gaps between rows.
+  bool dense;  ///< Whether neither src nor out has gaps between rows.
   int64_t cols;
   bool streaming;
 };

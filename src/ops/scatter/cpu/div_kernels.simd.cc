@@ -1,3 +1,4 @@
+// The CPU kernel of scatter_mean_div, which multiplies each row by the reciprocal of its count.
 #include "ops/scatter/cpu/div_kernels.h"
 
 #include "cpu/simd/simd.h"
@@ -9,7 +10,8 @@ using namespace simd;
 
 constexpr int64_t batch_elements = 2048;
 
-/// 1 / count for some rows, and 1 where the count is zero. It fills whole vectors.
+/// Writes 1 / count for each row, or 1 where the count is zero. It writes whole vectors, so
+/// `factors` needs room for one vector more.
 void find_factors(const DivOperands& operands, Range rows, float* factors) {
   const auto convert = [&]<class Count>() {
     const Count* counts = static_cast<const Count*>(operands.count) + rows.begin;
@@ -45,15 +47,15 @@ template <class T>
   }
 }
 
-/// Short rows would end in a partial vector each. Give every element its factor instead, and treat
-/// the rows as one.
+/// Scales consecutive short rows as a single long row, with a factor for each element. Taken one by
+/// one, each row would end in a slow partial vector.
 template <class T>
 [[gnu::flatten]] void scale_as_one_row(const DivOperands& operands, Range rows,
                                        const float* factors) {
   const int64_t cols = operands.cols;
   alignas(cache_line) float spread[batch_elements + lanes];
   for (int64_t row = 0; cols > 1 && row < rows.size(); ++row) {
-    for (int64_t col = 0; col < cols; col += lanes) {  // the next row overwrites the excess
+    for (int64_t col = 0; col < cols; col += lanes) {  // The next row overwrites the excess.
       store_vector(spread + (row * cols) + col, splat(factors[row]));
     }
   }

@@ -1,3 +1,4 @@
+// Validates an index or an indptr on the CPU, and converts between the forms that passes need.
 #include "ops/scatter/cpu/index_groups.h"
 
 #include "core/rows.h"
@@ -10,10 +11,12 @@ int64_t read_entry(DType dtype, const void* address) {
   return with_index_type(dtype, [&]<class T>() -> int64_t { return read<T>(address); });
 }
 
-/// With `rising`, no entry may be less than the one before it in its list.
+/// Finds the first entry outside [0, limit), and throws an error that names it. With `rising`, an
+/// entry that is less than the one before it in its list is bad too.
 [[noreturn]] void fail_on_bad_entry(const char* op, const char* name, const TensorView& index,
                                     int64_t limit, bool rising) {
-  const TensorView distinct = unbroadcast(index);  // the first bad position is at 0 along those
+  // Along a broadcast axis, the first bad entry is always at position 0, so the others are skipped.
+  const TensorView distinct = unbroadcast(index);
   const Rows entries(distinct, distinct.rank());
   auto cursor = entries.from<std::byte>(0);
   int64_t low = 0;
@@ -46,7 +49,7 @@ void Groups::adopt_indptr() {
   const Shape& shape = grouping_.shape;
   const int64_t pointers = shape.segments + 1;
   auto* offsets = call_.scratch().take<int64_t>(pointers, grouping_.lists());
-  const int64_t given = element_count(index_);  // none, if there are no segments
+  const int64_t given = element_count(index_);  // The indptr is empty if there are no segments.
   const int64_t size = size_of(index_.dtype);
   bool valid = true;
   for (int64_t list = 0, i = 0; list < grouping_.lists(); ++list) {

@@ -11,12 +11,12 @@ class Groups {
   /// Throws if an entry is out of range.
   Groups(cpu::Call& call, const Grouping& grouping);
 
-  /// Whether no entry is less than the one before.
+  /// Whether the index is already sorted, so that no entry is less than the one before.
   bool is_sorted() const { return facts_.sorted; }
 
   const SortedIndex& sorted();
 
-  /// Each row's segment, or -1 if an indptr leaves it out. It is dense.
+  /// A dense tensor with each row's segment, or -1 for a row that an indptr leaves out.
   TensorView segments();
 
  private:

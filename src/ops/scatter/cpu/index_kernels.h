@@ -1,3 +1,4 @@
+// The interface of the CPU kernel that *surveys* an index for its range and its order.
 #pragma once
 
 #include "core/arithmetic.h"
@@ -8,11 +9,11 @@ namespace tilewright::scatter::on_cpu {
 struct IndexFacts {
   int64_t largest = -1;
   bool any_negative = false;
-  bool sorted = true;  ///< Meaningless if any is negative.
+  bool sorted = true;  ///< Meaningless if any entry is negative.
 };
 
 struct IndexKernels {
-  /// Of `count` dense values, at least one.
+  /// Surveys `count` entries without gaps. `count` must be at least 1.
   IndexFacts (*survey)(DType dtype, const void* index, int64_t count);
 };
 

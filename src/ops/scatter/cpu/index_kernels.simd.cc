@@ -1,3 +1,4 @@
+// Finds in one pass an index's largest entry, whether any is negative, and whether it is sorted.
 #include "ops/scatter/cpu/index_kernels.h"
 
 #include "cpu/simd/simd.h"
@@ -13,7 +14,8 @@ IndexFacts survey(const T* index, int64_t count) {
   using Values = Vector<T, step>;
   using Bits = Vector<std::make_unsigned_t<T>, step>;
 
-  // A negative value, or a negative difference between neighbours, leaves a sign bit behind.
+  // A negative entry sets a sign bit in `signs`, and an entry greater than the next sets one in
+  // `falls`.
   Values largest[2] = {Values{} - 1, Values{} - 1};
   Values signs{};
   Values falls{};

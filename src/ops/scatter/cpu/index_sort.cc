@@ -1,3 +1,4 @@
+// Surveys an index on all workers, and groups its rows by segment with a counting sort.
 #include "ops/scatter/cpu/index_sort.h"
 
 #include <mutex>
@@ -9,11 +10,11 @@
 namespace tilewright::scatter::on_cpu {
 namespace {
 
-/// Each segment's start in an index that is sorted already. Segments are often short, so it gallops
-/// from one start to the next.
+/// Finds where each segment starts in an index that is already sorted. Segments are often short, so
+/// each search gallops from the previous start: it doubles its step, and then bisects.
 template <class T>
 void find_offsets(const T* index, int64_t length, Range segments, int64_t* offsets) {
-  int64_t low = 0;  // every position before it holds a smaller segment
+  int64_t low = 0;  // Every position before `low` holds a smaller segment.
   for (int64_t segment = segments.begin; segment < segments.end; ++segment) {
     const auto is_before = [&](int64_t at) { return at < length && read<T>(index + at) < segment; };
     int64_t step = 1;
@@ -23,7 +24,8 @@ void find_offsets(const T* index, int64_t length, Range segments, int64_t* offse
   }
 }
 
-/// A stable counting sort of each list, shared by `parts` workers that count on their own.
+/// A stable counting sort of one list. The list is cut into `parts`, each with its own counts, so
+/// that workers can count and place the parts independently.
 template <class T>
 class CountingSort {
  public:
@@ -83,7 +85,9 @@ SortedIndex sort(cpu::Call& call, const T* index, int64_t lists, int64_t length,
 
   auto* rows = call.scratch().take<int64_t>(length, lists);
   if (lists == 1) {
-    const int64_t parts = std::clamp<int64_t>(length / segments, 1, workers);  // counts cost memory
+    // Each part needs a count for every segment, so the parts are limited to keep the counts no
+    // larger than the index.
+    const int64_t parts = std::clamp<int64_t>(length / segments, 1, workers);
     const CountingSort<T> all(index, length, segments, parts,
                               call.scratch().take<int64_t>(segments, parts));
     cpu::parallel_for(parts, [&](int64_t part) { all.count(part); });
@@ -116,7 +120,8 @@ IndexFacts survey_index(const cpu::Call& call, const TensorView& index) {
   std::mutex mutex;
   cpu::parallel_for(split.workers, [&](int64_t worker) {
     const Range share = split.share(worker);
-    const int64_t first = std::max<int64_t>(share.begin - 1, 0);  // to see a fall between shares
+    // Shares overlap by one entry, so that a decrease from one share to the next is seen.
+    const int64_t first = std::max<int64_t>(share.begin - 1, 0);
     const IndexFacts facts = kernels.survey(
         index.dtype, advanced(index.data, first * size_of(index.dtype)), share.end - first);
     const std::scoped_lock lock(mutex);

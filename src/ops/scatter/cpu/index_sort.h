@@ -6,16 +6,17 @@
 
 namespace tilewright::scatter::on_cpu {
 
-/// `index` is dense.
+/// Finds the range and the order of `index`, which must be dense.
 IndexFacts survey_index(const cpu::Call& call, const TensorView& index);
 
-/// Which rows belong to each segment, in rising order. A list of indices has one of these each.
+/// The rows of each segment, in increasing order. A *list* is the index of one batch, and the
+/// arrays hold the lists one after another.
 struct SortedIndex {
   const int64_t* offsets;  ///< Segment s is positions offsets[s] .. offsets[s + 1] - 1.
-  const int64_t* rows;     ///< The row at each position; null if that is the position itself.
+  const int64_t* rows;     ///< The row at each position; null if each row is at its own position.
   int64_t length;
   int64_t segments;
-  int64_t lists;  ///< 1 if all batches share it.
+  int64_t lists;  ///< 1 if all batches share one list.
 
   SortedIndex of_batch(int64_t batch) const {
     const int64_t list = lists == 1 ? 0 : batch;
@@ -24,7 +25,7 @@ struct SortedIndex {
   }
 };
 
-/// `index` is dense, [lists..., length], and within [0, segments).
+/// `index` must be dense, of shape [lists..., length], with entries in [0, segments).
 SortedIndex sort_index(cpu::Call& call, const TensorView& index, const IndexFacts& facts,
                        int64_t segments);
 

@@ -1,9 +1,11 @@
+// Sums and means by MeanPlan::Method::segments: each segment gathers its rows from a sorted index.
 #include "ops/scatter/cpu/mean_job.h"
 #include "ops/scatter/cpu/segment_walk.h"
 
 namespace tilewright::scatter::on_cpu {
 namespace {
 
+/// The `Reducer` with which SegmentWalk computes sums and means.
 struct Summer {
   using Total = double;
 

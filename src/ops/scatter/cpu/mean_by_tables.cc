@@ -1,3 +1,6 @@
+// Sums and means by MeanPlan::Method::tables: each part of src is added in order into its own
+// table, and the tables are merged. Workers keep their planned shares, and do not take over each
+// other's.
 #include <cfenv>
 
 #include "ops/scatter/cpu/mean_job.h"
@@ -16,7 +19,7 @@ class TableMeans {
              call.scratch().take<float>(rows_ * plan_.slice, tables),
              call.scratch().take<double>(rows_ * plan_.slice, tables)} {}
 
-  /// Tables that will be merged must follow each other.
+  /// The table of `unit`. The tables of one `group` are adjacent, because they are merged together.
   Table table(const MeanPlan::Unit& unit, int64_t group) const {
     Table first = all_.from(group * plan_.parts * rows_);
     first.width = unit.cols.size();
@@ -27,7 +30,8 @@ class TableMeans {
     const Shape& shape = plan_.shape;
     std::fill_n(table.counts, shape.segments, 0);
     std::fill_n(table.recent, shape.segments * table.width, 0.0F);
-    // The processor's overflow flag is free, whereas a search would read the whole table again.
+    // We detect overflow by the processor's flag, which is free, whereas searching for infinities
+    // would read the whole table again.
     if (has_overflowed()) std::feclearexcept(FE_OVERFLOW);
     for (int64_t row = unit.steps.begin; row < unit.steps.end; row += plan_.tile_rows) {
       kernels_.add_to_table(rows_from(unit, row, plan_.tile_rows), table);
@@ -50,7 +54,7 @@ class TableMeans {
  private:
   static bool has_overflowed() { return std::fetestexcept(FE_OVERFLOW) != 0; }
 
-  /// At most `count` of the unit's rows.
+  /// Up to `count` of the unit's rows, starting at `row`.
   IndexedRows rows_from(const MeanPlan::Unit& unit, int64_t row, int64_t count) const {
     const int64_t position = (job_.list_of(unit.batch) * plan_.shape.length) + row;
     const int64_t left = unit.steps.end - row;
@@ -66,7 +70,7 @@ class TableMeans {
   const MeanKernels& kernels_;
   const MeanJob& job_;
   const MeanPlan& plan_;
-  int64_t rows_;  ///< Of a table, padded so that no cache line has two writers.
+  int64_t rows_;  ///< The rows of a table, padded so that no cache line has two writers.
   Table all_;
 };
 
@@ -76,7 +80,8 @@ void mean_by_tables(cpu::Call& call, const MeanJob& job) {
   const MeanPlan& plan = job.plan;
   const int64_t segments = plan.shape.segments;
 
-  // With one part a unit is finished at once, and its worker's table is free again.
+  // With a single part there is nothing to merge, so a worker stores each unit at once and reuses
+  // its table.
   const bool one_part = plan.parts == 1;
   const TableMeans means(call, job, one_part ? plan.split.workers : plan.split.units);
   const auto table_of = [&](const MeanPlan::Unit& unit, int64_t worker) {
@@ -93,7 +98,8 @@ void mean_by_tables(cpu::Call& call, const MeanJob& job) {
   });
   if (one_part) return;
 
-  // The same units again, but now part p merges the p-th share of the segments from all the tables.
+  // A second pass over the same units merges the tables. The unit of part p merges the p-th share
+  // of the segments, from the tables of all the parts.
   const int64_t segments_per_part = ceil_div(segments, plan.parts);
   cpu::parallel_for(plan.split.workers, [&](int64_t worker) {
     const Range share = plan.split.share(worker);

@@ -1,4 +1,4 @@
-// The two methods of MeanPlan on the CPU.
+// The entry points of MeanPlan's two methods on the CPU, and the operands that they share.
 #pragma once
 
 #include "core/rows.h"
@@ -9,17 +9,18 @@
 
 namespace tilewright::scatter::on_cpu {
 
-/// A problem with a valid index, and no gaps in a row or, if rows are narrow, in a batch.
+/// One sum or mean, whose index has been validated. Rows have no gaps within them, and narrow rows
+/// that go into tables have no gaps between them either.
 struct MeanJob {
   MeanPlan plan;
   DType dtype;
-  Rows src;  ///< One for each batch.
+  Rows src;  ///< The start of each batch.
   int64_t src_stride;
-  TensorView index;  ///< For tables.
+  TensorView index;  ///< Only Method::tables uses it.
   MutableRows out;
   int64_t out_stride;
   bool include_out;
-  bool divide;  ///< Otherwise it is a sum.
+  bool divide;  ///< True for a mean, and false for a sum.
 
   /// Which of the index's lists a batch uses.
   int64_t list_of(int64_t batch) const { return index.rank() == 1 ? 0 : batch; }

@@ -1,3 +1,4 @@
+// The CPU kernels for sums and means, by segments and by tables (see MeanPlan).
 #include "ops/scatter/cpu/mean_kernels.h"
 
 #include "cpu/simd/simd.h"
@@ -15,6 +16,7 @@ constexpr int64_t rows_ahead = 16;
 
 // ---- Segments
 
+/// Adds `group` rows in float32, and adds their sum to the float64 `sums`.
 template <int group, bool gathered, class T>
 TILEWRIGHT_INLINE void add_rows(const SortedRows& src, int64_t position, ReadAhead ahead,
                                 double* sums) {
@@ -46,9 +48,9 @@ TILEWRIGHT_INLINE void add_range(SortedRows src, Range positions, double* sums) 
   for (; at < positions.end; ++at) add_rows<1, gathered, T>(src, at, ahead, sums);
 }
 
-/// It reads whole packs, whose spare lanes must be finite.
+/// Whether all the sums are finite. It reads whole packs, so the lanes past `width` must be finite.
 TILEWRIGHT_INLINE bool are_finite(const double* sums, int64_t width) {
-  U64 nan_bits{};  // a finite value times zero has none but its sign
+  U64 nan_bits{};  // A finite value times zero sets no bit but the sign.
   for (int64_t at = 0; at < width; at += pack_size) {
     const WidePack pack = load_wide(sums + at);
     nan_bits |= as<U64>(((pack.parts[0] + pack.parts[1]) + (pack.parts[2] + pack.parts[3])) * 0);
@@ -56,8 +58,8 @@ TILEWRIGHT_INLINE bool are_finite(const double* sums, int64_t width) {
   return across_lanes(as<U32>(nan_bits << 1), [](U32 a, U32 b) { return a | b; })[0] == 0;
 }
 
-/// Redoes in float64 the sums that are not finite. The others keep their bits, since which columns
-/// share a unit depends on the number of threads.
+/// Recomputes in float64 the sums that are not finite. The other sums must keep their bits, because
+/// which columns share a unit depends on the number of threads.
 template <class T>
 [[gnu::noinline]] void repair_sums(const SortedRows& src, Range positions, double* sums) {
   alignas(cache_line) double wide[tile_capacity];
@@ -77,7 +79,8 @@ template <class T>
   for (int64_t at = 0; at < src.width; at += pack_size) store_wide(sums + at, {});
   src.rows != nullptr ? add_range<true, T>(src, positions, sums)
                       : add_range<false, T>(src, positions, sums);
-  // Fewer than four rows were added in float64 already, and float16 cannot overflow a float32.
+  // No repair is needed for float16, whose sums cannot overflow a float32, or for fewer than four
+  // rows, which were added in float64 already.
   if (std::is_same_v<T, Half> || positions.size() < 4) return;
   if (!are_finite(sums, src.width)) repair_sums<T>(src, positions, sums);
 }
@@ -104,6 +107,7 @@ template <class T>
 
 // ---- Tables
 
+/// Moves one segment's float32 sums into its float64 sums.
 template <class Width>
 TILEWRIGHT_INLINE void spill(Table row, Width width) {
   const bool first = *row.counts == MeanPlan::spill_rows;
@@ -112,7 +116,8 @@ TILEWRIGHT_INLINE void spill(Table row, Width width) {
     row.earlier[col] += std::exchange(row.recent[col], 0.0F);
 }
 
-/// Calls `add(sums, row)` for each row. `width` is the table's, perhaps as a constant.
+/// Calls `add(sums, row)` for each row, with the sums of the row's segment, and counts the row.
+/// `width` is the table's width, which may be a compile-time constant.
 template <class Width, class Add>
 TILEWRIGHT_INLINE void add_indexed(const IndexedRows& src, Table table, Width width, Add add) {
   with_index_type(src.index_dtype, [&]<class Index>() {
@@ -189,7 +194,7 @@ template <class T>
 
 template <class T>
 [[gnu::flatten]] void repair_table(const IndexedRows& src, Table table, int64_t segments) {
-  // While a sum is being redone in `earlier`, a NaN in `recent` says so.
+  // A NaN in `recent` marks each sum that is being recomputed in `earlier`.
   for (int64_t segment = 0; segment < segments; ++segment) {
     const Table row = table.from(segment);
     for (int64_t col = 0; col < table.width; ++col) {

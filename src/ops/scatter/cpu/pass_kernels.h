@@ -1,5 +1,6 @@
-// The general passes. They copy a tile of each operand into the L1 cache, in the type that terms
-// are computed in, so that one loop serves every dtype and width.
+// The interface of the CPU kernels for the general passes, which scatter_engine.h describes. The
+// kernels copy a tile of each operand into the L1 cache as `Real` (float32, float64 or int64), so
+// that one loop serves every dtype and width.
 #pragma once
 
 #include "core/arithmetic.h"
@@ -12,8 +13,8 @@ inline constexpr int64_t pass_tile = 1024;
 
 /// Some columns of one batch of a tensor.
 struct Columns {
-  std::byte* first;  ///< In slice 0; null for an operand that is absent.
-  int64_t stride;    ///< In bytes, like `size`.
+  std::byte* first;  ///< The first of these columns in slice 0; null for an absent operand.
+  int64_t stride;    ///< Bytes from one slice to the next.
   int64_t size;
   DType dtype;
 };
@@ -29,15 +30,17 @@ struct TermColumns {
 
 template <class Real>
 struct RealKernels {
-  /// One slice, as `Real`. `values` has room for a tile.
+  /// Converts one slice to `Real`. `values` must have room for a whole tile.
   void (*load)(const Columns& from, int64_t slice, int64_t width, Real* values);
   void (*store)(const Columns& to, int64_t slice, int64_t width, const Real* values);
 
-  /// Totals the rows at `positions` of `rows`, which has `length`; if that is null, those rows.
+  /// Reduces the terms at `positions` of the sorted index into one cell for each column. `rows`, of
+  /// `length` entries, gives the row at each position; null means that positions are rows.
   void (*fold)(const TermColumns& terms, Combine combine, int64_t segment, const int64_t* rows,
                int64_t length, Range positions, Cell<Total<Real>>* cells);
 
-  /// At most a tile. `segments` is that of each row, or -1. Not for integers.
+  /// Writes the terms of up to one tile. `segments` holds each row's segment, or -1 if it has none.
+  /// This is null for integers.
   void (*map)(const TermColumns& terms, Range rows, const int64_t* segments, const Columns& out);
 };
 

@@ -1,3 +1,5 @@
+// The CPU kernels of the general passes: a *fold* reduces a formula's terms over each segment, a
+// *map* writes the terms, and a *spread* copies each segment's slice to its rows.
 #include "ops/scatter/cpu/pass_kernels.h"
 
 #include "cpu/simd/exponential.h"
@@ -8,7 +10,8 @@ namespace {
 
 using namespace simd;
 
-/// Whole vectors may run on past the last value, in lanes that are never stored.
+/// A tile has one spare vector, so that whole vectors may run past the last value. Those lanes
+/// never reach the output.
 template <class Real>
 struct alignas(cache_line) Tile {
   Real values[pass_tile + lanes];
@@ -16,7 +19,8 @@ struct alignas(cache_line) Tile {
 
 // ---- Tiles
 
-/// Calls `body(copy)`, where `copy(to, from)` moves so many bytes. Narrow rows are common.
+/// Calls `body(copy)`, where `copy(to, from)` moves `bytes` bytes. Narrow rows are common, so they
+/// get copies of constant size.
 template <class Body>
 TILEWRIGHT_INLINE void with_row_copy(int64_t bytes, Body body) {
   switch (bytes) {
@@ -36,13 +40,14 @@ TILEWRIGHT_INLINE void with_row_copy(int64_t bytes, Body body) {
   }
 }
 
-/// Which slices make up a tile: those in `list`, or else `first`, `first + step` and so on.
+/// The slices that make up a tile: those in `list` or, if it is null, `first`, `first + step` and
+/// so on.
 struct Slices {
   int64_t count;
   int64_t first = 0;
   int64_t step = 1;
   const int64_t* list = nullptr;
-  int64_t listed = 0;  ///< Entries of `list` that can be read, for looking ahead.
+  int64_t listed = 0;  ///< The readable entries of `list`, which bounds prefetching.
 };
 
 [[gnu::noinline]] void gather(const Columns& source, Slices slices, int64_t width, std::byte* to) {
@@ -60,7 +65,7 @@ struct Slices {
   });
 }
 
-/// Calls `body` with the stored type, unless that is `Real`.
+/// Calls `body` with a value of the C++ type of `dtype`, which must be narrower than `Real`.
 template <class Real, class Body>
 TILEWRIGHT_INLINE void with_narrow_type(DType dtype, Body body) {
   if constexpr (std::is_same_v<Real, float>) {
@@ -139,7 +144,7 @@ struct TermTiles {
     load_tile(terms.q, segments, terms.width, q.values);
   }
 
-  /// Leaves the terms in `x`.
+  /// Evaluates the formula for `rows`, and leaves the terms in `x`.
   [[gnu::noinline]] void evaluate(const TermColumns& terms, Slices rows) {
     load_tile(terms.x, rows, terms.width, x.values);
     if (terms.w.first != nullptr) load_tile(terms.w, rows, terms.width, w.values);
@@ -159,14 +164,15 @@ struct TermTiles {
 
 // ---- Passes
 
-/// Consecutive rows of terms. Totals go through memory once for all of them.
+/// The terms of a few consecutive positions. A running total can stay in a register for the whole
+/// group.
 template <class Real>
 struct RowGroup {
   static constexpr int capacity = 4;
 
-  int64_t first;  ///< Its position.
+  int64_t first;  ///< The position of the first row.
   int64_t count;
-  const Real* rows[capacity];  ///< Past `count`, the last again.
+  const Real* rows[capacity];  ///< Entries past `count` repeat the last row.
 };
 
 template <class Real, class Visit>
@@ -188,7 +194,8 @@ TILEWRIGHT_INLINE void for_each_group(const TermColumns& terms, int64_t segment,
   if (terms.formula == Formula::value && x.size == bytes_of<Real> &&
       width * x.size >= vector_bytes &&
       (reinterpret_cast<std::intptr_t>(x.first) & (x.size - 1)) == 0) {
-    // Read where they lie, rows arrive while earlier ones are being used.
+    // Plain values need no conversion, so we read them in place. Later rows then arrive from memory
+    // while earlier ones are being used.
     const ReadAhead ahead(width * x.size, x.stride);
     return visit_all(positions, [&](int64_t at) {
       const std::byte* row = x.first + ((rows != nullptr ? rows[at] : at) * x.stride);
@@ -212,6 +219,8 @@ TILEWRIGHT_INLINE void for_each_group(const TermColumns& terms, int64_t segment,
   }
 }
 
+/// Updates each column's minimum or maximum and its position. The earlier row wins a tie, and the
+/// first NaN beats everything.
 template <bool largest, class Real, class Offset>
 TILEWRIGHT_INLINE void keep_best(const RowGroup<Real>& group, int64_t offset, int64_t width,
                                  Real* best, Offset* where) {
@@ -220,7 +229,8 @@ TILEWRIGHT_INLINE void keep_best(const RowGroup<Real>& group, int64_t offset, in
   const Offsets first = Offsets{} + static_cast<Offset>(offset);
   constexpr int64_t step = vector_bytes / bytes_of<Real>;
   for (int64_t next = 0; next < width; next += step) {
-    const int64_t col = max<int64_t>(min(next, width - step), 0);  // seeing one twice is harmless
+    // The last vector may overlap the one before, since comparing a column twice is harmless.
+    const int64_t col = max<int64_t>(min(next, width - step), 0);
     auto holder = load_vector<Values>((offset == 0 ? group.rows[0] : best) + col);
     Offsets holder_at = offset == 0 ? first : load_vector<Offsets>(where + col);
     TILEWRIGHT_UNROLL
@@ -236,7 +246,8 @@ TILEWRIGHT_INLINE void keep_best(const RowGroup<Real>& group, int64_t offset, in
   }
 }
 
-/// A fold's sums again, with carries. A sum that did not overflow gets the same bits.
+/// Recomputes a fold's float64 or int64 sums with a carry word, because they may have overflowed. A
+/// sum that did not overflow gets the same bits as before.
 template <class Real>
 [[gnu::noinline]] void add_with_carries(const TermColumns& terms, int64_t segment,
                                         const int64_t* rows, int64_t length, Range positions,
@@ -305,7 +316,8 @@ void fold(const TermColumns& terms, Combine combine, int64_t segment, const int6
     return;
   }
 
-  // Offsets within a part are small, so they can be as narrow as the values and share their masks.
+  // Offsets within a part are small, so they can be as narrow as the values. One comparison mask
+  // then selects both.
   Tile<Real> best;
   Tile<std::conditional_t<sizeof(Real) == 4, std::int32_t, int64_t>> where;
   for_each_group<Real>(terms, segment, rows, length, positions, [&](const RowGroup<Real>& group) {

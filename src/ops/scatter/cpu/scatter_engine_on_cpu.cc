@@ -1,4 +1,4 @@
-// Carries out the passes of every other scatter operator on the CPU.
+// The CPU's `Engine`, which carries out the passes of every scatter operator but scatter_mean_div.
 #include "ops/scatter/scatter_engine.h"
 
 #include <utility>
@@ -16,7 +16,7 @@ namespace {
 
 static_assert(MeanPlan::max_tile_elements <= pass_tile);
 
-/// An arranged tensor whose rows have no gaps, or none.
+/// An optional tensor, arranged by the grouping, whose rows have no gaps within them.
 class Operand {
  public:
   Operand() = default;
@@ -57,6 +57,7 @@ struct TermOperands {
   }
 };
 
+/// The `Reducer` with which SegmentWalk computes a fold.
 template <class Real>
 struct Folder {
   using Value = scatter::Total<Real>;
@@ -104,7 +105,7 @@ struct Folder {
         winners[col] = result.arg >= 0 ? result.arg : length;
       }
     };
-    // The commonest endings get loops without tests.
+    // The commonest endings are passed as constants, so that their loops compile without branches.
     if (how.ending == Ending::extreme && !start) {
       finish_all({how.combine, Ending::extreme}, false);
     } else if (how.ending == Ending::mean && start) {
@@ -167,7 +168,9 @@ class CpuEngine final : public Engine {
   }
 
   void map(const Terms& given, const MutableTensorView& out_view) override {
-    if (shape_.segments == 0) return spread(out_view, out_view);  // which writes zeros
+    // With no segments every row is zero, and a spread writes those zeros without reading its
+    // source.
+    if (shape_.segments == 0) return spread(out_view, out_view);
     const TermOperands terms = operands(given);
     const MutableTensorView out = output(out_view);
     const Operand target = operand(out);
@@ -251,7 +254,8 @@ class CpuEngine final : public Engine {
     return {terms.formula, operand(terms.x), operand(terms.w), operand(terms.p), operand(terms.q)};
   }
 
-  /// Calls `visit(batch, tile, segments)` on all workers, for tiles of up to `elements`.
+  /// Calls `visit(batch, tile, segments)` in parallel, for tiles of up to `elements` elements.
+  /// `segments` holds the segment of each of the tile's rows.
   template <class Visit>
   void for_each_tile(DType dtype, int64_t elements, Visit visit) {
     const TensorView index = groups_.segments();

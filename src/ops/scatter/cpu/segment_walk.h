@@ -9,8 +9,8 @@
 
 namespace tilewright::scatter::on_cpu {
 
-/// A segment that lies within one part is finished there. One that does not leaves a partial total
-/// in each part that it touches, and a second pass merges those in order. A `Reducer` has:
+/// A segment that lies within one part is finished there. A segment that spans parts leaves a
+/// partial total in each, and a second pass merges those totals in order. A `Reducer` has:
 ///
 ///     Total                                      what one column's total is
 ///     total(unit, sorted, segment, positions, totals)   overwrites them
@@ -36,12 +36,12 @@ class SegmentWalk {
   using Total = typename Reducer::Total;
   using Unit = MeanPlan::Unit;
 
-  /// One for each of its rows, then the last, which stores it.
+  /// The steps of a segment: one for each of its rows, and a last one that stores its result.
   static Range steps_of(const SortedIndex& sorted, int64_t segment) {
     return {sorted.offsets[segment] + segment, sorted.offsets[segment + 1] + segment + 1};
   }
 
-  /// The first whose steps end after `step`.
+  /// The first segment whose steps end after `step`.
   static int64_t segment_at(const SortedIndex& sorted, int64_t step) {
     int64_t low = 0;
     for (int64_t high = sorted.segments; low < high;) {
@@ -98,7 +98,8 @@ class SegmentWalk {
     reducer_.store(unit, segment, steps.size() - 1, totals);
   }
 
-  /// Each part has room for two: of a segment that ends in it, and of one that goes on.
+  /// Each part has room for two partial totals: one for a segment that ends in the part, and one
+  /// for a segment that continues past it.
   Total* partial(const Unit& unit, int64_t part, bool ends_here) const {
     const int64_t slot = (2 * ((unit.batch * plan_.parts) + part)) + (ends_here ? 0 : 1);
     return partials_ + (slot * plan_.shape.width) + unit.cols.begin;

@@ -1,4 +1,5 @@
-// scatter_mean with atomics. It needs no sort, but its rounding depends on timing.
+// Sums and means with atomics. This method needs no sort, but its rounding depends on timing. A
+// *run* is a sequence of rows with the same key, which are added in registers before one atomic.
 #include "ops/scatter/cuda/checked_index.cuh"
 #include "ops/scatter/cuda/mean_arithmetic.cuh"
 
@@ -7,10 +8,12 @@ namespace {
 
 using namespace cuda;
 
-/// Returns the lane whose row comes at this lane's position, once equal keys are neighbours.
+/// Reorders a warp's rows so that equal keys are adjacent, and returns the lane whose row this lane
+/// takes. `peers` is the mask of the lanes with this lane's key, and `leader` is the first of them.
 __device__ int group_equal_keys(unsigned peers, int leader) {
   const int lane = lane_number();
-  int end = lane == leader ? __popc(peers) : 0;  // becomes the end of the leader's run
+  // A prefix sum turns this into the end of the leader's run.
+  int end = lane == leader ? __popc(peers) : 0;
 #pragma unroll
   for (int distance = 1; distance < warp_size; distance *= 2) {
     const int before = __shfl_up_sync(all_lanes, end, distance);
@@ -23,9 +26,9 @@ __device__ int group_equal_keys(unsigned peers, int leader) {
   return order[threadIdx.x];
 }
 
-/// Groups of lanes that end in the same run hand their sums to the first of them. That is all the
-/// merging that narrow rows get, since their groups are short. Returns whether this one has any
-/// left.
+/// Where several groups of lanes end in the same run, the first group collects their sums. Narrow
+/// rows get little other merging, because their groups walk few rows. Returns whether this lane
+/// still has sums to write.
 template <int pack>
 __device__ bool merge_groups(float (&sums)[pack], int run, int lanes) {
   const int lane = lane_number();
@@ -41,10 +44,10 @@ __device__ bool merge_groups(float (&sums)[pack], int run, int lanes) {
   return lanes == warp_size || __shfl_up_sync(all_lanes, run, lanes) != run || lane < lanes;
 }
 
-/// No number of values below this can overflow a float32 sum.
+/// Values smaller than this cannot overflow a float32 sum, however many rows there are.
 constexpr float least_large = 0x1p127F / large_unit;
 
-/// Moves the values that are not small enough for `args.sums` into `args.large_sums`.
+/// Adds the values that could overflow `args.sums` to `args.large_sums` instead, and zeroes them.
 template <int pack>
 __device__ void divert_large(const AtomicArgs& args, int64_t position, float (&values)[pack]) {
   float large[pack];
@@ -58,8 +61,8 @@ __device__ void divert_large(const AtomicArgs& args, int64_t position, float (&v
   *args.any_large = 1;
 }
 
-/// A warp takes one tile of a window of 32 rows. Each group of `lanes` lanes walks as many rows,
-/// with one atomic for each run of equal keys.
+/// A warp takes one tile of columns from 32 consecutive rows. Each group of `lanes` lanes walks
+/// `lanes` of those rows, and issues one atomic for each run of equal keys.
 template <class P>
 __global__ void __launch_bounds__(mean_threads) add_rows(const __grid_constant__ AtomicArgs args) {
   using T = typename P::Element;
@@ -72,7 +75,7 @@ __global__ void __launch_bounds__(mean_threads) add_rows(const __grid_constant__
   const int64_t copy = job / ceil_div(sizes.entries(), warp_size);
   if (copy >= sizes.copies) return;
 
-  // Each lane looks up one row. A key of -1 means none, or one that is skipped.
+  // Each lane looks up one row. The key is -1 past the last row, and for an index out of range.
   const auto entry = static_cast<uint32_t>(
       ((job - (copy * ceil_div(sizes.entries(), warp_size))) * warp_size) + lane);
   int key = -1;
@@ -112,7 +115,7 @@ __global__ void __launch_bounds__(mean_threads) add_rows(const __grid_constant__
       const int source = (lane & -lanes) + done + k;
       keys[k] = __shfl_sync(all_lanes, key, source);
       const char* row = operands.src.base + __shfl_sync(all_lanes, offset, source);
-      // Evicted first, so that the sums stay in the L2 cache.
+      // The rows are marked for early eviction, so that the sums stay in the L2 cache.
       if (keys[k] >= 0 && in_row) packs[k] = P::load_once(reinterpret_cast<const T*>(row) + col);
     }
 #pragma unroll
@@ -150,7 +153,8 @@ __global__ void divide_sums(const __grid_constant__ AtomicArgs args) {
   const int count = args.counts[key];
   if (*args.any_large == 0) return write_mean<P>(args.operands, copy, key, col, sums, count);
 
-  // A running total's rounding must not carry a mean of finite values past the dtype's largest.
+  // Rounding in the running total could push the mean of finite values past the dtype's largest
+  // value, so the total is clamped.
   constexpr double largest =
       std::is_same_v<typename P::Element, float> ? 0x1.fffffep127 : 0x1.fep127;
   double totals[P::size];

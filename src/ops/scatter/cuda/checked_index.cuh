@@ -1,5 +1,5 @@
-// Reading an index on the device. One kernel notes bad entries and a later one reports the first,
-// so the error does not depend on timing.
+// Reads and checks an index on the device. One kernel records the first bad entry and a later
+// kernel reports it, so the error does not depend on timing.
 #pragma once
 
 #include "cuda/index_report.cuh"
@@ -19,7 +19,7 @@ __device__ inline void note_bad_entry(const CheckedIndex& index, int64_t entry) 
   atomicMax(index.first_bad, ~position);
 }
 
-/// The entry's key, or -1 if it is out of range.
+/// Returns the entry's key. If the entry is out of range, records it and returns -1.
 __device__ inline int key_of(const CheckedIndex& index, const Sizes& sizes, uint32_t entry,
                              uint32_t list) {
   const int64_t value = load_index(index.entries, index.is_int64, entry);
@@ -30,7 +30,7 @@ __device__ inline int key_of(const CheckedIndex& index, const Sizes& sizes, uint
   return -1;
 }
 
-/// For one thread.
+/// Reports the first bad entry, if any, to the host. Only one thread may call this.
 __device__ inline void report_bad_entry(const CheckedIndex& index) {
   const unsigned long long first_bad = *index.first_bad;
   if (first_bad == 0) return;

@@ -1,3 +1,4 @@
+// Launches the kernels that check an index on a GPU, turn it into keys and sort it.
 #include "ops/scatter/cuda/device_groups.h"
 
 #include <array>
@@ -102,7 +103,8 @@ int64_t find_largest(cuda::Call& call, const char* op, const char* name,
   const TensorView entries = unbroadcast(given);
   const int64_t count = element_count(entries);
 
-  std::array<unsigned long long, 2> found{};  // the size, and the first bad entry
+  // These are the largest entry plus one, and `first_bad`.
+  std::array<unsigned long long, 2> found{};
   auto* results = call.scratch().take<unsigned long long>(found.size());
   CheckedIndex index =
       checked_index(call, name, entries, contiguous_strides(given.shape), given, limit);
@@ -113,7 +115,8 @@ int64_t find_largest(cuda::Call& call, const char* op, const char* name,
   call.download(found.data(), results, sizeof found);
   if (found[1] != 0) {
     const auto position = static_cast<int64_t>(~found[1]);
-    int64_t value = 0;  // it is not negative, so its low bytes will do
+    // The bad entry is not negative, so copying an int32 into the low bytes gives its value.
+    int64_t value = 0;
     call.download(&value, Rows(given, given.rank()).at<std::byte>(position), size_of(given.dtype));
     Checks(op).bad_index(name, unravel(position, given.shape), value, {0, limit});
   }

@@ -11,18 +11,18 @@ class DeviceGroups {
  public:
   DeviceGroups(cuda::Call& call, const Grouping& grouping);
 
-  /// For the general folds. Its first launches are those of the index.
+  /// The plan of the general folds, which includes the launches that prepare the index.
   const CudaMeanPlan& plan() const { return plan_; }
 
-  /// `first_bad` is left for the caller to point at zeroed memory.
+  /// The caller must point `first_bad` of its copy at zeroed memory.
   const CheckedIndex& checked() const { return index_; }
 
-  /// Each row's key; one that is not less than `Sizes::keys` if it is skipped.
+  /// Each row's key. A row that is skipped has a key of `Sizes::keys()` or more.
   const std::uint32_t* keys();
 
   const SortedEntries& sorted();
 
-  /// Fills the words of a plan.
+  /// Sorts the index into `words`, in the layout that `scatter_plan` stores.
   SortedEntries sort_into(std::int32_t* words);
 
  private:

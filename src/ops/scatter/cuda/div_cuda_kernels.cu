@@ -1,3 +1,4 @@
+// The GPU kernel of scatter_mean_div, which multiplies each row by the reciprocal of its count.
 #include "ops/scatter/cuda/div_cuda_kernels.h"
 
 #include "cuda/pack.cuh"
@@ -36,7 +37,8 @@ __global__ void __launch_bounds__(div_threads, 4)
     targets[k] = row_at<T>(args.out, row) + (pack * P::size);
   }
 
-  // The dtype is tested around the loads, and they are converted later, so that none waits.
+  // The switch on the dtype is outside the loads, and the counts are converted later, so that no
+  // load waits for another.
   uint64_t counts[div_items] = {};
   const auto load_counts = [&]<class Bits>(Bits) {
 #pragma unroll

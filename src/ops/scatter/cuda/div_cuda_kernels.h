@@ -1,3 +1,4 @@
+// The interface of scatter_mean_div's GPU kernel.
 #pragma once
 
 #include "cuda/rows.h"
@@ -5,7 +6,7 @@
 namespace tilewright::scatter::on_cuda {
 
 inline constexpr int div_threads = 256;
-inline constexpr int div_items = 4;  ///< Packs a thread.
+inline constexpr int div_items = 4;  ///< The packs that each thread takes.
 
 struct DivArgs {
   cuda::Rows src;

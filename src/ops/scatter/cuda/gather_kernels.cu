@@ -1,4 +1,5 @@
-// Sums and means over a sorted index.
+// Deterministic sums and means over a sorted index. Three kernels sum the leaves, the branches and
+// then the segments of the tree that thread_team.cuh describes.
 #include "ops/scatter/cuda/mean_arithmetic.cuh"
 #include "ops/scatter/cuda/thread_team.cuh"
 
@@ -7,12 +8,13 @@ namespace {
 
 using namespace cuda;
 
-/// The most blocks that leave registers for `rows_in_flight` loads.
+/// The most blocks on one multiprocessor that still leave registers for `rows_in_flight` loads.
 template <class P>
 constexpr int resident_blocks = P::size == 8 ? 4 : 5;
 
-/// The rows in flight are added in float32 and those sums in float64, so a long segment does not
-/// drift. If a float32 sum is not finite, its few terms are read again and added in float64.
+/// A team's running sums. The rows in flight are added in float32 and those sums in float64, so
+/// that a long segment does not accumulate rounding error. If a float32 sum is not finite, its few
+/// terms are read again and added in float64.
 template <int pack>
 class Adders : public Team {
  public:
@@ -55,7 +57,8 @@ class Adders : public Team {
     }
   }
 
-  /// Adds the sums of the nodes [begin, end) among `count` for each copy.
+  /// Adds the sums of the nodes [begin, end), at a level of the tree that has `count` nodes for
+  /// each copy.
   __device__ void add_nodes(const float* nodes, int64_t count, uint32_t begin, uint32_t end) {
     if (!has_columns()) return;
     constexpr int batch = pack == 8 ? rows_in_flight / 2 : rows_in_flight;
@@ -80,7 +83,8 @@ class Adders : public Team {
     }
   }
 
-  /// The whole warp must call. Returns whether this lane should write its sums.
+  /// Adds up the sums of the team's slots. The whole warp must call this. Returns whether this lane
+  /// should write the result.
   __device__ bool reduce() {
     for (int bit = operands_.layout.lanes; bit < size_; bit *= 2) {
 #pragma unroll
@@ -108,7 +112,8 @@ class Adders : public Team {
     __device__ void unpack(float (&to)[pack]) const { memcpy(to, values, sizeof values); }
   };
 
-  /// Adds nothing, and returns false, unless the float32 sums are all finite.
+  /// Adds the packs in float32, and adds the result to `sums`. If the result is not finite, it
+  /// leaves `sums` alone and returns false.
   template <class Packed, int count>
   __device__ bool try_to_add(const Packed (&packs)[count]) {
     float total[pack];

@@ -1,3 +1,4 @@
+// The GPU kernels that check an index, turn it into sort keys, and find where each segment starts.
 #include "ops/scatter/cuda/checked_index.cuh"
 
 namespace tilewright::scatter::on_cuda {
@@ -12,7 +13,8 @@ __device__ void check_pointer(const CheckedIndex& index, int64_t entry) {
     note_bad_entry(index, entry);
 }
 
-/// Whatever the pointers hold, a search gives keys that never fall as the rows rise.
+/// Finds a row's key by binary search in an indptr. Even if the indptr is invalid, the keys never
+/// decrease from one row to the next.
 __device__ int key_by_pointers(const CheckedIndex& index, const Sizes& sizes, int64_t list,
                                int64_t row) {
   int64_t passed = 0;
@@ -49,7 +51,8 @@ __global__ void make_keys(const __grid_constant__ KeysArgs args) {
   }
 }
 
-/// A search for each segment, unlike a pass over the keys, costs the same however many are empty.
+/// Finds each segment's start, and the owner of each leaf. A binary search for each segment, unlike
+/// a pass over the keys, costs the same however many segments are empty.
 __global__ void find_offsets(const __grid_constant__ OffsetsArgs args) {
   const int64_t own = thread_number();
   const uint32_t* keys = args.sorted_keys;

@@ -1,4 +1,4 @@
-// What both methods of scatter_mean share.
+// The last step of a sum or mean on a GPU, which the sorted and the atomic kernels share.
 #pragma once
 
 #include "cuda/pack.cuh"
@@ -6,7 +6,8 @@
 
 namespace tilewright::scatter::on_cuda {
 
-/// Either there is one list or one copy.
+/// The batch that a key belongs to. There is either one list or one copy, so only one of `copy` and
+/// `key` can tell batches apart.
 __device__ inline int64_t batch_of(const Sizes& sizes, int64_t copy, uint32_t key) {
   return sizes.lists == 1 ? copy : key / static_cast<uint32_t>(sizes.segments);
 }

@@ -1,3 +1,5 @@
+// The GPU kernels of the general passes that scatter_engine.h describes: fold, map, spread and
+// place.
 #include "ops/scatter/cuda/pass_cuda_kernels.h"
 
 #include "ops/scatter/cuda/mean_arithmetic.cuh"
@@ -17,7 +19,8 @@ class Column {
   __device__ bool exists() const { return operand_.size > 0; }
   __device__ char* at(int64_t slice) const { return first_ + (slice * operand_.stride); }
 
-  /// The dtype is tested around the loads, so that none waits for another. Absent values are 1.
+  /// Loads several slices, or ones if the operand is absent. The test of the dtype is outside the
+  /// loads, so that no load waits for another.
   template <class Real, class Slice, int count>
   __device__ void load(const Slice (&slices)[count], Real (&values)[count]) const {
     const auto load_as = [&]<class T>(T) {
@@ -78,7 +81,7 @@ class Column {
   char* first_;
 };
 
-/// Leaves the terms in `x`.
+/// Evaluates the formula, and leaves the terms in `x`.
 template <class Real, int count>
 __device__ void evaluate(Formula formula, Real (&x)[count], const Real (&w)[count], Real p,
                          Real q) {
@@ -133,7 +136,8 @@ class Folder {
           const Combine combine = args_.finish.combine;
           const Value term = folded<Value>(terms.formula, x[k]);
           if (std::is_same_v<Real, float> && combine == Combine::add) {
-            cell_.value = plus(cell_.value, term);  // a double holds any sum of floats
+            // No carry is needed, because a sum of floats cannot overflow a double.
+            cell_.value = plus(cell_.value, term);
           } else {
             cell_.merge(combine, Cell<Value>::of(combine, term, rows[k]));
           }
@@ -149,7 +153,7 @@ class Folder {
     }
   }
 
-  /// The whole warp must call.
+  /// Merges the totals of the team's slots. The whole warp must call this.
   __device__ void reduce(int team_size) {
     for (int bit = args_.layout.lanes; bit < team_size; bit *= 2) {
       cell_.merge(args_.finish.combine, {__shfl_xor_sync(all_lanes, cell_.value, bit),
@@ -211,7 +215,7 @@ __global__ void __launch_bounds__(mean_threads, 2) fold(const __grid_constant__ 
   const bool works = key >= 0 && team.col < args.layout.width;
   Folder<Real> folder(args, team, max(key, 0));
 
-  // The ranges are listed first, so that the code for each kind is there once.
+  // The ranges are listed before any is added, so that the code for rows is compiled only once.
   uint2 rows[2] = {};
   uint2 leaves[2] = {};
   uint2 branches = {};
@@ -260,7 +264,7 @@ struct Place {
     col = row.remainder;
   }
 
-  /// Of a row; -1 if it has none.
+  /// The segment of this thread's row, or -1 if the row has none.
   __device__ int64_t segment(const Elements& elements) const {
     const Sizes& sizes = elements.sizes;
     const uint32_t key = elements.keys[(sizes.lists == 1 ? 0 : batch * sizes.length) + slice];

@@ -1,4 +1,5 @@
-// The general passes. Dtypes and formulas are tested as they run, so that few kernels serve all.
+// The interface of the GPU kernels for the general passes. The kernels test dtypes and formulas at
+// run time, so that a few of them serve every operator.
 #pragma once
 
 #include "ops/scatter/cuda/mean_cuda_kernels.h"
@@ -6,10 +7,11 @@
 
 namespace tilewright::scatter::on_cuda {
 
-/// An arranged tensor whose rows have no gaps. One that is absent has no size.
+/// A tensor, arranged by the grouping, whose rows have no gaps within them. An absent operand has a
+/// `size` of zero.
 struct Operand {
   cuda::Rows batches;
-  int64_t stride = 0;  ///< In bytes, like `size`.
+  int64_t stride = 0;  ///< Bytes from one slice to the next.
   int size = 0;
   DType dtype = DType::float32;
 };
@@ -22,7 +24,7 @@ struct TermOperands {
   Operand q;
 };
 
-/// One kernel serves the three levels of the tree in turn.
+/// The same kernel is launched for each level of the tree in turn.
 struct FoldArgs {
   enum class Level : std::uint8_t { leaves, branches, segments };
 
@@ -42,10 +44,11 @@ struct FoldArgs {
 
 inline constexpr int64_t cell_bytes = sizeof(Cell<double>);
 
-/// The dtype is that which terms are computed in.
+/// `real` is the dtype in which terms are computed.
 cuda::Kernel<FoldArgs> fold_kernel(DType real);
 
-/// A thread for each of `count` units, numbered as [batches, length, width].
+/// The work of a kernel that has one thread for each of `count` items, numbered as [batches,
+/// length, width].
 struct Elements {
   Sizes sizes;
   const std::uint32_t* keys;
@@ -70,7 +73,7 @@ struct SpreadArgs {
 
 cuda::Kernel<SpreadArgs> spread_kernel(int unit_bytes);
 
-/// Here the elements are those of the segments.
+/// Here `elements` numbers the elements of the segments, and not those of the rows.
 struct PlaceArgs {
   Elements elements;
   Operand values;

@@ -1,3 +1,4 @@
+// Chooses between sorting and atomics for a scatter on a GPU, and sizes its launches.
 #include "ops/scatter/cuda/scatter_cuda_plan.h"
 
 #include <algorithm>
@@ -11,7 +12,8 @@ using cuda::per_thread;
 using cuda::power_of_two_for;
 using cuda::warp_size;
 
-/// Positions and keys take 32 bits, which makes the sort twice as fast as 64 would.
+/// Throws unless positions and keys fit in 32 bits, which makes the sort twice as fast as 64 bits
+/// would.
 Sizes sizes_within_32_bits(const char* op, const Shape& shape, int64_t lists) {
   const Checks check(op);
   const Sizes sizes{lists, lists == 1 ? shape.batches : 1, shape.length, shape.segments};
@@ -33,7 +35,7 @@ RowLayout layout_of(int64_t width, int pack) {
 void plan_sorted(CudaMeanPlan& plan) {
   const Sizes& sizes = plan.sizes;
   const int64_t tiles = plan.layout.width > 0 ? sizes.copies * plan.layout.tiles.value : 0;
-  // Enough lanes to have a segment of the mean length in flight at once.
+  // A team gets enough lanes to load all the rows of an average segment at once.
   const int64_t slots =
       ceil_div(sizes.length, std::max<int64_t>(sizes.segments, 1) * rows_in_flight);
   plan.team = power_of_two_for(plan.layout.lanes * std::max<int64_t>(slots, 1));
@@ -71,8 +73,8 @@ CudaMeanPlan make_cuda_mean_plan(const Shape& shape, int64_t lists, DType dtype,
   CudaMeanPlan plan;
   plan.sizes = sizes_within_32_bits(mean_name, shape, lists);
 
-  // Sorting costs the same at any width, so wide rows pay for it: from 64 columns it beats atomics,
-  // once there are enough rows to hide its ten launches.
+  // Sorting costs the same at any width, while atomics cost more for wider rows. From 64 columns
+  // on, sorting is faster, provided that there are enough rows to hide its ten launches.
   const bool has_result = shape.batches * shape.segments * shape.width > 0;
   plan.atomic =
       !deterministic && has_result && (shape.width < 64 || plan.sizes.entries() < 1 << 20);

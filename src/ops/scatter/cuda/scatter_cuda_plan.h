@@ -1,3 +1,4 @@
+// The GPU's plans for the scatter family: which kernels are launched, and with how many threads.
 #pragma once
 
 #include "cuda/plan.h"
@@ -6,7 +7,7 @@
 
 namespace tilewright::scatter::on_cuda {
 
-/// The matrix is one run of packs, and a thread takes a few.
+/// The matrix is treated as one sequence of packs, of which each thread takes a few.
 struct CudaDivPlan {
   int pack;
   cuda::Launch launch;
@@ -16,14 +17,15 @@ struct CudaDivPlan {
 
 CudaDivPlan make_cuda_div_plan(int64_t rows, int64_t cols, DType dtype, bool aligned = true);
 
-/// Only the launches of one method have blocks.
+/// The plan of a sum or a mean. The launches of the method that was not chosen are empty.
 struct CudaMeanPlan {
   Sizes sizes{};
   bool atomic = false;
   int pack = 1;
   RowLayout layout{};
 
-  // Sorted: the index becomes keys, CUB sorts them, and each segment gathers its rows.
+  // The sorted method turns the index into keys, sorts them with CUB, and has each segment gather
+  // its rows.
   cuda::Launch keys;
   cuda::Launch offsets;
   cuda::Launch leaves;
@@ -31,19 +33,20 @@ struct CudaMeanPlan {
   cuda::Launch segments;
   int team = 1;  ///< Lanes for each tile of a segment.
 
-  // Atomic: rows are added as they lie, and the sums divided.
+  // The atomic method adds the rows in the order in which they are stored, and then divides the
+  // sums.
   cuda::Launch add;
   cuda::Launch divide;
 
   cuda::PlanSummary summary() const;
 };
 
-/// `lists` is 1 if all batches share an index, and their number otherwise. Throws if it is too
-/// long.
+/// `lists` is 1 if all batches share an index, and otherwise the number of batches. Throws if the
+/// index's entries or segments do not fit in 32 bits.
 CudaMeanPlan make_cuda_mean_plan(const Shape& shape, int64_t lists, DType dtype, bool deterministic,
                                  bool aligned = true);
 
-/// Sorted, with one element a lane, for the other reductions.
+/// The plan of the other reductions, which always sort, and give each lane one element.
 CudaMeanPlan make_cuda_fold_plan(const char* op, const Shape& shape, int64_t lists);
 
 }  // namespace tilewright::scatter::on_cuda

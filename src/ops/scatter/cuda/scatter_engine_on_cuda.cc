@@ -1,4 +1,4 @@
-// Carries out the passes of every other scatter operator on a GPU.
+// The GPU's `Engine`, which carries out the passes of every scatter operator but scatter_mean_div.
 #include "ops/scatter/scatter_engine.h"
 
 #include "ops/scatter/cuda/device_groups.h"
@@ -108,7 +108,8 @@ class CudaEngine final : public Engine {
 
   void write_plan(const MutableTensorView& plan) override {
     const MutableTensorView out = call_.output(plan, 1);
-    call_.zero(out.data, byte_count(out));  // it needs only about half
+    // The 32-bit words fill only about half of the plan, and the rest must not stay uninitialised.
+    call_.zero(out.data, byte_count(out));
     groups_.sort_into(static_cast<std::int32_t*>(out.data));
   }
 
@@ -146,7 +147,8 @@ class CudaEngine final : public Engine {
                       const AtomicKernels& kernels) {
     const int64_t keys = plan.sizes.keys();
     const int64_t sums = plan.sizes.copies * keys * plan.layout.width;
-    constexpr int64_t header = 64;  // keeps rows of sums on whole cache lines
+    // The header holds `first_bad` and `any_large`. Its size keeps the sums aligned to cache lines.
+    constexpr int64_t header = 64;
     const int64_t to_counts = header + (2 * sums);
     auto* words = call_.scratch().take<float>(to_counts + keys);
     call_.zero(words, (to_counts + keys) * bytes_of<float>);

@@ -1,5 +1,6 @@
 // How lanes share the segments of a sorted index, for any reduction. Long segments are cut along a
-// fixed tree, so how rows are grouped depends on the shape and the index alone.
+// fixed tree, so the grouping of rows depends only on the shape and the index. The tree's *nodes*
+// are leaves and branches (see `tree_fan`), and a *task* is to reduce one node or one segment.
 #pragma once
 
 #include "cuda/kernel.cuh"
@@ -7,7 +8,8 @@
 
 namespace tilewright::scatter::on_cuda {
 
-/// `size` lanes take one tile of columns for one task, `slots` rows side by side.
+/// A *team* of `size` lanes takes one tile of columns for one task. It reads `slots` rows side by
+/// side, and this lane works on the row numbered `slot`.
 struct Team {
   int64_t copy;
   std::uint32_t task;
@@ -24,19 +26,20 @@ struct Team {
     slots = size >> (__ffs(layout.lanes) - 1);
   }
 
-  /// Where its column of a node lies, among `count` for each copy.
+  /// The offset of this lane's column in a node, at a level of the tree that has `count` nodes for
+  /// each copy.
   __device__ int64_t node_offset(const RowLayout& layout, int64_t count, std::uint32_t node) const {
     return (((copy * count) + node) * layout.width) + col;
   }
 };
 
-/// The key of all a branch's rows, or -1.
+/// The key that all the rows of a branch share, or -1 if they differ.
 __device__ inline int branch_owner(const SortedEntries& sorted, std::uint32_t branch) {
   const int owner = sorted.owners[branch * tree_fan];
   return owner == sorted.owners[((branch + 1) * tree_fan) - 1] ? owner : -1;
 }
 
-/// The parents that lie wholly inside some children.
+/// The nodes of the next level up whose children all lie in [first_child, end_child).
 struct Parents {
   std::uint32_t begin;
   std::uint32_t end;
