@@ -1,3 +1,4 @@
+// The specification of non_finite_check, and of gradient_report's counts and norm.
 #include "core/reference.h"
 
 #include <algorithm>

@@ -1,3 +1,4 @@
+// Numbers the blocks of a list of tensors, and deals them out to workers.
 #include "ops/finite/scan_plan.h"
 
 #include <utility>

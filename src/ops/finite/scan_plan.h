@@ -1,3 +1,4 @@
+// The CPU's plan for non_finite_check, and for the norm and the scaling of a list of tensors.
 #pragma once
 
 #include <vector>
@@ -6,8 +7,9 @@
 
 namespace tilewright::finite {
 
-/// Each tensor is rounded up to whole blocks and the list is dealt out as one run of them, so a
-/// large tensor spans workers and small ones share a worker.
+/// The unit of work is a *block* of 32 bytes. Each tensor is rounded up to whole blocks, and the
+/// blocks are numbered through the list, so a large tensor spans workers and small ones share a
+/// worker.
 class Plan {
  public:
   static constexpr int64_t block_bytes = 32;
@@ -19,7 +21,8 @@ class Plan {
 
   const Split& split() const { return split_; }
 
-  /// Calls `visit(tensor, bytes)` for each step of some blocks, until it returns false.
+  /// Cuts `blocks` into steps that lie within one tensor and fit fast memory, and calls
+  /// `visit(tensor, bytes)` for each until it returns false.
   template <class Visit>
   void for_each_step(Range blocks, Visit visit) const {
     std::size_t tensor = tensor_of(blocks.begin);
@@ -42,7 +45,7 @@ class Plan {
   }
 
   std::vector<int64_t> tensor_bytes_;
-  std::vector<int64_t> first_block_;  ///< Of each tensor, then the total.
+  std::vector<int64_t> first_block_;  ///< Each tensor's first block, then the total.
   int64_t step_blocks_;
   Split split_;
 };

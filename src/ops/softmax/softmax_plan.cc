@@ -1,3 +1,4 @@
+// Cuts softmax_grad_front and softmax_grad into units and tiles for the CPU.
 #include "ops/softmax/softmax_plan.h"
 
 #include <bit>
@@ -5,10 +6,11 @@
 namespace tilewright::softmax {
 namespace {
 
-/// Strips are cut at multiples of this, so no narrower one is.
+/// Strips are cut only at multiples of this width, so a narrower row is never cut.
 constexpr int64_t uncut_columns = 64;
 
-/// CANN's steps: 64 rows below 256 columns, halving at each power of two, to one row from 8192.
+/// The rows in a step, as CANN chooses them: 64 below 256 columns, halving at each power of two,
+/// down to one row from 8192 columns on.
 int64_t upstream_step(int64_t cols) {
   const auto halvings = std::bit_width(static_cast<std::uint64_t>(cols / 256));
   return std::max<int64_t>(max_step >> halvings, 1);

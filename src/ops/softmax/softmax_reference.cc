@@ -1,3 +1,4 @@
+// The specification of softmax_grad_front, softmax_grad and their backward passes.
 #include "ops/softmax/softmax_grad_backward.h"
 
 namespace tilewright::softmax {

@@ -1,3 +1,8 @@
+// The CPU kernels that measure and scale one chunk of a gradient.
+//
+// A 2-norm is first tried in float32. If that sum overflows or nears underflow, the chunk is summed
+// again in float64, relative to its largest magnitude. Other norms, and float64 elements, always
+// take the second way.
 #include "ops/finite/cpu/gradient_kernels.h"
 
 #include "cpu/simd/simd.h"
@@ -18,7 +23,8 @@ auto with_element_type(DType dtype, Body body) {
 
 // ---- Counting and scaling
 
-/// Without its sign, an infinity is one integer, and the NaNs are those above it.
+/// Counts NaNs and Infs by their bits. Without its sign, an infinity is one particular integer, and
+/// the NaNs are the integers above it.
 template <class T>
 class Counter {
  public:
@@ -64,7 +70,7 @@ TILEWRIGHT_INLINE U8 multiply(U8 elements, Factor factor) {
   }
 }
 
-/// A factor of one writes nothing.
+/// With a factor of one, this only counts, and writes nothing.
 template <class T>
 Counts scale_as(const Chunk& chunk, Factor factor) {
   auto* data = static_cast<std::byte*>(chunk.data);
@@ -102,28 +108,31 @@ Counts scale(const Chunk& chunk, const Factor& factor) {
 
 // ---- The norm in float32
 
-/// Several streams read a long chunk up to a seventh faster than one, and a short one slower.
+/// From this size on, a chunk is read as two or four streams, because one stream of reads does not
+/// keep memory busy. That is up to a seventh faster on a long chunk, but slower on a short one.
 constexpr int64_t least_bytes_for_streams = 64 << 10;
 
-/// Not finite if the sum cannot be trusted, which covers any NaN or Inf among the values.
+/// Each partial sum takes 32 squares in float32 before it is added in float64. The result is not
+/// finite if it cannot be trusted, which includes any chunk that holds a NaN or an Inf.
 template <class T, bool in_streams>
 double sum_of_squares(const Chunk& chunk) {
-  // A pack for each partial sum. Steps of more than four cache lines were a seventh slower.
+  // Each pack of a step has its own partial sums. Steps of more than four cache lines were a
+  // seventh slower.
   constexpr int packs = pack_size * bytes_of<T> > cache_line ? 2 : 4;
   constexpr int64_t step = packs * pack_size * bytes_of<T>;
-  constexpr int64_t span = 32 * step;  // between spills to float64
+  constexpr int64_t span = 32 * step;  // bytes between additions in float64
   const auto* values = static_cast<const T*>(chunk.data);
   const int64_t count = chunk.bytes / bytes_of<T>;
   U32 bits{};
   const auto add_squares = [&](Pack pack, Pack& sum) __attribute__((always_inline)) {
-    // The square of a zero cannot underflow, nor can that of any float16.
+    // `bits` records whether any square could underflow. That of a zero or a float16 cannot.
     if constexpr (!std::is_same_v<T, Half>) bits |= as<U32>(pack.low) | as<U32>(pack.high);
     sum = fma(pack, pack, sum);
   };
 
   const ListAhead ahead(values, chunk.bytes, chunk.next);
   const int64_t whole = round_down(chunk.bytes, step);
-  // A step's packs are one from each of as many streams, or else neighbours.
+  // A step takes one pack from each stream or, without streams, neighbouring packs.
   const auto fetch_pack = [&](int64_t at, int i) __attribute__((always_inline)) {
     constexpr int64_t pack_bytes = step / packs;
     at = in_streams ? (at / packs) + (i * (whole / packs)) : at + (i * pack_bytes);
@@ -157,14 +166,14 @@ double sum_of_squares(const Chunk& chunk) {
 
 // ---- The norm in float64
 
-/// Some magnitudes, followed by zeros.
+/// The magnitudes of up to `size` elements, padded with zeros.
 struct Block {
   static constexpr int64_t size = 512;
   static constexpr int64_t vectors = size / (lanes / 2);
 
   F64 parts[vectors];
 
-  /// Takes elements from `first` on, and returns the largest.
+  /// Loads `count` elements from `first` on, and returns their largest magnitude.
   double fill(const Chunk& chunk, int64_t first, int64_t count) {
     if (count < size) __builtin_memset(parts, 0, sizeof parts);
     with_element_type(chunk.dtype, [&]<class T>() {
@@ -188,7 +197,7 @@ struct Block {
     return peak;
   }
 
-  /// It divides, since a subnormal `unit` has no reciprocal.
+  /// Sums (magnitude / unit)^power. We divide, because the reciprocal of a subnormal can overflow.
   double sum_of_powers(double unit, double power) const {
     F64 sums{};
     for (const F64& part : parts) {
@@ -207,7 +216,8 @@ struct Block {
   }
 };
 
-/// Of finite values. The sum is kept in units of the largest so far, so it is always in range.
+/// The norm of a chunk of finite values. The sum is kept in units of the largest magnitude so far,
+/// so that it always stays in range.
 double careful_norm(const Chunk& chunk, double power) {
   const int64_t count = chunk.bytes / size_of(chunk.dtype);
   double largest = 0;

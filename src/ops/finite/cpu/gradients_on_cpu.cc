@@ -26,8 +26,8 @@ class Chunks {
 
   int64_t size() const { return first_.back(); }
 
-  /// Calls `body(number, chunk)`, which returns the chunk's counts. The plan deals out bytes, and a
-  /// chunk goes to the worker that has its first.
+  /// Calls `body(number, chunk)`, which returns the chunk's counts. The plan deals out small blocks
+  /// of bytes, and the worker that has a chunk's first block takes the whole chunk.
   template <class Body>
   void for_each(Body body) {
     std::vector<int64_t> sizes;
@@ -68,7 +68,7 @@ class Chunks {
  private:
   const cpu::Call& call_;
   std::span<const DenseList::Run> runs_;
-  std::vector<int64_t> first_;  ///< Of each tensor, then the total.
+  std::vector<int64_t> first_;  ///< The number of each tensor's first chunk, then the total.
   Counts* counts_;
 };
 
@@ -86,6 +86,7 @@ void run(cpu::Call& call, const ReportJob& job) {
   });
   chunks.write_counts(job.counts);
 
+  // The norm of the list is the norm of its chunks' norms.
   Counts unused;
   write(job.norm.data,
         kernels.measure({DType::float64, norms, chunks.size() * bytes_of<double>, norms},

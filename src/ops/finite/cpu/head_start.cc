@@ -15,7 +15,8 @@ using namespace on_cpu;
 
 namespace {
 
-/// How many entries are complete. It is told only now and then, as it crosses between cores.
+/// How many entries the caller has completed. The count is published only once a batch, because
+/// each update moves a cache line between cores.
 struct alignas(64) Supply {
   static constexpr std::size_t batch = 32;
 
@@ -23,7 +24,8 @@ struct alignas(64) Supply {
   std::atomic<bool> has_ended = false;
 };
 
-/// Stops at a tensor that would keep the supplier waiting: that is for all workers to share.
+/// Scans entries as they arrive. It stops at a tensor that is large or has gaps, which would keep
+/// the caller waiting and is better shared by all workers.
 Progress follow(const Kernels& kernels, const ScanList::Entry* entries, const Supply& supply) {
   constexpr int64_t most_bytes = 128 << 10;
   Progress done;

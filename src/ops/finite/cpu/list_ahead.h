@@ -1,12 +1,12 @@
-// For `.simd.cc` files.
+// Prefetching that carries on from one tensor of a list into the next, for `.simd.cc` files.
 #pragma once
 
 #include "cpu/simd/simd.h"
 
 namespace TILEWRIGHT_SIMD_NAMESPACE {
 
-/// Prefetches within some bytes, and from near their end on in `next`, which need not be valid: a
-/// list has too many ends to wait each time for the hardware to find the new stream.
+/// Prefetches within `data` and, near its end, from the start of `next`, which need not be valid. A
+/// list has too many tensors to wait at each one until the hardware finds the new stream of reads.
 class ListAhead {
  public:
   TILEWRIGHT_INLINE ListAhead(const void* data, int64_t bytes, const void* next)

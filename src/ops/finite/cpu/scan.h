@@ -1,3 +1,4 @@
+// The CPU's scan of one tensor without gaps, which the main scan and the head start share.
 #pragma once
 
 #include <algorithm>
@@ -7,7 +8,7 @@
 
 namespace tilewright::finite::on_cpu {
 
-/// How far down the list a scan looks.
+/// A scan prefetches the start of the tensor that is this many places further down the list.
 inline constexpr std::size_t tensors_ahead = 8;
 
 /// Whether some bytes of a tensor without gaps hold a NaN or an Inf.

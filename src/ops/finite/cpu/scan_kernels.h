@@ -1,3 +1,4 @@
+// The interface of non_finite_check's CPU kernel.
 #pragma once
 
 #include "core/arithmetic.h"

@@ -1,3 +1,4 @@
+// The CPU kernel of non_finite_check, which looks for an exponent whose bits are all ones.
 #include "ops/finite/cpu/scan_kernels.h"
 
 #include "cpu/simd/simd.h"
@@ -8,7 +9,7 @@ namespace {
 
 using namespace simd;
 
-/// The exponent fields of all the elements in 64 bits.
+/// A mask of the exponent fields of all the elements in a 64-bit word.
 constexpr std::uint64_t exponent_bits(DType dtype) {
   switch (dtype) {
     case DType::float16: return 0x7c00'7c00'7c00'7c00;
@@ -34,6 +35,7 @@ bool any_non_finite(DType dtype, const void* data, int64_t bytes, const void* ne
     }
   };
 
+  // One stream of reads does not keep memory busy, so a long tensor is read as four.
   constexpr int streams = 4;
   const int64_t part = bytes >= streams * page_bytes ? round_down(bytes / streams, cache_line) : 0;
   for (int64_t at = 0; at < part; at += cache_line) {

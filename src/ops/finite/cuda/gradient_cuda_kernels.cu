@@ -1,3 +1,4 @@
+// The GPU kernels of gradient_report, check_and_unscale and clip_to_norm. A block takes one chunk.
 #include "ops/finite/cuda/gradient_cuda_kernels.h"
 
 #include <limits>
@@ -18,7 +19,7 @@ struct Chunk {
   DType dtype;
   int tensor;
 
-  /// Of the size of an element.
+  /// The base-2 logarithm of an element's size in bytes.
   __device__ int log_size() const {
     return dtype == DType::float64 ? 3 : dtype == DType::float32 ? 2 : 1;
   }
@@ -31,6 +32,7 @@ struct Chunk {
   }
 };
 
+/// Finds this block's chunk by a binary search of the table.
 __device__ Chunk own_chunk(const ChunkTable& table) {
   int tensor = 0;
   for (int end = table.count; end - tensor > 1;) {
@@ -46,7 +48,7 @@ __device__ Chunk own_chunk(const ChunkTable& table) {
 
 __device__ int thread_in_block() { return static_cast<int>(threadIdx.x); }
 
-/// Every thread gets the same bits.
+/// Combines `value` over the block in a fixed order, so that every thread gets the same bits.
 template <class Combine>
 __device__ double across_block(double value, Combine combine) {
 #pragma unroll
@@ -67,7 +69,8 @@ __device__ double block_sum(double value) {
   return across_block(value, [](double a, double b) { return a + b; });
 }
 
-/// A thread's counts. Those of a whole warp still fit in the halves of one word.
+/// Counts a thread's NaNs in the high half of a word and its Infs in the low half. The totals of a
+/// whole warp still fit there.
 class Counter {
  public:
   template <class Float>
@@ -75,7 +78,7 @@ class Counter {
     if (!isfinite(value)) halves_ += isnan(value) ? 0x10000 : 1;
   }
 
-  /// The same for a value that is yet to be rounded to `T`.
+  /// Counts `value` as what it will be once it is rounded to `T`.
   template <class T>
   __device__ void add_as(float value) {
     constexpr float overflow = std::is_same_v<T, Half>       ? 65520.0F
@@ -84,7 +87,8 @@ class Counter {
     if (!(fabsf(value) < overflow)) halves_ += isnan(value) ? 0x10000 : 1;
   }
 
-  /// The whole warp must call. Integer atomics give the same result in any order.
+  /// Adds the warp's counts to the tensor's. The whole warp must call. Integer atomics give the
+  /// same result in any order.
   __device__ void publish(const ChunkTable& table, int tensor) {
     if (table.nans == nullptr || !__any_sync(all_lanes, halves_ != 0)) return;
 #pragma unroll
@@ -102,7 +106,8 @@ class Counter {
 
 // ---- The norm
 
-/// The 16 bytes from `offset`, with zeros past the end, so that alignment cannot change a sum.
+/// Loads the 16 bytes at `offset` one element at a time, with zeros past the end. A thread thus has
+/// the same elements as in an aligned chunk, and alignment cannot change a sum.
 template <class T>
 __device__ VectorPack<T> load_padded(const Chunk& chunk, int offset) {
   const auto* from = reinterpret_cast<const T*>(chunk.data);
@@ -120,7 +125,8 @@ __device__ VectorPack<T> load_padded(const Chunk& chunk, int offset) {
   return pack;
 }
 
-/// Of this thread's elements. Not finite if it cannot be trusted, which covers any NaN or Inf.
+/// Sums the squares of this thread's elements in float32. The result is not finite if it cannot be
+/// trusted, which includes any NaN or Inf among the elements.
 template <class T>
 __device__ double sum_of_squares(const Chunk& chunk) {
   using P = VectorPack<T>;
@@ -154,7 +160,8 @@ __device__ double sum_of_squares(const Chunk& chunk) {
   return all_zero || sum >= least_trusted_sum ? sum : infinity;
 }
 
-/// In float64, in units of the largest magnitude. It reads the chunk through the cache.
+/// The chunk's norm, summed in float64 and in units of the largest magnitude. It also counts NaNs
+/// and Infs. Repeated reads of the chunk come from the cache.
 __device__ double careful_norm(const Chunk& chunk, const MeasureArgs& args) {
   const auto larger_or_nan = [](double a, double b) { return a > b || isnan(a) ? a : b; };
   Counter counter;
@@ -225,7 +232,7 @@ __device__ void scale_as(const Chunk& chunk, const Factor& factor, Counter& coun
     if (factor.whole != 1) P::store(data + head + (at * P::size), values);
   }
 
-  // A thread for each element before the first whole vector, and after the last.
+  // Each element before the first whole vector, or after the last, gets a thread of its own.
   int edge = thread_in_block();
   if (edge >= head) edge += vectors * P::size;
   if (edge >= chunk.count()) return;

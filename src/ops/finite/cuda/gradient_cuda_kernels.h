@@ -1,19 +1,21 @@
+// The arguments of the GPU kernels behind gradient_report, check_and_unscale and clip_to_norm.
 #pragma once
 
 #include "ops/finite/cuda/scan_cuda_kernels.h"
 
 namespace tilewright::finite::on_cuda {
 
-/// A block takes one chunk, with this many vectors a thread.
+/// A block takes one chunk, and each of its threads takes this many vectors.
 inline constexpr int chunk_items = 8;
 inline constexpr int block_chunk_bytes = scan_threads * chunk_items * cuda::vector_bytes;
 
-/// Part of a list, by value like `Table`. An empty tensor has an entry and no chunks.
+/// Part of a list, passed by value like `Table`. An empty tensor has an entry but no chunks.
 struct ChunkTable {
   Table<small_table>::Entry entries[small_table + 1];
   int count;
 
-  // One for each entry, zero at first. Both are null if nobody wants them.
+  // Each array has a count for each entry, which starts at zero. Both are null if no counts are
+  // wanted.
   unsigned long long* nans;
   unsigned long long* infs;
 };
@@ -26,7 +28,8 @@ struct MeasureArgs {
 
 cuda::Kernel<MeasureArgs> measure_kernel();
 
-/// As in `ScaleJob`.
+/// `scalar` and `max_norm` mean what they do in `ScaleJob`. A table without counts asks for
+/// clipping.
 struct ScaleArgs {
   ChunkTable table;
   const void* scalar;

@@ -13,7 +13,7 @@ namespace {
 
 using Runs = std::span<const DenseList::Run>;
 
-/// The counts as kernels add to them; or nothing, if none are wanted.
+/// The arrays to which kernels add their counts. They are absent if no counts are wanted.
 class Counters {
  public:
   Counters() = default;
@@ -65,7 +65,7 @@ void run(cuda::Call& call, const ReportJob& job) {
   const Counters counters(call, job.counts);
   const MutableTensorView norm = call.output(job.norm, 0);
 
-  // Each level holds the norms of the chunks of the one before, and the last is the result.
+  // Each level holds the norms of the chunks of the level before. The last level is the result.
   int64_t chunks = 0;
   for (const DenseList::Run& run : list.runs()) chunks += ceil_div(run.bytes, block_chunk_bytes);
   std::vector<DenseList::Run> levels;

@@ -1,3 +1,5 @@
+// The GPU kernels of non_finite_check: one for a list of dense tensors, and one for a single tensor
+// that has gaps or is misaligned.
 #include "ops/finite/cuda/scan_cuda_kernels.h"
 
 #include "cuda/kernel.cuh"
@@ -7,8 +9,8 @@ namespace {
 
 using namespace cuda;
 
-/// Adding the lowest bit of an exponent carries into the sign bit only if all its bits are set. So
-/// one loop over words serves every dtype.
+/// Adding one to an exponent carries into the sign bit exactly when the exponent is all ones, as in
+/// a NaN or an Inf. That works on packed words, so one loop serves every dtype.
 class ExponentTest {
  public:
   __device__ explicit ExponentTest(DType dtype)
@@ -29,7 +31,7 @@ class ExponentTest {
            carry(words.w & mask_);
   }
 
-  /// For one element at any address.
+  /// Tests one element at any address, by its two highest bytes.
   __device__ uint32_t carries(const char* element) const {
     const auto* end = reinterpret_cast<const uint8_t*>(element) + size_;
     return carry(((uint32_t{end[-1]} << 24) | (uint32_t{end[-2]} << 16)) & mask_);
@@ -46,7 +48,7 @@ class ExponentTest {
   uint32_t lowest_;
 };
 
-/// Whether this lane finds anything in its part of at most `chunk_bytes`.
+/// Whether this lane finds a NaN or an Inf in its part of a chunk of at most `chunk_bytes`.
 __device__ bool scan_chunk(const char* data, int bytes, const ExponentTest& test) {
   constexpr int items = chunk_bytes / warp_size / vector_bytes;
   const int lane = lane_number();
@@ -60,7 +62,7 @@ __device__ bool scan_chunk(const char* data, int bytes, const ExponentTest& test
     if (at < vectors) loaded[k] = __ldg(reinterpret_cast<const uint4*>(data + head) + at);
   }
 
-  // A lane for each element before the first whole vector, and after the last.
+  // Each element before the first whole vector, or after the last, gets a lane of its own.
   int edge = lane * test.element_size();
   if (edge >= head) edge += vectors * vector_bytes;
   uint32_t carries = edge < bytes ? test.carries(data + edge) : 0;
@@ -69,7 +71,7 @@ __device__ bool scan_chunk(const char* data, int bytes, const ExponentTest& test
   return test.found(carries);
 }
 
-/// Reading first spares the writes where everything is NaN.
+/// We read the flag first, so that a tensor full of NaNs does not make every warp write to it.
 __device__ void raise_flag_if_any(bool found, float* flag) {
   if (__any_sync(all_lanes, found) && lane_number() == 0 && __ldcg(flag) == 0) *flag = 1;
 }

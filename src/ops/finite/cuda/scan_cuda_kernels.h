@@ -1,3 +1,4 @@
+// The arguments of non_finite_check's GPU kernels.
 #pragma once
 
 #include "cuda/rows.h"
@@ -6,7 +7,7 @@ namespace tilewright::finite::on_cuda {
 
 inline constexpr int scan_threads = 256;
 
-/// A warp scans one chunk, with eight vectors a lane.
+/// A warp scans one chunk, and each of its lanes takes eight vectors.
 inline constexpr int chunk_bytes = cuda::warp_size * 8 * cuda::vector_bytes;
 
 /// The list travels as the kernel's argument, so nothing is copied to the device and a graph
@@ -20,12 +21,12 @@ struct Table {
     DType dtype;
   };
 
-  Entry entries[capacity + 1];  ///< The one after the last only closes it.
+  Entry entries[capacity + 1];  ///< The entry after the last holds only the total of chunks.
   int count;
   float* flag;
 };
 
-// They fill 4 KB and 32 KB, the most that a kernel may take.
+// These capacities fill 4 KB and 32 KB, the old and the new limit on a kernel's arguments.
 inline constexpr int small_table = 250;
 inline constexpr int large_table = 2040;
 

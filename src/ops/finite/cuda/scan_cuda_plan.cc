@@ -1,3 +1,4 @@
+// Groups the dense tensors of a non_finite_check into launches.
 #include "ops/finite/cuda/scan_cuda_plan.h"
 
 #include "ops/finite/cuda/scan_cuda_kernels.h"

@@ -1,3 +1,4 @@
+// The GPU's plan for non_finite_check.
 #pragma once
 
 #include <span>
@@ -19,7 +20,7 @@ struct CudaPlan {
   cuda::PlanSummary summary() const;
 };
 
-/// No size is zero.
+/// The caller must leave out empty tensors.
 CudaPlan make_cuda_plan(std::span<const int64_t> tensor_bytes);
 
 }  // namespace tilewright::finite::on_cuda

@@ -1,3 +1,4 @@
+// The interface of the CPU kernel for the backward passes of softmax_grad_front and softmax_grad.
 #pragma once
 
 #include "core/row_plan.h"

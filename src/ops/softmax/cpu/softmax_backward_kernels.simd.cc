@@ -1,3 +1,5 @@
+// The CPU kernel for the backward passes of softmax_grad_front and softmax_grad. The sums s and z
+// arrive ready (see `StagedBackward`), so the work is elementwise.
 #include "ops/softmax/cpu/softmax_backward_kernels.h"
 
 #include "cpu/simd/simd.h"
@@ -19,7 +21,7 @@ struct Row {
   bool one_sum;
 };
 
-/// The gradient of y if `to_y`, and of dy otherwise.
+/// Writes one row of the gradient of y if `to_y`, and of dy otherwise.
 template <class T>
 [[gnu::flatten, gnu::noinline]] void write_gradient(Row<T> row, bool to_y, T* out, int64_t length,
                                                     bool streaming) {
@@ -35,7 +37,7 @@ template <class T>
     const Pack grad = load<Order::natural>(row.grad + at, count);
     return to_y ? (grad * (factor - sums(row.z))) - (s * factor) : factor * (grad - s);
   };
-  // Not `write_row`, which would compile `compute` seven times over.
+  // We avoid `write_row`, which would compile `compute` seven times over.
   const bool streams = streaming && reinterpret_cast<std::intptr_t>(out) % cache_line == 0;
   for_each_pack({0, length}, [&](int64_t at, auto count) {
     const Pack values = compute(at, count);

@@ -1,3 +1,5 @@
+// The interface of the CPU kernels of softmax_grad_front and softmax_grad. The *front* is the sum z
+// of dy * y along an axis, and the *gradient* is y * (dy - z).
 #pragma once
 
 #include "core/row_plan.h"
@@ -15,7 +17,7 @@ struct Operands {
   bool streaming;
 };
 
-/// What `columns` needs beyond that: the summed axis, with its strides in elements.
+/// The summed axis, for the `columns` kernel. Strides count elements.
 struct SummedAxis {
   int64_t length;
   int64_t group;  ///< See `group_rows`.
@@ -25,18 +27,19 @@ struct SummedAxis {
 };
 
 struct Kernels {
-  /// Adds the tile's part of each row's sum to `sums`. The tile starts at a chunk.
+  /// Adds the tile's part of each row's sum to `sums`. The tile must begin at the start of a chunk.
   void (*add_sums)(const Operands& operands, Tile tile, double* sums);
 
+  /// Writes the tile's part of the gradient, given the sum of each of its rows.
   void (*gradient)(const Operands& operands, Tile tile, const double* sums);
 
-  /// Both of those, for whole rows.
+  /// Sums whole rows and writes their gradient.
   void (*long_rows)(const Operands& operands, Tile tile);
 
-  /// The same, for rows of one chunk.
+  /// Does the same for rows that are no longer than one chunk.
   void (*short_rows)(const Operands& operands, Tile tile);
 
-  /// The whole job on a tile of [outer, inner].
+  /// Computes either result along an axis that is not the last, for a tile of [outer, inner].
   void (*columns)(const Operands& operands, SummedAxis axis, Result result, Tile tile);
 };
 

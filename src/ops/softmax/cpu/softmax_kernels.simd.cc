@@ -1,3 +1,4 @@
+// The CPU kernels of softmax_grad_front and softmax_grad. softmax_plan.h defines chunks and strips.
 #include "ops/softmax/cpu/softmax_kernels.h"
 
 #include "cpu/simd/simd.h"
@@ -24,12 +25,13 @@ struct Ahead {
   ReadAhead of_y;
 };
 
-/// Calls `meanwhile(position)` after reading each pack. A store ahead of that would stall the read
-/// whenever rows are whole pages long, since the core compares only offsets within a page.
+/// The float32 dot product of one chunk. It calls `meanwhile(position)` after it reads each pack. A
+/// store before the read would stall it whenever rows are whole pages long, because the core
+/// compares only the offsets within a page.
 template <class T, class Meanwhile>
 TILEWRIGHT_INLINE float chunk_dot(const T* dy, const T* y, int64_t length, Meanwhile meanwhile) {
-  // 64 partial sums (32 in 128-bit vectors) hide the latency of the additions, and keep the error
-  // of a chunk well inside the tolerance that one running sum misses.
+  // 64 partial sums (32 with 128-bit vectors) hide the latency of the additions. They also keep a
+  // chunk's error well inside the tolerance, which one running sum would miss.
   constexpr int packs = lanes == 16 ? 2 : 4;
   Pack sums[packs] = {};
   int64_t col = 0;
@@ -50,8 +52,8 @@ TILEWRIGHT_INLINE float chunk_dot(const T* dy, const T* y, int64_t length, Meanw
   return sum_lanes(total.low + total.high);
 }
 
-/// Attention heads are so short that loop overhead decides how many rows the core has in flight.
-/// For those, calls `body` with the length as a constant.
+/// Attention heads are so short that loop overhead decides how many rows the core has in flight. If
+/// `length` is that of a usual head, this calls `body` with it as a constant, and returns true.
 template <class Body>
 TILEWRIGHT_INLINE bool as_head(int64_t length, Body body) {
   if (length == 64) body(std::integral_constant<int64_t, 64>{});
@@ -84,7 +86,7 @@ template <class T>
   }
 }
 
-/// One row's gradient, as `write_row` wants it.
+/// Returns a function that computes one pack of a row's gradient, as `write_row` expects.
 template <class T>
 TILEWRIGHT_INLINE auto gradient_of(const T* dy, const T* y, double sum) {
   return [dy, y, z = splat_pack(static_cast<float>(sum))](int64_t at, auto count)
@@ -103,7 +105,8 @@ template <class T>
   }
 }
 
-/// Writes each row's gradient while it sums the next, so that reads and writes go on all the time.
+/// Writes each row's gradient while it sums the next row, so that memory never waits for a second
+/// pass.
 template <class T>
 [[gnu::flatten]] void long_rows(const Operands& operands, Tile tile) {
   const int64_t length = tile.cols.end;
@@ -119,7 +122,8 @@ template <class T>
       store<Order::any>(out + at, result(at, count), count);
     };
 
-    // Sums start at column 0, whatever the alignment; the writes beside them start at a cache line.
+    // Sums start at column 0, so that alignment cannot change them. Streaming stores must start at
+    // a cache line, so only the part `beside` is written during the sum.
     const Range beside =
         streaming ? streamable_part(out, length) : Range{0, round_down(length, pack_size)};
     for_each_pack({0, beside.begin}, write_plainly);
@@ -138,8 +142,8 @@ template <class T>
   gradient<T>(operands, {{tile.rows.end - 1, tile.rows.end}, tile.cols}, &sum);
 }
 
-// The core runs ahead into the next short row by itself, which overlaps its reads with these
-// writes.
+// The core runs ahead into the next short row by itself, so that row's reads overlap this row's
+// writes without our help.
 template <class T>
 [[gnu::flatten]] void short_rows(const Operands& operands, Tile tile) {
   auto dy_rows = operands.dy.from<T>(tile.rows.begin);
@@ -153,7 +157,8 @@ template <class T>
       const T* y = y_rows.next();
       const auto result = gradient_of(dy, y, chunk_dot(dy, y, length, [](int64_t) {}));
       write_row<Order::any>(out_rows.next(), length, streaming, [&](int64_t at, auto count) {
-        ahead(dy + at, y + at);  // among the writes, where it is a sixth faster than in the sum
+        // Prefetching among the writes is a sixth faster than prefetching in the sum.
+        ahead(dy + at, y + at);
         return result(at, count);
       });
     }
@@ -168,7 +173,7 @@ struct Strip {
   int64_t stride;
 };
 
-/// With `group` rows side by side as one. Rows that have gaps are copied to `buffer` for that.
+/// Views each `group` rows as one longer row. Rows that have gaps are first copied to `buffer`.
 template <class T>
 TILEWRIGHT_INLINE Strip<T> grouped(Strip<T> strip, int64_t rows, int64_t width, int64_t group,
                                    T* buffer) {
@@ -195,7 +200,8 @@ template <class T>
   });
 }
 
-/// z for `width` neighbouring columns, `axis.group` times over, rounded up to whole packs.
+/// Writes the sums of `width` neighbouring columns to `z`, repeated `axis.group` times to match
+/// grouped rows. `z` must have room for whole packs.
 template <class T>
 void sum_columns(const T* dy, const T* y, const SummedAxis& axis, int64_t width, float* z) {
   const int64_t group = axis.group;

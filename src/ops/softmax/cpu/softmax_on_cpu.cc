@@ -12,7 +12,7 @@ using namespace on_cpu;
 
 namespace {
 
-/// A longer row is written while the next is read.
+/// Longer rows go to `long_rows`, which writes one row while it reads the next.
 constexpr int64_t max_short_row = 512;
 
 void write_sums(const MutableRows& out, Range rows, const double* sums) {
@@ -31,12 +31,16 @@ void sum_whole_rows(const Kernels& kernels, const Operands& operands, const RowP
   });
 }
 
+/// The gradient goes row by row within the plan's steps, so that each row is still in the cache
+/// when it is read again.
 void write_whole_rows(const Kernels& kernels, const Operands& operands, const RowPlan& plan) {
   const auto kernel = plan.cols <= max_short_row ? kernels.short_rows : kernels.long_rows;
   cpu::for_each_run(plan.split, plan.step,
                     [&](int64_t, Range rows) { kernel(operands, {rows, {0, plan.cols}}); });
 }
 
+/// With few long rows, workers share the chunks of a row. The chunks' sums are then added in order,
+/// which gives the same bits as one worker would.
 void run_shared_rows(const Kernels& kernels, const Operands& operands, Result result,
                      const RowPlan& plan, Scratch& scratch) {
   auto* chunk_sums = scratch.take<double>(plan.split.units);

@@ -1,3 +1,5 @@
+// The GPU kernel for the backward passes of softmax_grad_front and softmax_grad. The sums s and z
+// arrive ready (see `StagedBackward`), so the work is elementwise.
 #include "ops/softmax/cuda/softmax_backward_cuda_kernels.h"
 
 #include "cuda/pack.cuh"

@@ -1,3 +1,4 @@
+// The arguments of the GPU kernel for the backward passes of softmax_grad_front and softmax_grad.
 #pragma once
 
 #include "cuda/rows.h"
@@ -14,7 +15,7 @@ struct BackwardArgs {
   cuda::Rows out_dy;
   cuda::Rows out_y;
   int64_t rows;
-  cuda::Divisor packs;  ///< In a row.
+  cuda::Divisor packs;  ///< The number of packs in a row.
   bool front;
   bool one_sum_a_row;
 };

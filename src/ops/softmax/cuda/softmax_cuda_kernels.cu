@@ -1,3 +1,5 @@
+// The GPU kernels of softmax_grad_front and softmax_grad: one for sums along rows, one for sums
+// down columns, and one that merges the sums of tiles.
 #include "ops/softmax/cuda/softmax_cuda_kernels.h"
 
 #include "cuda/pack.cuh"
@@ -7,7 +9,8 @@ namespace {
 
 using namespace cuda;
 
-/// Each block pushes its sum to all its peers, so none has to outlive its work to be read from.
+/// Sums `value` over the blocks of a cluster. Each block writes its value to all its peers, so that
+/// no block has to stay alive for the others to read from it.
 __device__ float cluster_sum(float value, unsigned rank, unsigned blocks) {
   auto& block_sums = block_shared<float[max_cluster]>();
   cluster_wait();
@@ -18,8 +21,9 @@ __device__ float cluster_sum(float value, unsigned rank, unsigned blocks) {
   return lane_sum(peer < blocks ? block_sums[peer] : 0.0F, max_cluster);
 }
 
-/// Left alone, ptxas keeps a 16-bit row unpacked across the reduction, in twice the registers, and
-/// spills. Mixing in a zero that it cannot see through makes it unpack again instead.
+/// Left alone, ptxas keeps a 16-bit row unpacked across the reduction, which takes twice the
+/// registers and spills. Mixing in a zero whose value ptxas cannot know makes it unpack the row
+/// again.
 template <class P>
 __device__ void forget_unpacked(P& pack, uint32_t zero) {
   if constexpr (P::size == 8) {
@@ -34,11 +38,12 @@ __global__ void __launch_bounds__(max_tile_threads, items == 8 ? 1 : 2)
     along_rows(const __grid_constant__ TileArgs args) {
   using T = typename P::Element;
 
-  // A block may write to a peer only once that runs. Say so now, and the wait is over in time.
+  // A block may write to a peer only once the peer is running. Each block announces itself now, so
+  // that the wait in `cluster_sum` is already over when it gets there.
   const bool clustered = pass == Pass::fused && args.splits > 1;
   if (clustered) cluster_arrive_relaxed();
 
-  // Groups without a row stay for the shuffles.
+  // Groups of threads that have no row must still take part in the shuffles.
   const unsigned split = blockIdx.x % args.splits;
   const int64_t own_row = (int64_t{blockIdx.x / args.splits} * blockDim.y) + threadIdx.y;
   const bool live = own_row < args.count;
@@ -109,8 +114,8 @@ __device__ float column_sum(float value) {
   return sums[threadIdx.x];
 }
 
-/// Neighbouring lanes take neighbouring sums, and blockDim.y threads take turns along each. The
-/// fused pass finds its inputs in the cache the second time.
+/// Neighbouring lanes take neighbouring sums, and blockDim.y threads take turns along each sum. The
+/// fused pass reads its inputs twice, the second time from the cache.
 template <class T>
 __global__ void __launch_bounds__(column_threads)
     down_columns(const __grid_constant__ ColumnArgs args) {
@@ -166,7 +171,7 @@ __global__ void __launch_bounds__(column_threads)
 
 __global__ void merge(const __grid_constant__ MergeArgs args) {
   const int64_t row = (int64_t{blockIdx.x} * blockDim.y) + threadIdx.y;
-  double sum = 0;  // a thread of a very long row adds thousands
+  double sum = 0;  // float64, since on a very long row a thread adds thousands of tiles
   for (unsigned split = threadIdx.x; split < args.splits && row < args.count; split += blockDim.x) {
     sum += args.tile_sums[(row * args.splits) + split];
   }

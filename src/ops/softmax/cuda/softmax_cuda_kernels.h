@@ -1,3 +1,7 @@
+// The arguments of the GPU kernels of softmax_grad_front and softmax_grad.
+//
+// A long sum is cut into `splits` *tiles*, each of which one block takes. An *item* is one pack of
+// each input that a thread holds.
 #pragma once
 
 #include "cuda/rows.h"
@@ -7,7 +11,7 @@ namespace tilewright::softmax::on_cuda {
 inline constexpr int max_tile_threads = 512;
 inline constexpr int column_threads = 256;
 
-/// The packs a thread for which the row kernel is compiled. `most` is for the fused pass alone.
+/// The numbers of items for which the row kernel is compiled. Only the fused pass has `most`.
 struct ItemCounts {
   int few;
   int usual;

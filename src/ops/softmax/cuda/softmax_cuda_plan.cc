@@ -1,3 +1,4 @@
+// Chooses the tiles and launches of softmax_grad_front and softmax_grad on a GPU.
 #include "ops/softmax/cuda/softmax_cuda_plan.h"
 
 #include <algorithm>
@@ -12,7 +13,8 @@ using cuda::warp_size;
 
 constexpr int shared_block_threads = 256;
 
-/// `threads` for each of `count` groups. Groups of up to a warp share a block.
+/// A launch with a group of `threads` for each tile of `count` sums. Groups of up to a warp share a
+/// block.
 cuda::Launch grouped(const char* kernel, int64_t count, int64_t splits, int64_t threads) {
   if (threads > warp_size) {
     return {kernel, count * splits, static_cast<int>(round_up(threads, warp_size))};
@@ -28,7 +30,8 @@ CudaPlan along_rows(Result result, const Shape& shape, DType dtype, const cuda::
   const auto splits_with = [&](int items) { return ceil_div(packs, items * max_tile_threads); };
   const int max_splits = gpu.tier == cuda::Tier::hopper ? cuda::max_cluster : 1;
 
-  // Few items a thread leave room for a second block, whose loads hide this one's reduction.
+  // With few items for each thread, a multiprocessor has room for a second block, whose loads hide
+  // the first block's reduction.
   const ItemCounts counts = item_counts(plan.pack);
   plan.items = packs <= 128 * counts.few ? counts.few : counts.usual;
   const bool fused = result == Result::gradient && splits_with(counts.most) <= max_splits;

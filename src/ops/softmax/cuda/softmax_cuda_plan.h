@@ -1,3 +1,4 @@
+// The GPU's plan for softmax_grad_front and softmax_grad.
 #pragma once
 
 #include "cuda/plan.h"
@@ -5,8 +6,9 @@
 
 namespace tilewright::softmax::on_cuda {
 
-/// A block takes one tile of a sum, or one each of several short sums. If a sum has more tiles than
-/// a cluster has blocks, their results meet in memory, and the gradient reads its inputs again.
+/// A block takes one tile of a sum, or one tile each of several short sums. If a sum has more tiles
+/// than a cluster has blocks, the tiles' sums are added through memory, and the gradient reads its
+/// inputs again.
 struct CudaPlan {
   bool along_rows = true;
   int pack = 1;   ///< Elements in one access.
@@ -15,8 +17,8 @@ struct CudaPlan {
   int64_t splits = 1;  ///< Tiles in a sum.
 
   cuda::Launch tiles;
-  cuda::Launch merge{.kernel = "merge"};  ///< Adds the tiles' sums, where they meet in memory.
-  cuda::Launch apply{.kernel = "apply"};  ///< Then computes the gradient.
+  cuda::Launch merge{.kernel = "merge"};  ///< Adds the tiles' sums, if they go through memory.
+  cuda::Launch apply{.kernel = "apply"};  ///< Computes the gradient after a merge.
 
   bool is_one_pass() const { return merge.blocks == 0; }
 
