@@ -9,7 +9,7 @@ namespace tilewright::mhc::on_cuda {
 
 ColumnSplits split_columns(int64_t tokens, int64_t packs) {
   constexpr int64_t plenty_of_blocks = 512;
-  constexpr int64_t max_rounds = 64;  // a thread sums in float32
+  constexpr int64_t max_rounds = 64;  // more would lose precision, since a thread sums in float32
   const int64_t threads =
       std::clamp<int64_t>(round_up(packs, cuda::warp_size), cuda::warp_size, backward_threads);
   const int64_t rounds = ceil_div(packs, threads);

@@ -1,5 +1,5 @@
-// Packs of a stream of any width and alignment. A thread has the same columns whatever those are,
-// so they cannot change the order of a sum.
+// Loads and stores for a stream of any width and alignment. A thread gets the same columns in every
+// case, so alignment cannot change the order of a sum.
 #pragma once
 
 #include "cuda/pack.cuh"
@@ -12,8 +12,8 @@ __device__ T* stream_at(const Streams& streams, int64_t token, int64_t stream = 
   return cuda::row_at<T>(streams.tokens, token) + (stream * streams.stride);
 }
 
-/// Moves `count` elements, but none beyond the `remaining` ones, which load as zeros. If `whole`,
-/// packs are aligned and none is cut.
+/// Loads and stores packs of `count` elements, but touches only the `remaining` ones. The others
+/// load as zeros. `whole` promises that packs are aligned and that none is partial.
 template <class T, int count, bool whole>
 struct Clipped {
   using Element = T;
@@ -45,7 +45,7 @@ struct Clipped {
     }
   }
 
-  /// What `remaining` is at a column of a row of any length.
+  /// The `remaining` of the pack at `col`, clamped so that it fits an int for a row of any width.
   static __device__ int remaining_at(int64_t col, int64_t width) {
     return static_cast<int>(max(min(width - col, int64_t{count}), int64_t{0}));
   }
@@ -63,8 +63,8 @@ auto with_clipped_vector(DType dtype, bool whole, Body body) {
   });
 }
 
-/// Four of the weight's columns. They are few beside the streams, so their alignment is not worth
-/// a kernel of its own.
+/// Loads four columns of the weight. The weight is small beside the streams, so we test its
+/// alignment at run time and do not compile a kernel for each case.
 __device__ inline void load_weights(float (&values)[4], const float* from, int remaining,
                                     bool whole) {
   if (whole) {

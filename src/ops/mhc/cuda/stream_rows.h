@@ -8,7 +8,7 @@ namespace tilewright::mhc::on_cuda {
 /// The most threads in a block that sums along a token's columns, as the backward passes do.
 inline constexpr int backward_threads = 128;
 
-/// [..., n, D], of which a row is a token.
+/// A tensor [..., n, D], with a row for each token.
 struct Streams {
   Streams() = default;
   Streams(const TensorView& view, int token_axes)

@@ -1,3 +1,4 @@
+// Cuts mhc_post and its backward pass into units for the CPU.
 #include "ops/mhc/post/post_plan.h"
 
 namespace tilewright::mhc {

@@ -1,3 +1,4 @@
+// The specification of mhc_post and of its backward pass.
 #include "ops/mhc/post/post_backward.h"
 
 namespace tilewright::mhc {

@@ -39,7 +39,8 @@ class ReferenceSinkhorn {
 
   double result(int64_t entry) const { return states_.back()[entry / n_][entry % n_]; }
 
-  /// Terms of both signs cancel here, so each magnitude is that of all of `grad`.
+  /// Writes the gradient of the logits. Terms of both signs cancel here, so each result takes the
+  /// sum of all the magnitudes in `grad` as its own magnitude.
   void backward(const double* grad, Sum* logits) const {
     Matrix matrix{};
     double magnitude = 0;
@@ -84,7 +85,7 @@ class ReferenceSinkhorn {
   int64_t n_;
   double eps_;
   Matrix softmax_{};
-  std::vector<Matrix> states_;  ///< Before each step, and after the last.
+  std::vector<Matrix> states_;  ///< The matrix before each step, and after the last.
 };
 
 }  // namespace tilewright::mhc

@@ -1,3 +1,4 @@
+// The interface of mhc_post_backward's CPU kernel. post_backward.h defines sources and weights.
 #pragma once
 
 #include "core/row_plan.h"
@@ -5,7 +6,7 @@
 
 namespace tilewright::mhc::on_cpu {
 
-/// A row is a token.
+/// Each tensor has a row for each token.
 struct PostBackwardOperands {
   DType dtype;
   int64_t streams;
@@ -25,7 +26,7 @@ struct PostBackwardOperands {
 
 struct PostBackwardKernels {
   /// Writes these columns of out_x and out_h_out, and adds their part of the weights' gradients to
-  /// `dots`, which has n for each source that has weights.
+  /// `dots`, which holds n values for each source that has weights.
   void (*backward)(const PostBackwardOperands& operands, int64_t token, Range cols, double* dots);
 };
 

@@ -1,3 +1,7 @@
+// The CPU kernel of mhc_post_backward. post_backward.h defines sources and weights.
+//
+// A token is walked in *strips* of `backward_strip` columns. A weight's gradient is a dot product,
+// which is summed in float32 within a strip and in float64 across strips.
 #include "ops/mhc/post/cpu/post_backward_kernels.h"
 
 #include "cpu/simd/simd.h"
@@ -10,8 +14,8 @@ using namespace simd;
 
 constexpr int group_size = 4;
 
-/// One strip of one source. Memory delivers the same strip of `grad` to the first source, and the
-/// L1 cache to the others.
+/// One strip of one source. The first source reads the strip of `grad` from memory, and the others
+/// find it in the L1 cache.
 template <class T>
 struct Source {
   int64_t streams;
@@ -24,7 +28,8 @@ struct Source {
   int64_t width;
   bool streaming;
 
-  // Each source fetches its own next strip, and that of one stream of `grad`.
+  // Each source prefetches its own next strip and that of one stream of `grad`, this many bytes
+  // ahead.
   int64_t values_ahead;
   int64_t grad_ahead;
 };
@@ -33,7 +38,8 @@ TILEWRIGHT_INLINE F32 add_products(Pack a, Pack b, F32 sum) {
   return fma(a.high, b.high, fma(a.low, b.low, sum));
 }
 
-/// Unlike `write_row`, it leaves every column in the same lane whatever the alignment.
+/// Stores one pack. `write_row` would shift columns between lanes to suit the alignment, which
+/// would change the dot products' bits.
 template <class T, class Count>
 TILEWRIGHT_INLINE void put(const Source<T>& source, int64_t at, Pack values, Count count) {
   if (std::is_same_v<Count, Whole> && source.streaming) {
@@ -42,8 +48,8 @@ TILEWRIGHT_INLINE void put(const Source<T>& source, int64_t at, Pack values, Cou
   store<Order::any>(source.out + at, values, count);
 }
 
-/// The usual n: weights and dot products stay in registers, and each pack is unpacked once for
-/// both.
+/// The kernel for the usual n. Weights and dot products stay in registers, and each pack is
+/// unpacked once for both the source's gradient and the dot products.
 template <class T>
 [[gnu::flatten, gnu::noinline]] void with_four_streams(const Source<T>& original) {
   const Source<T> source = original;  // a copy that the stores cannot alias

@@ -35,7 +35,8 @@ void run_backward(cpu::Call& call, const TensorView& grad, const PostInputs& inp
   const int64_t mixing = inputs.h_res ? shape.streams * shape.streams : 0;
   const int64_t weights = mixing + shape.streams;
 
-  // Units add to their dot products strip by strip, so a cache line between workers would bounce.
+  // The kernel adds to its dot products after every strip. Each worker has its own, because a
+  // shared cache line would bounce between cores.
   const bool shares_tokens = plan.pieces > 1;
   const auto own_dots = call.worker_buffers<double>(weights, plan.split.workers);
   auto* piece_dots = call.scratch().take<double>(shares_tokens ? plan.split.units : 0, weights);

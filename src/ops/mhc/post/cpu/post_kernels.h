@@ -1,3 +1,4 @@
+// The interface of mhc_post's CPU kernel.
 #pragma once
 
 #include "core/row_plan.h"
@@ -16,7 +17,7 @@ struct PostOperands {
   Rows h_post;
   MutableRows out;
   int64_t out_stride;
-  bool streaming;  ///< Only if `out_stride` is whole cache lines.
+  bool streaming;  ///< May be true only if `out_stride` is whole cache lines.
   int64_t strip;   ///< Columns that a worker's buffer holds of each stream.
 };
 

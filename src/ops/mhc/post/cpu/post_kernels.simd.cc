@@ -1,3 +1,9 @@
+// The CPU kernel of mhc_post.
+//
+// Streaming stores are slow if they take turns between rows, unless each store fills a cache line,
+// as with AVX-512. With narrower vectors, or more than four streams, the kernel therefore collects
+// a *strip* of about 1 KiB of each stream in a buffer, and writes that out while it computes the
+// next strip. Up to four streams skip the buffer if their stores are plain or fill a line.
 #include "ops/mhc/post/cpu/post_kernels.h"
 
 #include "cpu/simd/simd.h"
@@ -22,12 +28,12 @@ struct Token {
 
 TILEWRIGHT_INLINE Pack coefficient(const float* at) { return splat_pack(load_vector<float>(at)); }
 
-/// Output streams first .. first + outputs - 1, so that each input is unpacked once for all of
-/// them.
+/// Computes `outputs` streams from `first` on together, so that each input is unpacked once for all
+/// of them.
 template <int outputs, int fixed_streams = 0, class T>
 [[gnu::flatten, gnu::noinline]] void mix(const Token<T>& inputs, int64_t first, Range cols, T* out,
                                          int64_t out_stride, bool streaming) {
-  // Copies that the stores cannot alias, so that they can stay in registers.
+  // The stores cannot alias these local copies, so the copies can stay in registers.
   const Token<T> token = inputs;
   const float* h_res = token.h_res + first;
   const float* h_post = token.h_post + first;
@@ -87,7 +93,8 @@ void mix_all(const Token<T>& token, Range cols, T* out, int64_t out_stride,
   }
 }
 
-// Not a product with the identity, whose zeros would spread a NaN to the other streams.
+// The case without h_res. We do not multiply by an identity matrix, because its zeros would spread
+// a NaN to the other streams.
 template <class T>
 [[gnu::flatten]] void add_to_streams(Token<T> token, int64_t width, T* out, int64_t out_stride,
                                      bool streaming) {
@@ -117,9 +124,9 @@ Token<T> token_at(const PostOperands& operands, int64_t t, int64_t col, Range co
           ahead(operands.h_out)};
 }
 
-/// Results that wait in the buffer. They leave one stream at a time, since interleaved streaming
-/// stores are slow, and only after all their inputs were read, which makes `out = x` safe for any
-/// n.
+/// Results that wait in the buffer. They are written one stream at a time, because interleaved
+/// streaming stores are slow. They are written only after all their inputs were read, which makes
+/// `out = x` safe for any n.
 template <class T>
 struct Strip {
   T* staged;
@@ -135,7 +142,8 @@ struct Strip {
   }
 };
 
-// One strip leaves while the next is computed, half at a time, so that memory never idles.
+// Computing half of a strip alternates with writing half of the previous one, so that memory never
+// idles.
 template <class T>
 void mix_tile(const PostOperands& operands, Tile tile, T* buffer) {
   constexpr int64_t parts = 2;
@@ -158,7 +166,8 @@ void mix_tile(const PostOperands& operands, Tile tile, T* buffer) {
   previous.write(operands, 0, 1);
 }
 
-/// With up to four streams one pass reads a column before it writes it, and needs no buffer.
+/// With up to four streams, one pass reads all of a column before it writes any, so `out = x` is
+/// safe without a buffer.
 template <class T>
 void mix_directly(Token<T> token, int64_t width, T* out, int64_t out_stride, bool streaming) {
   const int64_t head = -reinterpret_cast<std::intptr_t>(out) & (cache_line - 1);

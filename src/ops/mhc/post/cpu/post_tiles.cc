@@ -6,7 +6,7 @@ namespace {
 
 PostOperands operands_of(cpu::Call& call, const PostInputs& inputs, const MutableTensorView& out,
                          bool streaming, int64_t piece) {
-  // About 1 KiB, and never a sliver at the end.
+  // Strips are about 1 KiB and of equal width, so that a piece does not end in a sliver.
   const int64_t strips = std::max<int64_t>(piece * size_of(out.dtype) / 1024, 1);
   const int axes = inputs.token_axes();
   const TensorView x = call.input(inputs.x, 1);

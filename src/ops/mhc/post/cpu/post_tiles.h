@@ -1,3 +1,4 @@
+// Runs mhc_post's CPU kernel tile by tile, for mhc_post itself and for mhc_post_pre.
 #pragma once
 
 #include "cpu/call.h"
@@ -6,10 +7,10 @@
 
 namespace tilewright::mhc::on_cpu {
 
-/// mhc_post, ready for workers to run on tiles that are at most `piece` columns wide.
+/// Holds what workers need to run mhc_post on tiles that are at most `piece` columns wide.
 class PostTiles {
  public:
-  /// `out` is staged already. It may be exactly `inputs.x`.
+  /// `out` must be staged already. It may be exactly `inputs.x`.
   PostTiles(cpu::Call& call, const PostInputs& inputs, const MutableTensorView& out, bool streaming,
             int64_t piece, int64_t workers);
 

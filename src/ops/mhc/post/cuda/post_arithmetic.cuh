@@ -37,7 +37,8 @@ __device__ void multiply_add(float (&sums)[size], float weight, const float (&va
   for (int e = 0; e < size; ++e) sums[e] = fmaf(weight, values[e], sums[e]);
 }
 
-/// Each element moves once, and all are read before any is written.
+/// Computes one pack of all n streams. Each element is read or written once, and all reads come
+/// before the writes, so `out` may be `x`.
 template <class P, int n>
 __device__ void post_columns(const PostArgs& args, int64_t token, int64_t col) {
   const Columns<P> own(args, token, col);

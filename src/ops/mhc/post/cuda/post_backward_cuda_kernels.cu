@@ -1,3 +1,4 @@
+// The GPU kernels of mhc_post_backward. post_backward.h defines sources and weights.
 #include "ops/mhc/post/cuda/post_backward_cuda_kernels.h"
 
 #include "cuda/pack.cuh"
@@ -9,7 +10,7 @@ using namespace cuda;
 
 constexpr int max_warps = backward_threads / warp_size;
 
-/// A token's weights are numbered through those of h_res that exist, then those of h_post.
+/// A token's weights are numbered through h_res, if there is one, and then through h_post.
 __device__ float* weight_at(const Rows& h_res, const Rows& h_post, const PostBackwardArgs& args,
                             int64_t token, int64_t weight) {
   const int64_t mixing = args.by_weights.value - args.streams;
@@ -40,7 +41,7 @@ __device__ void write_dots(const PostBackwardArgs& args, int64_t token, int64_t 
   }
 }
 
-/// Each element moves once.
+/// Holds a pack of every stream in registers, so that each element is read or written once.
 template <class P, int n>
 __global__ void __launch_bounds__(backward_threads, 1)
     backward_in_registers(const __grid_constant__ PostBackwardArgs args) {
@@ -55,8 +56,8 @@ __global__ void __launch_bounds__(backward_threads, 1)
   T* out_x = row_at<T>(args.out_x, token);
   T* out_h_out = row_at<T>(args.out_h_out, token);
 
-  // Loading at the end of a round keeps the loads together. At its start, ptxas sinks half of them
-  // below the first arithmetic, and each round waits for memory twice.
+  // Loading at the end of a round keeps the loads together. If they stand at its start, ptxas sinks
+  // half of them below the first arithmetic, and each round waits for memory twice.
   P grad_packs[n];
   P source_packs[n + 1];
   const auto load = [&](int64_t col) {
@@ -71,7 +72,7 @@ __global__ void __launch_bounds__(backward_threads, 1)
   int64_t col = ((place.remainder * blockDim.x) + threadIdx.x) * P::size;
   bool more = load(col);
 
-  // Volatile, or they are all hoisted into registers.
+  // Without `volatile`, the compiler hoists all the weights into registers.
   volatile float* weights = block_shared<float[weight_count]>();
   for (unsigned w = threadIdx.x; w < weight_count; w += blockDim.x) {
     weights[w] = *weight_at(args.h_res, args.h_post, args, token, w);
@@ -104,7 +105,7 @@ __global__ void __launch_bounds__(backward_threads, 1)
   write_dots(args, token, place.remainder, 0, weight_count, dots);
 }
 
-/// For any n. A token's blocks are neighbours, so they share `grad` in the L2 cache.
+/// The kernel for any n. A token's blocks are neighbours, so they share `grad` in the L2 cache.
 template <class P>
 __global__ void __launch_bounds__(backward_threads)
     backward_by_source(const __grid_constant__ PostBackwardArgs args) {

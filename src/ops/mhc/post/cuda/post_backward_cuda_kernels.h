@@ -1,10 +1,12 @@
+// The arguments of mhc_post_backward's GPU kernels. A *split* is one block's share of a token's
+// columns, and post_backward.h defines sources and weights.
 #pragma once
 
 #include "ops/mhc/cuda/stream_rows.h"
 
 namespace tilewright::mhc::on_cuda {
 
-/// A row is a token.
+/// Each tensor has a row for each token.
 struct PostBackwardArgs {
   cuda::Rows grad;
   cuda::Rows x;
@@ -25,20 +27,21 @@ struct PostBackwardArgs {
   int64_t splits;
   cuda::Divisor by_splits;
   cuda::Divisor by_sources;
-  cuda::Divisor by_weights;  ///< Of a token.
+  cuda::Divisor by_weights;  ///< Divides by the number of weights in a token.
   float* partials;           ///< [token][split][weight], unless there is one split.
 };
 
-/// The usual n, and the only one that is worth the time to compile a kernel for.
+/// Only the usual n is worth the compile time of a kernel that holds the streams in registers.
 inline constexpr int held_backward_streams = 4;
 
-/// A block for each split of a token. It needs that n, `h_res` and aligned vectors.
+/// A block takes one split of a token. The kernel needs `held_backward_streams` streams, `h_res`
+/// and aligned vectors.
 cuda::Kernel<PostBackwardArgs> held_backward_kernel(DType dtype);
 
-/// A block for each source of each split. It gives the same bits.
+/// A block takes one source of a split. The bits are the same as `held_backward_kernel` gives.
 cuda::Kernel<PostBackwardArgs> source_backward_kernel(DType dtype, cuda::Packing packing);
 
-/// A thread for each weight of each token.
+/// A thread adds up the splits' partial sums for one weight of one token.
 cuda::Kernel<PostBackwardArgs> merge_splits_kernel();
 
 }  // namespace tilewright::mhc::on_cuda

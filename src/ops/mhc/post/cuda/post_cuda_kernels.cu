@@ -1,3 +1,4 @@
+// The GPU kernels of mhc_post. A thread takes one pack of columns across all of a token's streams.
 #include "ops/mhc/post/cuda/post_cuda_kernels.h"
 
 #include "ops/mhc/post/cuda/post_arithmetic.cuh"
@@ -17,7 +18,8 @@ __global__ void __launch_bounds__(post_threads, 1)
   post_columns<P, n>(args, token, pack * P::size);
 }
 
-/// For any n: the streams come from the cache again for each result.
+/// The kernel for any n. It reads the streams again, from the cache, for each stream that it
+/// writes.
 template <class P>
 __global__ void __launch_bounds__(post_threads)
     post_from_cache(const __grid_constant__ PostArgs args) {
@@ -42,7 +44,8 @@ __global__ void __launch_bounds__(post_threads)
   }
 }
 
-/// Not a matrix of zeros and ones, which would spread a NaN over the streams.
+/// The kernel without h_res. We do not multiply by an identity matrix, because its zeros would
+/// spread a NaN to the other streams.
 template <class P>
 __global__ void __launch_bounds__(post_threads, 1)
     post_identity(const __grid_constant__ PostArgs args) {

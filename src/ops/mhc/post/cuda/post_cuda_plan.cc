@@ -1,3 +1,4 @@
+// Chooses the kernels and launches of mhc_post and its backward pass on a GPU.
 #include "ops/mhc/post/cuda/post_cuda_plan.h"
 
 #include "ops/mhc/cuda/column_plan.h"

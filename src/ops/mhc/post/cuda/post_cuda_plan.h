@@ -1,3 +1,4 @@
+// The GPU's plans for mhc_post and its backward pass.
 #pragma once
 
 #include "cuda/plan.h"
@@ -8,7 +9,9 @@ namespace tilewright::mhc::on_cuda {
 /// A thread takes one pack of columns of one token, across all streams.
 struct CudaPostPlan {
   int pack;
-  bool holds_streams;  ///< In registers. Otherwise it reads them again after it has written.
+  /// Whether the streams stay in registers. Otherwise a thread reads them again after it has
+  /// written, so `out` must not be `x`.
+  bool holds_streams;
   cuda::Launch launch;
 
   cuda::PlanSummary summary() const;
@@ -18,8 +21,8 @@ CudaPostPlan make_cuda_post_plan(const Shape& shape, DType dtype, bool aligned =
 
 struct CudaPostBackwardPlan {
   cuda::Packing packing;
-  bool holds_streams;  ///< Otherwise each source of a split has a block of its own.
-  int64_t weights;     ///< Of a token.
+  bool holds_streams;  ///< If false, each source of a split has a block of its own.
+  int64_t weights;     ///< The number of weights in a token.
   int64_t splits;
   cuda::Launch columns;
   cuda::Launch merge;

@@ -1,4 +1,4 @@
-// mhc_post on tensors that are staged already, which is also the first step of mhc_post_pre.
+// Launches mhc_post on tensors that are staged already. This is also mhc_post_pre's first step.
 #pragma once
 
 #include "cuda/call.h"
@@ -7,7 +7,7 @@
 
 namespace tilewright::mhc::on_cuda {
 
-/// A row of each has no gaps, and nor has a token's `h_res`.
+/// Returns the inputs without gaps along their last axis, or within a token's `h_res`.
 PostInputs staged(Staging& call, const PostInputs& inputs);
 
 PostArgs post_args(const PostInputs& inputs, const MutableTensorView& out);

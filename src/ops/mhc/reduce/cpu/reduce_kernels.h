@@ -1,3 +1,4 @@
+// The interface of the CPU kernels of mhc_reduce and its backward pass, which mhc_pre also uses.
 #pragma once
 
 #include "core/dtypes.h"

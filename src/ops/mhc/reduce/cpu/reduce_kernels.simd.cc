@@ -1,3 +1,5 @@
+// The CPU kernels of mhc_reduce and its backward pass: a weighted sum of a token's streams, and
+// their dot products with one row.
 #include "ops/mhc/reduce/cpu/reduce_kernels.h"
 
 #include "cpu/simd/simd.h"
@@ -27,7 +29,8 @@ template <class T>
       });
 }
 
-// A group at a time, since one stream of reads does not keep memory busy.
+// We take four streams at a time, because one sequence of reads does not keep memory busy. Each
+// strip is summed in float32, and the strips in float64.
 template <class T>
 [[gnu::flatten]] void dots(const Streams& streams, const void* other_row, double* out) {
   constexpr int group_size = 4;

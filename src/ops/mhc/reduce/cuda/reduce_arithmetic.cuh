@@ -1,4 +1,5 @@
-// The arithmetic of mhc_reduce, which mhc_pre must match bit for bit, and sums in several splits.
+// The arithmetic of mhc_reduce, which mhc_pre must match bit for bit, and the place where a split
+// leaves its partial sums.
 #pragma once
 
 #include "ops/mhc/cuda/stream_packs.cuh"
@@ -6,10 +7,10 @@
 
 namespace tilewright::mhc::on_cuda {
 
-/// Streams whose loads are in flight together.
+/// The number of streams whose loads are in flight together.
 inline constexpr int stream_batch = 4;
 
-/// One pack of the result, from a token's `h_pre`.
+/// Writes one pack of the result, given the token's `h_pre`.
 template <class C>
 __device__ void reduce_columns(const ReduceArgs& args, int64_t token, int64_t col,
                                const float* h_pre) {

@@ -1,3 +1,4 @@
+// The GPU kernels of mhc_reduce and its backward pass, and the one that adds up partial sums.
 #include "ops/mhc/reduce/cuda/reduce_cuda_kernels.h"
 
 #include "ops/mhc/reduce/cuda/reduce_arithmetic.cuh"
@@ -15,7 +16,8 @@ __global__ void __launch_bounds__(reduce_threads, 1)
   reduce_columns<C>(args, token, pack * C::size, row_at<const float>(args.h_pre, token));
 }
 
-/// With up to a batch of streams, each element moves once. More read `grad` again, from the cache.
+/// With up to `stream_batch` streams, each element is read or written once. Each further batch
+/// reads `grad` again, from the cache.
 template <class C>
 __global__ void __launch_bounds__(backward_threads, 1)
     reduce_backward(const __grid_constant__ ReduceBackwardArgs args) {

@@ -1,3 +1,5 @@
+// The arguments of the GPU kernels of mhc_reduce and its backward pass. A *split* is one block's
+// share of a sum.
 #pragma once
 
 #include "ops/mhc/cuda/stream_rows.h"
@@ -6,7 +8,7 @@ namespace tilewright::mhc::on_cuda {
 
 inline constexpr int reduce_threads = 128;
 
-/// A row is a token.
+/// Each tensor has a row for each token.
 struct ReduceArgs {
   Streams x;
   cuda::Rows h_pre;
@@ -14,13 +16,13 @@ struct ReduceArgs {
   int64_t tokens;
   int64_t streams;
   int64_t width;
-  cuda::Divisor packs;  ///< In a stream.
+  cuda::Divisor packs;  ///< The number of packs in a stream.
 };
 
-/// A thread for each pack of the result.
+/// A thread takes one pack of the result.
 cuda::Kernel<ReduceArgs> reduce_kernel(DType dtype, bool vectors);
 
-/// Float32 rows that several blocks have each summed a part of.
+/// Rows of float32 sums, to each of which several blocks contribute a partial sum.
 struct SplitSums {
   cuda::Rows out;
   float* partials;  ///< [split][row][col], unless there is one split, which writes `out` itself.
@@ -29,21 +31,21 @@ struct SplitSums {
   cuda::Divisor cols;
 };
 
-/// A thread for each sum. It adds the splits in order, in float64.
+/// A thread takes one sum, and adds its splits in order, in float64.
 cuda::Kernel<SplitSums> add_splits_kernel();
 
 struct ReduceBackwardArgs {
   cuda::Rows grad;
   Streams x;
   cuda::Rows h_pre;
-  Streams out_x;  ///< If it is null, so may `h_pre` be.
+  Streams out_x;  ///< May be null, and then `h_pre` may be null too.
   SplitSums out_h_pre;
   int64_t streams;
   int64_t width;
   cuda::Divisor by_splits;
 };
 
-/// A block for each split of a token.
+/// A block takes one split of a token's columns.
 cuda::Kernel<ReduceBackwardArgs> reduce_backward_kernel(DType dtype, bool vectors);
 
 }  // namespace tilewright::mhc::on_cuda

@@ -7,7 +7,7 @@
 
 namespace tilewright::mhc::on_cuda {
 
-/// A thread for each vector of the result.
+/// A thread takes one vector of the result.
 inline cuda::Launch reduce_launch(const Shape& shape, DType dtype) {
   return cuda::per_thread("reduce", shape.tokens * vectors_in(shape.width, dtype), reduce_threads);
 }

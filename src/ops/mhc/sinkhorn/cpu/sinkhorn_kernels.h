@@ -1,4 +1,5 @@
-// Sinkhorn's iterations on a block of tokens, with a token in each lane.
+// The interface of the CPU's Sinkhorn kernels. They iterate on a *block* of tokens side by side,
+// with one token in each vector lane.
 #pragma once
 
 #include "core/rows.h"
@@ -31,19 +32,19 @@ struct SinkhornBlock {
   int64_t streams;
   MhcOptions options;
 
-  /// Floats that a backward pass needs for its `divisors`.
+  /// The number of floats that `sinkhorn_backward` needs for its `divisors`.
   int64_t divisor_count() const { return ((2 * options.iters) - 1) * streams * max_block; }
 };
 
 struct SinkhornKernels {
-  /// An absent table reads as zeros, and so do the spare lanes.
+  /// Transposes the tokens' rows into lanes. An absent table reads as zeros, as do spare lanes.
   void (*read)(const Table& table, Range tokens, PerToken* values);
   void (*write)(const MutableTable& table, Range tokens, const PerToken* values);
 
-  /// Turns logits into their matrix.
+  /// Replaces each token's logits with its normalised matrix.
   void (*sinkhorn)(const SinkhornBlock& block, PerToken* values);
 
-  /// Turns the matrix's gradient into that of the logits.
+  /// Replaces `grad`, the gradient of the matrix, with the gradient of the logits.
   void (*sinkhorn_backward)(const SinkhornBlock& block, const PerToken* logits, PerToken* grad,
                             float* divisors);
 };

@@ -1,3 +1,5 @@
+// Sinkhorn's iterations and their backward pass on the CPU, with one token in each vector lane. A
+// *step* divides each *line* of the matrix, a row or a column, by its sum plus eps.
 #include "ops/mhc/sinkhorn/cpu/sinkhorn_kernels.h"
 
 #include "cpu/simd/exponential.h"
@@ -37,7 +39,7 @@ void write_table(const MutableTable& table, Range tokens, const PerToken* values
 
 enum class Lines : std::uint8_t { rows, columns };
 
-/// A matrix in each lane. With n fixed, it lives in registers.
+/// Holds one matrix in each lane. If `fixed_n` is not 0, the entries can stay in registers.
 template <int fixed_n>
 class Matrices {
  public:
@@ -70,7 +72,8 @@ class Matrices {
     }
   }
 
-  /// From the softmax on. Each step appends its divisors to `divisors`, unless that is null.
+  /// Runs all the steps that follow the softmax. Each appends its divisors to `divisors`, unless
+  /// that is null. Returns the end of the divisors.
   float* iterate(const MhcOptions& options, float* divisors) {
     for (int64_t k = 0; k < size() * size(); ++k) entries_[k] += options.eps;
     for (int iteration = 0; iteration < options.iters; ++iteration) {
@@ -80,8 +83,8 @@ class Matrices {
     return divisors;
   }
 
-  /// Takes back the last step, and carries `grad` back through it. Multiplying a step away spares
-  /// storing every matrix.
+  /// Reverses the last step, and carries `grad` back through it. Multiplying by the step's divisors
+  /// recovers the matrix before it, so the matrices need not be stored.
   template <Lines lines>
   void undo(Matrices& grad, const float*& divisors) {
     for (int64_t line = size() - 1; line >= 0; --line) {
@@ -94,7 +97,7 @@ class Matrices {
     }
   }
 
-  /// Carries `grad` back through the softmax that this is.
+  /// Carries `grad` back through the softmax, whose result this object must hold.
   void undo_softmax(Matrices& grad) {
     for (int64_t row = 0; row < size(); ++row) {
       const F32 along = dot<Lines::rows>(row, grad);
@@ -168,7 +171,8 @@ void sinkhorn_backward(const SinkhornBlock& block, const PerToken* logits, PerTo
     Matrices<0> matrices = softmax;
     const float* next = matrices.iterate(block.options, divisors);
     Matrices<0> grad(block.streams, grad_values, first);
-    const F32 factor = grad.shrinking_factor();  // small divisors enlarge it on the way
+    // Small divisors enlarge the gradient on its way back, so a huge one is scaled down first.
+    const F32 factor = grad.shrinking_factor();
     grad.scale(factor);
     for (int iteration = block.options.iters - 1; iteration >= 0; --iteration) {
       matrices.undo<Lines::columns>(grad, next);

@@ -1,4 +1,4 @@
-// Vectors of one value for several tokens, for `.simd.cc` files.
+// Moves the values of neighbouring tokens between a `PerToken` and a vector, for `.simd.cc` files.
 #pragma once
 
 #include "cpu/simd/simd.h"

@@ -1,3 +1,4 @@
+// The GPU kernel of mhc_sinkhorn and its backward pass. warp_sinkhorn.cuh has the arithmetic.
 #include "ops/mhc/sinkhorn/cuda/sinkhorn_cuda_kernels.h"
 
 #include "cuda/pack.cuh"

@@ -6,8 +6,8 @@
 
 namespace tilewright::mhc::on_cuda {
 
-/// One lane's view: two neighbouring entries of a row. A matrix is padded with zeros to 4 x 4, on 8
-/// lanes, or to 8 x 8, on all 32. The whole warp must call.
+/// One lane's part of a matrix: two neighbouring entries of a row. The matrix is padded with zeros
+/// to 4 x 4, on 8 lanes, or to 8 x 8, on all 32. The whole warp must call `forward` and `backward`.
 class SinkhornLane {
  public:
   // Bits 1, 2 and 4 of the lane's number give its row, and bits 0 and 3 its pair of columns.
@@ -21,19 +21,19 @@ class SinkhornLane {
 
   __device__ int lanes() const { return lanes_; }
 
-  /// Among the matrix's lanes.
+  /// This lane's position among the lanes of its matrix.
   __device__ int place() const { return cuda::lane_number() & (lanes_ - 1); }
 
   /// Which matrix this lane has, if each block of one warp takes as many as fit.
   __device__ int64_t matrix() const { return cuda::thread_number() >> (is_wide() ? 5 : 3); }
 
-  /// The lane's entries, from `read(entry)`.
+  /// Returns this lane's two entries, from `read(entry)`. Padding is zero.
   template <class Read>
   __device__ float2 gather(Read read) const {
     return {count_ > 0 ? read(entry_) : 0.0F, count_ > 1 ? read(entry_ + 1) : 0.0F};
   }
 
-  /// Calls `write(entry, value)` for each.
+  /// Calls `write(entry, value)` for each of this lane's entries that is not padding.
   template <class Write>
   __device__ void scatter(float2 values, Write write) const {
     if (count_ > 0) write(entry_, values.x);
@@ -42,10 +42,12 @@ class SinkhornLane {
 
   __device__ float2 forward(float2 logits) const { return after(steps_, softmax(logits)); }
 
-  /// For a block of one warp. It carries the gradient of each entry's logarithm, grad * entry, for
-  /// which a step needs its result and not its divisors.
+  /// Returns the gradient of the logits. The block must be one warp. We carry the gradient of each
+  /// entry's logarithm, grad * entry, because going back through a step then needs only the step's
+  /// result, and not its divisors.
   __device__ float2 backward(float2 grad, float2 logits) const {
-    // Shared memory holds a window of results. More steps than that start afresh for each window.
+    // Shared memory holds the results of one window of steps. With more steps than that, each
+    // window is recomputed from the softmax.
     constexpr int window = 40;
     auto& results = cuda::block_shared<float2[window][cuda::warp_size]>();
     const int lane = cuda::lane_number();
@@ -112,8 +114,8 @@ class SinkhornLane {
     return padded({powers.x / sums.x, powers.y / sums.y});
   }
 
-  /// A decoded token waits for this chain of steps, so it takes the quick division. The next step
-  /// along the same lines undoes the error of its reciprocal.
+  /// Runs one step. In decoding, a token waits for the whole chain of steps, so we use the fast,
+  /// approximate division. The next step along the same lines undoes the error of its reciprocal.
   __device__ float2 normalised(int step, float2 matrix) const {
     const float2 sums = line_sums(step, matrix);
     return padded({__fdividef(matrix.x, sums.x + eps_), __fdividef(matrix.y, sums.y + eps_)});
@@ -127,10 +129,10 @@ class SinkhornLane {
   }
 
   int lanes_;
-  int steps_;  ///< They alternate between columns and rows, starting with columns.
+  int steps_;  ///< Steps alternate between columns and rows, starting with columns.
   float eps_;
   int entry_;
-  int count_;  ///< Of its two entries, those that are not padding.
+  int count_;  ///< How many of the lane's two entries are not padding.
 };
 
 }  // namespace tilewright::mhc::on_cuda
