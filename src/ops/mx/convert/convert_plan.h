@@ -6,7 +6,8 @@
 
 namespace tilewright::mx {
 
-/// For mx_quantize and mx_dequantize, over [rows, K]. No block is cut.
+/// Plans mx_quantize or mx_dequantize over [rows, K]. A unit is a row or a piece of one, and pieces
+/// end only between blocks.
 RowPlan make_conversion_plan(const char* op, int64_t rows, int64_t k, DType dtype,
                              const Hardware& hardware);
 

@@ -28,9 +28,9 @@ bool rounds_scale_up(double f, const FloatFormat& element, ScaleRounding roundin
   switch (rounding) {
     case ScaleRounding::floor: return false;
     case ScaleRounding::ceil: return f > 1;
-    case ScaleRounding::rceil:  // if it would saturate
+    case ScaleRounding::rceil:  // Round up if the largest value would saturate.
       return f > std::ldexp(element.decode(element.max_code()), -element.max_exponent());
-    case ScaleRounding::even:  // if it rounds to 2 at the element's precision
+    case ScaleRounding::even:  // Round up if f becomes 2 at the element's precision.
       return f >= 2 - std::ldexp(0.5, -element.mantissa_bits);
   }
   return false;
@@ -52,7 +52,7 @@ BlockScale power_of_two_scale(double largest, const FloatFormat& element, ScaleR
   return {byte, scale_value(ScaleType::e8m0, byte)};
 }
 
-/// As PyTorch computes in a dtype: the nearest float32, and then the nearest of `dtype`.
+/// Rounds as PyTorch's arithmetic does: first to float32, and then to `dtype`.
 double rounded(double value, DType dtype) {
   const double single = static_cast<float>(value);
   if (dtype == DType::float32) return single;
@@ -60,7 +60,8 @@ double rounded(double value, DType dtype) {
   return format.decode(format.encode(single));
 }
 
-/// compressed-tensors' arithmetic for one matrix. Its global scale divides the stored values.
+/// Chooses one matrix's scales with the arithmetic of the compressed-tensors library. That
+/// library's *global scale* divides the stored values, so it is the reciprocal of our tensor scale.
 class TwoLevelScales {
  public:
   TwoLevelScales(double largest, const FloatFormat& element, DType dtype)
@@ -71,7 +72,8 @@ class TwoLevelScales {
     global_ = global_scale();
     if (std::isfinite(global_) && std::isfinite(rounded(range / global_, dtype_))) return;
 
-    // The library would lose the small values here, or turn the largest into Inf.
+    // Here compressed-tensors would lose the small values or turn the largest into Inf, so we
+    // depart from it and compute in float32.
     dtype_ = DType::float32;
     global_ = std::clamp(global_scale(), range * 0x1.00002p-128, 0x1p126);
   }
@@ -101,7 +103,7 @@ Array<double> largest_of_blocks(const Array<double>& x, int64_t rows, int64_t k,
   return largest;
 }
 
-/// Fills `tensor_scales` too, if the format has them.
+/// Returns the scale of every block, and fills `tensor_scales` if the format has them.
 Array<BlockScale> choose_scales(const Array<double>& largest, const Format& format, DType dtype,
                                 ScaleRounding rounding, Array<float>& tensor_scales) {
   Array<BlockScale> scales(largest.size());
@@ -117,7 +119,7 @@ Array<BlockScale> choose_scales(const Array<double>& largest, const Format& form
       for (int64_t matrix = 0; matrix < tensor_scales.size(); ++matrix) {
         const int64_t count = largest.size() / tensor_scales.size();
         const Range blocks{matrix * count, (matrix + 1) * count};
-        double of_matrix = 0;  // fmax passes over NaN.
+        double of_matrix = 0;  // fmax ignores the NaN of a block that is not finite.
         for (int64_t i = blocks.begin; i < blocks.end; ++i) {
           of_matrix = std::fmax(of_matrix, largest[i]);
         }

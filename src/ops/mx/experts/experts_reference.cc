@@ -6,14 +6,14 @@
 namespace tilewright::mx {
 namespace {
 
-/// The share of a magnitude that a kernel's error may reach.
+/// The error that a kernel may make, as a fraction of a sum's magnitude.
 constexpr double float_error = 0x1p-22;
 
 Sum times(const Sum& a, const Sum& b) {
   return {a.value * b.value, (a.magnitude * std::abs(b.value)) + (std::abs(a.value) * b.magnitude)};
 }
 
-/// Allows for rounding `sum` to `dtype`.
+/// Widens the magnitude of `sum`, so that its tolerance also covers a rounding to `dtype`.
 Sum roundable(Sum sum, DType dtype) {
   if (dtype == DType::bfloat16) sum.magnitude += std::abs(sum.value) * 0x1p-8 / float_error;
   if (dtype == DType::float16) {
@@ -22,7 +22,8 @@ Sum roundable(Sum sum, DType dtype) {
   return sum;
 }
 
-/// The magnitudes cover all that the errors of `gate` and `up` can change, even across a limit.
+/// Applies the activation. The results' magnitudes cover every change that errors in `gate` and
+/// `up` can cause, even if such an error carries a value across a clamping limit.
 Gated<Sum> activate(const GatedActivation& activation, const Sum& gate, const Sum& up) {
   const auto at = [&](double gate_side, double up_side) {
     return apply_gate(activation, gate.value + (gate_side * float_error * gate.magnitude),

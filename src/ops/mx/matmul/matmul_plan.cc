@@ -1,3 +1,4 @@
+// Chooses the size of a product's tiles on the CPU, and deals them out to the workers.
 #include "ops/mx/matmul/matmul_plan.h"
 
 namespace tilewright::mx {
@@ -5,13 +6,14 @@ namespace {
 
 constexpr int64_t cache_line = 64;
 
-/// Multiplying so many rows takes about as long as reading the weights.
+/// Multiplying this many rows takes about as long as reading the weights.
 constexpr double rows_worth_a_read = 4;
 
 /// Every engine's step divides this.
 constexpr int64_t depth_granule = 128;
 
-/// The size, in whole granules, of even parts of `total` that are no larger than `most`.
+/// Cuts `total` into the fewest equal parts of at most `most`, and returns their size. Both sizes
+/// are rounded up to whole granules.
 int64_t even_part(int64_t total, int64_t most, int64_t granule) {
   total = std::max<int64_t>(total, 1);
   return round_up(ceil_div(total, ceil_div(total, round_up(most, granule))), granule);
@@ -25,7 +27,7 @@ MatmulPlan with_largest_tile(const Shape& shape, const Geometry& geometry) {
           .depth = std::clamp(round_up(shape.k, geometry.step), geometry.step, geometry.max_depth)};
 }
 
-/// Halves one side of the tile, unless it is as small as it gets. The depth goes last.
+/// Halves one side of the tile, or returns false if no side can shrink. The depth shrinks last.
 bool shrink(MatmulPlan& plan) {
   const auto halve = [](int64_t& side, int64_t granule) {
     if (side <= granule) return false;

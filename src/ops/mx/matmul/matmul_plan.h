@@ -9,7 +9,7 @@
 
 namespace tilewright::mx {
 
-/// Activations are packed into words: a float32, two bfloat16 or four bytes.
+/// Activations are packed into words. A word holds one float32, two bfloat16 or four bytes.
 using Word = std::uint32_t;
 
 /// What an engine tells the plan about itself.
@@ -21,40 +21,46 @@ struct Geometry {
   int64_t max_cols;
   int64_t max_depth;
 
-  /// The engine computes whole multiples of these, so there is room for them in each buffer.
+  /// The engine computes whole multiples of this many rows and columns, so buffers need room for
+  /// them.
   int64_t row_granule;
   int64_t col_granule;
 
-  /// A row of activations is packed a step at a time, into `step_words` for each step.
+  /// A row of activations is packed `step` elements at a time, and each step takes `step_words`
+  /// words.
   int64_t step;
   int64_t step_words;
 
-  /// So many rows are packed side by side, as [word][row].
+  /// This many rows are packed side by side in a panel, as [word][row].
   int64_t panel_rows = 1;
 
   /// How many bfloat16 terms add up to an activation, if the engine splits them.
   int terms = 1;
 
-  /// Whether sums are [column][row]. A forward engine then needs to transpose no weights.
+  /// Whether sums are laid out as [column][row], which spares a forward engine from transposing the
+  /// weights.
   bool transposed = false;
 
-  /// What a decoded weight takes, if the engine decodes all of a tile's before it multiplies.
+  /// The bytes of one decoded weight, if the engine decodes a whole tile's weights before it
+  /// multiplies. Otherwise it is zero.
   int64_t decoded_bytes = 0;
 
   int64_t words_for(int64_t depth) const { return ceil_div(depth, step) * step_words; }
 };
 
-/// A unit is a tile of the result. It takes all of k, `depth` at a time, so sums are never shared.
+/// A unit is a tile of the result. One worker sums the tile over all of k, in float32 and `depth`
+/// elements at a time, so workers never share a sum.
 struct MatmulPlan {
   Geometry geometry;
   Shape shape;
   int64_t tile_rows;
-  int64_t tile_cols;  ///< At most; tiles differ by up to one granule.
+  int64_t tile_cols;  ///< The width of the widest tile. Others may be one granule narrower.
   int64_t depth;
   int64_t tiles_across = 0;
   Split split = {};
 
-  /// Floats from one line of sums to the next. It avoids the powers of two that share cache sets.
+  /// Floats from one line of sums to the next. Lines are padded where they would otherwise fall
+  /// into the same cache sets.
   int64_t sums_stride() const;
   int64_t sums_floats() const {
     return sums_stride() * (geometry.transposed ? tile_cols : tile_rows);
@@ -71,8 +77,9 @@ struct MatmulPlan {
   PlanSummary summary() const;
 };
 
-/// The fast memory with which a plan keeps the engine's whole depth. The depth decides how sums are
-/// grouped, so a CPU always plans with at least this much.
+/// The least fast memory with which a plan need not shrink the engine's depth. The depth decides
+/// how sums are grouped, so a CPU always plans with at least this much, and results do not depend
+/// on its cache.
 int64_t room_for_whole_depth(const Shape& shape, const Geometry& geometry);
 
 MatmulPlan make_matmul_plan(const Shape& shape, const Geometry& geometry, const Hardware& hardware);

@@ -5,7 +5,7 @@
 
 namespace tilewright::mx {
 
-/// [E, N, K], with a bias [E, N].
+/// Dequantised weights [E, N, K], with a bias [E, N].
 class ReferenceMatrices {
  public:
   explicit ReferenceMatrices(const MXTensor& tensor,
@@ -14,7 +14,7 @@ class ReferenceMatrices {
         values_(dequantize_reference(tensor)),
         bias_(bias ? to_doubles(*bias) : Array<double>(shape_[0] * shape_[1])) {}
 
-  /// A row of K times the transpose of matrix e, plus its bias.
+  /// Returns a row of length K times the transpose of matrix e, plus that matrix's bias.
   Array<Sum> forward(int64_t e, const Array<Sum>& row) const {
     Array<Sum> out(shape_[1]);
     for (int64_t n = 0; n < shape_[1]; ++n) {
@@ -24,7 +24,7 @@ class ReferenceMatrices {
     return out;
   }
 
-  /// A row of N times matrix e.
+  /// Returns a row of length N times matrix e.
   Array<Sum> backward(int64_t e, const Array<Sum>& row) const {
     Array<Sum> out(shape_[2]);
     for (int64_t n = 0; n < shape_[1]; ++n) {

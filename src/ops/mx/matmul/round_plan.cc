@@ -1,3 +1,4 @@
+// Cuts a product's groups into rounds and bands, and plans the tiles of each band.
 #include "ops/mx/matmul/round_plan.h"
 
 namespace tilewright::mx {
@@ -37,8 +38,8 @@ RoundPlan::BandTile RoundPlan::tile(int64_t unit) const {
 
 RoundPlan make_round_plan(const Round& round, int64_t n, int64_t k,
                           std::span<const Geometry> geometries, const Hardware& hardware) {
-  // Unequal bands have unequal tiles, so each worker needs several to even them out. A band's share
-  // of all those tiles follows its cost.
+  // Bands of unequal height have tiles of unequal cost, so each worker needs several tiles to even
+  // out the load. Each band gets a number of tiles in proportion to its cost.
   constexpr double tiles_per_worker = 8;
   const double tiles =
       static_cast<double>(hardware.workers) * (round.bands.size() > 1 ? tiles_per_worker : 1);

@@ -12,27 +12,29 @@ namespace tilewright::mx {
 /// The rows of one group that a round holds.
 struct Band {
   int64_t group;
-  Range rows;  ///< Counted from the first of the round.
+  Range rows;  ///< These count from the round's first row.
 };
 
-/// Consecutive rows that go through every step before the next ones start, which bounds the memory
-/// for what lies between the steps.
+/// Consecutive rows that go through every stage of an operator before the next rows start. This
+/// bounds the memory for intermediate results.
 struct Round {
   Range rows;
   std::vector<Band> bands;
 };
 
-/// What a round's rows may take of each temporary buffer. Tests lower it, to get several rounds.
+/// How many floats a round may take in each temporary buffer. Tests lower it, to get several
+/// rounds.
 inline int64_t round_floats = 4 << 20;
 
 /// The most rows in a round, if each has `length` floats in temporary memory.
 int64_t round_rows(int64_t length);
 
-/// Group e is rows offsets[e] to offsets[e + 1] - 1. Hardware has no say here, since the height of
-/// a band chooses its engine, and so decides how its sums are grouped.
+/// Cuts the groups into rounds. Group e is rows offsets[e] to offsets[e + 1] - 1. The cut must not
+/// depend on the hardware, because a band's height chooses its engine, and so decides how its sums
+/// are grouped.
 std::vector<Round> make_rounds(std::span<const int64_t> offsets, int64_t max_rows);
 
-/// The units are the tiles of each band in turn.
+/// The plan of one round. Its units are the tiles of the first band, then of the second, and so on.
 struct RoundPlan {
   std::vector<MatmulPlan> bands;
   std::vector<int64_t> first_units;
@@ -40,7 +42,7 @@ struct RoundPlan {
 
   struct BandTile {
     std::size_t band;
-    Tile tile;  ///< Its rows count from the first of the band.
+    Tile tile;  ///< Its rows count from the band's first row.
   };
 
   BandTile tile(int64_t unit) const;

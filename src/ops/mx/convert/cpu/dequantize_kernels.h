@@ -1,16 +1,16 @@
-// The CPU kernel of mx_dequantize, through which products also read MX activations.
+// The interface of mx_dequantize's CPU kernel. Products use it too, to read MX activations.
 #pragma once
 
 #include "ops/mx/format/cpu/stored_rows.h"
 
 namespace tilewright::mx::on_cpu {
 
-/// Where values go.
+/// A row, or a part of one, that a kernel writes.
 struct FloatRow {
   DType dtype;
   void* values;
   int64_t length;
-  bool streaming = false;
+  bool streaming = false;  ///< Whether to use non-temporal stores.
 };
 
 struct DequantizeKernels {

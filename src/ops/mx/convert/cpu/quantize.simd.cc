@@ -17,7 +17,9 @@ constexpr int64_t run_of = lanes * block_of<format>;
 template <class T>
 constexpr int64_t per_vector = vector_bytes / bytes_of<T>;
 
-// ---- Largest magnitudes. They are compared as integers, which makes NaN and Inf the largest.
+// ---- Largest magnitudes
+//
+// Magnitudes are compared as integers, which ranks NaN and Inf above every finite value.
 
 template <class T>
 using Bits = std::conditional_t<std::is_same_v<T, float>, I32, I16>;
@@ -31,7 +33,8 @@ TILEWRIGHT_INLINE Bits<T> magnitudes(U8 values) {
   }
 }
 
-/// The float32 bits of the largest magnitude in each lane, which holds two of a 16-bit type.
+/// Returns each lane's magnitude as float32 bits. With a 16-bit type a 32-bit lane holds two
+/// magnitudes, and the larger is taken.
 template <class T>
 TILEWRIGHT_INLINE I32 to_float_bits(Bits<T> magnitudes) {
   const I32 bits = as<I32>(magnitudes);
@@ -41,9 +44,10 @@ TILEWRIGHT_INLINE I32 to_float_bits(Bits<T> magnitudes) {
   return as<I32>(widen_halves(as<U16>(narrow(upper >> 16, I32{}))).low);
 }
 
-/// Reduces `count` stretches of `length` elements together, by merging halves: one shuffle pair for
-/// each stretch, where reducing each on its own would take log(lanes). In every `count` lanes, lane
-/// i gets the largest that stretch i has in those lanes of its vectors.
+/// Finds the largest magnitudes of `count` consecutive stretches of `length` elements. Merging them
+/// pairwise costs one pair of shuffles for each stretch, whereas reducing each alone would cost
+/// log(lanes). In every group of `count` lanes, lane i gets the largest magnitude that stretch i
+/// has in that group's lanes.
 template <int count, int64_t length, class T>
 TILEWRIGHT_INLINE Bits<T> largest_of_each(const T* first) {
   if constexpr (count == 1) {
@@ -76,7 +80,7 @@ TILEWRIGHT_INLINE I32 largest_of_blocks(const T* run) {
   }
 }
 
-/// The float32 bits of the largest of `length` magnitudes.
+/// Returns the float32 bits of the largest magnitude among `length` values.
 template <class T>
 TILEWRIGHT_INLINE int largest_of(const T* x, int64_t length, ReadAhead ahead) {
   constexpr int64_t step = 2 * cache_line / bytes_of<T>;
@@ -99,12 +103,13 @@ TILEWRIGHT_INLINE int largest_of(const T* x, int64_t length, ReadAhead ahead) {
 
 // ---- Elements
 
+/// FP8 numbers, both as their codes and as their values.
 struct Rounded {
   I32 code;
   F32 value;
 };
 
-/// Rounds magnitudes to the nearest even FP8 number, and saturates.
+/// Rounds magnitudes to the nearest FP8 number, with ties to even, and saturates.
 template <FloatFormat fp8>
 TILEWRIGHT_INLINE Rounded round_to_fp8(I32 magnitude) {
   constexpr int dropped = float_mantissa_bits - fp8.mantissa_bits;
@@ -112,9 +117,10 @@ TILEWRIGHT_INLINE Rounded round_to_fp8(I32 magnitude) {
   constexpr int largest = std::bit_cast<int>(largest_value(fp8));
   magnitude = min(magnitude, I32{} + largest);
 
-  // Add a float whose last place is the element's: the sum rounds to nearest even, and its low bits
-  // count last places. Its exponent, shifted down, is the rest of the code, give or take a constant
-  // that those low bits cancel in advance.
+  // We add a float whose unit in the last place (ulp) equals the FP8 number's. The addition then
+  // rounds to nearest even, and the low bits of the sum count ulps. The sum's exponent, shifted
+  // down, supplies the rest of the code plus a constant offset, which the rounder's low bits
+  // subtract in advance.
   constexpr int offset = (smallest_normal + (dropped << float_mantissa_bits)) >> dropped;
   const I32 binade = max(magnitude & float_infinity, I32{} + smallest_normal);
   const F32 rounder = as<F32>(binade + ((dropped << float_mantissa_bits) + (-offset & 0xff)));
@@ -122,9 +128,9 @@ TILEWRIGHT_INLINE Rounded round_to_fp8(I32 magnitude) {
   return {(as<I32>(sum) + (as<I32>(sum) >> dropped)) & 0xff, sum - rounder};
 }
 
-/// The e2m1 codes of magnitudes below 2^14. A code is the least of three lines and a cap, and
-/// adding 2^23 leaves each line in the low bits, rounded to nearest even. The cap clears the high
-/// bits.
+/// Returns the e2m1 codes of magnitudes m below 2^14. The code is min(2m, m + 2, m / 2 + 4, 7),
+/// rounded to nearest even. Adding 2^23 rounds each candidate and leaves it in the low 16 bits of
+/// its lane. The minimum with 7 also clears the high 16 bits.
 TILEWRIGHT_INLINE I32 e2m1_codes(F32 magnitude) {
   constexpr float integers = 0x1p23F;
   const I16 below_two = as<I16>(fma(magnitude, splat(2), splat(integers)));
@@ -133,8 +139,8 @@ TILEWRIGHT_INLINE I32 e2m1_codes(F32 magnitude) {
   return as<I32>(min(min(below_two, below_four), min(above_four, as<I16>(I32{} + 7))));
 }
 
-/// Ties are common, and multiplying by a reciprocal would send some the other way. Adding zero
-/// turns -0 into +0, as compressed-tensors does.
+/// Divides exactly, because rounding ties are common and a reciprocal would move some of them to
+/// the other side. Adding zero turns -0 into +0, as compressed-tensors does.
 TILEWRIGHT_INLINE F32 quotient(F32 value, F32 divisor) { return (value / divisor) + 0.0F; }
 
 /// The code of each value under its block's scale, in the low byte of its lane.
@@ -164,7 +170,8 @@ TILEWRIGHT_INLINE I32 encode_pairs(const T* pack, Pack scaling) {
   return (halves | (halves >> (16 - bits))) & ((1 << (2 * bits)) - 1);
 }
 
-/// Gives each element of a pack, as `load` orders them, the number of its block.
+/// Gives each element of a pack its block's entry in `of_block`, in the order in which
+/// `load<Order::any>` leaves the elements.
 template <int64_t block, class T>
 TILEWRIGHT_INLINE Pack spread_over_pack(const float* of_block, unsigned pack) {
   if constexpr (block >= pack_size) {
@@ -193,7 +200,7 @@ TILEWRIGHT_INLINE void encode_run(const T* x, ReadAhead ahead, F32 scalings, std
     };
     if constexpr (packs_per_vector == 4) {
       store_vector(data, narrow(narrow(pairs(0), pairs(1)), narrow(pairs(2), pairs(3))));
-    } else {  // `narrow` is signed
+    } else {  // `narrow` is signed, so the values are moved into its range and back.
       store_vector(data, as<U16>(narrow(pairs(0) - 0x8000, pairs(1) - 0x8000)) ^ 0x8000);
     }
     data += vector_bytes;
@@ -202,10 +209,13 @@ TILEWRIGHT_INLINE void encode_run(const T* x, ReadAhead ahead, F32 scalings, std
 
 #ifdef TILEWRIGHT_HAS_BYTES
 
-/// Below this scale a subnormal can round to more than zero, and subtracting exponents misreads it.
+/// The least scale byte that `encode_bfloats` accepts. Under a smaller scale a subnormal can round
+/// to a code other than zero, and subtracting exponents would misread that subnormal.
 constexpr int min_integer_scale = 3;
 
-/// bfloat16 values, and the number of the quarter of a binade that holds 0.25 under their scale.
+/// The input of `look_up_codes`. A bfloat16's exponent and top two mantissa bits number the
+/// *quarter* of a binade in which it lies. `origin` is the number of the quarter that holds 0.25
+/// times the block's scale, which is where the table of codes starts.
 struct Bfloats {
   I16 bits;
   I16 origin;
@@ -216,14 +226,14 @@ TILEWRIGHT_INLINE I32 origins_under(I32 scales) {
   return origins | (origins << 16);
 }
 
-/// The e2m1 codes of two packs, as `saturate_to_bytes` orders them. Rounding changes only at
-/// quarters of a binade, so a table over those does it.
+/// Returns the e2m1 codes of two packs, in the order of `saturate_to_bytes`. The code changes only
+/// from one quarter to the next, so it can be looked up in a table of quarters.
 TILEWRIGHT_INLINE U8 look_up_codes(Bfloats first, Bfloats second) {
   const I16 a = first.bits;
   const I16 b = second.bits;
   const auto quarters = [](I16 bits) { return as<I16>((as<U16>(bits) + as<U16>(bits)) >> 6); };
 
-  // A tie that goes down to even joins the quarter below it.
+  // A tie that must round down to an even code is counted in the quarter below it.
   const I8 ties_down = saturate_to_bytes(a & 0x5f, b & 0x5f) == 0;
   const I8 quarter =
       max(saturate_to_bytes(quarters(a) - first.origin, quarters(b) - second.origin), I8{} - 1) +
@@ -237,8 +247,8 @@ TILEWRIGHT_INLINE U8 look_up_codes(Bfloats first, Bfloats second) {
   return magnitude | (as<U8>(as<U16>(saturate_to_bytes(a, b)) >> 4) & 8);
 }
 
-/// Cuts a pack to bfloat16, in the order of memory, and sets the last bit wherever anything is
-/// lost. Such a value rounds to e2m1 as the whole one would.
+/// Truncates a pack to bfloat16, in memory order, and sets the last bit of each value that lost any
+/// bits. Such a value rounds to the same e2m1 code as the original does.
 template <class T>
 TILEWRIGHT_INLINE I16 round_to_odd(Pack values) {
   const U32 low = as<U32>(values.low);
@@ -256,7 +266,8 @@ TILEWRIGHT_INLINE I16 round_to_odd(Pack values) {
   }
 }
 
-/// Encodes a run to e2m1 at four times the lanes, all in bytes. `bfloats(pack)` gives its packs.
+/// Encodes a run to e2m1 with byte arithmetic, which has four times the lanes of float32.
+/// `bfloats(pack)` returns the `Bfloats` of each pack.
 template <MXFormat format, class T, class Source>
 TILEWRIGHT_INLINE void encode_run_in_bytes(const T* x, ReadAhead ahead, std::uint8_t* data,
                                            Source bfloats) {
@@ -265,7 +276,7 @@ TILEWRIGHT_INLINE void encode_run_in_bytes(const T* x, ReadAhead ahead, std::uin
     const auto pairs = [&](unsigned pack) {
       ahead.lines(x + (pack * pack_size), 2 * pack_size * bytes_of<T>);
       const U16 codes = as<U16>(look_up_codes(bfloats(pack), bfloats(pack + 1)));
-      return as<I16>(codes * 0x110) >> 8;  // the top byte gets both nibbles
+      return as<I16>(codes * 0x110) >> 8;  // The product puts both nibbles in the top byte.
     };
     const U32 words = as<U32>(saturate_to_bytes(pairs(first), pairs(first + 2)));
     store_vector(data, [&]<int... i>(std::integer_sequence<int, i...>) {
@@ -274,7 +285,8 @@ TILEWRIGHT_INLINE void encode_run_in_bytes(const T* x, ReadAhead ahead, std::uin
   }
 }
 
-/// Under a power of two, bfloat16 needs no arithmetic: the scale only moves the origin.
+/// Encodes bfloat16 values under power-of-two scales. The values need no multiplication, because
+/// such a scale only moves the origin of the table.
 template <MXFormat format>
 TILEWRIGHT_INLINE void encode_bfloats(const BFloat16* x, ReadAhead ahead, I32 scales,
                                       std::uint8_t* data) {
@@ -303,7 +315,8 @@ TILEWRIGHT_INLINE void encode_quotients(const T* x, ReadAhead ahead, F32 divisor
 
 // ---- Block scales
 
-/// What decides a block's scale, besides its largest magnitude. A scale type uses one of the two.
+/// What decides a block's scale, besides its largest magnitude. Scales of type e8m0 use only
+/// `carry`, and those of type e4m3 only `global`.
 struct ScaleRule {
   int carry;
   GlobalScale global;
@@ -311,8 +324,8 @@ struct ScaleRule {
 
 struct BlockScales {
   I32 largest;   ///< The float32 bits of each block's largest magnitude, with NaN counted as Inf.
-  I32 bytes;     ///< For the blocks that are finite.
-  F32 scalings;  ///< Values are multiplied by those of e8m0, and divided by those of e4m3.
+  I32 bytes;     ///< The scale bytes, which are valid only for finite blocks.
+  F32 scalings;  ///< Values are multiplied by these for e8m0, and divided for e4m3.
 };
 
 template <class T>
@@ -348,7 +361,7 @@ TILEWRIGHT_INLINE bool any_lane(I32 mask) {
   return across_lanes(mask, [](I32 a, I32 b) { return a | b; })[0] != 0;
 }
 
-/// Takes the fastest way that the instruction set has for these scales.
+/// Encodes a run with the fastest encoder that suits the instruction set and these scales.
 template <MXFormat format, class T>
 TILEWRIGHT_INLINE void encode_under(const T* x, ReadAhead ahead, const BlockScales& scales,
                                     std::uint8_t* data) {
@@ -376,7 +389,7 @@ template <MXFormat format, class T>
   I32 any_not_finite{};
   BlockScales next = choose_scales<format>(x, rule);
   for (int64_t run = 0; run < runs; ++run) {
-    // Scales come from a long chain of steps, so the next run's are started before this is encoded.
+    // Choosing scales has a long latency, so we start the next run's before we encode this run.
     const BlockScales scales = next;
     if (run + 1 < runs) next = choose_scales<format>(x + run_of<format>, rule);
     const I32 not_finite = scales.largest == float_infinity;
@@ -404,7 +417,7 @@ struct Target {
   int64_t bytes;
 };
 
-/// Collects the blocks that rows have left over into whole runs.
+/// Collects the blocks that are left over at the ends of rows, and quantises them as whole runs.
 template <MXFormat format, class T>
 class Leftovers {
  public:
@@ -431,7 +444,7 @@ class Leftovers {
     std::uint8_t codes[run_length];
     std::uint8_t scales[lanes];
     for (int64_t at = count_ * block_length; at < run_length; ++at) values_[at] = {};
-    const ReadAhead nearby(0, cache_line);  // these values are in the cache already
+    const ReadAhead nearby(0, cache_line);  // These values are in the cache already.
     quantize_runs<format>(values_, 1, nearby, rule_, codes, scales);
     for (int64_t i = 0; i < count_; ++i) {
       const std::uint8_t* block = codes + (i * block_bytes);
@@ -455,13 +468,14 @@ class Leftovers {
   Target targets_[lanes];
 };
 
-/// Prefetches for a tile's rows as they are, before any are joined.
+/// Chooses how to prefetch a tile. It must see the tile's real rows, before any are joined.
 template <class T>
 TILEWRIGHT_INLINE ReadAhead read_ahead(const QuantizeOperands& operands, Tile tile) {
   return {tile.cols.size() * bytes_of<T>, operands.x.offsets().stride()};
 }
 
-/// The tile as one long row if its rows join, which spares handling their ends.
+/// Returns the tile as one long row if its rows are contiguous, so that only one row end needs
+/// handling.
 TILEWRIGHT_INLINE Tile with_rows_joined(const QuantizeOperands& operands, Tile tile) {
   if (!operands.rows_join) return tile;
   return {{tile.rows.begin, tile.rows.begin + 1},
@@ -483,7 +497,7 @@ float largest_magnitude(const QuantizeOperands& operands, Tile tile) {
       largest = max(largest, of_row);
       continue;
     }
-    // Blocks matter only here, where some must be left out.
+    // The row holds a NaN or an Inf. Search it block by block, to leave such blocks out.
     for (int64_t at = 0; at < length; at += block) {
       const int of_block = largest_of(x + at, min(block, length - at), ahead);
       if (of_block < float_infinity) largest = max(largest, of_block);

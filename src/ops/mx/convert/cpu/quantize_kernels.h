@@ -14,14 +14,15 @@ struct QuantizeOperands {
   ScaleRounding rounding;
   MutableRows data;
   MutableRows scale;
-  bool rows_join;  ///< Each row is whole blocks, and starts where the one before ends.
+  bool rows_join;  ///< Whether rows are whole blocks, with no gaps between the rows.
 };
 
 struct QuantizeKernels {
   /// The largest magnitude in those blocks of a tile that hold no NaN or Inf.
   float (*largest_magnitude)(const QuantizeOperands& operands, Tile tile);
 
-  /// In a format with a tensor scale, the tile lies in one matrix, which has this global scale.
+  /// If the format has a tensor scale, the tile must lie in one matrix, and `global` is that
+  /// matrix's global scale.
   void (*quantize)(const QuantizeOperands& operands, Tile tile, GlobalScale global);
 };
 

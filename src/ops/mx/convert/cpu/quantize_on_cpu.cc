@@ -25,6 +25,7 @@ void for_each_part(const RowPlan& plan, int64_t matrix_rows, const Body& body) {
   });
 }
 
+/// Atomically sets `shared` to the larger of itself and `value`.
 void raise_to(float& shared, float value) {
   const std::atomic_ref<float> largest(shared);
   float seen = largest.load(std::memory_order_relaxed);
@@ -39,7 +40,8 @@ float nearest(float value) {
   return static_cast<float>(format.decode(format.encode(value)));
 }
 
-/// Reads x twice, since no block can be encoded until its matrix's largest magnitude is known.
+/// Quantises to a format with a tensor scale. This reads x twice, since no block can be encoded
+/// until the largest magnitude of its matrix is known.
 void quantize_matrices(cpu::Call& call, const QuantizeOperands& operands, const RowPlan& plan,
                        int64_t matrix_rows, const MutableTensorView& tensor_scale) {
   const QuantizeKernels& kernels = call.kernels<QuantizeKernels>();

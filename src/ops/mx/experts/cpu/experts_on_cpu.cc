@@ -1,5 +1,8 @@
-// The expert block. Slots become rows, sorted by expert, which pass through the products in rounds.
-// Only the last product's rows are all kept, to be added up in the order of each token's slots.
+// mx_experts and its backward pass on the CPU.
+//
+// A *slot* is one of the experts that a token is routed to. Each slot becomes a row, and the rows,
+// sorted by expert, pass through the products in rounds. Only the results of the last product are
+// kept for all rounds, so that each token's rows can be added up in the order of its slots.
 #include <numeric>
 
 #include "ops/mx/experts/cpu/gate_kernels.h"
@@ -12,6 +15,7 @@ using namespace on_cpu;
 
 namespace {
 
+/// How many columns are summed at a time, in a buffer on the stack.
 constexpr int64_t strip = 512;
 
 /// What the forward and the backward pass share.
@@ -36,7 +40,7 @@ struct Block {
     return {call.scratch().take<float>(rows, cols), DType::float32, {rows, cols}};
   }
 
-  /// [rows of a round, I]
+  /// Allocates [rows of a round, I] floats.
   MutableTensorView take_hidden() const {
     return take_rows(std::min(routing.rows(), max_rows), shape.inner);
   }
@@ -81,7 +85,8 @@ void Block::combine(const MutableTensorView& rows, const RowWriter& out) const {
   });
 }
 
-/// grad[row] . down_bias[expert]
+/// Returns the dot product of grad[row] and down_bias[expert], which is the bias's part in the
+/// gradient of a slot's weight.
 double bias_term(const Block& block, const RowReader& grad, int64_t row, int64_t expert) {
   double sum = 0;
   for (int64_t part = 0; part * strip < block.shape.width; ++part) {
@@ -95,14 +100,15 @@ double bias_term(const Block& block, const RowReader& grad, int64_t row, int64_t
   return sum;
 }
 
-/// A round's values on their way back, each [rows, I].
+/// The buffers of one round of the backward pass, each [rows, I].
 struct Hidden {
   MutableTensorView gate;
   MutableTensorView up;
-  MutableTensorView back;
+  MutableTensorView back;  ///< The gradient of the hidden values, before the slot's weight.
 };
 
-/// Turns `gate` and `up` into their gradients, and finds those of the slots' weights.
+/// Turns `hidden.gate` and `hidden.up` into their gradients, and computes the gradients of the
+/// slots' weights.
 void differentiate(const Block& block, const GatedActivation& activation, const Round& round,
                    const RowReader& grad, const Hidden& hidden, float* weight_gradients) {
   const int64_t inner = block.shape.inner;
@@ -130,8 +136,8 @@ void run_experts(cpu::Call& call, const ExpertsInputs& inputs, const ExpertsShap
   const int terms = block.terms_of_x();
   const Product first(call, block.rounds,
                       {Direction::forward, block.gate, terms, inputs.precision, &block.up});
-  // With the terms of x, an engine that gains by it rounds the hidden values as finely as x's
-  // dtype.
+  // The hidden values are float32, but we declare only as many terms as x has. An engine that is
+  // faster with fewer terms may then round them, though never more coarsely than x's dtype.
   const Product second(call, block.rounds,
                        {Direction::forward, block.down, terms, inputs.precision});
   const RowSink activate = [&](int64_t row, Range cols, std::span<const RowSums> gate_and_up) {
@@ -166,7 +172,8 @@ void run_experts_backward(cpu::Call& call, const TensorView& grad_view, const Ex
   const Operands by_down = backward_operands(call, block.down, grad, block.routing.rows());
   const Product to_hidden(call, block.rounds, by_down);
 
-  // The gradients of gate and up are float32, and as tiny as what they are made from.
+  // The gradients of gate and up are float32, so they take three terms. They can be too small to
+  // split whenever x or the incoming gradient is.
   const bool is_tiny = terms == too_small_for_terms || by_down.terms == too_small_for_terms;
   const auto to_x = [&](const Matrices& b) {
     return Product(call, out.x ? block.rounds : std::span<const Round>(),

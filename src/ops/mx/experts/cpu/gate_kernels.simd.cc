@@ -1,3 +1,4 @@
+// Computes the experts' gated activation and its derivative on vectors.
 #include "ops/mx/experts/cpu/gate_kernels.h"
 
 #include "cpu/simd/exponential.h"

@@ -1,3 +1,4 @@
+// Checks the experts' indices, and sorts the slots by expert.
 #include "ops/mx/experts/cpu/routing.h"
 
 #include <numeric>
@@ -12,7 +13,7 @@ Routing::Routing(const char* op, cpu::Call& call, const TensorView& index,
       row_of_slot(call.scratch().take<int64_t>(shape.tokens, shape.slots)),
       slot_of_row(call.scratch().take<int64_t>(shape.tokens, shape.slots)),
       token_of_row(call.scratch().take<int64_t>(shape.tokens, shape.slots)) {
-  // A counting sort. Until its last pass, `row_of_slot` holds the experts.
+  // This is a counting sort. Until its last pass, `row_of_slot` holds each slot's expert.
   const int64_t slots = shape.tokens * shape.slots;
   read_indices(index, row_of_slot);
   int64_t* ends = offsets.data();

@@ -1,4 +1,4 @@
-// Which rows meet which expert. An index out of range throws an IndexError.
+// Assigns the rows of the experts' products to the tokens' slots, on the CPU.
 #pragma once
 
 #include "cpu/call.h"
@@ -6,7 +6,8 @@
 
 namespace tilewright::mx::on_cpu {
 
-/// Each slot whose expert is held gets a row. Rows go by expert, and then by slot.
+/// Each slot whose expert is among those that the caller holds gets a row. Rows are sorted by
+/// expert, and then by slot. The constructor throws an IndexError for an index out of range.
 struct Routing {
   static constexpr int64_t elsewhere = -1;
 
@@ -14,8 +15,8 @@ struct Routing {
 
   int64_t rows() const { return offsets.back(); }
 
-  std::vector<int64_t> offsets;
-  int64_t* row_of_slot;  ///< [tokens, slots]; perhaps `elsewhere`.
+  std::vector<int64_t> offsets;  ///< Expert e has rows offsets[e] to offsets[e + 1] - 1.
+  int64_t* row_of_slot;          ///< [tokens, slots]; `elsewhere` if the expert is not held.
   int64_t* slot_of_row;
   int64_t* token_of_row;
 };

@@ -1,4 +1,5 @@
-// Stored elements to floats, in their own order. For `.simd.cc` files.
+// Decodes stored elements to floats, in their stored order. Only kernels that are compiled for an
+// instruction set may include this.
 //
 // Kernels decode a *step* of 32 elements at a time, which is one block or two.
 #pragma once
@@ -14,17 +15,17 @@ constexpr bool has_element(MXFormat format, FloatFormat element) {
   return own.exponent_bits == element.exponent_bits && own.mantissa_bits == element.mantissa_bits;
 }
 
-/// `pack_size` e4m3 codes in the fields of float16, where they read 2^8 too small, subnormals
-/// included. NaN is not yet NaN.
+/// Moves `pack_size` e4m3 codes into the fields of float16. Each result is the element's value
+/// times 2^-8, even for subnormals. The NaN code comes out finite, so the caller must deal with it.
 TILEWRIGHT_INLINE U16 e4m3_as_halves(const std::uint8_t* codes) {
   return as<U16>(as<I16>(load_bytes_as_u16(codes) << 8) >> 1) & 0xbfff;
 }
 
-/// The unscaled values of `pack_size` elements. Only 4-bit formats heed `order`.
+/// Returns the unscaled values of `pack_size` elements. `order` affects only 4-bit formats.
 template <MXFormat format, Order order>
 TILEWRIGHT_INLINE Pack decode_elements(const std::uint8_t* codes) {
   if constexpr (has_element(format, formats::e5m2)) {
-    return widen_halves(load_bytes_as_u16(codes) << 8);  // It is a float16 without the low byte.
+    return widen_halves(load_bytes_as_u16(codes) << 8);  // e5m2 is the high byte of a float16.
   } else if constexpr (has_element(format, formats::e4m3)) {
     const U16 halves = e4m3_as_halves(codes);
     return widen_halves(halves | as<U16>((halves & 0x3f80) == 0x3f80)) * splat_pack(256);
@@ -32,14 +33,15 @@ TILEWRIGHT_INLINE Pack decode_elements(const std::uint8_t* codes) {
     static_assert(has_element(format, formats::e2m1), "this element type needs a decoder");
     const U32 bytes = load_bytes_as_u32(codes);
     const U16 nibbles = as<U16>(bytes | (bytes << 12));
-    // As bfloat16 bits, codes 2 to 7 rise in equal steps; a steeper line passes through 0 and 1.
+    // The bfloat16 bits of codes 2 to 7 lie on a line, and those of codes 0 and 1 on a steeper one,
+    // so the magnitude is the lesser of the two lines.
     const I16 steps = as<I16>((nibbles & 7) << 6);
     const I16 magnitude = min(steps + 0x3f00, min(steps, I16{} + 128) * 252);
     return widen_bfloats<order>(as<U16>(magnitude) | ((nibbles & 8) << 12));
   }
 }
 
-/// The pack that starts `at` elements into a step, times its block scales.
+/// Decodes the pack that starts `at` elements into a step, and applies its block scales.
 template <MXFormat format, Order order = Order::natural>
 TILEWRIGHT_INLINE Pack decode_pack(const std::uint8_t* codes, const std::uint8_t* scales,
                                    int64_t at) {
@@ -57,7 +59,7 @@ inline constexpr U8 byte_numbers =
       return U8{i...};
     }(std::make_integer_sequence<std::uint8_t, vector_bytes>{});
 
-/// A row's last `count` elements, which are fewer than `size`, with zeros in place of what follows.
+/// A copy of a row's last `count` elements, padded with zeros to a whole step of `size`.
 template <MXFormat format, int64_t size = decode_step>
 struct PaddedStep {
   std::uint8_t codes[std::max(mx::data_bytes(format, size), vector_bytes)] = {};
@@ -76,7 +78,8 @@ struct PaddedStep {
       store_vector(codes + at, part);
     }
     for (int64_t block = 0; block < bytes_of<decltype(scales)>; ++block) {
-      // Byte 0 may be a subnormal, on which Intel's cores are slow. This one is normal in any type.
+      // Missing blocks get a byte that is a normal number in every scale type. Byte 0 would be a
+      // subnormal in e8m0, and Intel's cores multiply those slowly.
       constexpr std::uint8_t harmless = 0x40;
       scales[block] = block * description.block < count ? from_scales[block] : harmless;
     }

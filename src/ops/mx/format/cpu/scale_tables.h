@@ -1,5 +1,6 @@
-// What each scale byte means, alone and times each 4-bit code, worked out at compile time. With a
-// table for each scale, one lookup decodes and scales, and no scale is a special case.
+// Compile-time tables of the value of each scale byte, alone and times each 4-bit code. Each of the
+// 256 scale bytes has its own table of codes, so one lookup both decodes and scales, and no scale
+// is a special case.
 #pragma once
 
 #include <limits>
@@ -50,7 +51,7 @@ inline constexpr std::array<float, 256> scale_values = [] {
   return values;
 }();
 
-/// The bits of the bfloat16 that is an element times its scale. It is exact, short of overflow.
+/// Returns an element times its scale as bfloat16 bits. The product is exact unless it overflows.
 constexpr std::uint16_t scaled_element(const mx::Format& format, unsigned code, unsigned scale) {
   if (is_nan_scale(format.scale, scale)) return 0x7fc0;
   const double value = value_of(format.element, code) * value_of(format.scale, scale);

@@ -1,8 +1,12 @@
-// The fastest ways to decode a step, which may leave its elements in any order. For `.simd.cc`
-// files.
+// The fastest ways to decode a step of weights, which may leave its elements in any order. Only
+// kernels that are compiled for an instruction set may include this.
 //
-// A decoder has `decode(codes, scales)`, which gives `vectors` vectors, and `element_in(slot)`,
-// which says where each of their values came from. Products put the activations in the same order.
+// A 4-bit step is decoded by a lookup in a table that already holds its scale, or in two tables for
+// NVFP4, whose step has two blocks. SSE2 has no lookup instruction, and computes the bits instead.
+//
+// A decoder has two functions. `decode(codes, scales)` returns `vectors` vectors, and
+// `element_in(slot)` says which element of the step lands at each position in them. Products pack
+// the activations in the same order.
 #pragma once
 
 #include "ops/mx/format/cpu/decode.h"

@@ -1,3 +1,4 @@
+// Finds the codes, block scales and tensor scale of a row of an MX tensor.
 #include "ops/mx/format/cpu/stored_rows.h"
 
 #include "cpu/call.h"

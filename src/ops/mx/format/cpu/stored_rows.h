@@ -10,12 +10,12 @@ class Call;
 
 namespace tilewright::mx::on_cpu {
 
-/// A row from the start of one of its blocks on.
+/// A stored row, or the rest of one from the start of a block.
 struct StoredRow {
   MXFormat format;
   const std::uint8_t* data;
   const std::uint8_t* scale;
-  float tensor_scale;  ///< It is 1 for a format without one.
+  float tensor_scale;  ///< It is 1 if the format has no tensor scale.
 };
 
 /// Rows that lie one stride apart, each from the start of a block. Tensor scales are left to the
@@ -36,10 +36,10 @@ class StoredRows {
 
   MXFormat format() const { return format_; }
 
-  /// `col` starts a block.
+  /// `col` must be the start of a block.
   StoredRow at(int64_t row, int64_t col) const;
 
-  /// `rows` must belong to one matrix, and `cols` starts a block.
+  /// `rows` must belong to one matrix, and `cols` must begin at the start of a block.
   StoredMatrix part(Range rows, Range cols) const;
 
  private:

@@ -1,11 +1,12 @@
+// Sums the incoming gradient over each group's rows, which gives the gradient of the bias.
 #include "ops/mx/matmul/cpu/bias_gradient.h"
 
 #include <array>
 
 namespace tilewright::mx::on_cpu {
 
-// A unit is a strip of a group's columns, summed in float64. Groups change fastest, so that uneven
-// ones are spread over the workers.
+// A unit of work is a strip of one group's columns, summed in float64. Consecutive units belong to
+// different groups, so that large and small groups are spread over the workers.
 void sum_groups(const cpu::Call& call, const RowReader& grad, std::span<const int64_t> offsets,
                 int64_t n, const RowWriter& out) {
   constexpr int64_t strip = 512;

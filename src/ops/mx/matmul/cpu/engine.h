@@ -3,6 +3,19 @@
 // An engine multiplies with one kind of arithmetic, such as float32 vectors or AMX tiles. Its file
 // in engines/ makes an offer for the products that it applies to, and engine_table.cc ranks the
 // offers. Plain, grouped and backward products, and the experts, all get their engine from there.
+//
+// Engines use these words:
+//
+//   token       a row of the activations
+//   depth       the axis that a product sums over
+//   step        the elements of a row that are decoded or packed at once, usually 32
+//   word        32 bits of a packed or decoded operand
+//   panel       a piece of an operand, laid out for the innermost loop
+//   term        one of the bfloat16 values that add up to an activation exactly
+//   tile        the part of the result that a worker computes at once (or an AMX register)
+//
+// Every engine reads the weights as they are stored, decodes them a step at a time, and leaves
+// float32 sums. It has up to three loops: one for few rows, a blocked one, and a backward one.
 #pragma once
 
 #include <optional>
@@ -15,17 +28,18 @@ namespace tilewright::mx::on_cpu {
 
 enum class Direction : std::uint8_t {
   forward,   ///< Sums run along the stored rows of the weights.
-  backward,  ///< Sums run across them.
+  backward,  ///< Sums run across the stored rows of the weights.
 };
 
-/// As a count of terms: no sum of normal bfloat16 values is exact.
+/// Takes the place of a count of terms when some activation is so small that one of its terms would
+/// be subnormal, which AMX would flush to zero.
 inline constexpr int too_small_for_terms = 0;
 
 /// All that decides which engine a product gets.
 struct ProductKind {
   Direction direction;
   MXFormat weights;
-  int terms;  ///< How many bfloat16 values add up to an activation: 1, 2 or 3.
+  int terms;  ///< How many terms make an activation: 1, 2, 3 or `too_small_for_terms`.
   Precision precision;
   Shape shape;
 
@@ -35,31 +49,31 @@ struct ProductKind {
   }
 };
 
-/// One tile of a product, over a part of its depth.
+/// The job of one call of an engine: one tile of a product, over a part of its depth.
 struct TileProduct {
   StoredMatrix weights;
 
-  const Word* activations;  ///< The tile's first panel, at that depth.
+  const Word* activations;  ///< The tile's first panel, at the start of this part of the depth.
   int64_t panel_stride;
   int64_t tokens;  ///< The rows of the tile.
 
-  /// Of the terms in each packed step, the first `used_terms` are multiplied.
+  /// Each packed step holds `terms` terms, of which the first `used_terms` are multiplied.
   int terms;
   int used_terms;
 
   float* sums;
   int64_t sums_stride;
-  bool adds;     ///< If not, this is the first part of the depth, and `sums` holds nothing yet.
+  bool adds;     ///< Whether to add to `sums`. It is false for the first part of the depth.
   bool is_last;  ///< Until the last part, an engine may keep the sums in an order of its own.
 
-  Word* decoded;  ///< The memory that the engine's geometry asks for.
+  Word* decoded;  ///< Room for decoded weights, if the engine's geometry asks for any.
 };
 
 struct Engine {
   Geometry geometry;
 
-  /// Packs `steps` of one row. Decoding is cheapest if it may shuffle a step, so this does the
-  /// same.
+  /// Packs `steps` steps of one row of activations. Weights decode fastest if each step may be
+  /// shuffled, so this shuffles the activations in the same way.
   void (*pack)(const float* values, int64_t steps, Word* words);
 
   void (*multiply)(const TileProduct& product);
@@ -68,7 +82,8 @@ struct Engine {
 /// The kernel table that an engine's file exports. `Name` only tells the files apart.
 template <class Name>
 struct Offer {
-  /// It is null if the instruction set lacks this engine.
+  /// Returns the engine, or nothing if it does not apply to `kind`. The pointer is null if the
+  /// instruction set lacks this engine.
   std::optional<Engine> (*make)(const ProductKind& kind, const cpu::Machine& machine) = nullptr;
 };
 

@@ -1,4 +1,4 @@
-// The CPU's matrix engines, fastest first.
+// The CPU's matrix engines, fastest first. A product gets the first engine that applies to it.
 #include <array>
 #include <stdexcept>
 

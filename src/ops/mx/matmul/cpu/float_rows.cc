@@ -1,3 +1,4 @@
+// Reads activations as float32, and decides how many bfloat16 terms they need.
 #include "ops/mx/matmul/cpu/float_rows.h"
 
 #include <array>
@@ -41,7 +42,8 @@ int terms_of(const cpu::Call& call, const RowReader& a, int64_t rows, int64_t le
   const bool has_tiles = cpu::vector_isa(cpu::machine().isa) != cpu::machine().isa;
   if (terms < 3 || !has_tiles) return terms;
 
-  // From 2^-103 on, a float32's last place is a normal number, which tiles do not flush.
+  // From 2^-103 up, even a float32's last bit is worth a normal number. A smaller value has bits
+  // that AMX would flush to zero, so a call that holds one goes to the float32 engine.
   const auto smallest_safe =
       std::bit_cast<std::uint32_t>(0x1p-103F / std::min(least_factor.value_or(1), 1.0F));
   constexpr int64_t piece = 1024;

@@ -7,13 +7,13 @@
 
 namespace tilewright::mx::on_cpu {
 
-/// Reads either kind of activations as float32.
+/// Reads activations as float32, whether they are plain floats or an MX tensor.
 class RowReader {
  public:
   /// With `order`, row i is row order[i] of `a`.
   RowReader(cpu::Call& call, const Activations& a, const int64_t* order = nullptr);
 
-  /// Without the rows before `row`.
+  /// Returns a reader whose row 0 is this one's `row`.
   RowReader from(int64_t row) const {
     RowReader rest = *this;
     rest.first_ += row;
@@ -23,7 +23,7 @@ class RowReader {
   /// How many bfloat16 terms add up to a value.
   int terms() const;
 
-  /// `cols` starts at a block.
+  /// `cols` must begin at the start of a block.
   void read(int64_t row, Range cols, float* out) const;
 
  private:
@@ -36,19 +36,20 @@ class RowReader {
   int64_t first_ = 0;
 };
 
-/// `a.terms()` for its first `rows` of `length`, or `too_small_for_terms` if an engine might split
-/// a value whose last bits lie below the smallest normal float. With `least_factor`, the values
-/// will first be multiplied in float32 by factors that are no smaller.
+/// Returns how many terms the activations need, which is usually `a.terms()`. Returns
+/// `too_small_for_terms` if AMX is in use and the first `rows` rows, of `length` values each, hold
+/// a value whose last bits lie below the smallest normal float. Pass `least_factor` if the values
+/// will first be multiplied, in float32, by factors of at least that magnitude.
 int terms_of(const cpu::Call& call, const RowReader& a, int64_t rows, int64_t length,
              std::optional<float> least_factor = std::nullopt);
 
-/// A result whose last axis has no gaps.
+/// Finds the rows of a result whose last axis has no gaps.
 class RowWriter {
  public:
   explicit RowWriter(const MutableTensorView& view, bool streaming = false)
       : dtype_(view.dtype), rows_(view, view.rank() - 1), streaming_(streaming) {}
 
-  /// Without the rows before `row`.
+  /// Returns a writer whose row 0 is this one's `row`.
   RowWriter from(int64_t row) const {
     RowWriter rest = *this;
     rest.first_ += row;

@@ -1,3 +1,4 @@
+// Reads index tensors as int64, and checks the offsets of a grouped product.
 #include "ops/mx/matmul/cpu/indices.h"
 
 #include <algorithm>

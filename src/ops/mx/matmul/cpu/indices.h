@@ -7,10 +7,10 @@
 
 namespace tilewright::mx::on_cpu {
 
-/// The elements of an int32 or int64 tensor, in row-major order.
+/// Copies the elements of an int32 or int64 tensor to `out`, in row-major order.
 void read_indices(const TensorView& view, int64_t* out);
 
-/// Throws an IndexError if they fall, or leave [0, rows].
+/// Throws an IndexError if the offsets decrease, or if one lies outside [0, rows].
 std::vector<int64_t> read_offsets(const char* op, const TensorView& offsets, int64_t rows);
 
 }  // namespace tilewright::mx::on_cpu

@@ -1,3 +1,4 @@
+// Reads the biases and tensor scales that belong to a product's weights.
 #include "ops/mx/matmul/cpu/matrices.h"
 
 #include <cmath>
@@ -42,7 +43,8 @@ std::optional<float> Matrices::least_differing_scale() const {
   return differ ? std::optional(least) : std::nullopt;
 }
 
-// It takes any strides, so that nothing is copied for a group without rows.
+// This accepts any strides, so the table needs no dense copy, which would include groups that have
+// no rows.
 const float* Matrices::read(const std::optional<TensorView>& table, int64_t group, Range rows,
                             float* memory) const {
   if (!table) return nullptr;

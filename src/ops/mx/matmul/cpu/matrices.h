@@ -20,11 +20,13 @@ class Matrices {
     return rows_.part({(group * n_) + rows.begin, (group * n_) + rows.end}, cols);
   }
 
-  /// If some matrix has rows whose tensor scales differ, the least magnitude of any other than
-  /// zero. It compares values and not strides, since layers store equal scales for every row.
+  /// If tensor scales differ between the rows of some matrix, returns the least nonzero magnitude
+  /// of any tensor scale. It compares values rather than strides, because layers store a scale for
+  /// every row even when all are equal.
   std::optional<float> least_differing_scale() const;
 
-  /// These fill `memory` for some rows and return it, or return null if there is no such thing.
+  /// These two write the values for `rows` to `memory` and return it. They return null if the
+  /// weights have no bias, or no tensor scales.
   const float* bias(int64_t group, Range rows, float* memory) const {
     return read(bias_, group, rows, memory);
   }

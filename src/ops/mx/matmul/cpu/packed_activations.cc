@@ -1,3 +1,4 @@
+// Packs a round's activations into panels, a piece at a time, on all workers.
 #include "ops/mx/matmul/cpu/packed_activations.h"
 
 #include <array>
@@ -6,8 +7,8 @@
 namespace tilewright::mx::on_cpu {
 namespace {
 
-/// A panel this deep stays in the L1 cache from its packing to its transposition. It is a multiple
-/// of every engine's step.
+/// The depth that is packed at a time. It is a multiple of every engine's step, and small enough
+/// that the piece stays in the L1 cache until it is transposed.
 constexpr int64_t piece = 256;
 
 /// The largest piece of a panel: 32 rows of float32, or 16 rows of three bfloat16 terms.
@@ -53,7 +54,8 @@ void pack_activations(const cpu::Call& call, const RowReader& a, const Matrices*
   }
   const int64_t workers = std::min(units, call.hardware(4 * words * bytes_of<Word>).workers);
   cpu::parallel_for(workers, [&](int64_t worker) {
-    // Workers take turns at going first, so that many small bands do not all fall to one.
+    // Each band starts with the worker after the last one used, so that many small bands do not all
+    // fall to the first worker.
     int64_t turn = worker;
     for (const PackedBand& band : bands) {
       const int64_t pieces = ceil_div(band.depth, piece);

@@ -9,8 +9,8 @@
 
 namespace tilewright::mx::on_cpu {
 
-/// One band as [panel][word][row]. Zeros pad the depth to whole steps, and the rows to whole
-/// panels.
+/// One band's activations, laid out as [panel][word][row]. Zeros pad the depth to whole steps, and
+/// the rows to whole panels.
 struct PackedBand {
   Engine engine;
   Band band;
@@ -24,13 +24,14 @@ struct PackedBand {
     return (engine.geometry.words_for(depth) * engine.geometry.panel_rows) + 16;
   }
 
-  /// An engine may read a whole granule of rows, though it uses only the sums of real ones.
+  /// The words to allocate. An engine may read a whole granule of rows, though it uses only the
+  /// sums of real ones.
   int64_t size() const {
     return round_up(band.rows.size(), engine.geometry.row_granule) / engine.geometry.panel_rows *
            panel_stride();
   }
 
-  /// `row` starts a panel, and `k` a step.
+  /// `row` must be the start of a panel, and `k` the start of a step.
   Word* at(int64_t row, int64_t k) const {
     const Geometry& geometry = engine.geometry;
     return words + (row / geometry.panel_rows * panel_stride()) +
@@ -38,7 +39,8 @@ struct PackedBand {
   }
 };
 
-/// With `scaled_by`, column n of `a` is multiplied by the tensor scale of row n of those matrices.
+/// Packs the rows of `a` into `bands`. With `scaled_by`, column n of `a` is first multiplied by the
+/// tensor scale of row n of those matrices.
 void pack_activations(const cpu::Call& call, const RowReader& a, const Matrices* scaled_by,
                       std::span<const PackedBand> bands);
 

@@ -1,3 +1,11 @@
+// Plans and runs a product on the CPU. Plain, grouped and backward products, and the experts, all
+// take these steps:
+//
+//   1. Rows go in rounds, which bound the temporary memory. A band is one group's rows in a round.
+//   2. Each band gets an engine, and then a plan that cuts it into tiles of that engine's geometry.
+//   3. The activations are packed once, in the order in which the weights decode.
+//   4. Workers take tiles. The engine decodes the weights, and leaves float32 sums.
+//   5. The sums get their tensor scale and bias, and are rounded into the result.
 #include "ops/mx/matmul/cpu/product.h"
 
 #include <utility>
@@ -54,7 +62,8 @@ Product::PlannedRound Product::plan_round(const Round& round) const {
                            {band.rows.size(), n, k}};
     const Engine engine = choose_engine(kind, cpu::machine());
     planned.bands.push_back({engine, band, k});
-    geometries.emplace_back(engine.geometry).col_granule *= matrices;  // Each needs whole granules.
+    // A tile's columns are divided among the matrices, and each matrix needs whole granules.
+    geometries.emplace_back(engine.geometry).col_granule *= matrices;
   }
   planned.plan =
       make_round_plan(round, n, k, geometries, call_.hardware(equivalent_bytes(round, n, k)));

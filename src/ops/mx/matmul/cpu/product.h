@@ -5,19 +5,19 @@
 
 namespace tilewright::mx::on_cpu {
 
-/// For a backward product of the first `rows` of `grad`.
+/// Describes the backward product of the first `rows` rows of `grad` with `b`.
 Operands backward_operands(const cpu::Call& call, const Matrices& b, const RowReader& grad,
                            int64_t rows);
 
-/// It chooses its engines, makes its plans and takes all its memory when it is made. In `run`, the
-/// rows of what is read and written count from the first of the round.
+/// The constructor chooses the engines, makes the plans and takes all the memory. `run` then
+/// computes one round, and numbers the rows of its input and output from that round's first row.
 class Product {
  public:
   Product(cpu::Call& call, std::span<const Round> rounds, const Operands& operands);
 
   void run(std::size_t round, const RowReader& a, const RowSink& sink) const;
 
-  /// For a product with one matrix.
+  /// Writes the finished rows to `out`. The product must have no paired matrix.
   void run(std::size_t round, const RowReader& a, const RowWriter& out) const;
 
  private:

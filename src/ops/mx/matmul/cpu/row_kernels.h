@@ -11,18 +11,19 @@ struct PlainRow {
   int64_t length;
 };
 
-/// Part of a row of a result, which is sums * factors + bias. Either of the last two may be null.
+/// Part of a row of a result, whose values are sums * factors + bias. `factors` and `bias` may be
+/// null.
 struct RowSums {
   float* sums;
   const float* factors = nullptr;
   const float* bias = nullptr;
 };
 
-/// A matrix of 32-bit values. Strides count those.
+/// A matrix of 32-bit values to transpose. Strides count values, not bytes.
 struct Transposition {
   const void* from;
   int64_t from_stride;
-  int64_t rows;  ///< Of the source.
+  int64_t rows;  ///< `rows` and `cols` are the source's.
   int64_t cols;
   void* to;
   int64_t to_stride;
@@ -31,7 +32,8 @@ struct Transposition {
 struct RowKernels {
   void (*widen)(const PlainRow& in, float* out);
 
-  /// A float32 `out` may be the sums or the bias themselves.
+  /// Computes the row's values, and rounds them into `out`. A float32 `out` may be the same memory
+  /// as the sums or the bias.
   void (*finish)(const FloatRow& out, RowSums row);
 
   void (*transpose)(const Transposition& job);

@@ -1,3 +1,4 @@
+// Widens, finishes and transposes the rows of a product on vectors.
 #include "ops/mx/matmul/cpu/row_kernels.h"
 
 #include "cpu/simd/transpose.h"

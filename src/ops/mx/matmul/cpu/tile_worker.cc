@@ -1,3 +1,4 @@
+// Runs an engine over the whole depth of one tile, and hands the sums over row by row.
 #include "ops/mx/matmul/cpu/tile_worker.h"
 
 #include <array>
@@ -6,11 +7,11 @@
 namespace tilewright::mx::on_cpu {
 namespace {
 
-/// Transposed sums are turned back so many rows at a time, which stay in the L1 cache.
+/// Transposed sums are turned back into rows in batches of this size, which fit the L1 cache.
 constexpr int64_t rows_at_once = 16;
 
-/// Both as one matrix, if their rows alternate in memory. Taken apart, each would also bring the
-/// other through the hardware's prefetcher.
+/// Returns the two matrices as one if their rows alternate in memory, as gpt-oss's gate and up do.
+/// If we read them separately, the hardware prefetcher would fetch both during each read.
 std::optional<StoredMatrix> interleaved(const StoredMatrix& even, const StoredMatrix& odd) {
   const auto alternate = [](const std::uint8_t* first, int64_t stride, const std::uint8_t* second,
                             int64_t second_stride) {
@@ -54,7 +55,7 @@ void TileWorker::run(const RowSink& sink) const {
   hand_over(sink);
 }
 
-// With two matrices, their lines of sums alternate.
+// With a paired matrix, the lines of sums alternate between the two matrices.
 void TileWorker::multiply(float* sums, int used_terms) const {
   const int64_t k = plan_.shape.k;
   const int64_t stride = plan_.sums_stride();
@@ -90,8 +91,9 @@ void TileWorker::multiply(float* sums, int used_terms) const {
   }
 }
 
-// An activation's later terms are often zero, and zero times an infinite weight is NaN. The first
-// term alone then tells the truth.
+// An activation's later terms are often zero, and zero times an infinite weight is NaN where the
+// true product is infinite. So a tile with a NaN is multiplied again by the first terms alone, and
+// an infinity found that way replaces the NaN.
 void TileWorker::restore_infinities() const {
   const int64_t cols = cols_.size() * operands_.count();
   const int64_t lines = plan_.geometry.transposed ? cols : rows_.size();
@@ -112,7 +114,8 @@ void TileWorker::restore_infinities() const {
   });
 }
 
-/// Returns null if the sums need none. An empty sum stays zero, even if a tensor scale is NaN.
+/// Returns the tensor scales that multiply the tile's columns, or null if there are none to apply.
+/// An empty sum must stay zero even if a tensor scale is NaN, so it gets none.
 const float* TileWorker::factors(const Matrices& b, float* memory) const {
   const int64_t group = a_.band.group;
   if (plan_.shape.k == 0 || operands_.scales_activations) return nullptr;

@@ -1,4 +1,4 @@
-// One tile of a product, from packed activations to rows that are ready to finish.
+// Computes one tile of a product, from packed activations to rows that are ready to finish.
 #pragma once
 
 #include <functional>
@@ -11,22 +11,23 @@ namespace tilewright::mx::on_cpu {
 struct Operands {
   Direction direction;
   const Matrices& b;
-  int terms;  ///< Of the activations. An engine may round them to so many.
+  int terms;  ///< How many terms make an activation. An engine may round activations to that many.
   Precision precision = Precision::exact;
 
-  /// In a forward product, more matrices like `b`. Each tile then has the same columns of both
-  /// results, as a gated activation needs them.
+  /// In a forward product, a second set of matrices shaped like `b`, such as an expert's up beside
+  /// its gate. Each tile then computes the same columns of both results, which a gated activation
+  /// needs together.
   const Matrices* paired = nullptr;
 
-  /// A backward product sums over the rows of `b`, so tensor scales that differ between those
-  /// cannot wait for the sums, and multiply the activations instead.
+  /// Whether the tensor scales multiply the activations instead of the sums. A backward product
+  /// sums over the rows of `b`, so it needs this if their scales differ.
   bool scales_activations = false;
 
   int64_t count() const { return paired != nullptr ? 2 : 1; }
 };
 
-/// Takes some columns of a row of the round, with a `RowSums` for each matrix. It may overwrite
-/// the sums, and is called from several threads.
+/// Receives some columns of one row of the round, with a `RowSums` for each matrix. It may
+/// overwrite the sums, and is called from several threads at once.
 using RowSink = std::function<void(int64_t row, Range cols, std::span<const RowSums> sums)>;
 
 class TileWorker {
@@ -44,9 +45,9 @@ class TileWorker {
   struct Layout {
     explicit Layout(const MatmulPlan& plan);
 
-    int64_t leading_sums;
-    int64_t rows;
-    int64_t columns;
+    int64_t leading_sums;  ///< The sums of the first terms alone, for `restore_infinities`.
+    int64_t rows;          ///< A batch of sums that have been transposed back into rows.
+    int64_t columns;       ///< The tensor scales and biases of the tile's columns.
     int64_t decoded;
     int64_t end;
   };
@@ -61,7 +62,7 @@ class TileWorker {
   const PackedBand& a_;
   const MatmulPlan& plan_;
   Range rows_;
-  Range cols_;  ///< Of each matrix's result.
+  Range cols_;  ///< The tile's columns within each matrix's result.
   float* sums_;
   Layout layout_;
 };

@@ -10,7 +10,8 @@
 
 namespace TILEWRIGHT_SIMD_NAMESPACE {
 
-/// `token_tiles` times 16 tokens, from `token` on, times the panel of the columns from `col` on.
+/// Multiplies `token_tiles` times 16 tokens, starting at `token`, by the panel whose columns start
+/// at `col`.
 template <int token_tiles>
 TILEWRIGHT_INLINE void multiply_backward_group(const mx::on_cpu::TileProduct& product,
                                                const mx::Word* panel, int64_t token, int64_t col) {
@@ -40,7 +41,8 @@ TILEWRIGHT_INLINE void multiply_backward_group(const mx::on_cpu::TileProduct& pr
 
 template <MXFormat format>
 void multiply_backward_on_tiles(const mx::on_cpu::TileProduct& given) {
-  // The tile instructions may change any memory, so only a copy can stay in registers.
+  // The compiler assumes that tile instructions change any memory, so only a local copy can stay in
+  // registers.
   const mx::on_cpu::TileProduct product = given;
   const int64_t words = ceil_div(product.weights.rows, decode_step) * lanes;
   decode_bfloat16_panels<format>(given.weights, words, product.decoded);

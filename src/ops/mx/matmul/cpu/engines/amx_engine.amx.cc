@@ -1,5 +1,10 @@
-// The engine of Intel's AMX tiles. Weights are exact in bfloat16, and wider activations are split
-// into as many bfloat16 terms as hold all their bits.
+// The engine of Intel's AMX tiles, for forward products from four tokens up and for backward
+// products.
+//
+// Tiles multiply only bfloat16. Weights are exact in that type, and a float16 or float32 activation
+// is split into two or three terms. Two guards keep that exact: `terms_of` turns away values whose
+// terms the tiles would flush, and `TileWorker::restore_infinities` repairs the NaN that a zero
+// term makes of an infinite weight.
 #include "ops/mx/matmul/cpu/engines/amx_backward.h"
 #include "ops/mx/matmul/cpu/engines/amx_forward.h"
 #include "ops/mx/matmul/cpu/engines/bfloat16_terms.h"
@@ -47,7 +52,8 @@ Engine forward_engine(const Shape& shape, int terms) {
           .multiply = few_tokens ? multiply_few_tokens<format> : multiply_many_tokens<format>};
 }
 
-/// The depth is what a panel can have in the L1 cache, and the whole tile fits the L2 cache.
+/// The depth is limited so that a panel fits the L1 cache, and the other sizes so that the whole
+/// tile fits the L2 cache.
 template <MXFormat format>
 Engine backward_engine(int terms) {
   return {.geometry = {.name = "AMX, backward",

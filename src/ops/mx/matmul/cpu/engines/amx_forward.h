@@ -1,9 +1,9 @@
 // The forward product on AMX tiles.
 //
-// The result is computed transposed. A step of a weight row decodes to one row of a tile, so
-// weights are the left operand and need no transposing. A panel of 16 tokens is the right operand,
-// with a tile for each term of each step. Rows past the weights' last are left undecoded, and their
-// sums go unused.
+// The result is computed transposed. A step of a weight row decodes to one row of a tile register,
+// so weights are the left operand and need no transposing. A panel of 16 tokens is the right
+// operand, with a tile for each term of each step. If the weights have too few rows to fill a tile,
+// the spare rows are not decoded and their sums are ignored.
 #pragma once
 
 #include "ops/mx/format/cpu/step_decoders.h"
@@ -13,8 +13,8 @@ namespace TILEWRIGHT_SIMD_NAMESPACE {
 
 // ---- Up to 32 tokens: sums stay in tiles over the whole depth, and each weight is used once.
 
-/// Prefetches the next 16 rows of weights in the order in which they are stored. That keeps memory
-/// busy, which reading 16 short streams does not.
+/// Prefetches the next 16 rows of weights in the order in which they are stored. The kernel itself
+/// reads them as 16 short streams, which would not keep memory busy.
 class RowPrefetcher {
  public:
   RowPrefetcher(const std::uint8_t* rows, int64_t stride, int64_t row_bytes)
@@ -33,13 +33,14 @@ class RowPrefetcher {
   int64_t at_ = 0;
 };
 
-/// The weight rows from `first_row` on, 16 or all that are left, times `token_tiles` panels.
+/// Multiplies up to 16 weight rows, starting at `first_row`, by `token_tiles` panels of tokens.
 template <MXFormat format, int token_tiles>
 [[gnu::flatten]] void multiply_row_tile(const mx::on_cpu::TileProduct& product, int64_t first_row) {
   constexpr int64_t step_bytes = mx::data_bytes(format, decode_step);
   constexpr int64_t step_scales = blocks_per_step<format>;
   constexpr int64_t ring_size = 4;
-  constexpr int64_t ahead = 2;  // A tile load waits for stores that are still in flight.
+  // Weights are decoded this many steps early, because a tile load would wait for recent stores.
+  constexpr int64_t ahead = 2;
 
   const auto [data, data_stride, scale, scale_stride, all_rows, length] = product.weights;
   const std::uint8_t* codes = data + (first_row * data_stride);
@@ -61,7 +62,8 @@ template <MXFormat format, int token_tiles>
     if (rows == tile_rows && count >= decode_step) [[likely]] {
       TILEWRIGHT_UNROLL
       for (int r = 0; r < tile_rows; ++r) {
-        asm("" : "+r"(own_codes), "+r"(own_scales));  // Or GCC keeps 32 pointers, on the stack.
+        // Without this barrier, GCC keeps 32 separate pointers, and spills them to the stack.
+        asm("" : "+r"(own_codes), "+r"(own_scales));
         tile[r] = BFloat16Decoder<format>::decode(own_codes, own_scales)[0];
         if (r + 1 < tile_rows) own_codes += data_step, own_scales += scale_step;
       }
@@ -108,7 +110,8 @@ void multiply_few_tokens(const mx::on_cpu::TileProduct& product) {
 // ---- More tokens: they stay in the L2 cache, and a decoded panel of weights in the L1 cache.
 
 inline constexpr int64_t panel_weight_rows = 2 * tile_rows;
-inline constexpr int64_t panel_steps = 8;  // Two panels and the sums then fit the L1 cache.
+// Two panels of this depth fit the L1 cache beside the sums.
+inline constexpr int64_t panel_steps = 8;
 inline constexpr int64_t panel_depth = panel_steps * decode_step;
 
 using WeightPanel = F32[panel_steps][panel_weight_rows];
@@ -160,8 +163,8 @@ class PanelDecoder {
   int64_t row_ = 0;
 };
 
-/// One step of 32 weight rows times `token_tiles` panels. Each load is followed by the first
-/// product that needs it, so that loads and products overlap.
+/// Multiplies one step of 32 weight rows by `token_tiles` panels of tokens. Each load is followed
+/// by the first product that needs it, so that loads and products overlap.
 template <int token_tiles>
 TILEWRIGHT_INLINE void multiply_step(const F32* weights, const mx::Word* tokens,
                                      int64_t panel_stride, int used_terms) {
@@ -181,7 +184,8 @@ TILEWRIGHT_INLINE void multiply_step(const F32* weights, const mx::Word* tokens,
 
 template <MXFormat format>
 [[gnu::flatten]] void multiply_many_tokens(const mx::on_cpu::TileProduct& given) {
-  // The tile instructions may change any memory, so only a copy can stay in registers.
+  // The compiler assumes that tile instructions change any memory, so only a local copy can stay in
+  // registers.
   const mx::on_cpu::TileProduct product = given;
   const mx::on_cpu::StoredMatrix& weights = product.weights;
   const int64_t groups = ceil_div(product.tokens, 2 * tile_rows);
@@ -198,7 +202,8 @@ template <MXFormat format>
       PanelDecoder<format> next(weights, is_last ? row + panel_weight_rows : row,
                                 is_last ? 0 : col + panel_depth, panels[side ^ 1]);
 
-      // A row of the next panel is decoded whenever its share of this panel's steps has passed.
+      // The next panel's rows are decoded at even intervals among this panel's steps. Each step
+      // earns credit, and each decoded row spends some.
       int64_t credit = 0;
       const auto multiply_group = [&]<int token_tiles>(int64_t token) {
         const SumTiles<2, token_tiles> sums(product.sums + (row * product.sums_stride) + token,

@@ -9,7 +9,7 @@ namespace TILEWRIGHT_SIMD_NAMESPACE {
 
 inline constexpr int64_t tile_words = tile_rows * lanes;
 
-// Each is the first of two registers.
+// Each operand has two registers, starting at these numbers. The sums have registers 0 to 3.
 inline constexpr int left_tile = 4;
 inline constexpr int right_tile = 6;
 
@@ -21,11 +21,11 @@ TILEWRIGHT_INLINE void multiply_into() {
   multiply_tiles<sum_tile(left, right), left_tile + left, right_tile + right>();
 }
 
-/// Brings the sums of so many left and right operands into their registers.
+/// Keeps the sums of `lefts` left operands times `rights` right operands in their registers.
 template <int lefts, int rights>
 class SumTiles {
  public:
-  /// Unless `adds`, they start at zero.
+  /// Loads the sums from memory if `adds` is true, and otherwise starts them at zero.
   TILEWRIGHT_INLINE SumTiles(float* first, int64_t stride, bool adds)
       : first_(first), stride_(stride) {
     for_each([&]<int tile>(float* sums) {

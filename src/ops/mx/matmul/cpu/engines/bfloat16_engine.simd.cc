@@ -1,5 +1,6 @@
-// The engine of AVX-512 BF16. It is exact for activations that are bfloat16, as MX values are, and
-// has twice the rate of float32 on the cores where it applies.
+// The engine of AVX-512 BF16, which multiplies pairs of bfloat16. It takes only activations that
+// are exact in that type: bfloat16, MXFP8 and MXFP4. It has twice the rate of float32 on AMD's
+// cores but gains nothing on Intel's, so it asks `fast_bfloat16_dot` first.
 #include "cpu/simd/simd.h"
 #include "ops/mx/matmul/cpu/engine.h"
 
@@ -18,7 +19,7 @@ namespace {
 
 using namespace simd;
 
-/// Each lane of an F32 here holds two values.
+/// The `Words` of float_arithmetic.h for bfloat16. Each lane of an F32 here holds two values.
 struct BFloat16Words {
   template <MXFormat format>
   using Decoder = BFloat16Decoder<format>;

@@ -6,16 +6,16 @@
 
 namespace TILEWRIGHT_SIMD_NAMESPACE {
 
-/// Returns the leading eight bits of `rest`, and takes them off it. An infinity goes whole into the
-/// first term, and a NaN into all.
+/// Returns the leading eight significant bits of `rest`, and subtracts them from it. An infinity
+/// goes whole into the first term, and a NaN goes into every term.
 TILEWRIGHT_INLINE F32 take_term(F32& rest) {
   const F32 term = as<F32>(as<U32>(rest) & 0xffff0000);
   rest = term == rest ? F32{} : rest - term;
   return term;
 }
 
-/// A step becomes a vector for each term, in the order of `Slots`. The last term is rounded, which
-/// changes only values that have more bits than the terms hold.
+/// Packs each step as one vector for each term, in the order of `Slots`. The last term is rounded,
+/// which changes only values that have more bits than the terms hold.
 template <class Slots, int terms>
 [[gnu::flatten]] void pack_terms(const float* values, int64_t steps, mx::Word* words) {
   const auto in_slots = []<int... slot>(U16 bits, std::integer_sequence<int, slot...>) {

@@ -2,8 +2,8 @@
 //
 // Twice an e2m1 value is a whole number up to 12. Each block's products are summed as integers and
 // only then scaled, so no weight loses a bit, however far apart the scales lie. x86 multiplies an
-// unsigned byte with a signed one, so weights get an offset, and each sum starts at minus what that
-// offset will add.
+// unsigned byte by a signed one, so we add an offset to the weights. To cancel it, each sum begins
+// at a *start*, which is minus the offset times the sum of its activations.
 #pragma once
 
 #include <tuple>
@@ -16,7 +16,8 @@ namespace TILEWRIGHT_SIMD_NAMESPACE {
 inline constexpr int weight_unit = 2;
 inline constexpr std::uint8_t weight_offset = 12;
 
-/// A step is the elements whose codes fill a vector, so that each lane has eight neighbours.
+/// Here a step is as many codes as fill a vector, so each 32-bit lane has eight consecutive
+/// elements.
 inline constexpr int64_t byte_step = 2 * vector_bytes;
 
 struct StepBytes {
@@ -34,30 +35,32 @@ TILEWRIGHT_INLINE ByteSums dot_steps(const StepBytes& weights, const StepBytes& 
   return dot_bytes(weights.odd, a.odd, dot_bytes(weights.even, a.even, sums));
 }
 
-/// Stops GCC from regrouping a chain of integer additions, which would need more registers than
-/// there are. Where one instruction multiplies and adds, there is no such chain.
+/// Stops GCC from regrouping a chain of integer additions, which would need more registers than the
+/// CPU has. Instruction sets that multiply and add bytes in one instruction have no such chain.
 TILEWRIGHT_INLINE void keep_in_register([[maybe_unused]] ByteSums& sums) {
 #ifdef __AVX2__
   if constexpr (std::is_same_v<ByteSums, U16>) asm("" : "+v"(sums));
 #endif
 }
 
-/// The values of scale bytes that stand at the top of their lanes.
+/// Decodes the scale byte at the top of each lane.
 template <mx::ScaleType type>
 TILEWRIGHT_INLINE F32 scales_from_top_bytes(U32 bytes) {
   if constexpr (type == mx::ScaleType::e8m0) {
-    // Byte 255 is NaN and not Inf, and byte 0 is a subnormal and not zero.
+    // The shift alone would turn byte 255 into Inf and byte 0 into zero. The fma makes the first a
+    // NaN, and the max makes the second 2^-127.
     const F32 powers = as<F32>(bytes >> 1);
     return as<F32>(max(as<U32>(fma(powers, F32{}, powers)), U32{} + (1 << 22)));
   } else {
     static_assert(type == mx::ScaleType::e4m3, "this scale type needs a decoder");
-    // In a float32's fields it reads 2^120 too small, subnormals included.
+    // Moved into a float32's fields, the byte reads as its value times 2^-120, even if subnormal.
     const U32 fields = as<U32>(as<I32>(bytes) >> 4) & 0x87f00000;
     return as<F32>(fields | as<U32>(bytes + bytes == 0xfe000000)) * 0x1p120F;
   }
 }
 
-/// What both loops share. A packed step is `ScaledBytes`, and then the sums' start.
+/// What both loops share. A packed step of activations is a `ScaledBytes`, followed by a vector of
+/// starts.
 template <MXFormat weights>
 struct ByteArithmetic {
   static constexpr MXFormat format = weights;
@@ -98,7 +101,7 @@ struct ByteArithmetic {
     float scales[lanes];
     TILEWRIGHT_UNROLL
     for (int64_t first = 0; first < step; first += block) {
-      I32 tops = as<I32>(splat(0x1p-118F));  // Its scale is still a normal number.
+      I32 tops = as<I32>(splat(0x1p-118F));  // This lower bound keeps the scale a normal number.
       for (int64_t at = first; at < first + block; at += lanes)
         tops = max(tops, load_vector<I32>(values + at) & INT32_MAX);
       const auto top = as<float>(across_lanes(tops, [](I32 a, I32 b) { return max(a, b); })[0]);
@@ -119,7 +122,8 @@ struct ByteArithmetic {
     return {{bytes_at(0), bytes_at(16)}, load_vector<F32>(scales)};
   }
 
-  /// The integer sums will run over so many lanes, and each such group gets one start.
+  /// Rounds and packs one row of activations. The integer sums will run over `summed_lanes` lanes,
+  /// so each group of that many lanes gets one start.
   template <int summed_lanes>
   [[gnu::flatten]] static void pack_steps(const float* values, int64_t steps, mx::Word* words) {
     for (int64_t i = 0; i < steps; ++i, values += step, words += step_words) {
@@ -151,8 +155,9 @@ struct FewRowsByteArithmetic : ByteArithmetic<weights> {
   }
 };
 
-/// A lane is a token here, so its sums run over a whole block. In 16 bits they reach at most
-/// 16 * 12 * 127.
+/// In the blocked loop each lane belongs to one token, so its integer sums run over a whole block.
+/// A 16-bit sum covers half of a block, and cannot overflow, since it reaches at most 16 * 12 *
+/// 127.
 template <MXFormat weights>
 struct BlockedByteArithmetic : ByteArithmetic<weights> {
   using Base = ByteArithmetic<weights>;

@@ -21,7 +21,7 @@ std::optional<Engine> make_offer(const ProductKind& kind, const cpu::Machine& /*
     return std::nullopt;
   return with_format(kind.weights, [&]<MXFormat format>() -> std::optional<Engine> {
     if constexpr (has_element(format, formats::e2m1)) {
-      // Decoding a panel costs little here, so it pays once the tokens fill a vector or so.
+      // Decoding a panel is cheap here, so blocking pays once the tokens overfill one vector.
       if (kind.shape.m <= lanes + 2) {
         return few_rows_engine<FewRowsByteArithmetic<format>>("bytes, few rows", kind.shape);
       }

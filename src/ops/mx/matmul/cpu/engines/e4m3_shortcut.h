@@ -10,7 +10,7 @@ constexpr bool suits_e4m3_shortcut(MXFormat format) {
   return has_element(format, formats::e4m3) && mx::describe(format).scale == mx::ScaleType::e8m0;
 }
 
-/// Each scale times the 2^8 that `e4m3_as_halves` lacks, or NaN where that overflows.
+/// Each scale times the factor 2^8 that `e4m3_as_halves` leaves out, or NaN if that overflows.
 inline constexpr std::array<float, 256> e4m3_half_scales = [] {
   std::array<float, 256> scales{};
   for (std::size_t byte = 0; byte < 256; ++byte) {
@@ -25,8 +25,8 @@ struct WithE4m3Shortcut : Arithmetic {
   using Arithmetic::step;
   static constexpr int shortcut_tokens = 3;
 
-  /// Gives `sums`, which are zero, the bits that `add` would, or returns false and leaves them
-  /// alone.
+  /// Fills `sums`, which must be zero, with the same bits that `add` would give. Returns false and
+  /// leaves them alone if a code or a sum was NaN.
   template <int rows, int tokens>
   TILEWRIGHT_INLINE static bool shortcut(const std::uint8_t* const (&codes)[rows],
                                          const std::uint8_t* const (&scales)[rows], int64_t blocks,

@@ -1,5 +1,6 @@
-// A shortcut for the float32 engine on a few tokens, where decoding is most of the work. If weights
-// have only three significant bits, one lookup gives their float16, which is widened from memory.
+// A shortcut for the float32 engine on a few tokens, where decoding is most of the work. It serves
+// MXFP4 with AVX2. Those weights have at most three significant bits, so under usual scales one
+// byte lookup gives their float16. We store that, and widen it to float32 as we load it again.
 #pragma once
 
 #include "ops/mx/matmul/cpu/engines/float_arithmetic.h"
@@ -10,8 +11,8 @@ constexpr bool suits_float16_shortcut(MXFormat format) {
   return mx::describe(format).bits() == 4 && mx::describe(format).scale == mx::ScaleType::e8m0;
 }
 
-/// Scaled elements as the high byte of a float16, and NaN wherever that cannot hold them. It holds
-/// all of MXFP4's for scales from 2^-15 to 2^13.
+/// For each scale byte, the scaled elements as the high byte of a float16, or NaN where that byte
+/// cannot hold them. All MXFP4 elements fit under scales from 2^-15 to 2^13.
 template <MXFormat format>
 inline constexpr std::array<HalfTable, 256> half_tables = [] {
   std::array<HalfTable, 256> tables{};
@@ -37,16 +38,17 @@ inline constexpr std::array<HalfTable, 256> half_tables = [] {
 template <class Arithmetic>
 struct WithFloat16Shortcut : Arithmetic {
   using Arithmetic::step;
-  static constexpr int shortcut_tokens = 3;  // More would wait for loads.
+  static constexpr int shortcut_tokens = 3;  // With more tokens, loads would be the bottleneck.
 
-  /// Gives `sums`, which are zero, the bits that `add` would. Returns false and leaves them alone
-  /// if a weight may have been out of range.
+  /// Fills `sums`, which must be zero, with the same bits that `add` would give. Returns false and
+  /// leaves them alone if the rows are too short, or a weight may have been out of range.
   template <int rows, int tokens>
   TILEWRIGHT_INLINE static bool shortcut(const std::uint8_t* const (&codes)[rows],
                                          const std::uint8_t* const (&scales)[rows], int64_t blocks,
                                          const mx::Word* a, int64_t a_stride,
                                          F32 (&sums)[rows][tokens]) {
-    constexpr int64_t ahead = 4;  // With this lead, no load waits for the store before it.
+    // Lookups run this many blocks early, so that no load waits for the store that feeds it.
+    constexpr int64_t ahead = 4;
     if (blocks < ahead) return false;
     LookedUpHalves ring[ahead][rows];
     F32 partial[rows][tokens] = {};

@@ -1,4 +1,4 @@
-// The engine that takes every product: exact, on vectors of float32.
+// The engine of float32 vectors. It is exact, and takes every product that no other engine takes.
 #include "ops/mx/matmul/cpu/engines/e4m3_shortcut.h"
 #include "ops/mx/matmul/cpu/engines/float_arithmetic.h"
 
@@ -14,6 +14,7 @@ namespace {
 
 using namespace simd;
 
+/// The `Words` of float_arithmetic.h for float32.
 struct Float32Words {
   template <MXFormat format>
   using Decoder = Float32Decoder<format>;

@@ -1,4 +1,5 @@
-// The exact arithmetic on vectors, for every loop. It is written over a kind of word, which has:
+// The exact arithmetic on vectors, for every loop. The float32 and bfloat16 engines share it. Each
+// passes a `Words` class, which says what a 32-bit word holds through these members:
 //
 //   Decoder<format>                  how a step of weights becomes words
 //   step_words                       how many words a step is
@@ -17,9 +18,9 @@ namespace TILEWRIGHT_SIMD_NAMESPACE {
 /// Three quarters of the registers hold a micro-kernel's sums.
 inline constexpr int micro_rows = registers * 3 / 8;
 
-/// sums[r] += sum over w of left[r][w] * right[w], where right[w] is a pack, of which so many
-/// `vectors` are used. Forward, `left` is the weights and `right` the tokens; backward, the
-/// reverse.
+/// Computes sums[r] += sum over w of left[r][w] * right[w]. Each right[w] is a pack, of which the
+/// first `vectors` vectors are used. In a forward product `left` is the weights and `right` the
+/// tokens. In a backward product it is the other way round.
 template <class Words, int rows, int vectors, class Stride, class Prefetcher>
 [[gnu::flatten, gnu::noinline]] void micro_kernel(const mx::Word* left, Stride left_stride,
                                                   const mx::Word* right, int64_t steps,
@@ -59,8 +60,9 @@ template <class Words, int rows, int vectors, class Stride, class Prefetcher>
   }
 }
 
-/// The loop for few rows decodes again for every few tokens, which costs weights of 8 bits more.
-/// The blocked loop pays for whole vectors of tokens.
+/// Whether the loop for few rows beats the blocked loop. The former decodes the weights again for
+/// every few tokens, which costs more with 8-bit weights. The latter computes whole vectors of
+/// tokens, so it does best when the tokens nearly fill a panel.
 constexpr bool has_few_rows(const mx::on_cpu::ProductKind& kind) {
   const int64_t m = kind.shape.m;
   const int64_t spare = panel_tokens - m;
@@ -68,7 +70,7 @@ constexpr bool has_few_rows(const mx::on_cpu::ProductKind& kind) {
   return m <= (mx::describe(kind.weights).bits() == 4 ? 20 : 12) && !nearly_fills_a_panel;
 }
 
-/// For few_rows_loop.h and blocked_loop.h.
+/// The `Arithmetic` that few_rows_loop.h and blocked_loop.h take.
 template <class Words, MXFormat weights>
 struct FloatArithmetic {
   using Decoder = typename Words::template Decoder<weights>;
@@ -109,8 +111,8 @@ struct FloatArithmetic {
   }
 };
 
-/// All the tile's weights are decoded first. Each panel then stays in the L1 cache while the tokens
-/// pass.
+/// Multiplies a backward tile whose weights are already decoded. Each panel stays in the L1 cache
+/// while all the tokens pass.
 template <class Words>
 void multiply_backward_panels(const mx::on_cpu::TileProduct& product) {
   struct {
@@ -138,7 +140,8 @@ void multiply_backward_panels(const mx::on_cpu::TileProduct& product) {
 
 template <class Words, MXFormat format>
 mx::on_cpu::Engine backward_engine(const char* name, const mx::Shape& shape) {
-  // A few tokens wait for the weights, which come faster in long pieces of fewer rows.
+  // With few tokens, reading the weights is the bottleneck, and memory delivers long pieces of a
+  // few rows faster than short pieces of many.
   const bool few_tokens = shape.m <= 24;
   constexpr int64_t per_word = decode_step / Words::step_words;
   return {.geometry = {.name = name,

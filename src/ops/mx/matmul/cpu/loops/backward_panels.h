@@ -1,7 +1,7 @@
 // Decodes the weights of a backward product, whose sums run across the stored rows.
 //
-// A panel is a pack of columns over the whole depth, as [word][column]. A word is one row's
-// float32, or the bfloat16 values of two neighbouring rows.
+// A panel holds `pack_size` columns over the tile's whole depth, as [word][column]. A word is one
+// row's float32, or the bfloat16 values of two neighbouring rows.
 #pragma once
 
 #include "ops/mx/format/cpu/step_decoders.h"
@@ -9,7 +9,8 @@
 
 namespace TILEWRIGHT_SIMD_NAMESPACE {
 
-/// Panels keep the depth in its stored order, so activations are packed in theirs.
+/// The order that shuffles nothing. Backward panels keep the depth in its stored order, so the
+/// activations need no shuffling.
 struct NaturalOrder {
   static constexpr int element_in(int slot) { return slot; }
 };
@@ -17,7 +18,8 @@ struct NaturalOrder {
 /// Words from one panel to the next. The spare cache line keeps them in different cache sets.
 constexpr int64_t backward_panel_stride(int64_t words) { return (words * pack_size) + 16; }
 
-/// A tile's pieces of the rows are too short for the hardware to prefetch.
+/// Prefetches a row further down, since a tile's pieces of the rows are too short for the hardware
+/// prefetcher.
 template <MXFormat format>
 TILEWRIGHT_INLINE void prefetch_later_row(const mx::on_cpu::StoredMatrix& weights, int64_t row) {
   constexpr int64_t rows_ahead = 16;
@@ -27,13 +29,14 @@ TILEWRIGHT_INLINE void prefetch_later_row(const mx::on_cpu::StoredMatrix& weight
   }
 }
 
-/// Makes panels of `words` float32 rows. Those past the weights' last are zero. The columns of each
-/// step are in the decoder's order, since putting the sums back in order is far less work.
+/// Decodes float32 panels of `words` rows, with zeros past the weights' last row. The columns of
+/// each step stay in the decoder's order, since reordering the sums afterwards is far less work.
 template <MXFormat format>
 [[gnu::flatten]] void decode_float32_panels(const mx::on_cpu::StoredMatrix& given, int64_t words,
                                             mx::Word* panels) {
   using Decoder = Float32Decoder<format>;
-  const mx::on_cpu::StoredMatrix weights = given;  // The stores could change the original.
+  // A local copy can stay in registers, since the stores below cannot alias it.
+  const mx::on_cpu::StoredMatrix weights = given;
   const int64_t stride = backward_panel_stride(words);
   const auto store_step = [&](int64_t row, int64_t step,
                               const std::array<F32, Decoder::vectors>& values) {
@@ -55,7 +58,8 @@ template <MXFormat format>
   }
 }
 
-/// Puts the columns of the sums back, after panels that had them in the order of `Slots`.
+/// Puts the columns of the sums in their natural order, after the panels left them in the order of
+/// `Slots`.
 template <class Slots>
 void restore_column_order(const mx::on_cpu::TileProduct& product) {
   for (int64_t token = 0; token < product.tokens; ++token) {
@@ -71,7 +75,7 @@ void restore_column_order(const mx::on_cpu::TileProduct& product) {
 
 #ifdef TILEWRIGHT_HAS_BF16_DOT
 
-/// Lane i gets element `first` + i of two decoded steps.
+/// Interleaves two decoded steps: lane i gets element `first` + i of both.
 template <class Decoder, int first>
 TILEWRIGHT_INLINE U16 pair_up(U16 upper, U16 lower) {
   constexpr auto slot_of = [](int element) {
@@ -86,16 +90,17 @@ TILEWRIGHT_INLINE U16 pair_up(U16 upper, U16 lower) {
   }(std::make_integer_sequence<int, pack_size>{});
 }
 
-/// Makes panels of `words` pairs of bfloat16 rows. Those past the weights' last are zero.
+/// Decodes bfloat16 panels of `words` pairs of rows, with zeros past the weights' last row.
 template <MXFormat format>
 [[gnu::flatten]] void decode_bfloat16_panels(const mx::on_cpu::StoredMatrix& given, int64_t words,
                                              mx::Word* panels) {
   using Decoder = BFloat16Decoder<format>;
-  const mx::on_cpu::StoredMatrix weights = given;  // The stores could change the original.
+  // A local copy can stay in registers, since the stores below cannot alias it.
+  const mx::on_cpu::StoredMatrix weights = given;
   const int64_t stride = backward_panel_stride(words);
   const int64_t steps = ceil_div(weights.length, decode_step);
   for (int64_t word = 0; word < words; ++word) {
-    // The upper row waits in the place of the pairs until the lower one joins it.
+    // The upper row is parked where the pairs will go, until the lower row has been decoded.
     mx::Word* pairs = panels + (word * pack_size);
     const auto decode_row = [&](int64_t row, auto use) {
       if (row >= weights.rows) {

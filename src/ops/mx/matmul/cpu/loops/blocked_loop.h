@@ -2,8 +2,9 @@
 // all the tile's tokens. The result is computed transposed: tokens run along the vectors and
 // weights are broadcast, so that decoded weights keep their stored layout.
 //
-// Its arithmetic has a `format`, a `step` of elements, `decode_to(codes, scales, words)` for a step
-// of weights, and `multiply<vectors>` for `panel_rows` of those and that many vectors of tokens.
+// The loop is a template over an `Arithmetic`, which gives the weights' `format` and the elements
+// in a `step`. Its `decode_to(codes, scales, words)` decodes a step of weights, and its
+// `multiply<vectors>` multiplies `panel_rows` decoded rows by that many vectors of tokens.
 #pragma once
 
 #include "ops/mx/format/cpu/decode.h"
@@ -19,11 +20,11 @@ inline constexpr int64_t blocked_depth = 512;
 template <int64_t step, int64_t step_words>
 using PanelRow = mx::Word[round_up(blocked_depth / step * step_words, 32) + 16];
 
-/// The sums of a micro-kernel, which has a line of them for each of its rows.
+/// Where a micro-kernel puts its sums. Each of its rows has one line of them.
 struct SumLines {
   float* first;
   int64_t stride;
-  bool adds;  ///< If not, they hold nothing yet.
+  bool adds;  ///< Whether to add to the lines, rather than overwrite them.
 };
 
 /// Prefetches the next panel's weights, a few rows in each step of a multiplication. These pieces
@@ -49,7 +50,8 @@ class Lookahead {
   int64_t row_ = 0;
 };
 
-/// Rows past the last repeat it; their sums go unused.
+/// Decodes the panel that starts at `first_row`. If the weights end early, their last row is
+/// repeated, and the extra sums are ignored.
 template <class Arithmetic>
 [[gnu::flatten]] void decode_panel(const mx::on_cpu::StoredMatrix& weights, int64_t first_row,
                                    typename Arithmetic::Row* panel) {
@@ -63,7 +65,8 @@ template <class Arithmetic>
   }
 }
 
-/// The panel after the one at `row`. After the last, that is the first of the next part of K.
+/// Returns the weights of the panel after the one at `row`. The last panel is followed by the first
+/// panel of the next part of K.
 template <class Arithmetic>
 mx::on_cpu::StoredMatrix following(mx::on_cpu::StoredMatrix weights, int64_t row) {
   row += Arithmetic::panel_rows;

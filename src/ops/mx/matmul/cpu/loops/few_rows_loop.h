@@ -1,10 +1,13 @@
 // The forward product for a few tokens: dot products along K, with weights that are decoded in
 // registers as they are used.
 //
-// Its arithmetic has a `format`, a `step` of elements, `decode(codes, scales)` for a step of
-// weights, and `add(decoded, words, sum)` to multiply that with the `step_words` that `pack` made
-// of a token. For up to `shortcut_tokens`, it may have a `shortcut` over all the steps that does
-// not always work.
+// The loop is a template over an `Arithmetic`, which gives the weights' `format` and the elements
+// in a `step`. Its `decode(codes, scales)` decodes a step of weights, and its `add(decoded, words,
+// sum)` multiplies that step by the `step_words` words that `pack` made of a token.
+//
+// An `Arithmetic` may also have a `shortcut` for up to `shortcut_tokens` tokens: a cheaper decoder
+// that works only for usual values. It either gives the same bits or reports failure, in which case
+// the ordinary loop takes over.
 #pragma once
 
 #include "ops/mx/format/cpu/decode.h"
@@ -15,7 +18,7 @@ namespace TILEWRIGHT_SIMD_NAMESPACE {
 template <class Arithmetic, int tokens>
 concept HasShortcut = (tokens <= Arithmetic::shortcut_tokens);
 
-/// How a shortcut ends: it copies `partial` to `sums`, or returns false if one is NaN.
+/// Ends a shortcut: copies `partial` to `sums`, or returns false if their total is NaN.
 template <int rows, int tokens>
 TILEWRIGHT_INLINE bool keep_unless_nan(const F32 (&partial)[rows][tokens],
                                        F32 (&sums)[rows][tokens]) {
@@ -30,15 +33,16 @@ TILEWRIGHT_INLINE bool keep_unless_nan(const F32 (&partial)[rows][tokens],
   return true;
 }
 
-/// What to prefetch for a row of weights: from `start` bytes after it on, `pace` bytes further for
-/// each cache line that is read.
+/// How to prefetch while a row of weights is read. The first prefetch is `start` bytes past the
+/// row's beginning, and each cache line that is read moves it on by `pace` bytes. Scales are
+/// prefetched `scales_start` bytes ahead.
 struct Fetch {
   int64_t start;
   int64_t pace;
   int64_t scales_start;
 };
 
-/// Multiplies `tokens` tokens with every weight row, `rows` of those at a time.
+/// Multiplies `tokens` tokens by all the weight rows, taking `rows` weight rows at a time.
 template <class Arithmetic, int tokens, int rows>
 [[gnu::flatten]] void multiply_tokens(const mx::on_cpu::TileProduct& product, Fetch fetch) {
   const mx::on_cpu::StoredMatrix weights = product.weights;
@@ -47,9 +51,10 @@ template <class Arithmetic, int tokens, int rows>
   constexpr int64_t step_bytes = mx::data_bytes(Arithmetic::format, Arithmetic::step);
   constexpr int64_t step_scales = mx::block_count(Arithmetic::format, Arithmetic::step);
   const int64_t whole_steps = weights.length / Arithmetic::step;
-  bool by_shortcut = HasShortcut<Arithmetic, tokens>;  // until it first fails
+  bool by_shortcut = HasShortcut<Arithmetic, tokens>;  // The first failure turns it off.
 
-  // The rows that go together lie far apart, so each is a long stream for the hardware to prefetch.
+  // The rows that are multiplied together lie far apart. Each then continues into its neighbour on
+  // the next turn, which gives the hardware prefetcher long streams.
   const int64_t spacing = ceil_div(weights.rows, rows);
   for (int64_t first = 0; first < spacing; ++first) {
     const std::uint8_t* codes[rows];
@@ -80,7 +85,7 @@ template <class Arithmetic, int tokens, int rows>
     }
     for (int64_t step = by_shortcut ? whole_steps : 0; step < whole_steps; ++step) {
       const int64_t at = step * step_bytes;
-      if (at % cache_line == 0) {  // the hardware alone does not run far enough ahead
+      if (at % cache_line == 0) {  // The hardware prefetcher does not run far enough ahead.
         TILEWRIGHT_UNROLL
         for (int r = 0; r < rows; ++r) prefetch(codes[r], ahead);
         ahead += fetch.pace;
@@ -112,7 +117,8 @@ template <class Arithmetic, int tokens, int rows>
   }
 }
 
-/// As many as leave registers for their sums, and for decoding.
+/// How many weight rows to take at a time: the most that leave registers for the sums and for
+/// decoding.
 template <class Arithmetic, int tokens>
 constexpr int rows_for() {
   if (tokens > 1 && HasShortcut<Arithmetic, tokens>) return 3;
@@ -123,7 +129,7 @@ template <class Arithmetic>
 void multiply_few_rows(const mx::on_cpu::TileProduct& product) {
   const mx::on_cpu::StoredMatrix& weights = product.weights;
   const int64_t tokens = product.tokens;
-  // A row's totals must fit in one vector.
+  // This is the most tokens in one pass. A row's totals must fit in one vector.
   constexpr int most = registers >= 32 && lanes >= 8 ? 6 : 4;
   constexpr auto by_tokens = []<int... less>(std::integer_sequence<int, less...>) {
     return std::array{multiply_tokens<Arithmetic, less + 1, rows_for<Arithmetic, less + 1>()>...};
@@ -132,7 +138,8 @@ void multiply_few_rows(const mx::on_cpu::TileProduct& product) {
     return by_tokens[tokens - 1](product, {1024, cache_line, weights.scale_stride});
   }
 
-  // Each pass over a chunk fetches its part of the next, so that memory is never waited for.
+  // More tokens take several passes over each chunk of rows. Each pass prefetches its share of the
+  // next chunk, so that memory stays busy during all of them.
   constexpr int64_t chunk_rows = 24;
   const Split passes(tokens, ceil_div(tokens, most));
   const int64_t part = ceil_div(mx::data_bytes(Arithmetic::format, weights.length), passes.workers);
@@ -155,7 +162,8 @@ void multiply_few_rows(const mx::on_cpu::TileProduct& product) {
 template <class Arithmetic>
 mx::on_cpu::Engine few_rows_engine(const char* name, const mx::Shape& shape) {
   const int64_t tokens = max<int64_t>(shape.m, 1);
-  // Memory is faster on long runs of a row, so the depth is what 128 KiB of activations allow.
+  // Long pieces of a row are read faster, so we take as much depth as 128 KiB of float32
+  // activations allow, within limits.
   const int64_t depth = min<int64_t>(max<int64_t>(round_down(32768 / tokens, 4096), 4096), 16384);
   return {.geometry = {.name = name,
                        .max_rows = tokens,
