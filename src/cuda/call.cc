@@ -1,3 +1,4 @@
+// Launches the kernels that copy and read tensors on a GPU.
 #include "cuda/call.h"
 
 #include "cuda/movers.h"

@@ -9,11 +9,12 @@
 
 namespace tilewright::cuda {
 
-// In this order, scratch memory goes back while the device is still current.
+// The order of the bases matters. `Staging` is destroyed first, so scratch memory is freed while
+// the device is still current.
 class Call final : public DeviceState, public Stream, public Staging {
  public:
   /// Calls `body(call)`, and then enqueues the delivery of its outputs. This is the only way to get
-  /// a `Call`, so that no driver can forget to.
+  /// a `Call`, so no driver can forget the delivery.
   template <class Body>
   static void run(const char* op, Device device, const Context& context, const Body& body) {
     Call call(op, device, context);
@@ -30,9 +31,9 @@ class Call final : public DeviceState, public Stream, public Staging {
   void copy(const TensorView& from, const MutableTensorView& to) const override;
 };
 
-/// Enqueues the plainest read of `view`, which is dense and 16-byte aligned. Benchmarks hold the
-/// operators to its rate. `parity`, if not null, takes in the exclusive or of all whole vectors'
-/// words.
+/// Enqueues a kernel that only reads `view`, which must be dense and 16-byte aligned. Benchmarks
+/// compare the operators with its rate. If `parity` is not null, the kernel XORs every word of the
+/// whole vectors into it.
 void plain_read(const Call& call, const TensorView& view, uint32_t* parity = nullptr);
 
 }  // namespace tilewright::cuda

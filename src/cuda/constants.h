@@ -1,4 +1,4 @@
-// What host code and kernels agree on. It is plain C++.
+// The constants and small types that host code and kernels share. This file is plain C++.
 #pragma once
 
 #include "core/arithmetic.h"
@@ -23,7 +23,8 @@ constexpr int power_of_two_for(int64_t count, int limit = warp_size) {
   return power;
 }
 
-/// A kernel that takes one `Args`. `entry` makes these, so that nvcc sees little but kernels.
+/// A handle to a kernel that takes one `Args`. Host code launches through these handles, which
+/// `entry` makes, so nvcc has to compile little besides the kernels.
 template <class Args>
 struct Kernel {
   const void* address;
@@ -36,7 +37,8 @@ enum class Packing : std::uint8_t {
   single,  ///< One element, where a row is not a whole number of vectors.
 };
 
-/// Elements in a pack. It depends on the shape alone.
+/// The elements in a pack. The count ignores alignment, so that the order of a sum depends on the
+/// shape and dtype alone.
 inline int pack_size(DType dtype, int64_t width) {
   const int64_t size = vector_bytes / size_of(dtype);
   return width % size == 0 ? static_cast<int>(size) : 1;

@@ -1,3 +1,5 @@
+// Chooses the tier of kernels, sets GPUs up on first use, and throws the errors that kernels
+// report.
 #include "cuda/devices.h"
 
 #include <atomic>
@@ -14,13 +16,14 @@ namespace tilewright {
 namespace cuda {
 namespace {
 
-/// The Hopper kernels take over once they have passed tools/gpu_run.sh on such a card.
+/// The Hopper tier may become the default once it has passed tools/gpu_run.sh on a Hopper GPU.
 constexpr Tier default_tier = Tier::portable;
 constexpr const char* tier_variable = "TILEWRIGHT_CUDA_TIER";
 
 std::mutex mutex;
 
-/// Never destroyed, like the reports that it points to: a kernel may write one until the very end.
+/// This map is never destroyed, nor are the reports that it points to, since a kernel may still
+/// write a report while the process exits.
 auto& devices_in_use = *new std::map<int, DeviceState>;
 
 void require_device(const Checks& check, int index) {
@@ -105,7 +108,7 @@ void throw_deferred_error() {
 
 void synchronize() {
   if constexpr (has_cuda) {
-    const auto devices = [] {  // a copy, so that other threads can launch meanwhile
+    const auto devices = [] {  // Copy the map, so that other threads can launch while we wait.
       const std::scoped_lock lock(cuda::mutex);
       return cuda::devices_in_use;
     }();

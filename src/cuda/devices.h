@@ -6,13 +6,14 @@
 
 namespace tilewright::cuda {
 
-/// Found on first use. In a build without CUDA it says so.
+/// Queries CUDA on first use. A build without CUDA finds no GPUs, and gives that as the reason.
 const Installation& installation();
 
-/// The tier that `TILEWRIGHT_CUDA_TIER` asks for; throws if that names none.
+/// The tier that `TILEWRIGHT_CUDA_TIER` names, or the default if it is unset. Throws if the name is
+/// unknown.
 Tier chosen_tier();
 
-/// `source` says where the name came from.
+/// Throws if the name is unknown. `source` tells the user where the name came from.
 Tier tier_named(std::string_view name, std::string_view source);
 
 struct DeviceState {
@@ -20,11 +21,10 @@ struct DeviceState {
   IndexReport* report;
 };
 
-/// Sets the device up on first use. Throws if there is none of that number that can run the chosen
-/// tier.
+/// Sets the device up on first use. Throws if it does not exist, or cannot run the chosen tier.
 DeviceState use_device(const char* op, int index);
 
-/// Throws the IndexError that a kernel has left behind, once.
+/// If a kernel has reported a bad index, clears the report and throws it as an IndexError.
 void throw_deferred_error();
 
 }  // namespace tilewright::cuda

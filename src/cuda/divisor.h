@@ -1,3 +1,4 @@
+// Fast division in kernels, by a number that the host knows.
 #pragma once
 
 #include <bit>
@@ -7,11 +8,11 @@
 namespace tilewright::cuda {
 
 /// A divisor as a multiplier and a shift, for dividends below 2^63. A GPU's own 64-bit division is
-/// a long call, before which it waits for every load in flight.
+/// a slow subroutine, which first waits for every load in flight.
 struct Divisor {
   Divisor() = default;
 
-  /// Zero stands for one, since an empty job never divides.
+  /// Zero is replaced by one. Only an empty job has such a divisor, and it never divides.
   Divisor(int64_t divisor)
       : value(divisor > 0 ? divisor : 1),
         shift(static_cast<int>(std::bit_width(static_cast<uint64_t>(value - 1)))),

@@ -80,8 +80,8 @@ __device__ inline bool mbarrier_try_wait(uint32_t barrier, uint32_t parity) {
   return done != 0;
 }
 
-/// A wait of about a minute ends the kernel, so that a fault cannot hang the GPU. `trap` would do,
-/// but makes ptxas ignore setmaxnreg and spill.
+/// Waits for the barrier's phase, but ends the kernel after about a minute, so that a bug cannot
+/// hang the GPU. It uses `brkpt` because `trap` makes ptxas ignore setmaxnreg and spill registers.
 __device__ inline void mbarrier_wait(uint32_t barrier, uint32_t parity) {
   if (mbarrier_try_wait(barrier, parity)) return;
   const long long deadline = clock64() + (1LL << 37);
@@ -96,7 +96,8 @@ __device__ inline void barrier_sync(int number, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }
 
-/// Waits for all the cluster's threads. Relaxed: releasing would cost a device-wide fence.
+/// Waits for all the cluster's threads. The arrival is relaxed, since release order would cost a
+/// device-wide fence.
 __device__ inline void cluster_sync() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
@@ -115,7 +116,7 @@ __device__ inline void prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-/// Data that is read once should leave the L2 cache first.
+/// The cache policy for a load. Data that is read once should leave the L2 cache first.
 __device__ inline uint64_t l2_policy(bool read_once) {
   uint64_t first;
   uint64_t normal;
@@ -165,7 +166,8 @@ __device__ inline void copy_bytes_async(uint32_t target, const void* source, int
                : "memory");
 }
 
-/// One of the barrier's expected arrivals, made when this thread's copies have landed.
+/// Makes one of the barrier's expected arrivals, once this thread's asynchronous copies are
+/// complete.
 __device__ inline void mbarrier_arrive_after_copies(uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
@@ -182,7 +184,8 @@ __device__ void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(count));
 }
 
-/// `value & mask`, worked out once however it is used.
+/// Returns `value & mask`. The assembly makes the compiler compute it once, rather than for each
+/// use.
 template <uint32_t mask>
 __device__ uint32_t masked_once(uint32_t value) {
   uint32_t bits;
@@ -199,7 +202,8 @@ __device__ inline uint32_t to_e4m3_pair(float low, float high) {
   return pair;
 }
 
-/// Two e4m3 values times two halves, rounded to half and then to e4m3.
+/// Multiplies two e4m3 values by two float16 factors. The products are rounded to float16, and then
+/// to e4m3.
 __device__ inline uint32_t scale_e4m3_pair(uint16_t pair, uint32_t factors) {
   asm("{ .reg .b32 halves; cvt.rn.f16x2.e4m3x2 halves, %0; mul.rn.f16x2 halves, halves, %1;"
       "  cvt.rn.satfinite.e4m3x2.f16x2 %0, halves; }"
@@ -226,7 +230,8 @@ __device__ inline uint64_t wgmma_descriptor(uint32_t address) {
   constexpr uint64_t swizzle_128 = 1ULL << 62;
   constexpr uint64_t eight_row_stride = (1024ULL >> 4) << 32;
   uint64_t descriptor = swizzle_128 | eight_row_stride | (address >> 4 & 0x3FFF);
-  asm("" : "+l"(descriptor));  // opaque, so that each offset costs one 64-bit addition
+  // Hiding the value from the compiler makes each later offset cost one 64-bit addition.
+  asm("" : "+l"(descriptor));
   return descriptor;
 }
 

@@ -1,3 +1,4 @@
+// How a kernel tells the host of an index out of range, without either waiting for the other.
 #pragma once
 
 #include "cuda/constants.h"
@@ -5,8 +6,7 @@
 
 namespace tilewright::cuda {
 
-/// How a kernel tells the host of an index out of range, without either waiting for the other. It
-/// lies in host memory, and holds the first error until the host has thrown it.
+/// The report lies in mapped host memory, and holds the first error until the host has thrown it.
 struct IndexReport {
   static constexpr int empty = 0, being_written = 1, ready = 2;
 
@@ -15,7 +15,7 @@ struct IndexReport {
     const char* name;
     Dims shape;
     Range allowed;
-    int64_t position;  ///< Row-major.
+    int64_t position;  ///< The index's position in row-major order.
     int64_t value;
   };
 

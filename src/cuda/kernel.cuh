@@ -1,4 +1,5 @@
-// What every kernel uses: its place in the launch, rows, and sums over lanes.
+// Helpers for every kernel: a thread's place in the launch, the addresses of rows, and sums over
+// lanes.
 #pragma once
 
 #include "cuda/ptx.cuh"
@@ -10,7 +11,7 @@ __device__ inline int64_t thread_number() {
   return (int64_t{blockIdx.x} * blockDim.x) + threadIdx.x;
 }
 
-/// In a block that is at least a warp wide.
+/// The block must be at least a warp wide.
 __device__ inline int lane_number() { return static_cast<int>(threadIdx.x % warp_size); }
 
 struct Division {
@@ -24,7 +25,7 @@ __device__ inline Division divide(int64_t dividend, const Divisor& divisor) {
   return {quotient, dividend - (quotient * divisor.value)};
 }
 
-/// In bytes.
+/// The offset of a row, in bytes.
 __device__ inline int64_t offset_of(const Rows& rows, int64_t row) {
   int64_t offset = 0;
 #pragma unroll 1
@@ -41,8 +42,8 @@ __device__ T* row_at(const Rows& rows, int64_t row) {
   return reinterpret_cast<T*>(rows.base + offset_of(rows, row));
 }
 
-/// Sums over aligned groups of `lanes` lanes, a power of two. All lanes of a group get the same
-/// bits. The whole warp must call.
+/// Sums over aligned groups of `lanes` lanes, where `lanes` is a power of two. All lanes of a group
+/// get the same bits. The whole warp must call.
 __device__ inline float lane_sum(float value, unsigned lanes = warp_size) {
 #pragma unroll
   for (int bit = warp_size / 2; bit > 0; bit /= 2) {
@@ -51,8 +52,9 @@ __device__ inline float lane_sum(float value, unsigned lanes = warp_size) {
   return value;
 }
 
-/// Sums over the blockDim.x threads of a group: a power of two up to a warp, or whole warps that
-/// are all of the block. Once a kernel.
+/// Sums over a group of blockDim.x threads. That must be a power of two up to a warp, or else whole
+/// warps that make up the entire block. A kernel may call this only once, since no barrier protects
+/// its shared memory from a second use.
 __device__ inline float group_sum(float value) {
   value = lane_sum(value, blockDim.x);
   if (blockDim.x <= warp_size) return value;

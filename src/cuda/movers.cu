@@ -1,3 +1,4 @@
+// The kernels that copy a strided tensor, and that read one to measure the memory's rate.
 #include "cuda/movers.h"
 
 #include "cuda/kernel.cuh"
@@ -24,7 +25,8 @@ __global__ void __launch_bounds__(256, 4) read_vectors(const __grid_constant__ R
   uint32_t parity = 0;
 #pragma unroll
   for (const uint4& vector : vectors) parity ^= vector.x ^ vector.y ^ vector.z ^ vector.w;
-  // Reducing before the test keeps the compiler from moving the loads behind it.
+  // If the reduction came after the null test, the compiler could move the loads there too, and
+  // skip them.
   parity = __reduce_xor_sync(all_lanes, parity);
   if (args.parity != nullptr && lane_number() == 0) atomicXor(args.parity, parity);
 }

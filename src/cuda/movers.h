@@ -1,4 +1,4 @@
-// Kernels that only move memory.
+// The arguments of the kernels that only copy or read memory.
 #pragma once
 
 #include "cuda/rows.h"
@@ -12,11 +12,11 @@ struct CopyArgs {
   int64_t units = 0;
 };
 
-/// A thread for each unit of 1, 2, 4, 8 or 16 bytes.
+/// Each thread copies one unit of 1, 2, 4, 8 or 16 bytes.
 Kernel<CopyArgs> copy_kernel(int unit_bytes);
 
 struct ReadArgs {
-  static constexpr int items = 8;  ///< Vectors a thread.
+  static constexpr int items = 8;  ///< How many vectors each thread reads.
 
   const void* data;
   int64_t vectors;

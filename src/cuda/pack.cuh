@@ -1,4 +1,4 @@
-// Floats of any dtype, alone and in packs that stay packed in registers.
+// Loads, rounds and stores floats of any dtype, singly or in packs that stay packed in registers.
 #pragma once
 
 #include <cstring>
@@ -15,7 +15,7 @@ __device__ inline float widen(BFloat16 value) {
   return __uint_as_float(uint32_t{value.bits} << 16);
 }
 
-/// Two 16-bit values, rounded to nearest even.
+/// Rounds two floats to a 16-bit type, with ties to even, and returns them in one word.
 template <class T>
 __device__ uint32_t round_pair(float low, float high) {
   return std::is_same_v<T, Half> ? to_half_pair(low, high) : to_bfloat16_pair(low, high);
@@ -30,7 +30,8 @@ __device__ T round_to(float value) {
   }
 }
 
-/// For the few values that are not worth a kernel for each dtype.
+/// Reads a float whose dtype is known only at run time. It suits inputs that are too small to
+/// deserve a kernel for each dtype.
 __device__ inline float load_float(const void* data, DType dtype, int64_t index) {
   if (dtype == DType::float16) return widen(static_cast<const Half*>(data)[index]);
   if (dtype == DType::bfloat16) return widen(static_cast<const BFloat16*>(data)[index]);
@@ -47,7 +48,8 @@ __device__ inline void store_float(void* data, DType dtype, int64_t index, float
   }
 }
 
-/// `count` consecutive elements: one, or 8 or 16 bytes. If `aligned`, one access moves them.
+/// `count` consecutive elements: either a single one, or 8 or 16 bytes of them. If `aligned`, one
+/// access moves them all.
 template <class T, int count, bool aligned = true>
 struct Pack {
   using Element = T;
@@ -141,7 +143,7 @@ auto with_pack(DType dtype, Packing packing, Body body) {
   });
 }
 
-/// The same for a kernel that sums nothing across a row, and so needs no loose packs.
+/// The same for a kernel that sums nothing across a row, and so has no use for `Packing::loose`.
 template <class Body>
 auto with_pack(DType dtype, bool vectors, Body body) {
   return with_float_type(dtype, [&]<class T>() {

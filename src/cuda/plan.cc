@@ -1,3 +1,4 @@
+// Describes GPUs and launches, for plans and their printed summaries.
 #include "cuda/plan.h"
 
 #include "core/text.h"

@@ -1,4 +1,4 @@
-// What all GPU plans share. A plan is a pure function of a shape and a `Gpu`, and holds the very
+// What all GPU plans share. A plan is a pure function of a shape and a `Gpu`, and holds the
 // launches that carry it out.
 #pragma once
 
@@ -12,6 +12,7 @@
 
 namespace tilewright::cuda {
 
+/// A set of kernels, named for the GPUs that can run it.
 enum class Tier : std::uint8_t {
   portable,  ///< Compute capability 8.0 and up.
   hopper,    ///< Adds clusters, TMA and wgmma, on 9.0.
@@ -34,7 +35,7 @@ struct Gpu {
     return wanted == Tier::hopper ? capability == 90 : capability >= 80;
   }
 
-  /// Clusters are assumed to fill them all.
+  /// Also estimates `clusters`, assuming that clusters can fill every multiprocessor.
   void set_multiprocessors(int64_t count);
 
   /// For planning where there is no GPU.
@@ -49,7 +50,8 @@ struct Launch {
   int64_t shared_bytes = 0;
   int cluster = 1;
 
-  /// It may start before the previous kernel ends, and waits for that itself.
+  /// Whether the kernel may start before the previous one ends. It must then call
+  /// `wait_for_previous_kernel` before it reads that kernel's results.
   bool overlaps = false;
 };
 

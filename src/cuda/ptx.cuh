@@ -18,7 +18,8 @@ auto entry() {
   return kernel_at(kernel);
 }
 
-// One instruction each. nvcc often splits a plain vector store into words.
+// These stores take one instruction each, whereas nvcc often splits a plain vector store into
+// words.
 
 __device__ inline void store_vector(void* to, uint4 v) {
   asm volatile("st.global.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(__cvta_generic_to_global(to)),
@@ -51,8 +52,8 @@ __device__ T& block_shared() {
   return value;
 }
 
-/// The address, within shared memory, of the launch's `shared_bytes`. Without `block_shared` it is
-/// a multiple of 1024.
+/// The address, within shared memory, of the launch's `shared_bytes`. It is a multiple of 1024
+/// unless the kernel also uses `block_shared`.
 __device__ inline uint32_t dynamic_shared() {
   extern __shared__ __align__(1024) uint8_t bytes[];
   return static_cast<uint32_t>(__cvta_generic_to_shared(bytes));
@@ -67,8 +68,8 @@ __device__ inline void copy_vector_async(uint32_t target, const void* source, bo
 
 __device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-/// Four 8x8 matrices of 16-bit values. Lane l gives the address of row l % 8 of matrix l / 8, and
-/// gets word l % 4 of row l / 4 of each.
+/// Loads four 8x8 matrices of 16-bit values. Lane l gives the address of row l % 8 of matrix l / 8,
+/// and gets word l % 4 of row l / 4 of each matrix.
 __device__ inline void load_matrices(uint32_t (&words)[4], uint32_t row_address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
@@ -93,14 +94,14 @@ __device__ inline float half_to_float(uint16_t bits) {
   return value;
 }
 
-/// Unlike fmaxf, NaN if either is.
+/// Unlike fmaxf, this returns NaN if either argument is NaN.
 __device__ inline float max_or_nan(float a, float b) {
   float larger;
   asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(a), "f"(b));
   return larger;
 }
 
-// Both round to nearest even. PTX takes the high half first.
+// Both conversions round to nearest even. PTX takes the high half first.
 
 __device__ inline uint32_t to_half_pair(float low, float high) {
   uint32_t pair;
@@ -114,7 +115,7 @@ __device__ inline uint32_t to_bfloat16_pair(float low, float high) {
   return pair;
 }
 
-/// Subnormals are kept.
+/// The multiplication keeps subnormals.
 __device__ inline uint32_t multiply_bfloat16_pairs(uint32_t a, uint32_t b) {
   uint32_t product;
 #if __CUDA_ARCH__ >= 900
@@ -133,14 +134,16 @@ __device__ uint32_t select_bits(uint32_t ones, uint32_t zeros) {
   return bits;
 }
 
-/// Byte i is the one of `high`:`low` that nibble i of `selector` numbers, from 0 to 7.
+/// Picks four of the eight bytes of `high`:`low`. Nibble i of `selector` numbers the source of byte
+/// i, from 0 to 7.
 __device__ inline uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
   uint32_t bytes;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));
   return bytes;
 }
 
-/// Four values take one instruction where there is one, and must then be aligned.
+/// From sm_90 on, four values are added by one instruction, so `target` must then be 16-byte
+/// aligned.
 template <int count>
 __device__ void add_atomically(float* target, const float (&values)[count]) {
 #if __CUDA_ARCH__ >= 900
@@ -169,7 +172,8 @@ __device__ inline void allow_next_kernel() {
 #endif
 }
 
-/// The cluster's barrier, in two halves. This one orders no memory.
+/// The cluster's barrier has two halves, arriving and waiting. This way of arriving orders no
+/// memory accesses.
 __device__ inline void cluster_arrive_relaxed() {
 #if __CUDA_ARCH__ >= 900
   __cluster_barrier_arrive_relaxed();
@@ -188,7 +192,8 @@ __device__ inline void cluster_wait() {
 #endif
 }
 
-/// Where block `rank` of the cluster keeps what this one has at `own`.
+/// Given an address in this block's shared memory, returns the same place in block `rank` of the
+/// cluster.
 template <class T>
 __device__ T* in_peer(T* own, [[maybe_unused]] unsigned rank) {
 #if __CUDA_ARCH__ >= 900

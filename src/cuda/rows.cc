@@ -1,3 +1,4 @@
+// Builds `Rows` from a view, merging axes so that kernels divide as seldom as possible.
 #include "cuda/rows.h"
 
 #include "core/layout.h"

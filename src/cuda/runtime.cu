@@ -1,3 +1,4 @@
+// Implements runtime.h on the CUDA runtime and driver.
 #include "cuda/runtime.h"
 
 #include <cudaTypedefs.h>
@@ -15,13 +16,14 @@ namespace {
 
 cudaStream_t as_stream(void* handle) { return static_cast<cudaStream_t>(handle); }
 
-/// CUDA remembers a failure, and the caller would take it for one of theirs.
+/// Also clears a failure, which CUDA would otherwise remember and report to our caller as its own.
 bool succeeded(cudaError_t status) {
   if (status != cudaSuccess) cudaGetLastError();
   return status == cudaSuccess;
 }
 
-/// Looked up rather than linked, so that the library loads without a driver. Null if it is missing.
+/// Driver functions are looked up rather than linked, so that the library loads without a driver.
+/// Returns null if the function is missing.
 template <class Function>
 Function driver_function(const char* name) {
   void* function = nullptr;
@@ -48,7 +50,8 @@ std::string why_no_gpu(cudaError_t status) {
               CUDART_VERSION / 1000, ".0");
 }
 
-/// Allows set-up that a graph capture would forbid, and that is no part of the graph.
+/// While this lives, the thread may make set-up calls that a graph capture would forbid. They do
+/// not become part of the graph.
 class OutsideCapture {
  public:
   OutsideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
@@ -95,7 +98,7 @@ cudaError_t allow_shared_memory(const void* kernel, int64_t bytes) {
                               static_cast<int>(bytes));
 }
 
-/// Only measured, never launched.
+/// This kernel is never launched. It exists so that we can ask for its occupancy.
 __global__ void occupant() {}
 
 }  // namespace
@@ -128,7 +131,7 @@ Stream::Stream(const char* op, int device, void* stream)
 }
 
 Stream::~Stream() {
-  // Selecting a device that nobody uses would cost it hundreds of megabytes.
+  // Selecting an unused device would create a context there, which takes hundreds of megabytes.
   if (previous_device_ != device_ && has_context(previous_device_)) {
     succeeded(cudaSetDevice(previous_device_));
   }
@@ -154,7 +157,9 @@ void Stream::enqueue(const Launch& launch, const void* kernel, const void* args)
   }
   void* stream = handle();
   check(allow_shared_memory(kernel, launch.shared_bytes), launch.kernel);
-  if (launch.overlaps) {  // kernels share a multiprocessor only if they divide its memory alike
+  // Two kernels share a multiprocessor only if they split its memory alike between L1 cache and
+  // shared memory.
+  if (launch.overlaps) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
                                cudaSharedmemCarveoutMaxShared),
           launch.kernel);

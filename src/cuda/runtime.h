@@ -16,11 +16,12 @@ struct Installation {
   std::string reason;  ///< Why there are no GPUs.
 };
 
-/// Creates no context, and so leaves `Gpu::clusters` an estimate.
+/// It creates no CUDA context, so `Gpu::clusters` is only an estimate.
 Installation query_installation();
 
-/// One stream of one device, which is the current one for as long as this lives. As a memory
-/// resource it allocates in stream order. Nothing waits for the GPU unless it says so.
+/// One stream of one device. That device stays current for as long as this object lives. As a
+/// memory resource, it allocates in stream order. No member waits for the GPU unless its comment
+/// says so.
 class Stream : public std::pmr::memory_resource {
  public:
   /// `op` starts every error message.
@@ -36,7 +37,7 @@ class Stream : public std::pmr::memory_resource {
 
   void zero(void* address, int64_t bytes) const;
 
-  /// Waits for the stream.
+  /// Copies to the host, and waits for the stream.
   void download(void* host, const void* device, int64_t bytes) const;
 
   /// Waits for all the device's streams.
@@ -45,7 +46,7 @@ class Stream : public std::pmr::memory_resource {
   /// Host memory that kernels can write. It is never freed.
   void* allocate_mapped(int64_t bytes) const;
 
-  /// `Gpu::clusters[size]`, or 0 if the device has no such clusters.
+  /// Asks the device for `Gpu::clusters[size]`. Returns 0 if it cannot run such clusters.
   int64_t resident_clusters(int size, int64_t shared_memory) const;
 
   TensorMap tensor_map(const ByteTensor& tensor) const;
@@ -53,8 +54,8 @@ class Stream : public std::pmr::memory_resource {
   /// Throws unless `status`, a `cudaError_t`, is success.
   void check(int status, const char* action) const;
 
-  /// The `cudaStream_t`. It selects the device again, since the caller's allocator may have left
-  /// another one current.
+  /// Returns the `cudaStream_t`. It also selects the device again, since the caller's allocator may
+  /// have left another one current.
   void* handle() const;
 
   const char* op() const { return op_; }

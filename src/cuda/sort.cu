@@ -1,3 +1,4 @@
+// Sorts pairs of keys and values with CUB's radix sort.
 #include "cuda/sort.h"
 
 #include <cub/device/device_radix_sort.cuh>
@@ -8,13 +9,13 @@ void sort_pairs(const Stream& stream, Scratch& scratch, Pairs from, Pairs to, in
   if (count == 0) return;
   std::size_t bytes = 0;
   const auto sort = [&](void* temporary) {
-    cudaGetLastError();  // or CUB would report the caller's last failure as its own
+    cudaGetLastError();  // Clear the caller's last failure, which CUB would report as its own.
     stream.check(cub::DeviceRadixSort::SortPairs(temporary, bytes, from.keys, to.keys, from.values,
                                                  to.values, count, 0, bits,
                                                  static_cast<cudaStream_t>(stream.handle())),
                  "sorting");
   };
-  sort(nullptr);  // asks for the size
+  sort(nullptr);  // This call only sets `bytes`.
   sort(scratch.take<std::byte>(static_cast<int64_t>(bytes) + 1));
 }
 

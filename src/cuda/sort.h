@@ -1,3 +1,4 @@
+// Sorting on a GPU.
 #pragma once
 
 #include "core/scratch.h"
@@ -10,7 +11,7 @@ struct Pairs {
   std::int32_t* values;
 };
 
-/// A stable sort by the lowest `bits` bits.
+/// Sorts `count` pairs, stably, by the lowest `bits` bits of their keys.
 void sort_pairs(const Stream& stream, Scratch& scratch, Pairs from, Pairs to, int count, int bits);
 
 }  // namespace tilewright::cuda

@@ -8,7 +8,7 @@ namespace tilewright::cuda {
 /// Up to three axes of bytes, innermost first, and the box that one load fetches. A box 128 bytes
 /// wide arrives swizzled, and what lies outside the tensor arrives as zeros.
 struct ByteTensor {
-  const void* data;  ///< A multiple of 16, like the strides.
+  const void* data;  ///< The address and the strides must be multiples of 16.
   int rank;
   int64_t shape[3];
   int64_t strides[2];  ///< Of the second and third axes.

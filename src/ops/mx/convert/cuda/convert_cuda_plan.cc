@@ -1,3 +1,4 @@
+// Sizes the launch of a conversion on a GPU.
 #include "ops/mx/convert/cuda/convert_cuda_plan.h"
 
 #include "ops/mx/convert/cuda/convert_kernels.h"

@@ -15,8 +15,9 @@ struct CudaConversionPlan {
   cuda::PlanSummary summary() const;
 };
 
-/// Every `joined` rows are taken as one, so that no lanes are spare at their ends. By default that
-/// is all of them if they are whole blocks, as for a dense matrix.
+/// Every `joined` rows are treated as one long row, so that fewer lanes idle at the ends of rows.
+/// By default the matrix is assumed to be dense, so all its rows are joined if they are whole
+/// blocks.
 CudaConversionPlan make_cuda_conversion_plan(const char* op, int64_t rows, int64_t k,
                                              std::optional<int64_t> joined = std::nullopt);
 

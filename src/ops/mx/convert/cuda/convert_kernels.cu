@@ -1,3 +1,5 @@
+// The kernels of mx_quantize and mx_dequantize. convert_kernels.h says how their threads divide a
+// row.
 #include "ops/mx/convert/cuda/convert_kernels.h"
 
 #include "cuda/pack.cuh"
@@ -13,7 +15,8 @@ __device__ Division stretch_of(int64_t thread, const ConvertedRows& rows) {
   return divide((thread >> 3) * convert_stretch, rows.padded_k);
 }
 
-/// A thread's octets. Eight codes make a `Word`, with the first in its lowest bits.
+/// The octets that one thread converts. An octet's eight codes make a `Word`, with the first in its
+/// lowest bits.
 template <class T, MXFormat format>
 class Octets {
  public:
@@ -36,7 +39,7 @@ class Octets {
     scales_ = row_at<uint8_t>(rows.scale, row) + (static_cast<uint64_t>(col) / block);
   }
 
-  /// Spare threads at the end of a launch have no octets, and name the last row.
+  /// Spare threads at the end of a launch have no octets, and return the last row.
   __device__ int64_t row() const { return row_; }
 
   /// Whether all the warp's octets are whole and aligned. Otherwise they move element by element.
@@ -45,7 +48,7 @@ class Octets {
   __device__ int count(int item) const { return min(left_ - (item * convert_step), octet); }
   __device__ uint8_t& scale(int item) const { return scales_[item * convert_step / block]; }
 
-  /// Values that do not exist are zero.
+  /// Values past the end of the row read as zero.
   template <bool whole>
   __device__ void load_values(int item, Packs& packs) const {
     const T* from = values_ + (item * convert_step);
@@ -171,8 +174,8 @@ __global__ void __launch_bounds__(convert_threads, 4)
     largest = max(largest, __shfl_xor_sync(all_lanes, largest, bit));
   }
 
-  // Atomics on one address take turns. Most thread blocks lie in a single matrix, so they combine
-  // their stretches in shared memory and send one.
+  // Atomics on one address are serialised. Most thread blocks lie within a single matrix, so they
+  // combine their stretches in shared memory first, and need only one global atomic.
   const int64_t first_row = stretch_of(thread_number() - threadIdx.x, args.rows).quotient;
   const int64_t first_matrix = divide(first_row, args.matrix_rows).quotient;
   const int64_t matrix = divide(own.row(), args.matrix_rows).quotient;
@@ -231,7 +234,8 @@ struct BlockScale<T, format, ScaleType::e4m3> {
     divisor = element_value<MXFormat::e4m3>(byte) / global.value;
   }
 
-  /// Ties are common, and multiplying by a reciprocal would send some the other way.
+  /// It divides exactly, because rounding ties are common and a reciprocal would move some of them
+  /// to the other side.
   __device__ uint32_t encode(float value) const {
     const float scaled = value / divisor;
     return magnitude_code<format>(scaled) + (scaled < 0 ? Element<format>::sign_bit : 0);

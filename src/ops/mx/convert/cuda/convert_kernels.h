@@ -6,9 +6,9 @@
 
 namespace tilewright::mx::on_cuda {
 
-// Eight lanes take a stretch of a row. Each converts a few octets, eight neighbouring elements, so
-// two or four neighbouring lanes hold a block, and one access of the eight covers whole cache
-// lines.
+// Each group of eight lanes converts a *stretch* of a row, and each lane a few *octets*, which are
+// eight consecutive elements. So two or four neighbouring lanes hold a block, and the eight lanes
+// together access whole cache lines.
 inline constexpr int octet = 8;
 inline constexpr int convert_items = 4;
 inline constexpr int convert_step = 8 * octet;
@@ -22,11 +22,11 @@ struct ConvertedRows {
   cuda::Rows scale;
   int64_t count;
   int64_t k;
-  cuda::Divisor padded_k;  ///< Whole stretches.
+  cuda::Divisor padded_k;  ///< `k` rounded up to whole stretches.
   bool aligned;            ///< Whether a whole octet of `values` or `data` can move at once.
 };
 
-/// What the kernels before `quantize` find out about a matrix. It starts as zeros.
+/// What the kernels that run before `quantize` find out about a matrix. It must start as zeros.
 struct MatrixScale {
   std::uint32_t largest;  ///< The bits of the largest magnitude in its finite blocks.
   GlobalScale global;
@@ -51,7 +51,8 @@ struct DequantizeArgs {
   cuda::Rows tensor_scale;  ///< A float for each row, in a format that has them.
 };
 
-// A format with a tensor scale takes these three in turn, and the others only the last.
+// A format with a tensor scale runs the next three kernels in turn. Other formats run only the
+// third.
 cuda::Kernel<QuantizeArgs> largest_magnitude_kernel(DType dtype, MXFormat format);
 cuda::Kernel<TensorScaleArgs> tensor_scale_kernel(DType dtype);
 cuda::Kernel<QuantizeArgs> quantize_kernel(DType dtype, MXFormat format);

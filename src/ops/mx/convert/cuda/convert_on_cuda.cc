@@ -9,8 +9,8 @@ using namespace on_cuda;
 
 namespace {
 
-/// How many leading axes number the kernels' rows. The others join into one long row, as far as
-/// they are whole blocks without gaps, and share a tensor scale.
+/// Returns how many leading axes number the kernels' rows. The remaining axes join into one long
+/// row, which they can if they hold whole blocks without gaps, and share a tensor scale.
 int row_axes(const TensorView& values, const MXTensor& packed) {
   int axes = values.rank() - 1;
   if (values.shape[axes] % describe(packed.format).block != 0) return axes;
@@ -32,7 +32,7 @@ struct Conversion {
   cuda::Launch launch;
 };
 
-/// The last axis of each tensor is dense.
+/// The last axis of each tensor must be dense.
 Conversion arrange(const char* op, const TensorView& values, const MXTensor& packed) {
   const int last = values.rank() - 1;
   const int axes = row_axes(values, packed);

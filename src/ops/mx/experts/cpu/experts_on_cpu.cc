@@ -137,7 +137,7 @@ void run_experts(cpu::Call& call, const ExpertsInputs& inputs, const ExpertsShap
   const Product first(call, block.rounds,
                       {Direction::forward, block.gate, terms, inputs.precision, &block.up});
   // The hidden values are float32, but we declare only as many terms as x has. An engine that is
-  // faster with fewer terms may then round them, though never more coarsely than x's dtype.
+  // faster with fewer terms may then round them, as far as x's dtype or `precision` allows.
   const Product second(call, block.rounds,
                        {Direction::forward, block.down, terms, inputs.precision});
   const RowSink activate = [&](int64_t row, Range cols, std::span<const RowSums> gate_and_up) {

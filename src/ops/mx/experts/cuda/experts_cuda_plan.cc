@@ -17,7 +17,7 @@ CudaExpertsPlan make_cuda_experts_plan(const char* op, const ExpertsShape& shape
   require_below(op, "E", shape.held.size(), 30);
   require_below(op, "slots", shape.slots, 16);
 
-  // Equal rounds, whose products each take up to `round_bytes`.
+  // Rounds are equal in size, and each product of a round takes up to `round_bytes`.
   const int64_t row_bytes = 4 * terms * std::max({2 * shape.inner, shape.width, int64_t{1}});
   const int64_t room = std::min(round_bytes / row_bytes, most_rows(forced));
   const int64_t most_tokens = std::max<int64_t>(room / std::max<int64_t>(shape.slots, 1), 1);
@@ -26,9 +26,11 @@ CudaExpertsPlan make_cuda_experts_plan(const char* op, const ExpertsShape& shape
   const int64_t rows = tokens * shape.slots;
   const int64_t held = shape.held.size();
   const int64_t total = std::max<int64_t>(shape.total_experts, 1);
+  // With an even routing, this many of the held experts get any rows.
   const int64_t busy = 1 + (((std::min(rows, total) * held) - 1) / total);
   const Groups round{rows, held, terms, 1 + ((rows - 1) / total), busy};
   cuda::Launch route = per_thread("route", tokens * words_in(shape.width), list_threads);
+  // One more block sorts the slots.
   ++route.blocks;
   return {.round_tokens = tokens,
           .route = route,

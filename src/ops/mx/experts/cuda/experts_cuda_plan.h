@@ -6,16 +6,17 @@
 
 namespace tilewright::mx::on_cuda {
 
-/// Route, multiply by gate and up, activate, multiply by down, and mix each token's slots.
+/// Each round routes its tokens, multiplies by gate and up, activates, multiplies by down, and
+/// mixes each token's slots.
 struct CudaExpertsPlan {
   int64_t round_tokens = 0;
   cuda::Launch route;
   CudaGroupedProduct gate_and_up;
   cuda::Launch activate;
-  CudaGroupedProduct down;  ///< With the same tile and cut.
+  CudaGroupedProduct down;  ///< It has the same tile and cut as `gate_and_up`.
   cuda::Launch mix;
 
-  // The backward pass has these, and products of its own, in place of `activate` and `down`.
+  // The backward pass uses these two, and products of its own, in place of `activate` and `down`.
   Cut backward;
   cuda::Launch differentiate;
 };

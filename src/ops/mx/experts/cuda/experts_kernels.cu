@@ -27,11 +27,12 @@ __global__ void activate(const __grid_constant__ ActivateArgs args) {
   add_up(sums, args.gate_and_up,
          {{low, i}, {low, inner + i}, {high, i + 4}, {high, inner + i + 4}});
 
-  // Past the end, a gate of zero leaves zero.
+  // Past the end of the row both sums are zero, and so is their activation.
   store_word(args.hidden, row, word, gated(args.activation, sums[0], sums[1]).hidden,
              gated(args.activation, sums[2], sums[3]).hidden);
 }
 
+/// Adds up each token's weighted results, in the order of its slots.
 __global__ void mix(const __grid_constant__ MixArgs args) {
   constexpr int batch = 4;
   const Slots& slots = args.slots;
@@ -59,7 +60,7 @@ __global__ void mix(const __grid_constant__ MixArgs args) {
   store_float(row_at<void>(args.out.rows, slots.first_token + token), args.out.dtype, col, sum);
 }
 
-/// This thread's share of grad[t] . down_bias[e].
+/// Returns this thread's share of the dot product of grad[token] and down_bias[expert].
 __device__ float bias_gradient(const DifferentiateArgs& args, int slot) {
   const Slots& slots = args.slots;
   const void* grad =

@@ -1,16 +1,17 @@
 // The passes between and after the expert block's products.
 //
-// Each slot whose expert is held becomes a row of those products, among the other rows of its
-// expert. Their order there varies from run to run, and no result depends on it.
+// A *slot* is one of the experts that a token is routed to. Each slot whose expert the caller holds
+// becomes a row of the products, next to the other rows of that expert. The order of an expert's
+// rows varies from run to run, but no result depends on it.
 #pragma once
 
 #include "ops/mx/matmul/cuda/matmul_kernel_args.h"
 
 namespace tilewright::mx::on_cuda {
 
-/// Those of one round's tokens, numbered from its first in row-major order.
+/// The slots of one round's tokens, numbered in row-major order from the round's first.
 struct Slots {
-  Integers index;  ///< Of all rounds.
+  Integers index;  ///< The expert of every slot, in all rounds.
   int64_t first_token;
   int tokens;
   int per_token;
@@ -36,17 +37,17 @@ struct Panels {
   int terms;
 };
 
-/// A thread for each word of each slot.
+/// The kernel has a thread for each word of each slot.
 struct ActivateArgs {
   Slots slots;
-  Partial gate_and_up;  ///< Side by side.
+  Partial gate_and_up;  ///< A row holds the gate's sums, and then up's.
   GatedActivation activation;
   Panels hidden;
 };
 
 cuda::Kernel<ActivateArgs> activate_kernel();
 
-/// A thread for each element of `out`.
+/// The kernel has a thread for each element of `out`.
 struct MixArgs {
   Slots slots;
   Partial results;
@@ -60,14 +61,14 @@ cuda::Kernel<MixArgs> mix_kernel();
 
 inline constexpr int differentiate_threads = 256;
 
-/// A block for each slot. Either output may be null.
+/// The kernel has a block for each slot. `gradients` and `out_weight` may each be null.
 struct DifferentiateArgs {
   Slots slots;
   Partial gate_and_up;
   GatedActivation activation;
   const float* back;  ///< [rows, I]: the gradient of `hidden`, before the slot's weight.
 
-  void* gradients;  ///< Of `gate_and_up`.
+  void* gradients;  ///< Receives the gradients of `gate_and_up`.
   DType gradients_dtype;
 
   FloatRows grad;

@@ -78,7 +78,8 @@ class Block {
     return slots;
   }
 
-  /// `args` need only say what the weights are, and where the activations come from.
+  /// The caller's `args` need only give the weights and the activations' sources. The rest is
+  /// filled in here.
   void multiply(const CudaGroupedProduct& product, MXFormat format, const Panels& panels,
                 PortableArgs args) const {
     args.panels = panels.words;
@@ -152,7 +153,8 @@ void run_experts_backward(cuda::Call& call, const TensorView& grad_view,
   const MutableTensorView out_x = call.optional_output(out.x, 1);
   const MutableTensorView out_weight = call.optional_output(out.weight, inputs.weight.rank());
 
-  // float16 would overflow or underflow where the result need not.
+  // The gradients of gate and up are never float16, which could overflow or underflow where the
+  // final result does not.
   const DType dtype = inputs.x.dtype == DType::bfloat16 ? DType::bfloat16 : DType::float32;
   const int64_t rows = block.rows;
   const int64_t x_rows = out.x ? rows : 0;

@@ -6,14 +6,16 @@
 
 namespace tilewright::mx::on_cuda {
 
-/// A word of a row holds this element and the fourth after it. Past K, both must be zero.
+/// Each word of a packed row holds two elements: the one that this returns, and the one four places
+/// after it. Elements past K must be stored as zero.
 __device__ inline int64_t first_element(int64_t word) {
   const auto unit = static_cast<unsigned>(word) / 4 % 16;
   const auto run = static_cast<unsigned>(word) % 4;
   return (word / chunk_words * chunk_size) + (run * run_size) + (unit / 4 * 8) + (unit % 4);
 }
 
-/// The last term is rounded, so one is a bfloat16, two hold a float16 and three a float32.
+/// Stores two values as a word in each term. Only the last term is rounded, so one term is the
+/// nearest bfloat16, two terms hold a float16 exactly, and three a float32.
 __device__ inline void store_word(const Panels& panels, int64_t row, int64_t word, float low,
                                   float high) {
   constexpr int panel_words = panel_bytes / 4;

@@ -11,7 +11,7 @@ namespace {
 
 using namespace cuda;
 
-/// A counting sort.
+/// One block sorts the slots by expert with a counting sort, and lists their bands.
 __device__ void sort_slots(const RouteArgs& args) {
   const Slots& slots = args.slots;
   const auto experts = static_cast<int>(slots.held.size());
@@ -50,7 +50,8 @@ __device__ void sort_slots(const RouteArgs& args) {
   }
 }
 
-/// The two jobs share a launch because, with few tokens, one costs more than either.
+/// Sorting and packing share a launch because, with few tokens, a launch costs more than either
+/// job.
 __global__ void __launch_bounds__(list_threads) route(const __grid_constant__ RouteArgs args) {
   if (blockIdx.x == 0) return sort_slots(args);
   const auto [token, word] = divide(thread_number() - list_threads, args.panels.row_words);

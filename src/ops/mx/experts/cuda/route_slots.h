@@ -9,10 +9,10 @@ namespace tilewright::mx::on_cuda {
 /// With more experts than this, a block counts their slots in global memory.
 inline constexpr int shared_counters = 1024;
 
-/// The first block sorts the slots by expert. The others pack `x`, a thread for each word.
+/// The first block sorts the slots by expert. The others pack `x`, with a thread for each word.
 struct RouteArgs {
   Slots slots;
-  int* counters;  ///< One more than the held experts.
+  int* counters;  ///< Room for a counter for each held expert, and one more.
   BandList forward;
   BandList backward;  ///< May have no bands.
   cuda::IndexReport::Finding finding;

@@ -1,10 +1,10 @@
-// Stored weights to pairs of bfloat16 for the tensor cores, exactly. Tensor scales are left to the
-// caller.
+// Decodes stored weights, exactly, to the pairs of bfloat16 that tensor cores take. The caller
+// applies any tensor scale.
 //
-// An element's fields are moved to where bfloat16's lowest exponents lie, so that subnormals need
-// no case of their own. Two such *tiny* values fill a word. They are too small by 2^(127 - bias),
-// which one bfloat16 cannot always make up together with the block's scale, so a scale becomes two
-// factors.
+// We move an element's fields to the bottom of bfloat16's exponent range, where its subnormals line
+// up with bfloat16's and need no special case. Two such *tiny* values fill a word. They are too
+// small by a factor of 2^(127 - bias). That factor times the block's scale may overflow one
+// bfloat16, so it is applied as two factors.
 #pragma once
 
 #include "ops/mx/format/cuda/codes.cuh"
@@ -50,18 +50,19 @@ __device__ inline uint32_t high_halves(uint32_t low, uint32_t high) {
   return cuda::permute(low, high, 0x7632);
 }
 
-/// What a tiny pair is multiplied by, in turn.
+/// The two factors that multiply a tiny pair, one after the other.
 struct ScaleFactors {
   uint32_t first;
   uint32_t second;
 };
 
-/// The factors of each type of scale. `of_two` gives each half of a pair a scale of its own, and
-/// the rest of the class holds the scales of a run in each of two rows.
+/// Turns scale bytes into factors, with a specialisation for each type of scale. An object holds
+/// the scales of one run in each of two rows. The static `of_two` serves a pair whose two halves
+/// have different scales. `left_out` is the factor that an object leaves for the caller to apply.
 template <MXFormat format, ScaleType = describe(format).scale>
 class RunScales;
 
-/// The second factor is 1 for all but huge scales and NaN, so it is mostly skipped.
+/// The second factor is 1 unless a scale is huge or NaN, so it is usually skipped.
 template <MXFormat format>
 class RunScales<format, ScaleType::e8m0> {
  public:
@@ -96,7 +97,7 @@ class RunScales<format, ScaleType::e8m0> {
   static_assert(Run<format>::blocks == 1);
   static constexpr int bias = Element<format>::bias;
 
-  /// Up to here, bfloat16 holds all of 2^(127 - bias) * 2^(scale - 127).
+  /// Up to this scale, one bfloat16 holds the whole factor 2^(127 - bias) * 2^(scale - 127).
   static constexpr uint32_t largest_plain_scale = 127 + bias;
 
   static __device__ uint32_t first_factor(uint32_t scale) {
@@ -115,7 +116,8 @@ class RunScales<format, ScaleType::e8m0> {
 /// The second factor is the same for every scale, so a product can apply it to its sums instead.
 template <MXFormat format>
 class RunScales<format, ScaleType::e4m3> {
-  /// The first factor is the scale times this power of two, the largest that leaves 448 finite.
+  /// The first factor is the scale times 2^lift, the largest power of two under which the greatest
+  /// scale, 448, stays finite.
   static constexpr int lift = 127 - Element<MXFormat::e4m3>::max_exponent;
   static constexpr int second_exponent = 127 - Element<format>::bias - lift;
 
@@ -146,7 +148,7 @@ class RunScales<format, ScaleType::e4m3> {
  private:
   static_assert(Run<format>::blocks == 2);
 
-  /// Of the scales in bytes 1 and 3.
+  /// Returns the first factors of the scales in bytes 1 and 3.
   static __device__ uint32_t first_factors(uint32_t bytes) {
     constexpr uint32_t from_tiny = pair_with_exponent(127 + 127 - Element<MXFormat::e4m3>::bias);
     constexpr uint32_t lifting = pair_with_exponent(127 + lift);
@@ -154,14 +156,14 @@ class RunScales<format, ScaleType::e4m3> {
     return cuda::multiply_bfloat16_pairs(cuda::multiply_bfloat16_pairs(tiny, from_tiny), lifting);
   }
 
-  uint32_t factors_[2];  ///< Of each row's two blocks.
+  uint32_t factors_[2];  ///< A row's word holds the factors of its two blocks.
 };
 
 /// Makes the A operand of a product that sums along K.
 ///
 /// A thread holds two rows, and lane t of a quad holds run t of a chunk. Each octet of a run gives
-/// two steps of 16 along K, with elements i and i + 4 side by side. That visits K in an order of
-/// its own, and pack_activations.cu stores the activations in the same one.
+/// two steps of 16 along K, with elements i and i + 4 side by side. K is therefore visited out of
+/// order, and pack_activations.cu stores the activations in the same order.
 template <MXFormat format>
 class ExactDecoder {
  public:
@@ -170,7 +172,8 @@ class ExactDecoder {
   /// The decoded weights are too small by this power of two, which the caller's sums must make up.
   static constexpr float left_out = RunScales<format>::left_out;
 
-  /// A word has the scale bytes of one row's run, the first lowest. The whole warp must call.
+  /// Each word holds the scale bytes of one row's run, starting from its lowest byte. The whole
+  /// warp must call.
   __device__ void set_scales(const uint32_t (&scales)[2]) { scales_.set(scales); }
 
   template <int steps>
@@ -198,7 +201,8 @@ struct Octet {
   uint32_t scale = 0;
 };
 
-/// For a product that sums across rows: pair e is element e of both octets, with nothing left out.
+/// Decodes for a product that sums across rows. Pair e gets element e of both octets, with the
+/// whole block scale applied.
 template <MXFormat format>
 __device__ void decode_across_rows(uint32_t (&pairs)[octet_size], const Octet<format> (&rows)[2]) {
   const ScaleFactors factors = RunScales<format>::of_two(rows[0].scale, rows[1].scale);

@@ -1,4 +1,4 @@
-// One MX element or scale at a time, to and from float32.
+// Converts one MX element or scale at a time, to and from float32.
 #pragma once
 
 #include "cuda/kernel.cuh"
@@ -11,7 +11,8 @@ using std::uint32_t;
 using std::uint64_t;
 using std::uint8_t;
 
-/// Device code may use constants of class type only through their scalar members.
+/// An element's format as scalar constants, since device code cannot use constants of class type
+/// directly.
 template <MXFormat format>
 struct Element {
   static constexpr int bits = describe(format).element.bits();
@@ -23,18 +24,19 @@ struct Element {
   static constexpr int dropped = float_mantissa_bits - mantissa_bits;
 };
 
-/// 2^exponent, for a normal one.
+/// Returns 2^exponent, which must be a normal number.
 __device__ inline float power_of_two(int exponent) {
   return __int_as_float((exponent + 127) << float_mantissa_bits);
 }
 
 __device__ inline float scale_value(uint32_t scale) {
-  const float power = __uint_as_float(max(scale << 23, 0x00400000U));  // 2^-127 is subnormal
-  return fmaf(power, 0.0F, power);  // turns the Inf of `nan_scale` into NaN
+  // Byte 0 is the subnormal 2^-127.
+  const float power = __uint_as_float(max(scale << 23, 0x00400000U));
+  return fmaf(power, 0.0F, power);  // This turns the Inf of `nan_scale` into NaN.
 }
 
-/// The fields go where a float's lowest exponents lie, so that subnormals need no case of their
-/// own.
+/// Moves the code's fields to the bottom of float32's exponent range, so that subnormals need no
+/// special case, and then scales the value back up.
 template <MXFormat format>
 __device__ float element_value(uint32_t code) {
   using E = Element<format>;
@@ -61,13 +63,15 @@ __device__ uint32_t magnitude_code(float value) {
   using E = Element<format>;
   const float magnitude = fabsf(value);
   if constexpr (E::bits == 4) {
-    // An e2m1 code is the least of three lines and a cap. Adding 2^23 rounds each to an integer.
+    // The e2m1 code of m is min(2m, m + 2, m / 2 + 4, 7). Adding 2^23 rounds each candidate to an
+    // integer.
     constexpr float integers = 0x1p23F;
     const float low = fminf(fmaf(magnitude, 2.0F, integers), magnitude + (integers + 2));
     const float high = fminf(fmaf(magnitude, 0.5F, integers + 4), integers + 7);
     return __float_as_uint(fminf(low, high)) - __float_as_uint(integers);
   } else {
-    // Adding a float whose last place is the element's rounds, and leaves a count of last places.
+    // We add a float whose unit in the last place (ulp) equals the element's. The addition rounds,
+    // and the low bits of the sum count ulps.
     constexpr uint32_t smallest_normal = (128 - E::bias) << float_mantissa_bits;
     constexpr uint32_t largest = smallest_normal - float_one + (E::max_code << E::dropped);
     const uint32_t bits = min(__float_as_uint(magnitude), largest);

@@ -1,5 +1,6 @@
-// A run is the stretch of a row of weights that one lane loads and decodes. It has the same length
-// in every format, so that one order of packed activations serves them all.
+// The sizes in which a GPU decodes weights. A *run* is the piece of a row that one lane loads and
+// decodes. It has the same length in every format, so that one order of packed activations serves
+// them all.
 #pragma once
 
 #include "ops/mx/format/mx_format.h"

@@ -5,14 +5,15 @@
 
 namespace tilewright::mx::on_cuda {
 
-/// out = grad b, for a `grad` from `as_matrix`. With bands, `b` has a matrix for each group. With
-/// `sources`, row r of `out` takes row sources[r] of `grad`.
+/// Computes out = grad * b, for a `grad` from `as_matrix`. With `list`, `b` has a matrix for each
+/// group. With `sources`, row r of `out` is computed from row sources[r] of `grad`.
 void multiply_by_weights(const cuda::Call& call, const TensorView& grad, const Matrices& b,
                          const MutableTensorView& out,
                          const std::optional<BandList>& list = std::nullopt,
                          const int* sources = nullptr);
 
-/// Into `out` [N] or, with offsets, [E, N].
+/// Sums the rows of `grad` into `out` [N]. With offsets, it sums each group's rows into `out` [E,
+/// N].
 void sum_rows(const cuda::Call& call, const TensorView& grad, const MutableTensorView& out,
               Integers offsets = {});
 

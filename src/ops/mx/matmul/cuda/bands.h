@@ -1,8 +1,8 @@
 // How kernels learn of groups whose sizes the host never sees.
 //
 // One block cuts every group into bands of at most a tile's tokens, and lists them without gaps. A
-// product is launched for as many bands as there could be, and its spare blocks leave at once. So
-// an idle group's weights are never read, and a large group is shared among many blocks.
+// product is launched for as many bands as there could be, and its spare blocks exit at once. So an
+// empty group's weights are never read, and a large group is shared among many blocks.
 #pragma once
 
 #include "core/anywhere.h"
@@ -10,21 +10,21 @@
 
 namespace tilewright::mx::on_cuda {
 
-/// Of the one block that lists the bands.
+/// The threads of the one block that lists the bands.
 inline constexpr int list_threads = 512;
 
 /// Consecutive tokens of one group, which are multiplied together.
 struct alignas(16) Band {
-  static constexpr int no_group = -1;  ///< Its results are zero.
+  static constexpr int no_group = -1;  ///< Marks rows that are in no group, whose results are zero.
 
   int64_t first;
-  int count;  ///< None in a spare band.
+  int count;  ///< It is zero in a spare band.
   int group;
 };
 
 /// How groups of rows become bands of tokens.
 struct Cut {
-  int terms = 1;  ///< Tokens in a row.
+  int terms = 1;  ///< Each term of a row is a token.
   int tile_tokens = 1;
   int bands = 0;  ///< The most that there can be.
 };

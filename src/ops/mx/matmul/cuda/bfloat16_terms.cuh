@@ -1,4 +1,4 @@
-// Floats as sums of bfloat16 terms, and their products put together again.
+// Splits floats into bfloat16 terms, and adds the terms' products up again.
 #pragma once
 
 #include "cuda/kernel.cuh"
@@ -6,15 +6,15 @@
 
 namespace tilewright::mx::on_cuda {
 
-/// Takes the leading eight bits off `rest`. Of a value that is not finite, only the first term
-/// means anything.
+/// Returns the leading eight significant bits of `rest` as a bfloat16, and subtracts them from it.
+/// If the value is not finite, only its first term means anything.
 __device__ inline std::uint32_t take_term(float& rest) {
   const std::uint32_t bits = isnan(rest) ? 0x7fc00000U : __float_as_uint(rest) & 0xffff0000U;
   rest -= __uint_as_float(bits);
   return bits >> 16;
 }
 
-/// A division by `terms` itself would take many more instructions and registers.
+/// Returns token / terms. A real division would take many more instructions and registers.
 __device__ inline int row_of_token(unsigned token, int terms) {
   return static_cast<int>(terms == 3 ? token / 3 : token >> (terms - 1));
 }
@@ -24,7 +24,8 @@ struct Cell {
   int64_t col;
 };
 
-/// Several cells at once, so that their loads are in flight together.
+/// Adds up the terms and the split-K parts of each cell. It takes several cells at once, so that
+/// their loads are in flight together.
 template <int count>
 __device__ void add_up(float (&sums)[count], const Partial& partial, const Cell (&cells)[count]) {
   const int64_t row_floats = partial.terms * partial.n;
@@ -44,7 +45,8 @@ __device__ void add_up(float (&sums)[count], const Partial& partial, const Cell 
       for (int i = 0; i < count; ++i) of_term[i] += cells[i].row >= 0 ? part[places[i]] : 0.0F;
     }
 
-    // Later terms are often zero, and would turn an infinite weight's product into NaN.
+    // Later terms are often zero, and zero times an infinite weight is NaN, so a sum that is
+    // already infinite skips them.
 #pragma unroll
     for (int i = 0; i < count; ++i) sums[i] += isfinite(sums[i]) ? of_term[i] : 0.0F;
   }

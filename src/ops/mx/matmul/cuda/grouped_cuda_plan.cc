@@ -11,7 +11,7 @@ int64_t most_rows(const std::optional<ForcedTile>& forced) {
   return forced ? forced->round_rows : max_round_rows;
 }
 
-// Most bands come of giving every group one row, and one group the rest.
+// The number of bands is greatest when one group has nearly all the rows, and the others one each.
 Cut cut_of(int64_t rows, int64_t groups, int terms, int tile_tokens) {
   const int64_t busy = std::min(rows, groups);
   const int64_t bands = busy > 0 ? busy + (((rows * terms) - busy) / tile_tokens) : 0;
@@ -20,7 +20,8 @@ Cut cut_of(int64_t rows, int64_t groups, int terms, int tile_tokens) {
 
 CudaGroupedProduct product_of(const char* op, const Groups& groups, int matrices, int64_t n,
                               int64_t k, const cuda::Gpu& gpu, std::optional<ForcedTile> forced) {
-  // A group that spills over its tile decodes its weights again, so leave room for larger ones.
+  // A group that outgrows its tile decodes its weights twice, so the tile leaves room for groups
+  // that are half as large again as the average.
   const int64_t larger_rows = std::min(groups.even_rows * 3 / 2, groups.rows);
   const int index = forced ? forced->tile : portable_tile_for(op, larger_rows * groups.terms, gpu);
   const PortableTile& tile = portable_tile(index);

@@ -1,5 +1,5 @@
-// Plans for products whose groups the host never sees. They allow for any sizes of the groups, and
-// choose tiles for even ones. Every round of a call has the same launches.
+// Plans for products whose group sizes the host never sees. The plans work for any sizes, but
+// choose tiles that suit equal groups. Every round of a call has the same launches.
 #pragma once
 
 #include "ops/mx/matmul/cuda/bands.h"
@@ -16,12 +16,12 @@ struct CudaGroupedProduct {
   cuda::Launch launch;
 };
 
-/// List the bands, then as for mx_matmul.
+/// Each round lists its bands, and then packs, multiplies and combines as mx_matmul does.
 struct CudaGroupedPlan {
   int64_t round_rows = 0;
   cuda::Launch pack;
   CudaGroupedProduct product;
-  cuda::Launch combine;  ///< None if the product writes the result itself.
+  cuda::Launch combine;  ///< It has no blocks if the product writes the result itself.
 };
 
 CudaGroupedPlan make_cuda_grouped_plan(const Shape& shape, int64_t groups, int terms,
@@ -31,15 +31,15 @@ CudaGroupedPlan make_cuda_grouped_plan(const Shape& shape, int64_t groups, int t
 /// For mx_grouped_matmul_backward, which has no rounds.
 Cut make_cuda_backward_cut(int64_t rows, int64_t groups);
 
-// What the experts' plan shares with these.
+// The experts' plan uses the rest of this file too.
 
 /// The groups of one round.
 struct Groups {
   int64_t rows;
   int64_t count;
   int terms;
-  int64_t even_rows;  ///< In each busy group, if they are even.
-  int64_t busy;       ///< How many of those there would be.
+  int64_t even_rows;  ///< The rows of each group that has any, if they are spread evenly.
+  int64_t busy;       ///< How many groups would then have rows.
 };
 
 /// The most rows that a round may have.
@@ -47,7 +47,7 @@ int64_t most_rows(const std::optional<ForcedTile>& forced);
 
 Cut cut_of(int64_t rows, int64_t groups, int terms, int tile_tokens);
 
-/// `matrices` of `n` rows each meet the same activations.
+/// Plans one launch in which `matrices` matrices, of `n` rows each, multiply the same activations.
 CudaGroupedProduct product_of(const char* op, const Groups& groups, int matrices, int64_t n,
                               int64_t k, const cuda::Gpu& gpu, std::optional<ForcedTile> forced);
 

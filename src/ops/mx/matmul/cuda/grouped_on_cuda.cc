@@ -19,7 +19,8 @@ class Offsets {
 
   int64_t groups() const { return finding_.shape[0] - 1; }
 
-  /// Only the first rows report a bad offset, or the host could throw it twice.
+  /// Only the first round reports a bad offset. Otherwise the host could throw the same error
+  /// twice.
   void list_bands(Range rows, const BandList& list) const {
     call_.launch({"read_offsets", 1, list_threads}, offsets_kernel(),
                  {values, static_cast<int>(groups()), rows, list, finding_,

@@ -5,7 +5,8 @@ namespace tilewright::mx::on_cuda {
 
 namespace {
 
-/// With one stride from each row's to the next, over all the leading axes.
+/// Returns the tensor scales of all the rows, one stride apart. They are copied if their axes do
+/// not allow that.
 TensorScales linear_tensor_scales(cuda::Call& call, const MXTensor& a) {
   const std::optional<TensorView> scales = row_scales(a);
   if (!scales) return {};

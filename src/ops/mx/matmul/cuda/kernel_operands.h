@@ -7,7 +7,7 @@
 
 namespace tilewright::mx::on_cuda {
 
-/// Either kind of activations, ready for the pass that packs them.
+/// Activations, whether plain floats or an MX tensor, ready for the pass that packs them.
 struct Source {
   cuda::Rows data;
   cuda::Rows scale;
@@ -16,7 +16,7 @@ struct Source {
   bool can_fold = false;
   TensorScales tensor_scales = {};
 
-  /// Those of the rows from `first`.
+  /// The tensor scales of the rows that start at `first`.
   TensorScales token_scales(int64_t first) const;
 };
 
@@ -35,11 +35,11 @@ class Matrices {
   /// Whether every row of every matrix starts at a multiple of `bytes`.
   bool is_aligned(int64_t bytes) const;
 
-  /// For the portable kernel.
+  /// Describes the weights and their `result` for the portable kernel.
   Factor factor(const Result& result) const;
 
   MXFormat format;
-  WeightRows weights{};  ///< The first group's.
+  WeightRows weights{};  ///< The first group's weights.
   GroupStrides strides;
   TensorScales tensor_scales;
   Bias bias;
@@ -49,13 +49,14 @@ class Matrices {
   cuda::Rows scale_rows_;
 };
 
-/// Rows [first, ...) of a matrix whose rows are linear.
+/// Describes the rows of `view` from `first` on. They must lie one stride apart.
 Result result_of(const MutableTensorView& view, int64_t first = 0, const Bias& bias = {});
 
-/// As the matrix kernels write it: a row for each token of each part.
+/// Views a partial product as the matrix kernels write it, with a row for each token of each part.
 MutableTensorView view_of(const Partial& partial);
 
-/// All of them in one allocation: through Python, each costs as much as a launch.
+/// Takes several buffers in one allocation, because an allocation through Python costs as much as a
+/// launch.
 template <std::size_t count>
 std::array<void*, count> take_together(Scratch& scratch, const int64_t (&bytes)[count]) {
   constexpr auto alignment = static_cast<int64_t>(Scratch::alignment);

@@ -10,8 +10,8 @@ inline constexpr int list_warps = list_threads / cuda::warp_size;
 
 __device__ inline int thread_index() { return static_cast<int>(threadIdx.x); }
 
-/// Calls `use(i, the sum of all sizes before)` for each i below `count`, and returns the sum of
-/// all. The whole block must call.
+/// An exclusive prefix sum. Calls `use(i, sum of the sizes before i)` for each i below `count`, and
+/// returns the total. The whole block must call.
 template <class SizeOf, class Use>
 __device__ int scan(int count, SizeOf size_of, Use use) {
   auto& warp_sums = cuda::block_shared<int[list_warps]>();
@@ -46,7 +46,7 @@ struct Group {
   int number;
 };
 
-/// The whole block must call.
+/// Cuts the groups into bands, and clears the list's spare entries. The whole block must call.
 template <class GroupAt>
 __device__ void list_bands(const BandList& list, int groups, GroupAt group_at) {
   const Cut& cut = list.cut;
@@ -68,8 +68,9 @@ __device__ void list_bands(const BandList& list, int groups, GroupAt group_at) {
   }
 }
 
-/// Calls `is_bad(i)` for each i below `count`, and returns the first for which it holds, or -1. The
-/// whole block must call, and it has a barrier before those calls and after.
+/// Calls `is_bad(i)` for each i below `count`, and returns the first i for which it is true, or -1.
+/// The whole block must call. There is a barrier before the calls of `is_bad`, and another after
+/// them.
 template <class IsBad>
 __device__ int find_first(int count, IsBad is_bad) {
   auto& from_end = cuda::block_shared<int>();

@@ -12,7 +12,7 @@ namespace {
 using cuda::per_thread;
 using cuda::warp_size;
 
-/// Within these bounds, tile counts and the copy engine's coordinates take 32 bits.
+/// The bounds on k and n keep tile counts and the copy engine's coordinates within 32 bits.
 bool suits_hopper(const CudaProduct& product, const cuda::Gpu& gpu) {
   const auto [m, n, k] = product.shape;
   return gpu.tier == cuda::Tier::hopper && product.format == hopper_weights &&
@@ -20,19 +20,21 @@ bool suits_hopper(const CudaProduct& product, const cuda::Gpu& gpu) {
          k <= 1 << 24 && n <= 1 << 22 && gpu.shared_memory >= 227 << 10;
 }
 
-/// Up to 64 tokens the exact route is faster. FP8 units sum coarsely, so their error grows with K.
+/// Up to 64 tokens, the exact route is faster. K is limited because FP8 tensor cores sum with less
+/// precision, so their error grows with K.
 bool should_fold(const CudaProduct& product) {
   return product.may_fold && product.shape.m > 64 && product.shape.k <= 1 << 15;
 }
 
-/// Rough cycles on the busiest multiprocessor, fitted on an H100. Device memory is left out: it is
-/// the same for all plans.
+/// Estimates the cycles of the busiest multiprocessor, with constants fitted on an H100. The time
+/// for device memory is left out, since it is the same for all plans.
 double hopper_cycles(const CudaMatmulPlan& plan, const cuda::Gpu& gpu) {
   constexpr double epilogue_bytes_per_cycle = 24;
   constexpr double restart = 4000;
   const HopperTile& tile = plan.hopper_tile();
 
-  // For 64 rows of one chunk: the tensor cores' time or the decoding's, and a part of the other.
+  // One chunk of 64 rows takes the longer of the tensor cores' time and the decoding's, plus a part
+  // of the shorter.
   const double tensor = tile.tokens * (tile.folded ? 2 : 4);
   const double decode = tile.folded ? 160 : 230;
   const double chunk = std::max(tensor, decode) + (0.4 * std::min(tensor, decode));
@@ -120,7 +122,7 @@ cuda::Launch portable_launch(const PortableTile& tile, int64_t blocks) {
           .shared_bytes = 2 * int64_t{tile.stage_bytes()}};
 }
 
-// One wave of blocks, so that the matrix kernel can start beside it.
+// The pass has only one wave of blocks, so that the matrix kernel can start beside it.
 cuda::Launch pack_launch(int64_t k, int64_t tokens, int64_t multiprocessors) {
   if (k == 0) return {};
   const int64_t groups = ceil_div(k, chunk_size * pack_chunks);
@@ -157,8 +159,8 @@ CudaMatmulPlan::Launches CudaMatmulPlan::launches(int64_t rows) const {
   result.pack = pack_launch(product.shape.k, tokens, multiprocessors);
 
   if (hopper) {
-    // Blocks that add up parts of K reuse their stages for it, so they take one tile. Others
-    // persist.
+    // A block that adds up parts of K overwrites its stages to do so, and can take only one tile.
+    // Other blocks are persistent, and loop over tiles.
     const bool reduces = split_k > 1 || hopper_tile().k_groups > 1;
     result.multiply = {
         .kernel = folded() ? "wgmma_fp8" : "wgmma",

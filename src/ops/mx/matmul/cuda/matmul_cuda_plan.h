@@ -15,17 +15,18 @@ struct CudaProduct {
   /// How many bfloat16 values add up to an activation exactly: 2 for float16, 3 for float32.
   int terms = 1;
 
-  bool weights_suit_tma = true;   ///< Their addresses and strides do.
+  bool weights_suit_tma = true;   ///< Whether the copy engine can use their addresses and strides.
   bool may_fold = false;          ///< `fast` was asked for, on dense e4m3 activations.
   bool has_token_scales = false;  ///< The activations have a tensor scale.
 };
 
-/// A pass rewrites the activations in the order in which weights decode, and the matrix kernel
-/// follows. Terms count as tokens of their own there; a last pass adds them up, and on the portable
-/// tier the parts of split-K too.
+/// One pass packs the activations in the order in which weights decode, and the matrix kernel
+/// follows. That kernel treats each term as a token of its own. A last pass adds up the terms and,
+/// on the portable tier, the parts of split-K.
 ///
-/// A folded plan first packs them as FP8 instead. The usual pass then does nothing, unless that one
-/// has found that the operands do not fit.
+/// A *folded* plan takes the FP8 route, and starts with a pass that packs the activations as FP8.
+/// The usual packing pass then does nothing, unless the first pass found that the operands do not
+/// fit FP8.
 struct CudaMatmulPlan {
   struct Launches {
     cuda::Launch fold;
@@ -36,11 +37,11 @@ struct CudaMatmulPlan {
 
   CudaProduct product;
   bool hopper = false;
-  int tile = 0;     ///< In `hopper_tiles` or `portable_tiles`.
-  int split_k = 1;  ///< Blocks that divide K.
+  int tile = 0;     ///< An index into `hopper_tiles` or `portable_tiles`.
+  int split_k = 1;  ///< How many blocks share a tile's K.
   int64_t multiprocessors = 1;
 
-  /// Rows of `a` in one round of those launches, which bounds the scratch memory.
+  /// How many rows of `a` go through the launches at a time. This bounds the scratch memory.
   int64_t round_rows = 0;
 
   bool folded() const { return hopper && hopper_tile().folded; }
@@ -53,7 +54,8 @@ struct CudaMatmulPlan {
   int64_t chunks() const { return ceil_div(product.shape.k, chunk_size); }
   int64_t stages() const;
 
-  /// Partial results that meet in memory, for each term.
+  /// How many partial results each term leaves in global memory. Hopper adds its parts within the
+  /// cluster.
   int parts() const { return hopper ? 1 : split_k; }
   bool combines() const { return parts() * product.terms > 1; }
 
@@ -61,7 +63,7 @@ struct CudaMatmulPlan {
   cuda::PlanSummary summary() const;
 };
 
-/// What bounds a round's scratch memory, and keeps its tokens within 32 bits.
+/// These limits bound a round's scratch memory, and keep its count of tokens within 32 bits.
 inline constexpr int64_t round_bytes = int64_t{1} << 28;
 inline constexpr int64_t max_round_rows = 1 << 16;
 
@@ -75,26 +77,26 @@ struct ForcedTile {
 CudaMatmulPlan make_cuda_matmul_plan(const CudaProduct& product, const cuda::Gpu& gpu,
                                      std::optional<ForcedTile> forced = std::nullopt);
 
-// What the grouped products' plans share with it.
+// The grouped products' plans use the rest of this file too.
 
-/// Chunks of K are counted in 32 bits.
+/// K must be below 2^34, since chunks are counted in 32 bits.
 inline constexpr int depth_bits = 34;
 
 /// Throws unless `value` is less than 2^`bits`.
 void require_below(const char* op, const char* name, int64_t value, int bits);
 
-/// For equal rounds, whose packed activations and whose terms' results each take up to about
-/// `round_bytes`.
+/// Returns the rows in each of equal rounds, such that a round's packed activations and its terms'
+/// results each take up to about `round_bytes`.
 int64_t rows_per_round(const Shape& shape, int terms);
 
 inline const PortableTile& portable_tile(int tile) {
   return portable_tiles[static_cast<std::size_t>(tile)];
 }
 
-/// The smallest that holds `tokens`, or else the largest that the GPU has room for.
+/// Returns the smallest tile that holds `tokens`, or else the largest that the GPU has room for.
 int portable_tile_for(const char* op, int64_t tokens, const cuda::Gpu& gpu);
 
-/// Splits K until that many tiles fill the GPU.
+/// Returns how many parts to split K into, so that `tiles` tiles fill the GPU.
 int portable_split_k(const PortableTile& tile, int64_t tiles, int64_t k, const cuda::Gpu& gpu);
 
 cuda::Launch portable_launch(const PortableTile& tile, int64_t blocks);

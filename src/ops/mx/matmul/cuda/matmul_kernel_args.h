@@ -50,7 +50,7 @@ struct Result {
   void* data;
   int64_t stride;
   DType dtype;
-  bool has_pairs;  ///< Two neighbours from an even column can be stored at once.
+  bool has_pairs;  ///< Whether an even column and the next can be stored together.
   Bias bias;
 };
 
@@ -63,7 +63,7 @@ struct PackArgs {
   int tokens;  ///< Token `row * terms + term` is one term of a row.
   int chunks;
   void* panels;
-  const int* is_needed = nullptr;  ///< If given and zero, the pass does nothing.
+  const int* is_needed = nullptr;  ///< If it points to zero, the pass does nothing.
 };
 
 cuda::Kernel<PackArgs> pack_kernel(DType dtype);
@@ -74,15 +74,16 @@ struct Factor {
   WeightRows weights;
   GroupStrides strides;
   TensorScales tensor_scales;
-  int aligned_runs;    ///< The first so many of each row can be loaded as vectors, scales and all.
+  /// How many leading runs of each row can be loaded as vectors, with their scales.
+  int aligned_runs;
   int aligned_blocks;  ///< The same for single blocks, which may need less alignment.
   Result result;
 };
 
-/// Each part of split-K writes `tokens` rows of the result, below those of the part before. The
-/// first term of the first part gets the bias.
+/// Each part of split-K writes `tokens` rows of the result, below the rows of the previous part.
+/// The bias is added to the first term of the first part.
 struct PortableArgs {
-  Factor factors[2] = {};  ///< Of one shape.
+  Factor factors[2] = {};  ///< Both have the same shape.
   bool has_two_factors = false;
   const void* panels = nullptr;
   int panel_tokens = 0;
@@ -90,14 +91,14 @@ struct PortableArgs {
   int terms = 1;
   int chunks = 0;
   int split_k = 1;
-  const Band* bands = nullptr;     ///< Without them, all tokens meet one matrix.
+  const Band* bands = nullptr;     ///< If null, all tokens meet one matrix.
   const int* sources = nullptr;    ///< If given, row r takes row sources[r] of the panels.
-  TensorScales token_scales = {};  ///< Of MX activations, which have one term.
+  TensorScales token_scales = {};  ///< The tensor scales of MX activations, which have one term.
 };
 
 cuda::Kernel<PortableArgs> portable_kernel(MXFormat format, int tile);
 
-/// A product that has yet to be added up.
+/// A product whose terms and split-K parts have yet to be added up.
 struct Partial {
   float* sums;  ///< [parts, rows, terms, n]
   int64_t rows;
@@ -118,8 +119,8 @@ cuda::Kernel<CombineArgs> combine_kernel();
 
 /// What the folded route divides out of each row, and the epilogue multiplies back in.
 struct FoldScales {
-  std::uint8_t* of_weights;  ///< The largest scale byte.
-  float* of_tokens;          ///< Its value; readable up to a whole tile.
+  std::uint8_t* of_weights;  ///< Each row's largest scale byte.
+  float* of_tokens;          ///< The value of each token's largest scale, padded to a whole tile.
 };
 
 struct FoldArgs {
@@ -144,17 +145,18 @@ struct HopperArgs {
   int scale_stride;
   int tokens;
   int n;
-  int blocks;  ///< Along K.
+  int blocks;  ///< How many scale blocks lie along K.
   int row_tiles;
   int token_tiles;
   int stages;
-  int box_tokens;  ///< In one load: a tile's, or all if there are fewer.
+  int box_tokens;  ///< The tokens in one load: a tile's, or all if there are fewer.
   int split_k;     ///< The blocks of a cluster share a tile and divide K.
 };
 
 cuda::Kernel<HopperArgs> hopper_kernel(int tile);
 
-/// A folded tile's kernel holds its exact twin too, since only the GPU learns which one must run.
+/// A folded tile's kernel also holds the code of its exact twin, since only the GPU learns which of
+/// the two must run.
 struct FoldedArgs : HopperArgs {
   HopperArgs exact;
   const int* needs_exact;

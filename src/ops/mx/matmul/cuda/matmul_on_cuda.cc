@@ -15,7 +15,8 @@ ByteRows byte_rows(const cuda::Rows& rows, int64_t first = 0) {
   return {reinterpret_cast<const std::uint8_t*>(rows.base) + (first * rows.stride), rows.stride};
 }
 
-/// Scales are copied as the aligned words that cover them, at offsets that take 32 bits.
+/// Whether the Hopper kernel's loaders can read `b`. The copy engine needs aligned rows. Scales are
+/// copied as the aligned words that cover them, at offsets that must fit 32 bits.
 bool suit_tma(const Matrices& b) {
   const WeightRows& weights = b.weights;
   return b.is_aligned(cuda::vector_bytes) &&
@@ -25,7 +26,7 @@ bool suit_tma(const Matrices& b) {
 }
 
 struct Workspace {
-  void* panels;  ///< With room for bfloat16, which a folded plan may need too.
+  void* panels;  ///< It has room for bfloat16, since a folded plan may fall back to that.
   FoldScales fold_scales;
   int* needs_exact;  ///< Null unless the plan is folded.
   float* partial;

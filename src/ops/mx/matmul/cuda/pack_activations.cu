@@ -9,8 +9,9 @@ namespace {
 
 using namespace cuda;
 
-/// Reads elements k and k + 4 of a row as a bfloat16 pair, with zeros past its end. From 2^-126 up,
-/// an element times its block's scale is a bfloat16. A tensor scale is left to the matrix kernel.
+/// Reads elements k and k + 4 of a row as a bfloat16 pair, with zeros past the row's end. An
+/// element times its block's scale is exact in bfloat16 from 2^-126 up. The matrix kernel applies
+/// any tensor scale.
 template <MXFormat format>
 class MXRow {
  public:
@@ -34,7 +35,8 @@ class MXRow {
   const uint8_t* scales_;
 };
 
-/// Term 0 is a value's leading 8 bits, and each later term the next 8.
+/// Reads one term of a row of floats. Term 0 is a value's leading 8 significant bits, and each
+/// later term is the next 8.
 template <class T>
 class PlainRow {
  public:
@@ -62,8 +64,8 @@ class PlainRow {
 };
 
 /// Stores activations in the order of bfloat16_decoder.cuh, padded with zeros to whole chunks. A
-/// thread writes 16 bytes a token, whose word t is elements i and i + 4 of an octet in run t of a
-/// chunk.
+/// thread writes four words of each token. Word t holds elements i and i + 4 of an octet in run t
+/// of the chunk.
 template <class Row>
 __global__ void __launch_bounds__(pack_threads, 16) pack(const __grid_constant__ PackArgs args) {
   const unsigned groups = (args.chunks + pack_chunks - 1) / pack_chunks;
@@ -74,7 +76,7 @@ __global__ void __launch_bounds__(pack_threads, 16) pack(const __grid_constant__
   uint4* panel = static_cast<uint4*>(args.panels) + (((2 * chunk) + (unit / 8)) * args.tokens * 8) +
                  (unit % 8);
 
-  // The matrix kernel may start at once: it only prefetches until this one is complete.
+  // The matrix kernel may start at once, since it only prefetches until this kernel is complete.
   allow_next_kernel();
   wait_for_previous_kernel();
   if (chunk >= args.chunks || (args.is_needed != nullptr && *args.is_needed == 0)) return;

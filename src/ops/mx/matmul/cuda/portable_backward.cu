@@ -1,8 +1,9 @@
 // The products' backward passes. The sum runs across the weights' rows, so each step decodes 32
 // rows of a tile into shared memory, as bfloat16 pairs of neighbouring rows.
 //
-// A tensor scale that is the same for all those rows multiplies the sums. One that varies
-// multiplies the gradient in float32, which then takes three terms whatever its dtype.
+// A tensor scale that is the same for all rows of a matrix multiplies the sums. Scales that vary
+// between rows multiply the gradient instead, in float32, so the gradient then takes three terms
+// whatever its dtype.
 #include "ops/mx/matmul/cuda/portable_backward.h"
 
 #include "cuda/pack.cuh"
@@ -31,7 +32,7 @@ struct Variant {
   static constexpr bool scales_grad = vary;
   static constexpr bool scales_sums = describe(weights).has_tensor_scale && !vary;
 
-  /// How many bfloat16 add up to what is multiplied exactly.
+  /// How many bfloat16 terms hold the gradient exactly, after any scaling.
   static constexpr int terms =
       vary || std::is_same_v<T, float> ? 3 : (std::is_same_v<T, Half> ? 2 : 1);
 };
@@ -43,7 +44,7 @@ struct StepPanels {
   alignas(vector_bytes) uint32_t weights[step_pairs][backward_tile + 8];
 };
 
-/// All is zero where there are no weights.
+/// Returns zeros for anything outside the matrix.
 template <MXFormat format>
 __device__ Octet<format> load_octet(const BackwardArgs& args, const WeightRows& weights,
                                     int64_t row, int64_t col) {
@@ -74,11 +75,11 @@ __device__ Octet<format> load_octet(const BackwardArgs& args, const WeightRows& 
 template <class T>
 struct Operands {
   const T* const* grad_rows;  ///< In shared memory; null past the band's end.
-  WeightRows weights;         ///< No rows if it has no group.
+  WeightRows weights;         ///< It has no rows if the band has no group.
   int group;
 };
 
-/// The whole block must call.
+/// Finds the band's rows of the gradient, and its group's weights. The whole block must call.
 template <class T>
 __device__ Operands<T> operands_of(const BackwardArgs& args, const Band& band) {
   auto& grad_rows = block_shared<const T* [backward_tile]>();
@@ -175,7 +176,7 @@ __global__ void __launch_bounds__(backward_threads, 1)
   const int quad = lane_number() / 4;
   const int member = lane_number() % 4;
 
-  // Later terms have sums of their own: their zeros would turn an infinite weight into NaN.
+  // Later terms have separate sums, because a zero term times an infinite weight is NaN.
   constexpr int sets = terms > 1 ? 2 : 1;
   float sums[sets][token_fragments][column_fragments][4] = {};
 
@@ -235,12 +236,14 @@ __global__ void __launch_bounds__(backward_threads, 1)
   }
 }
 
+/// Computes the gradient of the bias, summing in float64.
 __global__ void __launch_bounds__(warp_size* bias_groups)
     sum_rows(const __grid_constant__ BiasArgs args) {
   const auto [group, across] = divide(blockIdx.x, args.blocks_across);
   const int64_t col = (across * warp_size) + threadIdx.x;
   Range rows{0, args.m};
-  if (args.offsets.data != nullptr) {  // another kernel reports any that are bad
+  // `read_offsets` reports bad offsets, so here they are only clamped.
+  if (args.offsets.data != nullptr) {
     const auto clamped = [&](int64_t i) { return min(max(args.offsets[i], int64_t{0}), args.m); };
     rows = {clamped(group), clamped(group + 1)};
   }

@@ -15,12 +15,12 @@ struct BackwardArgs {
   WeightRows weights;
   GroupStrides strides;
   TensorScales tensor_scales;
-  int64_t row_bytes;  ///< Of the weights.
-  bool aligned;       ///< Whether their rows start at multiples of four bytes.
+  int64_t row_bytes;  ///< The bytes in a row of weights.
+  bool aligned;       ///< Whether rows of weights start at multiples of four bytes.
   cuda::Rows out;
   DType out_dtype;
   int64_t m;
-  const Band* bands;   ///< Without them, all `m` rows meet one matrix.
+  const Band* bands;   ///< If null, all `m` rows meet one matrix.
   const int* sources;  ///< If given, row r takes row sources[r] of `grad`.
   cuda::Divisor tiles_across;
 };
@@ -28,7 +28,7 @@ struct BackwardArgs {
 /// `scales_vary` says whether the rows of one matrix may differ in their tensor scales.
 cuda::Kernel<BackwardArgs> backward_kernel(DType grad_dtype, MXFormat format, bool scales_vary);
 
-/// A block takes a warp's width of one group's columns, and this many rows at a time.
+/// A block sums 32 columns of one group, and takes this many rows at a time.
 inline constexpr int bias_groups = 16;
 
 struct BiasArgs {

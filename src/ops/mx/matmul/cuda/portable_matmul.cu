@@ -30,7 +30,7 @@ struct RunPair {
   uint32_t words[2][R::words];
   uint32_t scales[2];  ///< A byte for each block.
 
-  /// Both exist, and are whole and aligned.
+  /// The fast path, for when both runs exist, and are whole and aligned.
   __device__ void load(const WeightRows& weights, const uint8_t* data, const uint8_t* scale) {
     using Scales = std::conditional_t<R::blocks == 1, uint8_t, uint16_t>;
     static_assert(sizeof(Scales) == R::blocks);
@@ -41,8 +41,9 @@ struct RunPair {
     }
   }
 
-  /// Whatever does not exist is zero. The zeros come first: a lane that wrote them after another
-  /// had begun its load would make the warp wait for that.
+  /// The path for edges and unaligned rows, which gives zeros for whatever does not exist. The
+  /// zeros are written first, because a lane that wrote them after another lane had begun a load
+  /// would make the warp wait for that load.
   __device__ void load_edge(const Factor& factor, const uint8_t* data, const uint8_t* scale,
                             int rows, int run) {
     const WeightRows& weights = factor.weights;
@@ -85,8 +86,8 @@ struct RunPair {
     }
   }
 
-  /// Loads a block. Each word enters at the top and moves down, so that this rare loop need not be
-  /// unrolled.
+  /// Loads a block byte by byte. Each word enters at the end of `to` and shifts down, which keeps
+  /// the indices constant without unrolling this rare loop.
   static __device__ void load_bytes(uint32_t* to, const uint8_t* from, int elements) {
     int bits = elements * R::bits;
 #pragma unroll 1
@@ -94,7 +95,8 @@ struct RunPair {
       uint32_t word = 0;
 #pragma unroll
       for (int i = 0; i < 4; ++i) word |= 8 * i < bits ? uint32_t{from[i]} << (8 * i) : 0;
-      if (bits > 0 && bits < 32) word &= (1U << bits) - 1;  // a padding nibble could overflow
+      // Clear the padding nibble, which could overflow to Inf under the block's scale.
+      if (bits > 0 && bits < 32) word &= (1U << bits) - 1;
 #pragma unroll
       for (int i = 1; i < R::block_words; ++i) to[i - 1] = to[i];
       to[R::block_words - 1] = word;
@@ -102,8 +104,8 @@ struct RunPair {
   }
 };
 
-/// Shared memory holds [panel][token][8 units], with the units of a token swizzled so that
-/// `load_matrices` meets every bank once.
+/// Copies activations to shared memory, as [panel][token][8 units of 16 bytes]. A token's units are
+/// swizzled, so that `load_matrices` has no bank conflicts.
 template <class T>
 class Activations {
  public:
@@ -142,7 +144,8 @@ class Activations {
   static constexpr int panels_at_once = T::threads / 8 / tokens_at_once;
   static_assert(2 * T::chunks % panels_at_once == 0);
 
-  int units_[T::tokens / tokens_at_once];  ///< This thread's, of any panel. Negative for none.
+  /// The units that this thread copies from every panel. A negative entry means none.
+  int units_[T::tokens / tokens_at_once];
 };
 
 /// `activations` is the address of the chunk's two panels.
@@ -154,8 +157,9 @@ __device__ void multiply_chunk(float (&sums)[T::fragments][T::tokens / 2],
 #pragma unroll
   for (int r = 0; r < T::fragments; ++r) decoders[r].set_scales(weights[r].scales);
 
-  // A lane reads two places in each token's swizzled bytes. The rest of each address is a constant,
-  // which the compiler puts into the instruction only if it cannot take these sums apart.
+  // A lane reads two places in each token's swizzled bytes, and the rest of each address is a
+  // constant. Pinning the two places stops the compiler from regrouping these sums, so that it puts
+  // the constants into the instructions.
   const int lane = lane_number();
   uint32_t places[2];
   places[0] = activations + (lane % 8 * panel_bytes) + (((lane / 8) ^ (lane % 8)) * vector_bytes);
@@ -187,7 +191,7 @@ struct Task {
   Band band;
   uint32_t row_tile;
   int factor;
-  int part;  ///< Of K.
+  int part;  ///< Which part of split-K.
 };
 
 template <class T>
@@ -198,7 +202,8 @@ __device__ Task task_of(const PortableArgs& args) {
   const uint32_t tile = (blockIdx.x >> twin) / args.split_k;
   const auto row_tiles = static_cast<uint32_t>(ceil_div(args.factors[0].weights.n, T::rows));
 
-  // Not in strips: spare blocks among the busy ones would crowd those onto few multiprocessors.
+  // Bands are not numbered in strips, because spare blocks would then lie among the busy ones, and
+  // crowd those onto few multiprocessors.
   if (args.bands != nullptr) return {args.bands[tile / row_tiles], tile % row_tiles, factor, part};
   const TilePosition at = tile_position(tile, row_tiles, (args.tokens + T::tokens - 1) / T::tokens);
   const int first = static_cast<int>(at.token_tile) * T::tokens;
@@ -219,13 +224,13 @@ __device__ int64_t first_row_of(const Task& task) {
   return (int64_t{task.row_tile} * T::rows) + in_tile;
 }
 
-/// Those of the activations and those of the weights, in turn: their product could overflow or
-/// underflow where the result does not.
+/// Applies the activations' tensor scales, and then the weights'. Multiplying the two scales first
+/// could overflow or underflow where the result does not.
 template <class T, MXFormat format>
 __device__ void apply_tensor_scales(const PortableArgs& args, const Task& task,
                                     float (&sums)[T::fragments][T::tokens / 2]) {
   const Band& band = task.band;
-  if (band.group == Band::no_group || args.chunks == 0) return;  // the sums are empty
+  if (band.group == Band::no_group || args.chunks == 0) return;  // Empty sums stay zero.
   if (args.token_scales.data != nullptr) {
 #pragma unroll
     for (int t = 0; t < T::tokens / 4; ++t) {
@@ -282,7 +287,7 @@ __device__ void write_sums(const PortableArgs& args, const Task& task,
   }
 }
 
-// Wider elements need more registers than would leave room for a second block.
+// 8-bit weights need so many registers that only one block fits a multiprocessor.
 template <class T, MXFormat format>
 __global__ void __launch_bounds__(T::threads, Run<format>::bits == 4 ? T::resident : 1)
     multiply(const __grid_constant__ PortableArgs args) {
@@ -342,9 +347,9 @@ __global__ void __launch_bounds__(T::threads, Run<format>::bits == 4 ? T::reside
     Stage weights;
     memcpy(weights, next, sizeof next);
     wait_for_copies();
-    __syncthreads();  // this stage has arrived, and every warp is done with the other
+    __syncthreads();  // Now this stage has arrived, and every warp is done with the other buffer.
     fetch(next, stage + 1);
-    if (rows + (lane / 4 * 2) <= 0) continue;  // the whole warp has none
+    if (rows + (lane / 4 * 2) <= 0) continue;  // The whole warp lies past the last row.
 #pragma unroll
     for (int c = 0; c < T::chunks; ++c) {
       if (c > 0 && (stage * T::chunks) + c >= args.chunks) break;
@@ -352,7 +357,7 @@ __global__ void __launch_bounds__(T::threads, Run<format>::bits == 4 ? T::reside
     }
   }
 
-  // Reading the task again frees its registers for the loop.
+  // Working the task out again lets the loop above use its registers.
   const Task again = task_of<T>(args);
   apply_tensor_scales<T, format>(args, again, sums);
   write_sums<T>(args, again, sums);

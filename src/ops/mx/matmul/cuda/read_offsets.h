@@ -6,11 +6,11 @@
 
 namespace tilewright::mx::on_cuda {
 
-/// For one block. If any offset is bad, no row is in a group.
+/// The kernel runs as one block. If any offset is bad, it puts no row in a group.
 struct OffsetsArgs {
   Integers offsets;
   int groups;
-  Range rows;  ///< Those to list, which the bands count from.
+  Range rows;  ///< The rows to list. Bands count from the first of them.
   BandList list;
   cuda::IndexReport::Finding finding;
   cuda::IndexReport* report;  ///< May be null.

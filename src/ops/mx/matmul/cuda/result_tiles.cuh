@@ -27,11 +27,12 @@ __device__ inline float bias_of(const Bias& bias, int64_t row, int64_t group = 0
   return cuda::load_float(bias.data, bias.dtype, (group * bias.group_stride) + (row * bias.stride));
 }
 
-/// A thread's sums are two adjacent weight rows by two adjacent tokens, of every eight tokens.
+/// Where a thread's sums start in the result. They cover two adjacent weight rows, and two adjacent
+/// tokens out of every eight.
 struct Corner {
   int64_t token;
   int64_t row;
-  int tokens_left;  ///< None if the row does not exist.
+  int tokens_left;  ///< It is zero if the row does not exist.
   bool has_second_row;
 };
 
@@ -44,8 +45,9 @@ __device__ void store_pair(T* to, float first, float second) {
   }
 }
 
-/// Calls `body(store)`, where `store(i, sums)` writes what exists of the i-th four sums: the first
-/// row's two tokens, then the second's. Dtype and alignment are tested outside the body's loop.
+/// Calls `body(store)`. `store(i, sums)` writes the i-th group of four sums, skipping any outside
+/// the result. The four are the first row's two tokens, and then the second row's. This form keeps
+/// the tests of dtype and alignment out of the body's loop.
 template <class Body>
 __device__ void with_store(const Result& result, const Corner& corner, Body body) {
   const int64_t stride = result.stride;

@@ -1,7 +1,8 @@
 // The tile shapes that are compiled: what mx_matmul's plan and its kernels agree on.
 //
 // Both tiers compute the result transposed. Weights are the tensor cores' A operand, decoded in
-// registers, and activations are the N side, so one design serves 8 to 256 tokens a tile.
+// registers, and activations are the B operand, so one design serves tiles of 8 to 256 tokens. The
+// kernels use these words:
 //
 //   term     one of the bfloat16 values that add up to an activation
 //   token    one term of a row of activations
@@ -27,7 +28,7 @@ namespace tilewright::mx::on_cuda {
 /// Elements of K that are decoded at once: a run for each lane of a quad.
 inline constexpr int chunk_size = 4 * run_size;
 
-/// How many bfloat16 add up to a value of `dtype` exactly. Each term is a token of its own.
+/// How many bfloat16 terms add up to a value of `dtype` exactly. Each term is a token of its own.
 constexpr int terms_in(DType dtype) {
   return dtype == DType::bfloat16 ? 1 : (dtype == DType::float16 ? 2 : 3);
 }
@@ -44,17 +45,18 @@ struct PortableTile {
   static constexpr int warps = 8;
 
   int tokens;
-  int fragments;  ///< Of 16 rows, for each warp.
-  int resident;   ///< Blocks on a multiprocessor.
+  int fragments;  ///< How many fragments of 16 rows each warp takes.
+  int resident;   ///< How many blocks share a multiprocessor.
 
   constexpr int rows() const { return warps * 16 * fragments; }
 
-  /// In a stage. Either way a lane loads four runs ahead.
+  /// The chunks in a stage. With one fragment or two, a lane then loads four runs ahead.
   constexpr int chunks() const { return 2 / fragments; }
   constexpr int stage_bytes() const { return chunks() * 2 * tokens * panel_bytes; }
 };
 
-/// More tokens, or more blocks, would spill weights that are still on their way, and wait for them.
+/// With more tokens or more resident blocks, the compiler would spill registers whose weights are
+/// still being loaded, and each spill would wait for its load.
 inline constexpr auto portable_tiles =
     std::to_array<PortableTile>({{8, 1, 3}, {16, 1, 2}, {32, 1, 2}, {64, 2, 1}});
 
@@ -63,7 +65,7 @@ inline constexpr auto portable_tiles =
 inline constexpr MXFormat hopper_weights = MXFormat::e2m1;
 inline constexpr MXFormat folded_activations = MXFormat::e4m3;
 
-// Its stages and its folding take a run as 16 bytes of weights, with one scale.
+// The Hopper tier's stages and its folding assume that a run is 16 bytes of weights with one scale.
 static_assert(Run<hopper_weights>::words == 4 && Run<hopper_weights>::blocks == 1 &&
               Run<folded_activations>::blocks == 1);
 
@@ -73,10 +75,11 @@ inline constexpr int max_tile_tokens = 256;
 /// The multiplying warpgroups, of 64 rows each, form a grid of `row_groups` by `k_groups`. One more
 /// warpgroup loads.
 struct HopperTile {
-  /// Before the stages come their barriers, the reduction's barrier and the folded route's tables.
+  /// Shared memory starts with a header: the stages' barriers, the reduction's barrier, and the FP8
+  /// route's tables. The stages follow.
   static constexpr int reduction_barrier_at = 504, tables_at = 512, header_bytes = 1024;
 
-  bool folded;  ///< FP8 tensor cores.
+  bool folded;  ///< Whether it takes the FP8 route.
   int tokens;
   int row_groups;
   int k_groups;
@@ -92,7 +95,7 @@ struct HopperTile {
   constexpr int weights_at() const { return panels() * tokens * panel_bytes; }
   constexpr int scales_at() const { return weights_at() + (rows() * chunks * chunk_size / 2); }
 
-  /// A row's scales can start in the middle of a word.
+  /// A row's scales can start in the middle of a word, so they may need one word more.
   constexpr int scale_words() const { return chunks + 1; }
 
   constexpr int stage_bytes() const {
@@ -124,13 +127,13 @@ constexpr int exact_twin(int index) {
     return std::array{tile.tokens, tile.row_groups, tile.k_groups};
   };
   int twin = 0;
-  while (layout(twin) != layout(index)) ++twin;  // the exact tiles come first
+  while (layout(twin) != layout(index)) ++twin;  // The exact tiles come first in the list.
   return twin;
 }
 
 // The passes that pack activations.
 inline constexpr int pack_threads = 128;
-inline constexpr int pack_chunks = pack_threads / 16;  ///< For a block of the exact one.
-inline constexpr int fold_chunks = 16;                 ///< For a warp of the folding one.
+inline constexpr int pack_chunks = pack_threads / 16;  ///< Chunks for each block of the exact pass.
+inline constexpr int fold_chunks = 16;  ///< Chunks for each warp of the folding pass.
 
 }  // namespace tilewright::mx::on_cuda

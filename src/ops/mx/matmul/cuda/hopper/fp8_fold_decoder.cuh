@@ -1,18 +1,24 @@
-// The FP8 route's weights. Block scales are folded into e4m3 elements, relative to the largest
-// scale of their row, which the epilogue applies. A word of each row gives one step of 32 along K.
+// Decodes the weights of the FP8 route, which multiplies on FP8 tensor cores.
+//
+// Block scales are *folded* into the e4m3 elements, relative to the largest scale of their row, and
+// the epilogue applies that largest scale. A block's *drop* is how many binades its scale lies
+// below the largest. A word of each row gives one step of 32 along K.
 #pragma once
 
 #include "ops/mx/matmul/cuda/hopper/stage_ring.cuh"
 
 namespace tilewright::mx::on_cuda::hopper {
 
-inline constexpr int fold_headroom = 6;  ///< 6 * 2^6 is the largest such product below 448.
+/// Folded elements are multiplied by 2^6, the most that keeps e2m1's largest value, 6, within
+/// e4m3's 448.
+inline constexpr int fold_headroom = 6;
 
-/// e4m3 holds a block exactly up to this many binades down, where a half is its least subnormal. A
-/// deeper block sends the product to the exact route, unless it is all zeros.
+/// The greatest drop at which e4m3 holds a block exactly: the element 0.5 is then e4m3's least
+/// subnormal. A block with a greater drop sends the product to the exact route, unless it is all
+/// zeros.
 inline constexpr int fold_depth = 14;
 
-/// The eight e2m1 magnitudes as e4m3, for a block `drop` binades down.
+/// The eight e2m1 magnitudes as e4m3 codes, for a block with this drop.
 __device__ inline uint2 fold_table(int drop) {
   const float unit = power_of_two(fold_headroom - drop);
   return {to_e4m3_pair(0, unit / 2) | (to_e4m3_pair(unit, 1.5F * unit) << 16),

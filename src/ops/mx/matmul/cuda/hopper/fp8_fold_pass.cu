@@ -1,6 +1,7 @@
-// The pass before the FP8 route. It finds each row's largest scale, packs the activations as e4m3
-// relative to theirs, and decides whether the route may be taken. It may if every weight keeps its
-// value, and no activation moves by more than 2^-8 of the largest in its block.
+// The pass before the FP8 route. It finds the largest scale of each row of weights and of each
+// token, and packs the activations as e4m3 relative to their token's largest scale. It also decides
+// whether the operands *fit* the route: every weight must keep its value, and no activation may
+// move by more than 2^-8 of the largest in its block.
 #include "ops/mx/matmul/cuda/hopper/fp8_fold_decoder.cuh"
 
 namespace tilewright::mx::on_cuda {
@@ -8,7 +9,7 @@ namespace {
 
 using namespace cuda;
 
-/// By a whole warp. NaN (255) wins, and so reaches the result.
+/// The NaN scale, 255, counts as the largest, and so reaches the result. The whole warp must call.
 __device__ uint32_t largest_scale(const uint8_t* scales, int count) {
   uint32_t largest = 0;
 #pragma unroll 8
@@ -25,13 +26,14 @@ __device__ uint32_t fold_word(uint32_t word, uint32_t drop) {
          (scale_e4m3_pair(static_cast<uint16_t>(word >> 16), factors) << 16);
 }
 
-// The epilogue multiplies a row of weights' largest scale by a token's. Within these bounds, that
-// neither overflows nor vanishes. A row of zeros may lie below them, and a row with a NaN scale
-// fits whatever else it holds, since all its results are NaN.
+// The epilogue multiplies the largest scale of a row of weights by that of a token. Within these
+// bounds, the product neither overflows nor underflows. A row of zeros may lie below them. A row
+// with a NaN scale always fits, since all its results are NaN.
 constexpr uint32_t least_row_scale = scale_bias - 63;
 constexpr uint32_t greatest_row_scale = scale_bias + 63;
 
-/// By a whole warp. Returns whether the blocks that this lane has looked at fit.
+/// Records a row's largest scale, and returns whether this lane's blocks fit. The whole warp must
+/// call.
 __device__ bool scan_weights(const FoldArgs& args, int64_t row) {
   const WeightRows& weights = args.weights;
   const auto blocks = static_cast<int>(weights.k / run_size);
@@ -53,16 +55,17 @@ __device__ bool scan_weights(const FoldArgs& args, int64_t row) {
   return (other_codes & 0x77777777) == 0;
 }
 
-/// Whether any of four e4m3 values is a quarter or more in size. Folding rounds only subnormals, by
-/// at most 2^-10, which is 2^-8 of that.
+/// Whether any of four e4m3 values has a magnitude of at least 1/4. Folding rounds only subnormals,
+/// by at most 2^-10, which is 2^-8 of 1/4.
 __device__ bool has_a_quarter(uint32_t word) {
   constexpr uint32_t quarter = (Element<folded_activations>::bias - 2)
                                << Element<folded_activations>::mantissa_bits;
   return (((word & 0x7F7F7F7F) + ((0x80 - quarter) * 0x01010101)) & 0x80808080) != 0;
 }
 
-/// A whole warp folds a stretch of one token. Word t of its 16-byte unit u is word u of block t of
-/// the chunk, so eight lanes share a block. Returns whether this lane's blocks fit.
+/// Folds `fold_chunks` chunks of one token, and returns whether this lane's blocks fit. The whole
+/// warp must call. In a packed chunk, word t of 16-byte unit u is word u of block t, so eight lanes
+/// share each block.
 __device__ bool fold_stretch(const FoldArgs& args, int token, int stretch) {
   const auto blocks = static_cast<int>(args.weights.k / run_size);
   const int lane = lane_number();
@@ -87,7 +90,7 @@ __device__ bool fold_stretch(const FoldArgs& args, int token, int stretch) {
   const uint32_t largest = largest_scale(scales, blocks);
   if (stretch == 0 && lane == 0) args.fold_scales.of_tokens[token] = scale_value(largest);
 
-  // Each has a bit for each block.
+  // Each of these masks has a bit for each block.
   uint32_t nonzero = 0;
   uint32_t lowered = 0;
   uint32_t stays_large = 0;
@@ -117,7 +120,8 @@ __device__ bool fold_stretch(const FoldArgs& args, int token, int stretch) {
   return (nonzero & lowered & ~stays_large) == 0;
 }
 
-/// The first n warps each take a row of weights, and each further one a stretch of a token.
+/// Each of the first n warps scans a row of weights, and each later warp folds a stretch of a
+/// token.
 __global__ void __launch_bounds__(pack_threads) fold(const __grid_constant__ FoldArgs args) {
   const int64_t warp = thread_number() / warp_size;
   allow_next_kernel();

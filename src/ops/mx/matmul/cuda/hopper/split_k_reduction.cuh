@@ -10,8 +10,8 @@ struct Fragment {
   static constexpr int octets = T::tokens / 8;
 
   int k_group;
-  int row;        ///< The first of its two, within the tile.
-  int quad_lane;  ///< Its tokens are 8 octet + 2 quad_lane, and the next.
+  int row;        ///< The first of the thread's two rows, within the tile.
+  int quad_lane;  ///< The thread's tokens are 8 * octet + 2 * quad_lane, and the next.
   float sums[4 * octets] = {};
 
   /// Rows are dealt to lanes so that a thread's results are adjacent, and so that the two rows read
@@ -30,9 +30,10 @@ struct Fragment {
   }
 };
 
-/// Octets of tokens are dealt in turn to the cluster's blocks. Every K group of every block hands
-/// its part to the owner, which adds them in a fixed order. The parts overwrite the ring, as
-/// [owner's octet][rank][K group][thread], so this must be the block's last tile.
+/// Adds up a tile's parts of K, and stores the result. Each octet of tokens is owned by one of the
+/// cluster's blocks, in rotation. Every K group of every block sends its part to the owner, which
+/// adds the parts in a fixed order. The parts overwrite the ring, as [owner's octet][rank][K
+/// group][thread], so this must be the block's last tile.
 template <class T>
 __device__ void reduce_and_store(const HopperArgs& args, const Work& work,
                                  const Fragment<T>& fragment, uint32_t base) {
@@ -51,7 +52,7 @@ __device__ void reduce_and_store(const HopperArgs& args, const Work& work,
     if (threadIdx.x == 0) {
       mbarrier_arrive_expecting(barrier, owned * (parts - T::k_groups) * part_bytes);
     }
-    cluster_sync();  // every ring is idle; the loaders attend too
+    cluster_sync();  // Wait until every block's ring is idle. The loaders join this barrier too.
   } else {
     barrier_sync(1, T::multipliers);
   }

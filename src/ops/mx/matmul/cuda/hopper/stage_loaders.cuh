@@ -13,8 +13,9 @@ __device__ inline uint64_t weights_policy(const HopperArgs& args) {
   return l2_policy(/*read_once=*/args.token_tiles == 1);
 }
 
-/// Two stages are prefetched while the activations are packed; more would slow that down. The L2
-/// cache is coherent, so this is safe even if an earlier kernel is still writing the weights.
+/// Prefetches two stages of weights while the previous kernel packs the activations. More would
+/// slow the packing down. The L2 cache is coherent, so this is safe even if an earlier kernel is
+/// still writing the weights.
 template <class T>
 __device__ void prefetch_weights(const HopperArgs& args) {
   const Work work = work_on<T>(args, first_tile(args));
@@ -40,7 +41,8 @@ __device__ void load_operands(const HopperArgs& args, Ring<T> ring) {
         tma_load(ring.stage() + T::weights_at + (box * T::rows * T::box_width), args.weights,
                  ((stage * T::boxes) + box) * T::box_width, work.row, ring.full(), policy);
       }
-      // Missing tokens are left as stale bytes, which reach only sums that are never stored.
+      // The places of missing tokens keep stale bytes, which affect only sums that are never
+      // stored.
       const int loads = args.box_tokens == T::tokens ? 1 : T::panels;
       for (int panel = 0; panel < loads; ++panel) {
         tma_load_3d(ring.stage() + (panel * T::panel_pitch), args.activations, work.token,
@@ -50,14 +52,15 @@ __device__ void load_operands(const HopperArgs& args, Ring<T> ring) {
   });
 }
 
-/// How far into a word a row's scales start. `row` counts from a tile's first.
+/// How many bytes into an aligned word a row's scales start. `row` counts from the tile's first
+/// row.
 __device__ inline int scale_skew(const HopperArgs& args, int row) {
   return row * args.scale_stride & 3;
 }
 
-/// Rows of scales have any length, which the copy engine cannot address. They are copied as the
-/// aligned words that cover them. Bytes past a row's end become zeros, so that a neighbour's NaN
-/// cannot leak into the tail of K.
+/// Copies a stage's scales. The copy engine cannot, because their rows may have any stride. Each
+/// row is copied as the aligned words that cover it. Bytes past a row's end become zeros, so that
+/// the next row's NaN cannot leak into the tail of K.
 template <class T>
 class ScaleCopier {
  public:
@@ -87,7 +90,7 @@ class ScaleCopier {
       for_each_row([&](uint32_t to, const uint8_t* from, bool exists) {
         copy_word_or_zero_async(to, from, exists && bytes > 0);
       });
-    } else {  // the word that holds a row's end
+    } else {  // This word holds the row's end.
       for_each_row([&](uint32_t to, const uint8_t* from, bool exists) {
         copy_bytes_async(to, from, exists ? bytes : 0);
       });
@@ -95,7 +98,7 @@ class ScaleCopier {
   }
 
  private:
-  /// A multiple of four, so that all of a thread's rows are skewed alike.
+  /// It is a multiple of four, so that all of a thread's rows have the same skew.
   static constexpr int rows_at_once = scale_loaders / T::scale_words / 4 * 4;
 
   const uint8_t* source_;

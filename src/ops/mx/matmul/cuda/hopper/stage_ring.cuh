@@ -39,7 +39,8 @@ struct Tile {
   static_assert(stages >= 2 && 16 * stages <= HopperTile::reduction_barrier_at);
 };
 
-/// One role's position in the ring. Each stage has a `full` and an `empty` barrier.
+/// A loader's or a multiplier's position in the ring. Each stage has a `full` and an `empty`
+/// barrier.
 template <class T>
 struct Ring {
   uint32_t base;
@@ -69,7 +70,7 @@ struct Work {
   int token;
   int first_stage;
   int end_stage;
-  int rank;  ///< In the cluster.
+  int rank;  ///< The block's rank in its cluster.
 };
 
 template <class T>
@@ -82,7 +83,7 @@ __device__ Work work_on(const HopperArgs& args, uint32_t tile) {
           static_cast<int>((rank + 1) * args.stages / split_k), static_cast<int>(rank)};
 }
 
-/// Every block has one.
+/// The plan launches no spare blocks, so every block has a first tile.
 __device__ inline uint32_t first_tile(const HopperArgs& args) {
   return blockIdx.x / static_cast<uint32_t>(args.split_k);
 }

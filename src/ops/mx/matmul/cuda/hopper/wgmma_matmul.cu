@@ -9,7 +9,7 @@ namespace tilewright::mx::on_cuda {
 namespace hopper {
 namespace {
 
-/// Where, in a stage, run `quad_lane` of `chunk` lies for `row`.
+/// The offset, within a stage, of run `quad_lane` of `chunk` in `row`.
 template <class T>
 __device__ uint32_t weights_offset(uint32_t row, uint32_t chunk, uint32_t quad_lane) {
   if constexpr (T::box_width == 64) {
@@ -20,16 +20,18 @@ __device__ uint32_t weights_offset(uint32_t row, uint32_t chunk, uint32_t quad_l
   }
 }
 
-/// And its scale.
+/// The offset, within a stage, of the scale of that same run.
 template <class T>
 __device__ uint32_t scale_offset(const HopperArgs& args, int row, int chunk, int quad_lane) {
   return T::scales_at + (((row * T::scale_words) + chunk) * 4) + scale_skew(args, row) + quad_lane;
 }
 
-/// Opaque to the assembler, which then keeps the value in a register and does not work it out anew.
+/// Returns `value` through a shuffle that the assembler cannot see through, so that it keeps the
+/// value in a register instead of recomputing it.
 __device__ uint32_t kept(uint32_t value) { return __shfl_xor_sync(all_lanes, value, 0); }
 
-/// Accumulates this warpgroup's chunks of every stage. A batch is decoded while the last one runs.
+/// Accumulates this warpgroup's chunks of every stage. Each batch of weights is decoded while the
+/// previous batch is being multiplied.
 template <class T, class Decoder>
 __device__ void accumulate(const HopperArgs& args, const Work& work, Ring<T>& ring,
                            Decoder& decoder, Fragment<T>& fragment) {
@@ -45,7 +47,8 @@ __device__ void accumulate(const HopperArgs& args, const Work& work, Ring<T>& ri
     scales_at[r] = kept(scale_offset<T>(args, fragment.row + r, first_chunk, fragment.quad_lane));
   }
   const bool signals = lane_number() == 0;
-  uint32_t previous_stage = 0;  // its `empty` barrier, signalled once its last wgmma is done
+  // The previous stage's `empty` barrier, which we signal once that stage's last wgmma is done.
+  uint32_t previous_stage = 0;
 
   for (int stage = work.first_stage; stage < work.end_stage; ++stage, ring.advance()) {
     ring.wait_until_full();
@@ -56,7 +59,8 @@ __device__ void accumulate(const HopperArgs& args, const Work& work, Ring<T>& ri
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
         scales[r] = load_shared_byte(ring.stage() + scales_at[r] + (4 * i));
-        // An odd chunk is the other half of the even one's swizzled row; each pair is a box.
+        // Each pair of chunks is one box, in which the odd chunk is the other half of each swizzled
+        // row.
         load_shared(words[r],
                     ring.stage() + (weights_at[r] ^ (i % 2 * 64)) + (i / 2 * T::rows * 128));
       }
@@ -72,7 +76,7 @@ __device__ void accumulate(const HopperArgs& args, const Work& work, Ring<T>& ri
         wgmma_fence();
 #pragma unroll
         for (int s = 0; s < batch_steps; ++s) {
-          const int step = (octet * Decoder::steps_per_octet) + s;  // four make a panel
+          const int step = (octet * Decoder::steps_per_octet) + s;  // Four steps make a panel.
           const uint64_t b = activations + (((step / 4 * T::panel_pitch) + (step % 4 * 32)) / 16);
           if constexpr (T::folded) {
             wgmma_e4m3(fragment.sums, a[s], b);
@@ -135,8 +139,9 @@ __device__ void multiply(const HopperArgs& args, Ring<T> ring, int warp) {
   });
 }
 
-/// Calls `role(args, ring)` for the tile, or for its exact twin if the folding pass has asked for
-/// that. Every warp of the launch chooses alike, so the branch may hold a wgmma.
+/// Calls `role(args, ring)` for the tile, or for its exact twin if the folding pass found that the
+/// operands do not fit FP8. Every warp of the launch takes the same branch, so the branch may hold
+/// a wgmma.
 template <class T, class Role>
 __device__ void on_route(const typename T::Args& args, uint32_t base, Role role) {
   if constexpr (T::folded) {
@@ -150,7 +155,7 @@ template <class T>
 __global__ void __launch_bounds__(T::threads, 1)
     product(const __grid_constant__ typename T::Args args) {
   const uint32_t base = dynamic_shared();
-  // The shuffle tells the compiler that it is the same across the warp.
+  // The shuffle tells the compiler that `warp` is the same in every lane.
   const int warp = __shfl_sync(all_lanes, static_cast<int>(threadIdx.x / warp_size), 0);
   constexpr int copy_warp = T::multipliers / warp_size;
 
@@ -187,7 +192,7 @@ __global__ void __launch_bounds__(T::threads, 1)
                   [](const HopperArgs& route, auto ring) { load_operands(route, ring); });
     }
     __syncwarp();
-    if (args.split_k > 1) cluster_sync();  // see reduce_and_store
+    if (args.split_k > 1) cluster_sync();  // This joins the barrier in `reduce_and_store`.
   } else {
     if constexpr (borrows) grow_registers<224>();
     on_route<T>(args, base,
@@ -195,7 +200,7 @@ __global__ void __launch_bounds__(T::threads, 1)
   }
 }
 
-/// `tile` is one of those that take `Args`.
+/// `tile` must be one of the tiles whose kernel takes `Args`.
 template <class Args, int index = 0>
 Kernel<Args> kernel_for(int tile) {
   if constexpr (index == std::ssize(hopper_tiles)) {
