@@ -1,3 +1,4 @@
+# Builds the C++ tests.
 include(FetchContent)
 set(INSTALL_GTEST OFF)
 set(BUILD_GMOCK OFF)

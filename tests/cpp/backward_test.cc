@@ -1,3 +1,4 @@
+// Tests the backward passes of softmax_grad, mhc_post and mx_matmul against their references.
 #include "ops/mhc/post/post_backward.h"
 #include "ops/mx/matmul/matmul_backward.h"
 #include "ops/softmax/softmax_grad_backward.h"

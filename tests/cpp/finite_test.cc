@@ -1,3 +1,4 @@
+// Tests non_finite_check against its reference, and with a bad value at every position.
 #include "tilewright/finite.h"
 
 #include <limits>

@@ -1,3 +1,4 @@
+// Tests gradient_report, check_and_unscale and clip_to_norm.
 #include "ops/finite/gradients.h"
 
 #include <limits>

@@ -1,3 +1,4 @@
+// Tests mhc_post against its reference.
 #include "tilewright/mhc.h"
 
 #include "ops/mhc/post/post.h"

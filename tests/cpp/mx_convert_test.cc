@@ -1,3 +1,4 @@
+// Tests mx_quantize and mx_dequantize against their references.
 #include "support/harness.h"
 #include "support/packed.h"
 

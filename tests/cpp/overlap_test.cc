@@ -1,3 +1,4 @@
+// Tests the detection of overlapping views against a listing of every byte.
 #include "core/overlap.h"
 
 #include <set>

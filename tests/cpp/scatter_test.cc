@@ -1,3 +1,4 @@
+// Tests scatter_mean and scatter_mean_div against their references, and with bad indices.
 #include "ops/scatter/scatter.h"
 
 #include <algorithm>

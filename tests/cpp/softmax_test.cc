@@ -1,3 +1,4 @@
+// Tests softmax_grad_front and softmax_grad against their references.
 #include "tilewright/softmax.h"
 
 #include "ops/softmax/softmax_grad.h"

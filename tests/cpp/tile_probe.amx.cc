@@ -1,3 +1,4 @@
+// The small AMX kernels with which tests probe the tile instructions.
 #include "support/tile_probe.h"
 
 #include "cpu/simd/simd.h"

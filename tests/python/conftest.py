@@ -1,3 +1,5 @@
+"""The fixtures and hooks that the tests share, such as those that choose a back end or a device."""
+
 import os
 from pathlib import Path
 

@@ -1,3 +1,5 @@
+"""Runs Python code in a separate process."""
+
 import os
 import subprocess
 import sys

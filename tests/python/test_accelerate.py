@@ -1,3 +1,5 @@
+"""`accelerate` keeps a model's results, gradients and parameters."""
+
 import copy
 import pickle
 from functools import partial

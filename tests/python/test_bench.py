@@ -1,3 +1,5 @@
+"""`tilewright bench`, and its checks of the results that it times."""
+
 import json
 from functools import partial
 

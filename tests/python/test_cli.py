@@ -1,3 +1,5 @@
+"""The `tilewright` command: its reports, its exit statuses and the sample folders that it uses."""
+
 import json
 import re
 import shutil

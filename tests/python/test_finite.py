@@ -1,3 +1,5 @@
+"""`non_finite_check` on random lists, known answers and bad arguments."""
+
 import numpy as np
 import pytest
 import torch

@@ -1,3 +1,5 @@
+"""Loading MX tensors from GGUF files, compared with the gguf package."""
+
 import os
 import re
 import struct

@@ -1,3 +1,5 @@
+"""`gradient_report` and its PyTorch operators."""
+
 import math
 
 import numpy as np

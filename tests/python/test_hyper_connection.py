@@ -1,3 +1,5 @@
+"""The PyTorch hyper-connection layer: its values, gradients and initial state."""
+
 import copy
 import itertools
 import runpy

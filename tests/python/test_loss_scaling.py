@@ -1,3 +1,5 @@
+"""Loss scaling in training, compared with PyTorch's scaler."""
+
 import math
 import pickle
 import runpy

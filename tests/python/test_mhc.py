@@ -1,3 +1,5 @@
+"""`mhc_post` on random inputs and a known answer."""
+
 import numpy as np
 import pytest
 from hypothesis import given

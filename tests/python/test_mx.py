@@ -1,3 +1,5 @@
+"""MX quantisation, dequantisation and products, on random inputs and known answers."""
+
 import pickle
 
 import ml_dtypes

@@ -1,3 +1,5 @@
+"""`tilewright quantize`: the checkpoints that it writes, and the inputs that it refuses."""
+
 import json
 import math
 import os

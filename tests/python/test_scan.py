@@ -1,3 +1,5 @@
+"""`tilewright scan` on safetensors and .npy files."""
+
 import json
 import math
 import tracemalloc

@@ -1,3 +1,5 @@
+"""`scatter_mean` and `scatter_mean_div` on random inputs, known answers and bad indices."""
+
 import numpy as np
 import pytest
 import torch

@@ -1,3 +1,5 @@
+"""The gradient of softmax, compared with autograd and known answers."""
+
 import numpy as np
 import pytest
 import torch

@@ -1,3 +1,5 @@
+"""`mx_quantize` gives the same bytes as torchao."""
+
 import pytest
 import torch
 from torchao.prototype.mx_formats.mx_tensor import ScaleCalculationMode, to_mx

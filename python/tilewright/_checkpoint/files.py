@@ -1,4 +1,4 @@
-"""What the readers of every format ask of a file."""
+"""The limits and file checks that the readers of all checkpoint formats share."""
 
 import errno
 import json
@@ -12,9 +12,12 @@ from typing import Any
 from tilewright._checkpoint.staging import is_vacant
 
 MAX_HEADER_BYTES = 64 << 20
-"""Also of an index or a config. A tensor takes about 130 bytes in a header or an index."""
+"""The limit on a header, an index or a config. A tensor takes about 130 bytes of the first two."""
 MAX_JSON_VALUES = 1 << 21
-"""A tensor takes about 8 in a header, and 1 in an index. Parsed, each takes up to 200 bytes."""
+"""Bounds memory, since a parsed value takes up to 200 bytes.
+
+A tensor needs about 8 values in a header, and 1 in an index.
+"""
 MAX_AXES = 32
 MAX_NAME = 1024
 
@@ -26,12 +29,15 @@ def missing(path: Path, reason: str = "") -> FileNotFoundError:
 
 
 def escaped(error: Exception) -> str:
-    """A library's message may quote any amount of the file."""
+    """Shortens and escapes a library's message, which may quote any amount of the file."""
     return repr(str(error)[:300])[1:-1]
 
 
 def past_limits(name: str, shape: Sequence[int]) -> str | None:
-    """An empty tensor's other sizes count too, since NumPy multiplies them."""
+    """Says which limit a tensor exceeds, or returns None.
+
+    An empty tensor's other sizes count too, since NumPy multiplies them.
+    """
     if len(name) > MAX_NAME:
         return f"expected names of at most {MAX_NAME} characters, got {name[:60]!r}..."
     if len(shape) > MAX_AXES or math.prod(int(size) for size in shape if size) > 2**48:
@@ -40,13 +46,16 @@ def past_limits(name: str, shape: Sequence[int]) -> str | None:
 
 
 def require_few_values(path: Path, text: bytes) -> None:
-    """Of JSON, before it is parsed: each value follows a comma or an opening bracket."""
+    """Refuses JSON with too many values before it is parsed.
+
+    Each value follows a comma or an opening bracket, so counting those gives an upper bound.
+    """
     if sum(map(text.count, b",[{")) > MAX_JSON_VALUES:
         raise ValueError(f"{path}: expected JSON of at most {MAX_JSON_VALUES} values")
 
 
 def file_size(path: Path) -> int:
-    """Refuses a pipe, on which `open` would wait."""
+    """Returns the size of a regular file, and refuses others: `open` would wait on a pipe."""
     if not path.exists():
         raise missing(path)
     status = path.stat()
@@ -56,7 +65,7 @@ def file_size(path: Path) -> int:
 
 
 def is_gguf(path: Path) -> bool:
-    """Some tools store their models under names with no ending."""
+    """Checks the first bytes as well as the name, since some tools save models with no suffix."""
     file_size(path)
     with path.open("rb") as file:
         return file.read(4) == b"GGUF" or path.suffix.lower() == ".gguf"
@@ -76,7 +85,10 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def visible_files(folder: Path, ending: str) -> list[Path]:
-    """Subfolders hold other copies, such as gpt-oss's original/. Broken links are listed."""
+    """Lists the folder's own files that have this ending, including broken links.
+
+    Subfolders are skipped because they hold other copies, such as gpt-oss's original/.
+    """
     return sorted(
         path
         for path in folder.iterdir()

@@ -29,14 +29,17 @@ from tilewright._mx import MXTensor
 from tilewright._types import Array
 
 MAX_ENTRIES = 1 << 15
-"""Of metadata keys, and of tensors. Experts are stacked, so the largest models have about 2000."""
+"""The most metadata keys, and the most tensors.
+
+GGUF stacks a layer's experts into one tensor, so the largest models have about 2000 tensors.
+"""
 MAX_STRINGS = 1 << 21
-"""In one array, such as a vocabulary."""
+"""The most strings in one array, such as a vocabulary."""
 
 _OLLAMA_MXFP4 = 4
 """A type that GGUF has retired, and that Ollama's first gpt-oss files use."""
 _PIECE = 1 << 18
-"""Bytes that are converted at once, within the cache."""
+"""The bytes that are converted at once, few enough to stay in the cache."""
 
 
 @dataclass(frozen=True)
@@ -47,11 +50,14 @@ class _Stored:
     shape: tuple[int, ...]
     """Row-major, which is the reverse of the file's order."""
     content: Array
-    """Flat: the values if they are float32, or else the bytes."""
+    """A flat array: the values of a float32 tensor, or the bytes of any other."""
 
 
 class _Reader(gguf.GGUFReader):
-    """The package's reader trusts every count, and makes arrays of each token of a vocabulary."""
+    """The gguf package's reader, with limits.
+
+    The original trusts every count in the file, and makes arrays for each token of a vocabulary.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -65,13 +71,13 @@ class _Reader(gguf.GGUFReader):
             raise ValueError(f"expected a header of at most {MAX_HEADER_BYTES} bytes")
 
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Array:
-        if dtype is np.uint64 and count > MAX_AXES:  # only a shape is read so
+        if dtype is np.uint64 and count > MAX_AXES:  # Only a shape has several uint64 values.
             raise ValueError(f"expected tensors of at most {MAX_AXES} axes, got {count}")
         self._require(offset + int(count) * np.dtype(dtype).itemsize)
         return super()._get(offset, dtype, count, override_order)
 
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
-        """Steps over arrays, since none is needed."""
+        """Skips the arrays in the metadata, since we need none of them."""
         if raw_type != gguf.GGUFValueType.ARRAY:
             return super()._get_field_parts(orig_offs, raw_type)
         kind = gguf.GGUFValueType(self._get(orig_offs, np.uint32)[0])
@@ -98,7 +104,7 @@ class _Reader(gguf.GGUFReader):
         return super()._build_fields(offs, count)
 
     def _build_tensors(self, start_offs: int, fields: list[gguf.ReaderField]) -> None:
-        """Checks them all, and lists them in `stored`."""
+        """Checks every tensor's shape and place in the file, and lists the tensors in `stored`."""
         end = 0
         for field in sorted(fields, key=lambda field: int(field.parts[-1][0])):
             *_, dims, (kind,), (offset,) = field.parts
@@ -133,7 +139,7 @@ class _Reader(gguf.GGUFReader):
             self.stored.append(_Stored(self._path, field.name, int(kind), shape, content))
 
     def number(self, key: str, default: int) -> Any:
-        """None for a string or an array."""
+        """Returns the number under `key`, `default` if it is absent, or None if it is no number."""
         if (field := self.fields.get(key)) is None:
             return default
         return field.contents() if field.types[0] in self.gguf_scalar_to_np else None
@@ -165,7 +171,10 @@ def _open_all_parts(path: Path) -> dict[Path, _Reader]:
 
 
 def _codes(groups: Array, layout: GGUFLayout) -> Array:
-    """Brings neighbouring elements into one byte, two bytes at a time."""
+    """Reorders GGUF's nibbles so that neighbouring elements share a byte.
+
+    GGUF keeps a block's first half in the low nibbles, and its second half in the high ones.
+    """
     half_bytes = FORMATS[layout.format].block // 4
     data = np.empty((len(groups), layout.blocks, 2, half_bytes), np.uint8)
     step = _PIECE // layout.nbytes
@@ -180,7 +189,7 @@ def _codes(groups: Array, layout: GGUFLayout) -> Array:
 
 def _block_scales(groups: Array, layout: GGUFLayout) -> Array:
     scale = groups[:, : layout.blocks].copy()
-    if FORMATS[layout.format].scale_type == "e4m3":  # GGUF's kind has neither a NaN nor a sign.
+    if FORMATS[layout.format].scale_type == "e4m3":  # GGUF's e4m3 has neither a NaN nor a sign.
         scale[scale == 0x7F] = 0
         scale &= 0x7F
     return scale
@@ -224,7 +233,7 @@ def _require_known_type(stored: _Stored) -> None:
 
 
 def load_gguf(path: Path) -> dict[str, MXTensor[Array]]:
-    """Any part of a split file stands for them all."""
+    """Loads the MX tensors of a GGUF file. Given any part of a split file, it loads all parts."""
     tensors: dict[str, _Stored] = {}
     for reader in _open_all_parts(path).values():
         for stored in reader.stored:

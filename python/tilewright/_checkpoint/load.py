@@ -1,3 +1,5 @@
+"""`load_mx`, which opens the MX tensors of a safetensors or GGUF checkpoint."""
+
 import importlib.util
 import os
 from pathlib import Path
@@ -10,7 +12,7 @@ from tilewright._types import Array
 
 
 def _gguf_file(path: Path) -> Path | None:
-    """In a folder, safetensors win."""
+    """The GGUF file that `path` stands for, or None. In a folder, safetensors files come first."""
     if not path.is_dir():
         return path if is_gguf(path) else None
     files = [] if visible_files(path, ".safetensors") else visible_files(path, ".gguf")
@@ -23,7 +25,7 @@ def load_mx(path: str | os.PathLike[str]) -> dict[str, MXTensor[Array]]:
     """Opens the MXFP4, MXFP8 and NVFP4 tensors of a checkpoint.
 
     It reads the layouts of gpt-oss, DeepSeek-V4, compressed-tensors, Quark, MiMo and GGUF, and for
-    NVFP4 that of ModelOpt too. A tensor scale always multiplies, whatever the file's does.
+    NVFP4 that of ModelOpt too. A tensor scale that divides is inverted, so all multiply.
 
     Safetensors data is memory-mapped, read-only. GGUF orders its nibbles differently, so its
     tensors are converted into memory, still packed. Tensors in other formats are left out.

@@ -38,11 +38,14 @@ class StoredMX:
     tensor: MXTensor[Array]
     """[..., N, K], over uint8 views of the stored data and block scales."""
     keys: tuple[str, ...]
-    """Of all its parts, starting with the data."""
+    """The keys of all the tensor's parts, starting with the data."""
 
 
 def _stem(key: str, part: Part) -> str | None:
-    """None if the key is not this part's. A bare word, such as `weight`, must be all of a name."""
+    """Returns `key` without the part's ending, or None if it has another ending.
+
+    An ending that is a bare word, such as `weight`, must be the key's whole last component.
+    """
     if not key.endswith(part.ending):
         return None
     if part.ending.isalpha() and key.rpartition(".")[2] != part.ending:
@@ -51,7 +54,7 @@ def _stem(key: str, part: Part) -> str | None:
 
 
 def is_block_scale(key: str) -> bool:
-    """By its key alone, since its data may be in another shard."""
+    """Judges by the key alone, since the scale's data may be in another shard."""
     return any(_stem(key, layout.scale) is not None for layout in LAYOUTS)
 
 
@@ -93,7 +96,10 @@ class _Candidate:
         return self.data.dtype in layout.data.dtypes and scale.dtype in layout.scale.dtypes
 
     def is_lookalike(self) -> bool:
-        """A tensor scale settles the matter, and then wrong shapes are an error."""
+        """Whether the scale's shape shows this to be another format with the same keys and dtypes.
+
+        A tensor that has the layout's tensor scale is no lookalike, so its wrong shapes are errors.
+        """
         if not self.layout.has_lookalikes or self.stored(self.layout.tensor_scale):
             return False
         rows, scale = self.data.array, self.required(self.layout.scale, "scale")
@@ -130,7 +136,7 @@ class _Candidate:
         return scale.array
 
     def tensor_scale(self, rows: Array) -> Array | None:
-        """One that multiplies."""
+        """The tensor scale as a multiplier, or None if the layout has none."""
         if (part := self.layout.tensor_scale) is None:
             return None
         stored, shape = self.required(part, "tensor scale"), rows.shape[:-1]
@@ -165,7 +171,10 @@ def _candidates(data: MappedTensor, tensors: _Tensors) -> Iterator[_Candidate]:
 
 
 def _require_another_format(candidates: list[_Candidate], is_alone: bool) -> None:
-    """The dtypes fit no layout. That is an error wherever the keys say that they should."""
+    """For a tensor whose dtypes fit no layout: raises if its keys say that it should be MX.
+
+    `is_alone` means that its module holds no other tensor, apart from biases.
+    """
     first = candidates[0]
     data, scale = first.data, first.stored(first.layout.scale)
     if first.layout.has_block_axis:
@@ -182,7 +191,7 @@ def _require_another_format(candidates: list[_Candidate], is_alone: bool) -> Non
         if is_alone and (data.dtype != "U8" or is_matrix):
             keys = dict.fromkeys(candidate.key(candidate.layout.scale) for candidate in candidates)
             raise _lacks(data, "scale", *keys)
-        for candidate in candidates:  # Integer formats have a second scale too, over wide floats.
+        for candidate in candidates:  # Integer formats also have two scales, but wide float ones.
             scale = candidate.stored(candidate.layout.scale)
             if candidate.stored(candidate.layout.tensor_scale) and (
                 scale is None or scale.dtype in E8M0
@@ -191,7 +200,7 @@ def _require_another_format(candidates: list[_Candidate], is_alone: bool) -> Non
 
 
 def _require_data(stored: MappedTensor, tensors: _Tensors) -> None:
-    """If this is a scale of some layout, its data must be there, in whatever format."""
+    """Raises if `stored` is a scale of some layout and its data, in whatever format, is missing."""
     keys: dict[str, None] = {}
     is_scale = False
     for layout in LAYOUTS:
@@ -210,7 +219,10 @@ def _module(key: str) -> str:
 
 
 def find_mx(tensors: _Tensors) -> dict[str, StoredMX]:
-    """Named by the data's key, less a `_blocks`, `.blocks` or `_packed` ending."""
+    """Finds all MX tensors, and names each by its data's key.
+
+    The name leaves out a `_blocks`, `.blocks` or `_packed` ending.
+    """
     members = Counter(_module(key) for key in tensors if not key.endswith("bias"))
     found: dict[str, StoredMX] = {}
     for key, stored in tensors.items():
@@ -245,7 +257,7 @@ def _may_be_mx(stored: MappedTensor, tensors: _Tensors) -> bool:
 
 
 def require_no_unread_mx(tensors: _Tensors) -> None:
-    """For a checkpoint in which `find_mx` found nothing, which must mean that there is nothing."""
+    """Raises if a tensor looks quantised, so that an empty `find_mx` result can be trusted."""
     for stored in tensors.values():
         if _may_be_mx(stored, tensors):
             raise ValueError(

@@ -1,4 +1,7 @@
-"""One safetensors file. The library's own NumPy reader copies, and lacks the narrow floats."""
+"""Checks and memory-maps one safetensors file.
+
+The safetensors library's own NumPy reader copies the data, and lacks the narrow floats.
+"""
 
 import json
 import math
@@ -56,7 +59,7 @@ class Entry:
     dtype: str
     shape: tuple[int, ...]
     offset: int
-    """From the start of the file."""
+    """Where the data begins, in bytes from the start of the file."""
     nbytes: int
 
 
@@ -107,7 +110,7 @@ def _explain(header: bytes, size: int) -> str | None:
 
 
 def read_header(path: Path) -> list[Entry]:
-    """In the order of the file, and checked against its size."""
+    """Lists the file's tensors in stored order, after checking them against the file's size."""
     size, unreadable = file_size(path), f"{path}: not a readable safetensors file"
     with path.open("rb") as file:
         start = file.read(8)
@@ -144,7 +147,7 @@ def _view(content: Array, entry: Entry) -> Array:
 
 
 def map_file(path: Path, mode: Literal["r", "c"] = "r") -> list[MappedTensor]:
-    """The tensors share one map, which lasts as long as any of them."""
+    """Maps a file's tensors. They share one mapping, which lasts as long as any of them."""
     entries = read_header(path)
     with path.open("rb") as file:
         content = np.memmap(file, np.uint8, mode)

@@ -19,7 +19,7 @@ def is_index(path: Path) -> bool:
 
 
 def read_index(path: Path) -> dict[str, Path]:
-    """The file of each tensor, even if it is missing."""
+    """Maps each tensor's name to its shard, whether or not that file exists."""
     listed = read_json(path).get("weight_map")
     if not (listed and isinstance(listed, dict) and all(type(s) is str for s in listed.values())):
         raise ValueError(f"{path}: expected JSON with a weight_map of file names")
@@ -31,7 +31,10 @@ def read_index(path: Path) -> dict[str, Path]:
 
 
 def _warn_of_hidden_shards(folder: Path) -> None:
-    """An index is no rival if it lists just the single file, or if its shards are gone."""
+    """Warns if the folder holds a sharded checkpoint that its single file hides.
+
+    There is no warning if the index lists only the single file, or if its shards are gone.
+    """
     try:
         shards = {*read_index(folder / INDEX).values()} - {folder / SINGLE}
     except (OSError, ValueError):
@@ -45,7 +48,10 @@ def _warn_of_hidden_shards(folder: Path) -> None:
 
 
 def _index_or_files(path: Path) -> list[Path]:
-    """In a folder, the standard names win in transformers' order."""
+    """Returns the index or the files that `path` stands for.
+
+    In a folder, model.safetensors comes first and then its index, as in transformers.
+    """
     if not path.is_dir():
         return [path]
     files, indexes = visible_files(path, ".safetensors"), visible_files(path, INDEX_ENDING)

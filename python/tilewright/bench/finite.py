@@ -1,3 +1,5 @@
+"""Benchmark workloads for the NaN and Inf check, the gradient report and unscaling."""
+
 import math
 from collections.abc import Callable
 from functools import partial

@@ -1,3 +1,5 @@
+"""Benchmark workloads for the hyper-connection operators, with their PyTorch peers."""
+
 import importlib.util
 from functools import partial
 from typing import Any

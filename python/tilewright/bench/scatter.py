@@ -1,3 +1,5 @@
+"""Benchmark workloads for the scatter operators, with their PyTorch peers."""
+
 from collections.abc import Callable
 from functools import partial
 from typing import Any

@@ -1,3 +1,5 @@
+"""Benchmark workloads for the gradient of softmax."""
+
 from collections.abc import Callable
 from functools import partial
 from typing import Any

@@ -1,3 +1,5 @@
+"""`tilewright bench`: times the operators against their peers and the memory's bandwidth."""
+
 import argparse
 import importlib.util
 from dataclasses import asdict
@@ -30,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _check_plot(path: Path) -> None:
-    """Before the run, which takes minutes."""
+    """Refuses a bad --plot now, so that a run of several minutes is not wasted."""
     if path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise UsageError(f"--plot must end in .png, .svg or .pdf, got {path}")
     if path.is_dir() or not path.parent.is_dir():
@@ -82,7 +84,7 @@ def run(args: argparse.Namespace) -> int:
     columns = SpinnerColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     label = TextColumn("{task.description}", markup=False)
     rows = []
-    # It redraws only between workloads: a thread that did so would disturb the timings.
+    # Progress is redrawn only between workloads, since a refresh thread would disturb the timings.
     with Progress(*columns, label, console=errors, transient=True, auto_refresh=False) as progress:
         task = progress.add_task("starting", total=len(workloads))
         environment = (GpuEnvironment if device.gpu else Environment)(

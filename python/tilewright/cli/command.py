@@ -47,12 +47,12 @@ def print_json(report: Any) -> None:
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """rich would exit with 1, which here means a mismatch."""
+        """Leaves a broken pipe to `main`. rich would exit with 1, our status for a mismatch."""
         raise BrokenPipeError
 
 
 def console(stderr: bool = False) -> Console:
-    """Prints text as it is. Piped tables are not squeezed into 80 columns."""
+    """A console that interprets no markup, and does not squeeze piped tables into 80 columns."""
     plain = _Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not plain.is_terminal:
         plain.width = 200
@@ -60,12 +60,12 @@ def console(stderr: bool = False) -> Console:
 
 
 def printable(text: str) -> str:
-    """A name from a file must not steer the terminal."""
+    """Escapes unprintable characters, so that a name from a file cannot control the terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 class FileProgress(progress.Progress):
-    """On standard error: a bar on a terminal, and a line for each file in a log."""
+    """Shows progress on standard error: a bar on a terminal, and otherwise a line for each file."""
 
     def __init__(self, files: int, total_bytes: int) -> None:
         terminal = console(stderr=True)

@@ -51,7 +51,7 @@ def _demonstrate(op: Sampled, device: Device) -> dict[str, Any]:
     sample = Recipe(op).make()
     verdict = judge(sample, device.compute(sample), Rules())
     passed, text = verdict.passed, verdict.summary
-    if isinstance(op, NonFiniteCheck):  # A flag that is never set would pass so far.
+    if isinstance(op, NonFiniteCheck):  # Clean data alone would pass a check that never fires.
         planted = Recipe(op, plants=(Plant("t2", (-1,), "nan"),)).make()
         found = bool(device.compute(planted)[0] == 1)
         passed, text = (

@@ -1,3 +1,5 @@
+"""`tilewright info`: shows the CPU, the GPUs and the build that tilewright is using."""
+
 import argparse
 import platform
 from typing import Any
@@ -9,7 +11,7 @@ SUMMARY = "show the instruction set, threads, GPUs and build"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """There are none."""
+    """This command has no arguments of its own."""
 
 
 def _print_gpu(gpu: dict[str, Any]) -> None:

@@ -1,3 +1,5 @@
+"""`tilewright scan`: finds NaN and Inf in stored tensors, reading each a piece at a time."""
+
 import argparse
 import sys
 from collections.abc import Callable, Iterator
@@ -28,7 +30,7 @@ class Finding:
     nan_count: int = 0
     inf_count: int = 0
     first: tuple[int, ...] = ()
-    """In row-major order, whatever the file's."""
+    """The position of the first NaN or Inf in row-major order, whatever the file's order."""
 
 
 @dataclass
@@ -41,7 +43,7 @@ class Report:
 
     @contextmanager
     def reading(self, path: Path) -> Iterator[None]:
-        """One damaged file does not hide what the others hold."""
+        """Records an error in reading `path` and carries on, so that other files are scanned."""
         try:
             yield
         except OSError as error:
@@ -61,7 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _as_floats(piece: Array) -> Array:
-    """In a dtype that the kernels take."""
+    """Converts a piece to a real dtype that the kernels take, in the machine's byte order."""
     native = piece.astype(np.float32 if piece.itemsize == 1 else piece.dtype.name, copy=False)
     return native.view(native.real.dtype) if native.dtype.kind == "c" else native
 
@@ -69,7 +71,7 @@ def _as_floats(piece: Array) -> Array:
 def _first_position(piece: Array, start: int, tensor: StoredTensor) -> tuple[int, ...]:
     if not tensor.shape:
         return ()
-    with np.errstate(invalid="ignore"):  # signalling NaNs
+    with np.errstate(invalid="ignore"):  # NumPy would warn of signalling NaNs.
         places = start + np.flatnonzero(~np.isfinite(piece))
     if tensor.order == "F":
         places = np.ravel_multi_index(np.unravel_index(places, tensor.shape, "F"), tensor.shape)
@@ -101,7 +103,7 @@ def _scan(file: BinaryIO, tensor: StoredTensor, advance: Callable[[int], None]) 
 
 
 def _contents(paths: list[Path], report: Report) -> dict[Path, list[StoredTensor]]:
-    """The tensors worth reading in each file. A file that is named twice counts once."""
+    """Lists each file's tensors that can hold NaN or Inf. A file named twice counts once."""
     files: dict[Path, Path] = {}
     for path in paths:
         with report.reading(path):

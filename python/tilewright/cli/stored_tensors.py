@@ -1,4 +1,4 @@
-"""Where the tensors of safetensors and .npy files lie, without reading them."""
+"""Finds safetensors and .npy files, and locates their tensors without reading the data."""
 
 import math
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from tilewright._checkpoint.staging import is_vacant
 from tilewright.cli.command import UsageError
 
 MAX_NPY_HEADER_BYTES = 10_000
-"""NumPy's own limit, which it applies only after it has read up to 4 GiB."""
+"""NumPy has the same limit, but applies it only after it has read a header of up to 4 GiB."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:
 
 
 def _missing_shards(files: list[Path]) -> Iterator[Path]:
-    """Where no index lists them, names such as model-00001-of-00003 do."""
+    """Finds gaps among names such as model-00001-of-00003, in folders that have no index."""
     indexed = {file.parent for file in files if is_index(file)}
     for file in files:
         if file.parent not in indexed:
@@ -57,7 +57,10 @@ def _missing_shards(files: list[Path]) -> Iterator[Path]:
 
 
 def files_in(folder: Path) -> list[Path]:
-    """At any depth and through links, without hidden ones such as caches."""
+    """Lists the files to scan, at any depth and through links, including any missing shard.
+
+    Hidden files and folders, such as caches, are skipped.
+    """
     endings = ".safetensors", ".npy", INDEX_ENDING
     found = [file for file in _walk(folder, set()) if file.name.lower().endswith(endings)]
     if not found:
@@ -78,7 +81,7 @@ def _npy_tensors(path: Path) -> list[StoredTensor]:
     if magic.startswith(np.lib.format.MAGIC_PREFIX) and header_bytes > MAX_NPY_HEADER_BYTES:
         raise UsageError(f"{unreadable}: expected a header of at most {MAX_NPY_HEADER_BYTES} bytes")
     try:
-        with np.errstate(over="raise"):  # of the sizes' product
+        with np.errstate(over="raise"):  # The product of the sizes may overflow.
             array = np.lib.format.open_memmap(path, mode="r")
     except Exception as error:  # NumPy evaluates the header, which can fail in many ways
         raise UsageError(f"{unreadable}: {escaped(error)}") from None
@@ -99,7 +102,10 @@ def _npy_tensors(path: Path) -> list[StoredTensor]:
 
 
 def _true_dtype(entry: Entry, keys: set[str]) -> str:
-    """Block scales are floats even if they are stored as U8. NVFP4's come with a tensor scale."""
+    """The dtype to scan an entry as, since block scales are floats even if stored as U8.
+
+    A block scale with a tensor scale beside it is NVFP4's e4m3. Any other is e8m0.
+    """
     if entry.dtype != "U8" or not entry.shape or not is_block_scale(entry.name):
         return entry.dtype
     siblings = {entry.name.removesuffix("weight_scale") + end for end in TENSOR_SCALE_ENDINGS}
@@ -117,5 +123,5 @@ def _safetensors_tensors(path: Path) -> list[StoredTensor]:
 
 
 def tensors_of(path: Path) -> list[StoredTensor]:
-    """In the order of the file."""
+    """Lists a file's tensors in the order in which they are stored."""
     return (_npy_tensors if path.suffix.lower() == ".npy" else _safetensors_tensors)(path)

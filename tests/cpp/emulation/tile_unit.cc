@@ -1,3 +1,4 @@
+// Emulates AMX's tile registers and instructions, as tile_unit.h describes.
 #include "tile_unit.h"
 
 #include <xmmintrin.h>

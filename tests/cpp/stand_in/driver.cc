@@ -1,3 +1,4 @@
+// Implements the stand-in GPUs that driver.h describes.
 #include "driver.h"
 
 #include <algorithm>

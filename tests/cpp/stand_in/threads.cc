@@ -1,3 +1,4 @@
+// Runs a kernel's threads as fibers on the host, as threads.h describes.
 #include "threads.h"
 
 #include <sys/mman.h>

@@ -1,3 +1,4 @@
+// Implements harness.h, which runs a test on each instruction set and GPU tier.
 #include "support/harness.h"
 
 #include <optional>

@@ -1,3 +1,5 @@
+// The fixture that runs a test on each instruction set and GPU tier, and loops over dtypes and
+// seeds.
 #pragma once
 
 #include <gtest/gtest.h>

@@ -1,3 +1,4 @@
+// Makes a random mx_matmul, and compares its result with the reference.
 #include "support/matmul_checks.h"
 
 #include "ops/mx/matmul/matmul.h"

@@ -1,3 +1,4 @@
+// Seeded random sizes, layouts and values for test tensors.
 #pragma once
 
 #include <algorithm>

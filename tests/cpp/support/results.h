@@ -1,3 +1,4 @@
+// Checks a call that has several results.
 #pragma once
 
 #include "support/harness.h"

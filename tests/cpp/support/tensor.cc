@@ -1,3 +1,4 @@
+// Allocates and lays out the tensors of tests.
 #include "support/tensor.h"
 
 #include <algorithm>

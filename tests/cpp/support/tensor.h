@@ -1,3 +1,4 @@
+// A tensor for tests, which owns its memory and starts filled with NaNs.
 #pragma once
 
 #include <functional>

@@ -1,3 +1,5 @@
+"""Random calls of the operators on lists of gradients."""
+
 import numpy as np
 
 import tilewright as tw

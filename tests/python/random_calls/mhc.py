@@ -1,3 +1,5 @@
+"""Random calls of the hyper-connection operators."""
+
 import ml_dtypes
 import numpy as np
 import torch

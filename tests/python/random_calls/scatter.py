@@ -1,3 +1,5 @@
+"""Random calls of the scatter operators."""
+
 import math
 
 import numpy as np

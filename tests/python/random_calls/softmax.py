@@ -1,3 +1,5 @@
+"""Random calls of softmax_grad_front and softmax_grad."""
+
 import numpy as np
 
 import formulas
