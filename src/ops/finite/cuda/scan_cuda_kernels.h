@@ -26,7 +26,8 @@ struct Table {
   float* flag;
 };
 
-// These capacities fill 4 KB and 32 KB, the old and the new limit on a kernel's arguments.
+// These capacities fill 4 KB and 32 KB, the limits on a kernel's arguments before and since
+// CUDA 12.1.
 inline constexpr int small_table = 250;
 inline constexpr int large_table = 2040;
 

@@ -1,3 +1,4 @@
+// Cuts mhc_pre and its backward pass into units for the CPU, and decides when AMX is used.
 #include "ops/mhc/pre/pre_plan.h"
 
 #include "core/dtypes.h"
@@ -9,7 +10,8 @@ constexpr int64_t narrowest_slice = 32;  // the largest pack
 
 int64_t pieces_of(const PreShape& shape) { return ceil_div(shape.width, projection_piece); }
 
-/// Whether the tokens are too few to give each worker a block of this many.
+/// Whether workers should share pieces, because there are too few tokens to give each worker
+/// `block` of them.
 bool lacks_tokens(const PreShape& shape, int64_t block, const Hardware& hardware) {
   return hardware.workers > 1 && pieces_of(shape) > 1 && shape.tokens < block * hardware.workers;
 }
@@ -21,12 +23,13 @@ PrePlan plan_blocks(const PreShape& shape, int64_t group, int64_t block, bool sh
   return {group, block, blocks, pieces_of(shape), shares_tokens, Split(units, hardware.workers)};
 }
 
-/// Parts are whole panels. `cut_slices` completes the plan.
+/// Cuts the tokens into parts of whole panels. `cut_slices` completes the plan.
 PreBackwardPlan cut_parts(const PreShape& shape, int64_t panel) {
   constexpr int64_t plenty_of_units = 64;
   const int64_t width = std::max<int64_t>(shape.width, 1);
 
-  // A shorter part would not repay its sum's trip to memory; a longer one would lose precision.
+  // Each part writes its own gradient of the weight to memory. A part of under 256 tokens would not
+  // repay that, and one of over 4096 would lose precision in float32.
   const int64_t wanted = ceil_div(plenty_of_units, shape.streams * ceil_div(width, widest_slice));
   const int64_t part =
       round_up(std::clamp<int64_t>(ceil_div(shape.tokens, wanted), 256, 4096), panel);
@@ -46,9 +49,10 @@ PreBackwardPlan cut_slices(PreBackwardPlan plan, const PreShape& shape, const Ha
 
 }  // namespace
 
-// These limits come from counting cycles, not from timing. For 32 columns at 24 mixes, splitting
-// the weight takes about 300 cycles and multiplying up to 32 tokens 200, where vectors take 24 a
-// token. Tiles also pad the mixes to 32, so vectors keep up with them as far as 12.
+// These limits come from counting cycles, not from timing. For 32 columns and 24 mixes, AMX takes
+// about 300 cycles to split the weight and 200 to multiply up to 32 tokens, whereas vectors take 24
+// cycles for each token. Tiles also pad the mixes to 32, so vectors keep up with them for up to 12
+// mixes.
 bool suits_amx(const PreShape& shape) { return shape.tokens >= amx_side && shape.mixes > 12; }
 
 PrePlan make_pre_plan(const PreShape& shape, DType dtype, const Hardware& hardware) {

@@ -18,7 +18,8 @@ Array<double> doubles_or_zeros(const std::optional<TensorView>& view, int64_t co
   return view ? to_doubles(*view) : Array<double>(count);
 }
 
-/// A function of logits is uncertain by as much as they are, relative to its value.
+/// A coefficient's relative error grows with its logits' absolute error, so its magnitude includes
+/// theirs.
 Sum coefficient(double value, double logit_magnitude) {
   return {value, value * (1 + logit_magnitude)};
 }

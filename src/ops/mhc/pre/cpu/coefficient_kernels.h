@@ -1,5 +1,5 @@
-// From the projections m of a block of tokens to their coefficients, as far as Sinkhorn's
-// iterations.
+// The interface of the CPU kernels that turn a block of tokens' projections m into h_pre, h_post
+// and the logits that Sinkhorn's iterations start from. A *gate* is an entry of h_pre or h_post.
 #pragma once
 
 #include "ops/mhc/sinkhorn/cpu/sinkhorn_kernels.h"
@@ -7,11 +7,11 @@
 namespace tilewright::mhc::on_cpu {
 
 struct CoefficientKernels {
-  /// Turns m into h_pre, h_post and the logits of h_res, one after the other.
+  /// Replaces m in `values` with h_pre, h_post and the logits of h_res, in that order.
   void (*gates)(const SinkhornBlock& block, const MhcParameters& parameters, PerToken* values);
 
-  /// Turns the gradients of h_pre and h_post into those of their logits. In `m` it leaves h_pre
-  /// and the logits of h_res where `gates` would.
+  /// Replaces the gradients of h_pre and h_post with the gradients of their logits. It also leaves
+  /// h_pre and the logits of h_res in `m`, in the same places as `gates` does.
   void (*gates_backward)(const SinkhornBlock& block, const MhcParameters& parameters, PerToken* m,
                          PerToken* grad);
 };

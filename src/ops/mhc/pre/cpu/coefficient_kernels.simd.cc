@@ -1,4 +1,4 @@
-// The logits and gates of mhc_pre, with a token in each lane.
+// Computes the logits and gates of mhc_pre on the CPU, with one token in each vector lane.
 #include "ops/mhc/pre/cpu/coefficient_kernels.h"
 
 #include "cpu/simd/exponential.h"
@@ -9,7 +9,8 @@ namespace {
 
 using namespace simd;
 
-/// Turns m into logits, and calls `gate(mix, first token, logits)` for those before h_res's.
+/// Computes the logits from m. Those of h_pre and h_post go to `gate(mix, first token, logits)`,
+/// and those of h_res replace their m.
 template <class Gate>
 void for_each_gate(const SinkhornBlock& block, const MhcParameters& parameters, PerToken* m,
                    Gate gate) {
@@ -39,7 +40,7 @@ void gates_backward(const SinkhornBlock& block, const MhcParameters& parameters,
   const int64_t n = block.streams;
   for_each_gate(block, parameters, m, [&](int64_t mix, int64_t first, F32 logits) {
     const F32 gate = sigmoid(logits);
-    const F32 slope = gate * sigmoid(-logits);  // 1 - gate would cancel
+    const F32 slope = gate * sigmoid(-logits);  // 1 - gate would lose precision near 1
     put(grad[mix], first, get(grad[mix], first) * (mix < n ? slope : 2 * slope));
     put(m[mix], first, gate + block.options.eps);
   });

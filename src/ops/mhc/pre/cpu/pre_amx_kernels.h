@@ -1,5 +1,5 @@
-// The AMX kernels of mhc_pre and its backward pass, and the memory that they work in.
-// split_product.h explains terms and steps.
+// The interface of the AMX kernels of mhc_pre and its backward pass, and the memory that they work
+// in. split_product.h defines terms and steps.
 #pragma once
 
 #include "cpu/machine.h"
@@ -8,12 +8,12 @@
 
 namespace tilewright::mhc::on_cpu {
 
-/// The bfloat16 terms that hold a float32 exactly.
+/// The number of bfloat16 terms that hold a float32 exactly.
 inline constexpr int64_t max_terms = 3;
 
 inline constexpr int64_t max_mix_steps = ceil_div(max_mixes, amx_side);
 
-/// One term of 32 by 32 values, as two tiles. A word holds two bfloat16.
+/// One term of each of 32 by 32 values, as two tiles. A word holds two bfloat16 values.
 struct alignas(64) TilePair {
   std::uint32_t rows[amx_side][amx_side / 2];
 };
@@ -28,11 +28,12 @@ struct AmxProjectionBuffer {
   TilePair x[column_steps * max_terms];
   float sums[amx_side][max_mix_steps * amx_side];
   double piece_totals[amx_block * (max_mixes + 1)];
-  double totals[amx_block * (max_mixes + 1)];  ///< For the caller.
+  /// Room for the `totals` that the caller passes to `project`.
+  double totals[amx_block * (max_mixes + 1)];
 };
 
 struct AmxProjectionKernels {
-  /// As `ProjectionKernels::project`, for up to `amx_block` tokens.
+  /// Does what `ProjectionKernels::project` does, for up to `amx_block` tokens.
   void (*project)(const ProjectionOperands& operands, Tile tile, AmxProjectionBuffer* buffer,
                   double* totals);
 };
@@ -40,14 +41,15 @@ struct AmxProjectionKernels {
 struct AmxPreBackwardBuffer {
   static constexpr int64_t column_steps = widest_slice / amx_side;
   static constexpr int64_t token_steps = amx_block / amx_side;
-  static constexpr int64_t stride = widest_slice + 16;  ///< Keeps rows out of one cache set.
+  /// The spare cache line keeps rows from falling into one cache set.
+  static constexpr int64_t stride = widest_slice + 16;
 
-  // For the gradient of x, a group of tokens at a time.
+  // These serve the gradient of x, for one group of tokens at a time.
   TilePair mix_gradients[max_mix_steps * max_terms];
   TilePair weight[column_steps * max_mix_steps * max_terms];
   float projected[amx_side][stride];
 
-  // For the gradient of the weight, a block at a time.
+  // These serve the gradient of the weight, for one block of tokens at a time.
   TilePair transposed_mix_gradients[max_mix_steps * token_steps * max_terms];
   TilePair x[column_steps * token_steps * max_terms];
   float sums[amx_side][amx_side];
@@ -55,11 +57,12 @@ struct AmxPreBackwardBuffer {
 };
 
 struct AmxPreBackwardKernels {
+  /// Does what `PreBackwardKernels::spread` does.
   void (*spread)(const PreBackwardOperands& operands, PreBackwardUnit unit,
                  AmxPreBackwardBuffer* buffer);
 };
 
-/// Null if this machine has no AMX, or vectors do better on this shape.
+/// Returns null if this machine has no AMX, or if vectors are faster on this shape.
 template <class Kernels>
 const Kernels* amx_kernels_for(const PreShape& shape) {
   return suits_amx(shape) ? cpu::amx_kernels<Kernels>(cpu::machine().isa) : nullptr;

@@ -3,7 +3,8 @@
 //   projected       = A * weight          a group of 32 tokens at a time; the depth is the mixes
 //   weight gradient += transpose(A) * x   a block of groups at a time; the depth is the tokens
 //
-// A unit splits its slice of the weight once. It splits A twice, which costs little beside a slice.
+// A unit splits its slice of the weight into terms once. It splits A twice, once for each product,
+// which costs little beside the work on a slice. split_product.h defines terms, steps and depth.
 #include "ops/mhc/pre/cpu/split_product.h"
 #include "ops/mhc/pre/cpu/stream_gradient.h"
 
@@ -15,8 +16,8 @@ using namespace simd::split_product;
 
 using Buffer = AmxPreBackwardBuffer;
 
-/// For values that tiles may not multiply: adds the sum of `factor(k) * row(k)` over `depths` to
-/// whole packs of `to`.
+/// The fallback for values that tiles may not multiply. Adds the sum of `factor(k) * row(k)` over
+/// `depths` to `to`, which must have room for whole packs.
 template <class Factor, class Row>
 [[gnu::noinline]] void add_on_vectors(float* to, int64_t width, Range depths, Factor factor,
                                       Row row) {
@@ -52,7 +53,7 @@ class UnitSpread {
  private:
   static constexpr int64_t x_terms = terms_of<T>;
 
-  /// The values of a block that its part of the weight's gradient is made from.
+  /// Tracks the magnitudes of the two operands of a block's part of the weight's gradient.
   struct BlockLoads {
     WatchedLoads<float> mix_gradients;
     WatchedLoads<T> x;
@@ -68,7 +69,7 @@ class UnitSpread {
     return operands_.mix_gradients + (token * operands_.plan.padded_mixes);
   }
 
-  /// A step of a token's row of A, or zeros for a token past the end of `group`.
+  /// Loads one step of token t's row of A, or zeros if t is past the end of `group`.
   Pack load_mix_gradients(WatchedLoads<float>& loads, Range group, int64_t t, int64_t step) const {
     if (t >= group.size()) return Pack{};
     const int64_t mix = step * amx_side;
@@ -159,8 +160,8 @@ class UnitSpread {
     }
   }
 
-  /// Makes a group one step of both operands of the weight's gradient. Missing tokens are zeros in
-  /// both, since a stale NaN times zero would be NaN.
+  /// Packs a group of tokens as one step of both operands of the weight's gradient. Missing tokens
+  /// are zeros in both operands, because a stale NaN times zero would be NaN.
   [[gnu::flatten]] BlockLoads pack_group(Range group, int64_t step, BlockLoads loads) const {
     for (int64_t i = 0; i < mix_steps_; ++i) {
       const Transposed block(
@@ -168,7 +169,7 @@ class UnitSpread {
       pack_left<max_terms>(transposed_mix_gradients(i) + (step * max_terms),
                            [&](int64_t r) { return block.column(r); });
     }
-    // Two rows at a time, since all 32 of them may fall into one set of the L1 cache.
+    // We pack two rows at a time, because all 32 may fall into one set of the L1 cache.
     for (int64_t k = 0; k < tile_rows; ++k) {
       const T* first = k < group.size() ? x_of(group.begin + k) : nullptr;
       const T* second = k + tile_rows < group.size() ? x_of(group.begin + k + tile_rows) : nullptr;
@@ -182,7 +183,8 @@ class UnitSpread {
     return loads;
   }
 
-  // Each block's sums start from zero, so that long parts round no more than they do on vectors.
+  // Each block's sums start from zero and are then added to the total, so that a long part of the
+  // tokens has no more rounding error than it has on vectors.
   void add_weight_gradient(Range block, const BlockLoads& loads, RowFetcher& fetcher) const {
     if (!tiles_may_multiply(loads.mix_gradients.magnitudes(), loads.x.magnitudes())) {
       return add_weight_gradient_on_vectors(block);

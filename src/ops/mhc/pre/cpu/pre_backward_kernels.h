@@ -1,3 +1,5 @@
+// The interface of mhc_pre_backward's CPU kernels. pre_backward.h has the formulas and defines f,
+// dm and pull, and pre_plan.h defines slices, parts and panels.
 #pragma once
 
 #include "core/row_plan.h"
@@ -7,14 +9,14 @@
 
 namespace tilewright::mhc::on_cpu {
 
-/// What all columns of a token share, besides f * dm. pre_backward.h has the formulas.
+/// The values that all columns of a token share, apart from f * dm.
 struct TokenTerms {
   float h_pre[max_streams];
   float factor;
   float pull;
 };
 
-/// A row is a token, and an absent gradient has null rows.
+/// Each `Rows` has a row for each token. Those of an absent gradient are null.
 struct PreBackwardOperands {
   DType dtype;
   PreShape shape;
@@ -36,15 +38,17 @@ struct PreBackwardOperands {
 struct PreBackwardUnit {
   int64_t stream;
   Tile tile;
-  float* out_weight;  ///< The first of the R rows of its sum, or null.
+  /// Where this part's R rows of the weight's gradient start, or null if they are not wanted.
+  float* out_weight;
   int64_t out_weight_stride;
 };
 
 struct PreBackwardKernels {
-  /// `buffer` has the plan's `tile_floats`.
+  /// Spreads f * dm back over a unit's columns, which gives the gradients of x and of the weight
+  /// there. `buffer` must hold the plan's `tile_floats`.
   void (*spread)(const PreBackwardOperands& operands, PreBackwardUnit unit, float* buffer);
 
-  /// `ReduceKernels::dots` in float64, where no finite input overflows.
+  /// Does what `ReduceKernels::dots` does, but in float64, where no finite float32 input overflows.
   void (*wide_dots)(const Streams& streams, const void* other, double* out);
 };
 

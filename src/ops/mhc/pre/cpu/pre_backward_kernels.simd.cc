@@ -1,5 +1,5 @@
-// Two thin products on one panel of tokens: (f * dm) * weight for the streams' gradient, and its
-// transpose times x for the weight's.
+// mhc_pre_backward's two products on vectors, one panel of tokens at a time: (f * dm) * weight for
+// the gradient of the streams, and transpose(f * dm) * x for the gradient of the weight.
 #include "ops/mhc/pre/cpu/pre_backward_kernels.h"
 
 #include "ops/mhc/pre/cpu/stream_gradient.h"
@@ -19,7 +19,7 @@ struct Product {
   int64_t a_stride;  ///< From one token to the next.
   const float* b;
   float* c;
-  int64_t stride;  ///< Of b and c.
+  int64_t stride;  ///< From one row to the next, in both b and c.
   int64_t rows;
   int64_t depth;
   int64_t width;
@@ -27,7 +27,8 @@ struct Product {
   int64_t tiles() const { return ceil_div(rows, tile_rows) * ceil_div(width, pack_size); }
 };
 
-/// `over_tokens` reads a transposed, and adds to c.
+/// With `over_tokens`, the sum runs over tokens: `a` is read transposed, and the product is added
+/// to `c`. Otherwise the product replaces `c`.
 template <bool over_tokens>
 [[gnu::noinline]] void multiply(const Product& original, RowFetcher& fetcher) {
   const Product product = original;  // a copy that the stores cannot alias
@@ -55,7 +56,7 @@ template <bool over_tokens>
   }
 }
 
-/// Fills whole packs of `to`.
+/// Converts a row to float32. `to` must have room for whole packs.
 template <class T>
 TILEWRIGHT_INLINE void widen_row(const T* from, int64_t width, float* to) {
   for_each_pack({0, width}, [&](int64_t at, auto count) {

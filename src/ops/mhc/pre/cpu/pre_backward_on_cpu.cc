@@ -20,8 +20,9 @@ float element(const TensorView& vector, int64_t index) {
   return read<float>(static_cast<const float*>(vector.data) + index);
 }
 
-/// Goes by tokens as far as the projection, and from there by columns, so that a worker's part of
-/// the weight and of its gradient stay in fast memory.
+/// Works in two phases. The first shares out tokens, and carries their gradients back as far as the
+/// projection m. The second shares out slices of columns, so that a worker's slice of the weight
+/// and of its gradient stay in the cache.
 class PreBackwardRun {
  public:
   PreBackwardRun(cpu::Call& call, const PreBackwardInputs& inputs, const MhcPreGradients& out)
@@ -74,7 +75,8 @@ class PreBackwardRun {
  private:
   int64_t flat() const { return shape_.streams * shape_.width; }
 
-  /// What a token's grad.h_in adds to the gradient of its h_pre.
+  /// Computes the dot product of each stream with grad.h_in, which is what grad.h_in adds to the
+  /// gradient of h_pre. If float32 overflows, we repeat it in float64.
   void dot_streams(int64_t token, double* dots) const {
     const void* grad = grad_h_in_.rows.at<void>(token);
     call_.kernels<ReduceKernels>().dots(x_.at(token), grad, dots);
@@ -83,6 +85,7 @@ class PreBackwardRun {
     call_.kernels<PreBackwardKernels>().wide_dots(x_.at(token), grad, dots);
   }
 
+  /// The first phase, for up to `max_block` tokens.
   void reach_projection(Range tokens, float* divisors) const {
     const int64_t n = shape_.streams;
     const int64_t mixes = shape_.mixes;
@@ -91,8 +94,9 @@ class PreBackwardRun {
     kernels.read(grad_h_pre_, tokens, grad);
     kernels.read(grad_h_post_, tokens, grad + n);
     kernels.read(grad_h_res_, tokens, grad + (2 * n));
-    // h_pre's gradient grows with x and can pass float32's range, though the norm takes that back
-    // out of x's. So it waits in float64, and the kernel gives only the gates' slopes.
+    // The gradient of h_pre grows with x and can exceed float32's range, even though the
+    // normalisation removes that growth from the gradient of x. We therefore keep it in float64,
+    // and pass ones to the kernel, which then returns only the gates' slopes.
     double to_h_pre[max_block][max_streams] = {};
     for (int64_t t = 0; t < tokens.size(); ++t) {
       if (grad_h_in_.present) dot_streams(tokens.begin + t, to_h_pre[t]);
@@ -147,7 +151,8 @@ class PreBackwardRun {
     };
   }
 
-  // Streams come innermost, since they share their slice of grad.h_in.
+  // Neighbouring units differ in their stream, because all streams read the same slice of
+  // grad.h_in.
   PreBackwardUnit column_unit(int64_t unit) const {
     const int64_t slice = unit / shape_.streams % plan_.slices;
     const int64_t part = unit / shape_.streams / plan_.slices;
@@ -166,6 +171,7 @@ class PreBackwardRun {
     call_.kernels<PreBackwardKernels>().spread(operands, unit, buffers_[worker]);
   }
 
+  /// Adds the parts' float32 gradients of the weight, in order and in float64.
   void sum_parts() const {
     constexpr int64_t strip = 256;
     const int64_t strips = ceil_div(flat(), strip);
@@ -214,7 +220,7 @@ class PreBackwardRun {
   int axes_;
   StagedPreBackward staged_;
   Hardware hardware_;
-  const AmxPreBackwardKernels* amx_;  ///< Null if vectors multiply.
+  const AmxPreBackwardKernels* amx_;  ///< Null if the vector kernels are used.
   PreBackwardPlan plan_;
   Split by_tokens_;
   StreamsByToken x_{staged_.x};

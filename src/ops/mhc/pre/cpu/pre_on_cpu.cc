@@ -1,4 +1,9 @@
-// Carries out mhc_coefficients, mhc_pre and mhc_post_pre on the CPU.
+// Carries out mhc_coefficients, mhc_pre and mhc_post_pre on the CPU. pre_plan.h defines groups,
+// blocks and pieces.
+//
+// A block of up to 16 tokens stays in the L2 cache from its projection to its reduction, so memory
+// is read once. (On AMX a block is longer, and wide tokens are read twice.) The block's Sinkhorn
+// iterations run side by side, one token in each vector lane.
 #include "ops/mhc/pre/pre.h"
 
 #include "ops/mhc/post/cpu/post_tiles.h"
@@ -61,6 +66,7 @@ class PreRun {
                            : make_pre_plan(shape_, x_.dtype, hardware);
   }
 
+  /// Each worker takes whole tokens through every step.
   void share_tokens() const {
     cpu::for_each_run(plan_.split, plan_.block / plan_.group, [&](int64_t worker, Range groups) {
       double* totals = amx_ != nullptr ? amx_buffers_[worker].totals : buffers_[worker].totals;
@@ -78,6 +84,8 @@ class PreRun {
     });
   }
 
+  /// With few tokens, workers project separate pieces, so that each reads only part of the weight.
+  /// The pieces are then added in order, which gives the same bits as `share_tokens`.
   void share_pieces() {
     const int64_t per_piece = shape_.tokens * totals_per_token();
     auto* partial = call_.scratch().take<double>(plan_.pieces, per_piece);
@@ -106,6 +114,8 @@ class PreRun {
     });
   }
 
+  /// mhc_post_pre writes each piece of the new streams just before it projects that piece, which is
+  /// then still in the cache.
   void project(int64_t worker, Range tokens, int64_t piece, double* totals) const {
     const Tile tile{tokens, nth_part(piece, projection_piece, shape_.width)};
     if (post_) post_->run(worker, tile);
@@ -113,8 +123,9 @@ class PreRun {
     call_.kernels<ProjectionKernels>().project(operands_, tile, buffers_ + worker, totals);
   }
 
-  /// For a token whose products with the weight may overflow or vanish in float32, which a sigmoid
-  /// would hide. No float16 is that large or small.
+  /// Projects again a token whose products with the weight may have overflowed or vanished in
+  /// float32, an error that the sigmoid would hide. No float16 is that large or small, so x is
+  /// float32 or bfloat16.
   void project_in_float64(int64_t token, double* totals) const {
     const Streams x = streams_.at(token);
     std::fill_n(totals, shape_.mixes, 0.0);
@@ -130,7 +141,7 @@ class PreRun {
     }
   }
 
-  /// From the projections of up to `max_block` tokens to all their results.
+  /// Computes all the results of up to `max_block` tokens from their projections.
   void finish(Range tokens, double* totals) const {
     const int64_t n = shape_.streams;
     const int64_t mixes = shape_.mixes;
@@ -172,7 +183,7 @@ class PreRun {
   MutableTensorView new_x_;
   TensorView x_;
   PreOutputs out_;
-  const AmxProjectionKernels* amx_;  ///< Null if vectors project.
+  const AmxProjectionKernels* amx_;  ///< Null if the vector kernels are used.
   PrePlan plan_;
   ProjectionOperands operands_;
   ProjectionBuffer* buffers_ = nullptr;

@@ -1,8 +1,13 @@
-// mhc_pre's projection on AMX. Tokens are the left operand, since they are many and their rows
-// need no transposing. The weight is transposed and split a *strip* at a time, which is one
-// stream's part of a piece, and waits in the L2 cache while a block of tokens passes in groups.
+// mhc_pre's projection on AMX. split_product.h defines terms and steps.
 //
-// A token's sums depend on no other token, so neither do their bits.
+// Tokens are the left operand, because they are many and their rows need no transposing. The weight
+// is transposed and split into terms one *strip* at a time, which is one stream's part of a piece.
+// That is costly, so the strip waits in the L2 cache while a block of up to 128 tokens passes in
+// groups of 32. A strip is summed in float32, and the strips in float64.
+//
+// Packing an operand also finds its least and greatest magnitudes. If tiles would flush a term, or
+// meet an Inf or a NaN, vectors multiply that token's strip instead. The choice and the sums depend
+// on no other token, so neither do a token's bits.
 #include "ops/mhc/pre/cpu/split_product.h"
 #include "ops/mhc/pre/cpu/wide_dot.h"
 
@@ -44,7 +49,8 @@ class StripProjection {
     return buffer_.weight + (mix_step * steps_ * max_terms);
   }
 
-  /// The column that a step holds at depth k. Tokens in bfloat16 keep their neighbours paired.
+  /// The column that a step holds at depth k. Tokens in bfloat16 are copied as they are, so there a
+  /// word pairs neighbouring columns, and the weight must be packed to match.
   static int64_t column_at_depth(int64_t k) {
     return std::is_same_v<T, BFloat16> ? (k % tile_rows * 2) + (k / tile_rows) : k;
   }
@@ -86,7 +92,8 @@ class StripProjection {
     return loads.magnitudes();
   }
 
-  /// After the block's last group comes its first again, in the next stream or the next piece.
+  /// Returns a fetcher for the next group. The block's last group is followed by its first again,
+  /// in the next stream or the next piece.
   RowFetcher fetch_after(Range group) const {
     const bool ends_block = group.end == tile_.rows.end;
     const int64_t first = ends_block ? tile_.rows.begin : group.end;
@@ -100,7 +107,8 @@ class StripProjection {
     return fetcher;
   }
 
-  // A short group leaves stale rows in the left operand. They reach only sums that nobody reads.
+  // A short group leaves stale rows in the left operand, but they reach only sums that are never
+  // read.
   void add_group(Range group, Magnitudes weight, double* totals) const {
     const int64_t mix_steps = ceil_div(mixes_, amx_side);
     RowFetcher fetcher = fetch_after(group);
@@ -147,7 +155,8 @@ class StripProjection {
 template <class T>
 void project(const ProjectionOperands& operands, Tile tile, AmxProjectionBuffer* buffer,
              double* totals) {
-  // A piece is summed on its own first, so that it does not matter whether workers share pieces.
+  // A piece is summed on its own first, so that the bits are the same whether or not workers share
+  // a token's pieces.
   const int64_t count = tile.rows.size() * (operands.shape.mixes + 1);
   for (int64_t i = 0; i < count; ++i) buffer->piece_totals[i] = 0;
   const ConfiguredTiles tiles;

@@ -1,5 +1,6 @@
-// Dot products on the weight as it is stored: for one token, packing it would cost more than the
-// whole job. A sum has a vector to itself, so its bits do not depend on the tokens around it.
+// mhc_pre's projection on vectors. It takes dot products with the weight as it is stored, because
+// for one token, packing the weight would cost more than the whole job. Each sum has a vector to
+// itself, so its bits do not depend on the other tokens of the block.
 #include "ops/mhc/pre/cpu/projection_kernels.h"
 
 #include "ops/mhc/pre/cpu/wide_dot.h"
@@ -11,7 +12,8 @@ using namespace simd;
 
 using StripRow = float[projection_strip + 16];
 
-/// Fills whole packs of `to`, and returns the sum of squares.
+/// Converts a strip to float32, and returns its sum of squares. `to` must have room for whole
+/// packs.
 template <class T>
 TILEWRIGHT_INLINE double widen_strip(const T* from, int64_t width, float* to) {
   Pack squares{};
@@ -23,7 +25,7 @@ TILEWRIGHT_INLINE double widen_strip(const T* from, int64_t width, float* to) {
   return total_of_squares(squares, to, width);
 }
 
-/// One strip of the weight, and what follows it.
+/// One strip of the weight, and the distance to the next one for prefetching.
 struct WeightStrip {
   const float* first;
   int64_t stride;
@@ -32,8 +34,9 @@ struct WeightStrip {
   int64_t bytes_to_next;
 };
 
-/// Adds to `sums`, which has a vector for each mix and token. `x_ahead` is a strip of the next
-/// piece: fetching all of those at once would stall.
+/// Adds a register tile of dot products to `sums`, which has a vector for each mix and token. Each
+/// call also prefetches one strip of the next piece, `x_ahead`, because prefetching all of those
+/// strips at once would stall.
 template <int tokens, int rows, bool fetches_weight = true>
 [[gnu::noinline]] void multiply(const StripRow* x, const WeightStrip& strip, int64_t mix,
                                 const void* x_ahead, int64_t x_size, float* sums) {
@@ -85,7 +88,7 @@ template <int tokens, int rows, bool fetches_weight = true>
   }
 }
 
-/// For each token, where this strip lies in the next piece: of `upcoming`, then of x.
+/// Where a token's strip lies in the next piece: first in `upcoming`, then in x.
 using Ahead = std::array<const void*, 2>;
 
 void multiply_block(ProjectionBuffer& buffer, int64_t tokens, const WeightStrip& strip,

@@ -5,8 +5,8 @@
 
 namespace TILEWRIGHT_SIMD_NAMESPACE {
 
-/// Fetches the next rows a few lines at a time, between the steps of the work on the present ones.
-/// Fetching all of them at once would stall.
+/// Prefetches the next rows a few cache lines at a time, between the steps of the work on the
+/// present rows. Prefetching all of them at once would stall.
 class RowFetcher {
  public:
   static constexpr int64_t max_rows = 96;

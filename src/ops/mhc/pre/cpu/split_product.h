@@ -1,11 +1,13 @@
 // Matrix products with float32's accuracy on AMX, which multiplies only bfloat16.
 //
 // A value is split into *terms*: bfloat16 values that add up to it exactly, each at most 2^-8 of
-// the one before. Term i of one operand meets term j of the other if i + j < 3. What that leaves
-// out is at most 2^-23 of the product, and nothing if either operand is bfloat16.
+// the one before. A float32 has three terms and a float16 has two. Term i of one operand is
+// multiplied by term j of the other only if i + j < 3. The omitted pairs come to at most 2^-23 of
+// the product, and there are none if either operand is bfloat16.
 //
-// A *step* is 32 of the axis that a product sums over, its *depth*. An operand is a TilePair for
-// each term of each step. A word pairs depths k and k + 16, which needs no shuffle.
+// The *depth* is the axis that a product sums over, and a *step* is 32 positions along it. A packed
+// operand has a TilePair for each term of each step. A word pairs depths k and k + 16, because that
+// needs no shuffle.
 #pragma once
 
 #include "cpu/simd/transpose.h"
@@ -27,14 +29,14 @@ inline constexpr int64_t terms_of = std::is_same_v<T, BFloat16> ? 1
 
 // ---- Which values tiles may multiply
 
-/// The least magnitude other than zero, and the greatest. The greatest is NaN if any value is.
+/// The least magnitude other than zero, and the greatest. The greatest is NaN if any value is NaN.
 struct Magnitudes {
   float least;  ///< Infinite if all values are zero.
   float greatest;
 };
 
 /// Tiles flush subnormal terms and sums to zero, and the terms of an infinity add up to NaN.
-/// Operands that pass this test meet neither fault: the others must be multiplied on vectors.
+/// Operands that pass this test suffer from neither. All others must be multiplied on vectors.
 TILEWRIGHT_INLINE bool tiles_may_multiply(Magnitudes a, Magnitudes b) {
   // From 2^-103 on, even a float32's last bit is normal. Below 2^127, no term rounds up to Inf.
   const auto splits = [](Magnitudes m) { return m.least >= 0x1p-103F && m.greatest < 0x1p127F; };
@@ -73,7 +75,8 @@ class WatchedLoads {
  private:
   using Bits = std::conditional_t<std::is_same_v<T, float>, U32, U16>;
 
-  // Without their signs, floats are in the order of their bits. Subtracting 1 puts zero last.
+  // Without their signs, floats sort as their bits do. Subtracting 1 wraps zero around to the
+  // greatest integer, so that the minimum ignores it.
   TILEWRIGHT_INLINE void watch(Bits bits) {
     const Bits magnitude = bits & (~Bits{} >> 1);
     below_least_ = min(below_least_, magnitude - 1);
@@ -96,7 +99,8 @@ class WatchedLoads {
 
 // ---- Packing
 
-/// Splits `values` into one row of each term. A word gets a lane of `low` and that lane of `high`.
+/// Splits `values` into terms, and writes one row of each term. A word holds one lane of
+/// `values.low` and the same lane of `values.high`.
 template <int64_t terms>
 TILEWRIGHT_INLINE void put_row(TilePair* step, int64_t row, Pack values) {
   const auto nearest_bfloat = [](F32 value) {
@@ -130,7 +134,7 @@ TILEWRIGHT_INLINE void pack_right(TilePair* step, Row row) {
   for (int64_t k = 0; k < tile_rows; ++k) put_depths<terms>(step, k, row(k), row(k + tile_rows));
 }
 
-/// 32 by 32 floats, turned so that a row of the original is a lane of each pack.
+/// The transpose of 32 by 32 floats. `column(i)` has one lane for each row of the original.
 class Transposed {
  public:
   template <class Row>
@@ -157,16 +161,17 @@ class Transposed {
 
 // ---- Multiplying
 
-/// How many pairs of terms meet in a step, if one operand is float32 and the other is T.
+/// How many pairs of terms a step multiplies, if one operand is float32 and the other is T.
 template <class T>
 inline constexpr int64_t term_pairs = terms_of<T> * ((2 * max_terms) + 1 - terms_of<T>) / 2;
 
-/// Writes 32 by 32 `sums`, with `stride` floats from row to row. It calls `fetcher.step()` for each
-/// pair of terms, whose four multiplications take 64 cycles.
+/// Multiplies two packed operands into 32 by 32 `sums`, whose rows are `stride` floats apart. It
+/// calls `fetcher.step()` after each pair of terms, whose four multiplications take 64 cycles.
 template <int64_t left_terms, int64_t right_terms>
 [[gnu::noinline]] void multiply_terms(const TilePair* left, const TilePair* right, int64_t steps,
                                       float* sums, int64_t stride, RowFetcher& fetcher) {
-  // With a single left term each right tile is used once, and should leave the left ones in L1.
+  // With a single left term, each right tile is used once, and should not evict the left tiles from
+  // the L1 cache.
   constexpr bool right_is_used_once = left_terms == 1;
   zero_tile<0>();
   zero_tile<1>();

@@ -6,7 +6,7 @@
 
 namespace TILEWRIGHT_SIMD_NAMESPACE {
 
-/// A unit's columns of one token.
+/// Where a unit's columns of one token start in each tensor. Those of absent tensors are null.
 template <class T>
 struct TokenSlices {
   TokenSlices(const mhc::on_cpu::PreBackwardOperands& operands,
@@ -27,14 +27,16 @@ struct TokenSlices {
   T* out;
 };
 
-/// `projected` is the token's row of (f * dm) * weight.
+/// Writes a token's slice of the gradient of x, by the formula in pre_backward.h. `projected` is
+/// the token's row of (f * dm) * weight.
 template <class T>
 [[gnu::flatten]] void write_stream_gradient(TokenSlices<T> slices,
                                             const mhc::on_cpu::TokenTerms& terms, int64_t stream,
                                             const float* projected, int64_t width, bool streaming) {
   const Pack h_pre = splat_pack(terms.h_pre[stream]);
   const Pack factor = splat_pack(terms.factor);
-  const Pack pull = splat_pack(-terms.pull);  // its product with `factor` could underflow
+  // `pull` stays separate from `factor`, because their product could underflow.
+  const Pack pull = splat_pack(-terms.pull);
   write_row<Order::natural>(slices.out, width, streaming, [&](int64_t at, auto count) {
     const auto get = [&](const auto* row) { return load<Order::natural>(row + at, count); };
     Pack sum = fma(factor * get(slices.x), pull, get(projected));
@@ -43,7 +45,8 @@ template <class T>
   });
 }
 
-/// A fetcher for all that the unit will read of up to `count` tokens from `first` on.
+/// Returns a fetcher for everything that the unit will read of up to `count` tokens from `first`
+/// on.
 template <class T, int64_t count>
 RowFetcher fetch_tokens(const mhc::on_cpu::PreBackwardOperands& operands,
                         const mhc::on_cpu::PreBackwardUnit& unit, int64_t first) {

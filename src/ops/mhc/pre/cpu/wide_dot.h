@@ -18,8 +18,8 @@ template <class T>
   return total;
 }
 
-/// Adds up `squares`, the partial sums of a row's squares, or starts again in float64 if they are
-/// too near either end of float32's range.
+/// Adds up `squares`, the partial sums of a row's squares. If the total is too near either end of
+/// float32's range, the row is summed again in float64.
 template <class T>
 TILEWRIGHT_INLINE double total_of_squares(Pack squares, const T* row, int64_t width) {
   const float sum = sum_lanes(squares.low + squares.high);
