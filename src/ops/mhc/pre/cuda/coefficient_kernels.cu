@@ -1,4 +1,5 @@
-// From the projection's partial sums to a token's coefficients, and for few tokens to h_in.
+// The GPU kernel that turns the projection's partial sums into a token's coefficients. With few
+// tokens it also computes h_in.
 #include "ops/mhc/pre/cuda/mixing_logits.cuh"
 #include "ops/mhc/pre/cuda/pre_cuda_kernels.h"
 #include "ops/mhc/reduce/cuda/reduce_arithmetic.cuh"
@@ -9,7 +10,8 @@ namespace {
 
 using namespace cuda;
 
-/// Each row has the R mixes, and then the sum of squares or the factor that comes of it.
+/// A block's shared memory. A row holds the R mixes, followed by the sum of squares or, in
+/// `projection`, by the normalising factor.
 struct TokenSums {
   static constexpr int row = (max_tiles * tile_mixes) + 1;
 
@@ -19,15 +21,16 @@ struct TokenSums {
   float h_pre[tile_mixes];
 };
 
-/// Sums `term(i, mix)` over `count` values of i, in a fixed order, for each mix up to and including
-/// `mixes`.
+/// Sums `term(i, mix)` over `count` values of i, in a fixed order, into `sums.of_block`. It does so
+/// for each mix up to and including `mixes`.
 template <class Index, class Term>
 __device__ void sum_over_block(TokenSums& sums, int mixes, Index count, Term term) {
   const auto warp = static_cast<int>(threadIdx.x / warp_size);
   const auto warps = static_cast<int>(blockDim.x / warp_size);
 #pragma unroll 1
   for (int mix = lane_number(); mix <= mixes; mix += warp_size) {
-    constexpr int batch = 8;  // an unrolled loop would divide to find its length
+    // We batch by hand, because an unrolled loop would need a division to find its length.
+    constexpr int batch = 8;
     double sum = 0;
 #pragma unroll 1
     for (Index first = warp; first < count; first += batch * warps) {
@@ -53,7 +56,7 @@ __device__ void sum_over_block(TokenSums& sums, int mixes, Index count, Term ter
   __syncthreads();
 }
 
-/// Leaves m and its factor in `sums.projection`.
+/// Adds up the splits, and leaves m and the factor that normalised it in `sums.projection`.
 template <class T>
 __device__ void normalise(const CoefficientArgs& args, int64_t token, TokenSums& sums) {
   const int mixes = args.mixing.mixes;
@@ -65,8 +68,8 @@ __device__ void normalise(const CoefficientArgs& args, int64_t token, TokenSums&
   sum_over_block(sums, mixes, args.splits,
                  [&](int split, int mix) { return partials[(split * (mixes + 1)) + mix]; });
 
-  // If float32 overflowed, or lost squares that count, start again in float64. A token that holds a
-  // NaN would gain nothing by that.
+  // If float32 overflowed, or lost squares that matter to underflow, we project the token again in
+  // float64. A token that holds a NaN is exempt, since it would gain nothing.
   bool in_range = squared_norm() >= 0x1p-100;
 #pragma unroll 1
   for (int mix = lane_number(); mix <= mixes; mix += warp_size) {
@@ -90,7 +93,7 @@ __device__ void normalise(const CoefficientArgs& args, int64_t token, TokenSums&
   __syncthreads();
 }
 
-/// For one warp.
+/// Writes the results that are wanted, apart from h_in. Exactly one whole warp must call.
 __device__ void write_coefficients(const CoefficientArgs& args, int64_t token, const float* m) {
   const Mixing& mixing = args.mixing;
   const int n = mixing.streams;

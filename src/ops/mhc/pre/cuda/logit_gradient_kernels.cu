@@ -1,4 +1,5 @@
-// The part of mhc_pre_backward that does not touch the streams.
+// The GPU kernels for the part of mhc_pre_backward that does not touch the streams: the gradients
+// of the logits, and from those the gradients of the bias and the scales.
 #include "ops/mhc/pre/cuda/mixing_logits.cuh"
 #include "ops/mhc/pre/cuda/pre_backward_cuda_kernels.h"
 #include "ops/mhc/sinkhorn/cuda/warp_sinkhorn.cuh"

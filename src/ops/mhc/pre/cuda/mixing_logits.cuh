@@ -1,4 +1,5 @@
-// The backward pass works from the saved m, and must come to the same logits as the forward one.
+// Computes logits and gates from a token's projection m on a GPU. The forward and backward kernels
+// share this code, because the backward pass works from the saved m and must get the same logits.
 #pragma once
 
 #include "cuda/kernel.cuh"

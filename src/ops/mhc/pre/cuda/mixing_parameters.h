@@ -1,4 +1,5 @@
-// The parameters, as the forward and the backward kernels take them.
+// mhc_pre's parameters, as its forward and backward GPU kernels take them. A *mix* is one of the
+// weight's R rows.
 #pragma once
 
 #include "ops/mhc/cuda/stream_rows.h"
@@ -6,14 +7,14 @@
 
 namespace tilewright::mhc::on_cuda {
 
-/// The mixes that one mma takes.
+/// A *tile* is the mixes that one mma instruction takes.
 inline constexpr int tile_mixes = 8;
 
-/// The tiles of 4 streams, the usual n, and of 8.
+/// The number of tiles with 4 streams, which is the usual n, and with 8, which is the most.
 inline constexpr int usual_tiles = 3;
 inline constexpr int max_tiles = 10;
 
-/// [R, nD], of which a row is a mix.
+/// The weight, [R, nD].
 struct Weight {
   Weight(const TensorView& view, int64_t width)
       : data(static_cast<const float*>(view.data)),
@@ -25,7 +26,7 @@ struct Weight {
   bool vectors;  ///< Whether each stream's part of a row is whole aligned vectors.
 };
 
-/// What turns a token's m into its coefficients.
+/// The parameters that turn a token's projection m into its coefficients.
 struct Mixing {
   Mixing(const MhcParameters& parameters, int64_t n, const MhcOptions& chosen)
       : scale(static_cast<const float*>(parameters.scale.data)),

@@ -1,4 +1,5 @@
-// The terms are those of ops/mhc/pre/pre_backward.h.
+// The arguments of mhc_pre_backward's GPU kernels. pre_backward.h has the formulas, and defines f,
+// dm and pull.
 #pragma once
 
 #include "ops/mhc/pre/cuda/mixing_parameters.h"
@@ -6,7 +7,8 @@
 
 namespace tilewright::mhc::on_cuda {
 
-/// What the logits' kernel leaves of each token for the two that follow. Tokens are neighbours.
+/// What `logit_gradient_kernel` records about each token for the two kernels that follow it. The
+/// layout is [field][token].
 struct TokenRecords {
   float* data;
   int64_t tokens;
@@ -16,7 +18,8 @@ struct TokenRecords {
   constexpr int fields() const { return (2 * mixes) + streams + 5; }
   constexpr float* field(int number) const { return data + (number * tokens); }
 
-  /// Of the gradients of the bias, and then of the three scales.
+  /// Each token's term of one gradient. The R elements of the bias come first, then the three
+  /// scales.
   constexpr float* terms(int number) const { return field(number); }
   constexpr float* factor() const { return field(mixes + 3); }
   constexpr float* pull() const { return field(mixes + 4); }
@@ -24,10 +27,10 @@ struct TokenRecords {
   constexpr float* scaled_dm(int mix) const { return h_pre(streams + mix); }  ///< f * dm
 };
 
-/// A row is a token. Gradients that are absent are null.
+/// Each `Rows` has a row for each token. Those of absent gradients are null.
 struct LogitGradientArgs {
   cuda::Rows projection;
-  cuda::Rows dots;  ///< Of each stream with grad.h_in.
+  cuda::Rows dots;  ///< The dot product of each stream with grad.h_in.
   cuda::Rows grad_h_pre;
   cuda::Rows grad_h_post;
   cuda::Rows grad_h_res;
@@ -36,7 +39,7 @@ struct LogitGradientArgs {
   TokenRecords records;
 };
 
-/// A block is a warp, and a token has the lanes of its matrix.
+/// A block is one warp, and each token gets as many lanes as its Sinkhorn matrix needs.
 cuda::Kernel<LogitGradientArgs> logit_gradient_kernel();
 
 inline constexpr int token_sum_threads = 256;
@@ -47,14 +50,14 @@ struct TokenSumArgs {
   float* out_scale;
 };
 
-/// A block for each element of the two results.
+/// A block sums one element of the bias's or the scales' gradient over all tokens.
 cuda::Kernel<TokenSumArgs> token_sum_kernel();
 
 inline constexpr int stream_gradient_threads = 128;
-inline constexpr int stream_gradient_cols = 128;    ///< Of a block: 32 for each warp.
-inline constexpr int stream_gradient_tokens = 128;  ///< A split has a multiple of these.
+inline constexpr int stream_gradient_cols = 128;    ///< Columns for a block: 32 for each warp.
+inline constexpr int stream_gradient_tokens = 128;  ///< A split's tokens are a multiple of this.
 
-/// A row is a token. Tensors that are absent are null.
+/// Tensors that are absent are null.
 struct StreamGradientArgs {
   Streams x;
   Streams grad_x;
@@ -67,10 +70,10 @@ struct StreamGradientArgs {
   int64_t width;
   int64_t split_tokens;
   cuda::Divisor by_streams;
-  cuda::Divisor strips;  ///< In a stream.
+  cuda::Divisor strips;  ///< The number of strips in a stream.
 };
 
-/// A block for each stream of each strip of columns of each split of the tokens.
+/// A block takes one *strip* of one stream's columns, over one *split* of the tokens.
 cuda::Kernel<StreamGradientArgs> stream_gradient_kernel(DType dtype, bool vectors, int64_t mixes);
 
 }  // namespace tilewright::mhc::on_cuda

@@ -1,3 +1,5 @@
+// The arguments of the GPU kernels of mhc_coefficients, mhc_pre and mhc_post_pre. One kernel
+// projects the streams, and the other turns the projection into coefficients.
 #pragma once
 
 #include "ops/mhc/post/cuda/post_cuda_kernels.h"
@@ -9,9 +11,10 @@ namespace tilewright::mhc::on_cuda {
 // ---- The projection
 
 inline constexpr int project_threads = 256;
-inline constexpr int project_tokens = 128;  ///< Of a block: 16 for each warp.
+inline constexpr int project_tokens = 128;  ///< Tokens for a block: 16 for each warp.
 
-/// A block takes this many mixes. With more, neighbouring blocks share the streams in the L2 cache.
+/// A block takes a group of this many mixes. If there are several groups, their blocks are
+/// neighbours, so that they share the streams in the L2 cache.
 inline constexpr int project_mixes = usual_tiles * tile_mixes;
 
 /// A *step* is this many vectors of one stream, one for each lane that shares a token in an mma.
@@ -20,10 +23,11 @@ inline constexpr int step_vectors = 4;
 /// A *stage* is this many steps, whose loads are in flight together.
 inline constexpr int stage_steps = 4;
 
-/// The n for which the projection can run the post step itself.
+/// With this many streams, the projection can also run mhc_post_pre's post step.
 inline constexpr int fused_post_streams = 4;
 
-/// A *round* is 1, 2 or 4 steps of each stream, over the same columns. A split is a run of rounds.
+/// A *round* is 1, 2 or 4 steps of each stream, over the same columns. A *split* is the consecutive
+/// rounds that one block takes.
 struct ProjectArgs {
   Streams x;
   Weight weight;
@@ -39,25 +43,26 @@ struct ProjectArgs {
   /// [token][split][R + 1]: the products with the weight's rows, and then the sum of squares.
   float* partials;
 
-  /// If it has tokens, it makes `x`. It needs that n, `h_res` and aligned vectors.
+  /// If `post.tokens` is not zero, the kernel first computes `x` by this post step. That needs
+  /// `fused_post_streams` streams, `h_res` and aligned vectors.
   PostArgs post;
 };
 
-/// A block for each group of mixes of each split of a tile of tokens.
+/// A block takes one group of mixes and one split, for `project_tokens` tokens.
 cuda::Kernel<ProjectArgs> project_kernel(DType dtype, bool vectors);
 
 // ---- The coefficients
 
 inline constexpr int max_coefficient_threads = 256;
 
-/// A row is a token. Results that are not wanted are null.
+/// Each `Rows` has a row for each token. Those of results that are not wanted are null.
 struct CoefficientArgs {
-  ReduceArgs reduce;  ///< Its `h_pre` is a result here.
+  ReduceArgs reduce;  ///< This kernel writes `reduce.h_pre`, and does not read it.
   Weight weight;
   Mixing mixing;
   const float* partials;
   int splits;
-  double per_element;  ///< 1 / nD, or 0 if there are none.
+  double per_element;  ///< 1 / nD, or 0 if D is 0.
   cuda::Divisor by_width;
   cuda::Divisor token_blocks;
   cuda::Rows h_post;
@@ -65,8 +70,8 @@ struct CoefficientArgs {
   cuda::Rows projection;
 };
 
-/// A token's first block writes its coefficients. Any others share the reduction meanwhile, which
-/// needs aligned vectors.
+/// A token's first block writes its coefficients. If the token has more blocks, they compute h_in
+/// meanwhile, which needs aligned vectors.
 cuda::Kernel<CoefficientArgs> coefficient_kernel(DType dtype);
 
 }  // namespace tilewright::mhc::on_cuda

@@ -1,3 +1,4 @@
+// Chooses the splits and launches of mhc_pre and its backward pass on a GPU.
 #include "ops/mhc/pre/cuda/pre_cuda_plan.h"
 
 #include <algorithm>
@@ -12,15 +13,18 @@ namespace {
 
 static_assert(max_tiles * tile_mixes == max_mixes);
 
-// Of a large GPU, whatever this one is.
+// These numbers of blocks suit a large GPU: one for each multiprocessor, and several for each. They
+// ignore the actual GPU, so that it cannot change how sums are grouped.
 constexpr int64_t a_block_each = 128;
 constexpr int64_t plenty_of_blocks = 512;
 
 }  // namespace
 
 CudaPrePlan make_cuda_pre_plan(const PreShape& shape, DType dtype, bool may_reduce) {
-  constexpr int64_t cheap_splits = 32;      // whose partial sums are small beside the streams
-  constexpr int64_t max_split_steps = 256;  // a thread sums in float32
+  // Up to this many splits, the partial sums are small beside the streams.
+  constexpr int64_t cheap_splits = 32;
+  // A longer split would lose precision, because a thread sums in float32.
+  constexpr int64_t max_split_steps = 256;
   const int64_t mix_groups = ceil_div(shape.mixes, project_mixes);
   const int64_t units = ceil_div(shape.tokens, project_tokens) * mix_groups;
   const int64_t wanted = std::max(ceil_div(a_block_each, units),
@@ -33,10 +37,11 @@ CudaPrePlan make_cuda_pre_plan(const PreShape& shape, DType dtype, bool may_redu
       round_up(split_steps, round_steps) * step_vectors * cuda::vector_bytes / size_of(dtype);
   const int64_t splits = ceil_div(shape.width, split_width);
 
-  // Few tokens wait for each launch and each load, so they reduce while their Sinkhorn runs. Many
-  // would only keep whole blocks waiting for it.
+  // With few tokens, the time goes to the latency of launches and loads, so extra blocks compute
+  // h_in while the Sinkhorn iterations run. With many tokens, that would only keep whole blocks
+  // waiting for one warp's iterations.
   constexpr int64_t few_tokens = 256;
-  constexpr int64_t max_reducing_blocks = 8;  // each adds up the partial sums again
+  constexpr int64_t max_reducing_blocks = 8;  // each block adds up the partial sums again
   const bool few = shape.tokens <= few_tokens;
   const int threads = few ? max_coefficient_threads : cuda::warp_size;
   const int64_t token_blocks =
@@ -51,8 +56,10 @@ CudaPrePlan make_cuda_pre_plan(const PreShape& shape, DType dtype, bool may_redu
 }
 
 CudaPreBackwardPlan make_cuda_pre_backward_plan(const PreShape& shape) {
-  constexpr int64_t min_split_tokens = 256;   // or the partial sums would rival the streams
-  constexpr int64_t max_split_tokens = 8192;  // a thread sums in float32
+  // With fewer tokens, a split's partial sums would be about as large as its streams.
+  constexpr int64_t min_split_tokens = 256;
+  // With more tokens, a split would lose precision, because a thread sums in float32.
+  constexpr int64_t max_split_tokens = 8192;
   const int64_t strips = ceil_div(shape.width, stream_gradient_cols);
   const int64_t units = strips * shape.streams;
   const int64_t wanted = ceil_div(3 * plenty_of_blocks, std::max<int64_t>(units, 1));

@@ -1,8 +1,10 @@
-// The streams times the weight, on tensor cores.
+// mhc_pre's projection on a GPU: the streams times the weight, on tensor cores. pre_cuda_kernels.h
+// defines steps, stages, rounds and splits.
 //
-// The weight is the A operand: rows 0 to 7 are the high parts of 8 mixes, and rows 8 to 15 their
-// low parts. Tokens are the columns of B. The order within K is free, so a lane feeds the mma four
-// consecutive columns of its token straight from its loads, and the weight is stored to match.
+// The weight is the mma's A operand: rows 0 to 7 are the high parts of 8 mixes, and rows 8 to 15
+// their low parts. Tokens are the columns of B. The order within K does not matter, so a lane feeds
+// the mma four consecutive columns of its token straight from its loads, and the weight is arranged
+// in shared memory to match.
 #include "ops/mhc/cuda/stream_packs.cuh"
 #include "ops/mhc/post/cuda/post_arithmetic.cuh"
 #include "ops/mhc/pre/cuda/bfloat16_parts.cuh"
@@ -65,7 +67,8 @@ class Projection {
   using T = typename C::Element;
   static constexpr int step_cols = step_vectors * C::size;
 
-  /// A *slab* is the K of one mma. Each of a stage's is fetched by a warp of its own.
+  /// A *slab* is the columns that one mma sums over. A separate warp fetches the weights for each
+  /// slab of a stage.
   static constexpr int step_slabs = C::size / 4;
   static constexpr int stage_slabs = stage_steps * step_slabs;
   static_assert(stage_slabs <= project_threads / warp_size);
@@ -78,7 +81,7 @@ class Projection {
   static __device__ int lane_row() { return lane_number() / step_vectors; }
   static __device__ int lane_col() { return lane_number() % step_vectors; }
 
-  /// Within the block's.
+  /// A token's number within the block.
   static __device__ int token_of(int group, int member) {
     return (warp() * warp_tokens) + (group * group_tokens) + member;
   }
@@ -87,7 +90,7 @@ class Projection {
 
   __device__ int64_t first_col() const { return split_ * args_.split_width; }
 
-  /// Columns count from the split's first.
+  /// Where a step lies. `col` counts from the split's first column.
   struct Place {
     int stream;
     int col;
@@ -100,7 +103,7 @@ class Projection {
     return {stream, col, stream < args_.streams ? width_ - col : 0};
   }
 
-  /// Which four columns of its step a thread fetches of the weight.
+  /// Which group of four columns within its step this thread fetches from the weight.
   static __device__ int weight_quad() { return (warp() % step_slabs * step_vectors) + lane_col(); }
 
   __device__ void fetch(Weights& weights, int round_col, int first_step) const {
@@ -114,7 +117,8 @@ class Projection {
     }
   }
 
-  /// Leaves them where the lane that has the same columns of the streams will look.
+  /// Splits the weights into parts, and stores them in shared memory for the lane that holds the
+  /// same columns of the streams.
   static __device__ void share(const Weights& weights, Fragments& fragments) {
     if (warp() >= stage_slabs) return;
     const int slab = (warp() / step_slabs * step_slabs) + (weight_quad() % step_slabs);
@@ -139,7 +143,8 @@ class Projection {
     }
   }
 
-  /// Writes a round of the block's tokens, which it then finds in the cache.
+  /// Runs the post step on one round of the block's tokens. The projection then finds the new
+  /// streams in the cache.
   __device__ void post(int round_col) const {
     const int shift = args_.round_shift + 2;
     static_assert(step_vectors == 1 << 2);
@@ -155,7 +160,8 @@ class Projection {
     __syncthreads();
   }
 
-  /// Tensor cores truncate, so each stage starts from zero and is then added with rounding.
+  /// Tensor cores truncate their sums, so each stage starts from zero, and is then added to the
+  /// totals with proper rounding.
   __device__ void multiply(const Fragments& fragments, const Packs& packs, int steps) {
     float sums[warp_groups][usual_tiles][4] = {};
     float squares[warp_groups] = {};
@@ -233,7 +239,8 @@ class Projection {
   int width_;
   const float* weight_;
   const T* x_[warp_groups];
-  float totals_[warp_groups][usual_tiles][2] = {};  ///< For a mix of each tile, and two tokens.
+  /// The lane has one mix of each tile, for two tokens of each group.
+  float totals_[warp_groups][usual_tiles][2] = {};
   float squares_[warp_groups] = {};
 };
 

@@ -5,8 +5,9 @@
 //     dx[col, token]    = sum over mixes of weight[col, mix] * (f * dm)[mix, token]
 //     dweight[col, mix] = sum over tokens of x[col, token] * (f * dm)[token, mix]
 //
-// So a lane has the same four columns throughout, of two tokens in each eight and two mixes in each
-// tile. It keeps its part of the weight, and of that gradient, in registers as the tokens pass.
+// A lane therefore has the same four columns throughout, for two of every eight tokens and two
+// mixes of every tile. It keeps its part of the weight, and of the weight's gradient, in registers
+// as the tokens pass.
 #include "ops/mhc/pre/cuda/bfloat16_parts.cuh"
 #include "ops/mhc/pre/cuda/pre_backward_cuda_kernels.h"
 #include "ops/mhc/reduce/cuda/reduce_arithmetic.cuh"
@@ -68,14 +69,15 @@ class StreamGradient {
  private:
   using C = Clipped<T, lane_cols, whole>;
 
-  /// Groups of tokens whose loads are in flight together, as far as registers allow.
+  /// How many groups of tokens have their loads in flight together. Registers set the limit.
   static constexpr int batch = tiles == usual_tiles ? 8 / sizeof(T) : 1;
 
   static constexpr int stage_tokens = stream_gradient_tokens / (tiles == usual_tiles ? 1 : 2);
   static_assert(stage_tokens <= stream_gradient_threads &&
                 stage_tokens % (batch * group_tokens) == 0);
 
-  /// The block's stream of a token. Without grad.x or grad.h_in, those are null.
+  /// What the block needs of one token, for its own stream. The pointers of absent gradients are
+  /// null.
   struct alignas(16) Token {
     const T* x;
     const T* grad_x;
@@ -89,7 +91,8 @@ class StreamGradient {
   struct Stage {
     Token tokens[stage_tokens];
 
-    /// `parts_of` f * dm, or zeros. An odd number of tiles spreads the rows over the banks.
+    /// `parts_of` f * dm, padded with zeros. A row has an odd number of tiles, which spreads the
+    /// rows over the banks of shared memory.
     uint32_t dm[stage_tokens][(tiles | 1) * tile_mixes];
   };
 
@@ -101,7 +104,7 @@ class StreamGradient {
 
   static __device__ int lane_row() { return lane_number() / 4; }
 
-  /// The lane's two of eight tokens or mixes.
+  /// The index of this lane's first or second among eight tokens or mixes.
   static __device__ int own(int which) { return (lane_number() % 4 * 2) + which; }
 
   __device__ int mixes() const { return args_.records.mixes; }
@@ -111,8 +114,8 @@ class StreamGradient {
   __device__ bool wants_weight() const { return args_.out_weight.out.base != nullptr; }
   __device__ int64_t weight_col() const { return (stream_ * args_.width) + col_; }
 
-  /// Each of two mmas takes two of the columns. Its A operand has them for one token or mix, and
-  /// then for the other.
+  /// Arranges `values` as the A operands of two mmas, each of which takes two of the lane's
+  /// columns. An operand has both columns for the first token or mix, and then both for the second.
   template <class Convert>
   static __device__ void to_operands(uint32_t (&operands)[2][4], const Pairs& values,
                                      Convert convert) {
@@ -123,7 +126,8 @@ class StreamGradient {
     }
   }
 
-  /// Its result has both tokens or mixes for one column, and then for the other.
+  /// Picks column e of a token or mix from the results of those two mmas. A result has both tokens
+  /// or mixes for its first column, and then both for its second.
   static __device__ float result(const float (&sums)[2][4], int which, int e) {
     return sums[e / 2][(e % 2 * 2) + which];
   }
@@ -142,7 +146,7 @@ class StreamGradient {
     }
   }
 
-  /// A thread for each token.
+  /// Fills the stage in shared memory, with one thread for each token.
   __device__ void fill(Stage& stage, int64_t first, int count) const {
     const auto place = static_cast<int>(threadIdx.x);
     if (place >= stage_tokens) return;
@@ -205,9 +209,11 @@ class StreamGradient {
     }
   }
 
-  /// Tensor cores truncate, so each product starts from zero and is then added with rounding.
+  /// Tensor cores truncate their sums, so each product starts from zero, and is then added to the
+  /// totals with proper rounding.
   __device__ void add_to_weights(const Group& group, const Stage& stage, int first) {
-    // A bfloat16 has no low part. Twice in a word, it meets both parts of dm in one product.
+    // A bfloat16 has no low part. We put it in both halves of a word, so that one mma multiplies it
+    // by both parts of dm.
     constexpr bool is_bfloat16 = std::is_same_v<T, BFloat16>;
     Pairs values;
     group.x[0].unpack(values[0]);
@@ -256,8 +262,8 @@ class StreamGradient {
   int64_t split_;
   int64_t col_;
   int stream_;
-  int remaining_;     ///< Of the lane's columns.
-  bool has_columns_;  ///< The warp.
+  int remaining_;     ///< How many of the lane's columns exist.
+  bool has_columns_;  ///< Whether any of the warp's columns exist.
   uint32_t weights_[tiles][2][4];
   Pairs totals_[tiles] = {};
 };
