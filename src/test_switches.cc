@@ -15,6 +15,7 @@ void use_isa(cpu::Isa isa) {
   machine().tuning = cpu::tuning_for(cpu::core_running(isa));
 }
 
+bool short_rounds = false;
 std::optional<cuda::Tier> cuda_tier;
 std::optional<mx::on_cuda::ForcedTile> forced_tile;
 

@@ -21,6 +21,9 @@ cpu::Machine& machine();
 /// Chooses an instruction set that this CPU supports, with the tuning of the core that runs it.
 void use_isa(cpu::Isa isa);
 
+/// Gives the MX products their shortest rounds, so that a few hundred rows take several.
+extern bool short_rounds;
+
 /// If set, it takes the place of TILEWRIGHT_CUDA_TIER.
 extern std::optional<cuda::Tier> cuda_tier;
 

@@ -86,10 +86,10 @@ class SmallRounds {
   SmallRounds() = default;
   SmallRounds(const SmallRounds&) = delete;
   SmallRounds& operator=(const SmallRounds&) = delete;
-  ~SmallRounds() { mx::round_floats = saved_; }
+  ~SmallRounds() { test_switches::short_rounds = saved_; }
 
  private:
-  int64_t saved_ = std::exchange(mx::round_floats, 0);
+  bool saved_ = std::exchange(test_switches::short_rounds, true);
 };
 
 TEST_P(Grouped, MatchesReference) {

@@ -1,12 +1,15 @@
 // Cuts a product's groups into rounds and bands, and plans the tiles of each band.
 #include "ops/mx/matmul/round_plan.h"
 
+#include "test_switches.h"
+
 namespace tilewright::mx {
 
 int64_t round_rows(int64_t length) {
   constexpr int64_t tallest_tile = 256;
-  return std::max(round_down(round_floats / std::max<int64_t>(length, 64), tallest_tile),
-                  tallest_tile);
+  // How many floats a round may take in each temporary buffer.
+  const int64_t floats = test_switches::short_rounds ? 0 : 4 << 20;
+  return std::max(round_down(floats / std::max<int64_t>(length, 64), tallest_tile), tallest_tile);
 }
 
 std::vector<Round> make_rounds(std::span<const int64_t> offsets, int64_t max_rows) {

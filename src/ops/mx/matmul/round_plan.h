@@ -22,10 +22,6 @@ struct Round {
   std::vector<Band> bands;
 };
 
-/// How many floats a round may take in each temporary buffer. Tests lower it, to get several
-/// rounds.
-inline int64_t round_floats = 4 << 20;
-
 /// The most rows in a round, if each has `length` floats in temporary memory.
 int64_t round_rows(int64_t length);
 
