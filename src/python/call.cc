@@ -1,3 +1,4 @@
+// Converts the arguments of a call from Python, and allocates its results.
 #include "python/call.h"
 
 #include <nanobind/stl/string.h>

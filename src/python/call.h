@@ -10,21 +10,23 @@
 #include <vector>
 
 #include "core/checks.h"
+#include "ops/checked.h"
 #include "python/frameworks.h"
 #include "python/interpreter_exit.h"
 #include "tilewright/context.h"
 
 namespace tilewright::python {
 
-/// Scratch memory in tensors of the kind of `like`. On a GPU, PyTorch's allocator knows the stream
-/// and any graph capture.
+/// Takes scratch memory from new tensors of the same kind as `like`. A GPU needs this, because only
+/// PyTorch's allocator knows the current stream and whether a graph is being captured.
 class TensorMemory final : public std::pmr::memory_resource {
  public:
   TensorMemory(const char* op, nb::handle like) : op_(op), like_(like) {}
 
  private:
   void* do_allocate(std::size_t bytes, std::size_t alignment) override;
-  void do_deallocate(void*, std::size_t, std::size_t) override {}  // with `tensors_`, under the GIL
+  /// Freeing a tensor needs the GIL, so the memory is kept until `tensors_` is destroyed.
+  void do_deallocate(void*, std::size_t, std::size_t) override {}
   bool do_is_equal(const memory_resource& other) const noexcept override { return this == &other; }
 
   const char* op_;
@@ -32,10 +34,27 @@ class TensorMemory final : public std::pmr::memory_resource {
   std::vector<nb::object> tensors_;
 };
 
+/// Checks the inputs when they are first needed, for an export that takes `out`. That is before a
+/// result is allocated, but after an `out` that the caller gave has been converted.
+template <class Inputs>
+class LazilyChecked {
+ public:
+  LazilyChecked(const char* op, const Inputs& inputs) : op_(op), inputs_(inputs) {}
+  LazilyChecked(const char* op, const Inputs&& inputs) = delete;  // A temporary would dangle.
+
+  const Checked<Inputs>& get() { return checked_ ? *checked_ : checked_.emplace(op_, inputs_); }
+
+ private:
+  const char* op_;
+  const Inputs& inputs_;
+  std::optional<Checked<Inputs>> checked_;
+};
+
+/// An export makes one of these, converts its arguments with it, and runs the operator through it.
 class Call {
  public:
-  /// Whether the result depends smoothly on the inputs, so that dropping their gradient would
-  /// mislead.
+  /// What to do with an input that requires a gradient. A differentiable operator refuses it,
+  /// because its result would silently have none.
   enum class Gradients : std::uint8_t { refuse, ignore };
 
   struct Output {
@@ -52,13 +71,14 @@ class Call {
   TensorView input(Name name, nb::handle object);
   std::optional<TensorView> optional_input(Name name, nb::handle object);
 
-  /// Fills in an empty view as `input` would, if that takes no Python code and nothing else.
+  /// Fills in an empty view as `input` would, but only for an ordinary PyTorch tensor, which needs
+  /// no Python code and no change to this call. Returns false for any other object.
   bool try_plain_input(nb::handle object, TensorView& view) const;
 
-  /// One of several tensors that the call updates. Their version counters are the caller's to bump.
+  /// Views one of several tensors that the call updates. The caller bumps their version counters.
   MutableTensorView in_place(Name name, nb::handle object);
 
-  /// A PyTorch tensor if any input was one, else a NumPy array.
+  /// Makes a result, which is a PyTorch tensor if any input was one, and else a NumPy array.
   Output allocate(const ResultSpec& spec);
 
   /// The caller's `out`, or a new tensor as `describe()` says if that is None. `replaceable` names
@@ -80,7 +100,7 @@ class Call {
     }
   }
 
-  /// The same for the step that writes the result.
+  /// Calls `body(context)` without the GIL, and then tells autograd that `out` was written.
   template <class Body>
   void run(Body body) {
     unlocked(body);
@@ -95,7 +115,7 @@ class Call {
   }
   double number(const char* name, nb::handle object) const;
 
-  /// From a NumPy or PyTorch dtype, or its name.
+  /// Accepts a NumPy or PyTorch dtype, or the name of one.
   DType dtype(const char* name, nb::handle object, DTypeSet allowed) const;
 
   /// The enumerator at the position of `object` among `choices`.
@@ -115,7 +135,8 @@ class Call {
   TensorView view_of(Name name, nb::handle object, bool writable);
   bool needs_adapter(nb::handle tensor);
 
-  /// As late as it can, since PyTorch's dispatcher would explain a bad argument badly.
+  /// Raises `NeedsDispatcher` if an input requires a gradient. It is called as late as possible,
+  /// because our messages explain a bad argument better than those of PyTorch's dispatcher.
   void leave_gradients_to_dispatcher() const;
   [[noreturn]] void fail_for_lack_of_memory() const;
 
@@ -133,8 +154,8 @@ class Call {
   std::optional<Name> with_gradient_;  ///< The first argument that needs one.
   nb::handle first_tensor_;
   nb::handle written_tensor_;
-  std::vector<Input> inputs_;        ///< Of a call that could be left to the dispatcher.
-  std::vector<nb::object> adapted_;  ///< Kept alive for their views.
+  std::vector<Input> inputs_;        ///< Kept so that `given` can check `out` against them.
+  std::vector<nb::object> adapted_;  ///< The adapter's tensors, which views point into.
 };
 
 }  // namespace tilewright::python

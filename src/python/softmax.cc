@@ -2,6 +2,7 @@
 #include "tilewright/softmax.h"
 
 #include "ops/softmax/cuda/softmax_cuda_plan.h"
+#include "ops/softmax/softmax_checked.h"
 #include "ops/softmax/softmax_grad_backward.h"
 #include "ops/softmax/softmax_plan.h"
 #include "python/exports.h"
@@ -12,19 +13,17 @@ namespace {
 using softmax::Result;
 
 template <Result result>
-nb::object run(nb::handle dy_object, nb::handle y_object, nb::handle dim_object,
-               nb::handle out_object) {
+nb::object run(nb::handle dy, nb::handle y, nb::handle dim, nb::handle out_object) {
   Call call(op_name(result));
-  const TensorView dy = call.input("dy", dy_object);
-  const TensorView y = call.input("y", y_object);
-  const int dim = call.small_integer("dim", dim_object);
+  const softmax::Inputs in{result, call.input("dy", dy), call.input("y", y),
+                           call.small_integer("dim", dim)};
+  LazilyChecked checked(op_name(result), in);
   const Call::Output out =
       result == Result::front
-          ? call.output(out_object, [&] { return result_spec(result, dy, y, dim); })
-          : call.output(out_object, [&] { return ResultSpec{dy.dtype, dy.shape}; }, "dy");
-  call.run([&](const Context& context) {
-    (result == Result::front ? softmax_grad_front : softmax_grad)(dy, y, out.view, dim, context);
-  });
+          ? call.output(out_object, [&] { return checked.get().specs(); })
+          : call.output(out_object, [&] { return ResultSpec{in.dy.dtype, in.dy.shape}; }, "dy");
+  call.run(
+      [&](const Context& context) { check_results_and_run(checked.get(), out.view, context); });
   return out.object;
 }
 
@@ -33,10 +32,12 @@ nb::tuple run_backward(nb::handle grad, nb::handle dy, nb::handle y, nb::handle 
   Call call(backward_name(result));
   const softmax::BackwardInputs inputs{result, call.input("grad", grad), call.input("dy", dy),
                                        call.input("y", y), call.small_integer("dim", dim)};
-  const ResultSpec spec = gradient_spec(inputs);
-  const Call::Output out_dy = call.allocate(spec);
-  const Call::Output out_y = call.allocate(spec);
-  call.run([&](const Context& context) { backward(inputs, {out_dy.view, out_y.view}, context); });
+  const Checked checked(backward_name(result), inputs);
+  const Call::Output out_dy = call.allocate(checked.specs());
+  const Call::Output out_y = call.allocate(checked.specs());
+  call.run([&](const Context& context) {
+    check_results_and_run(checked, {out_dy.view, out_y.view}, context);
+  });
   return nb::make_tuple(out_dy.object, out_y.object);
 }
 

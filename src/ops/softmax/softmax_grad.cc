@@ -1,26 +1,16 @@
+// The public softmax_grad_front and softmax_grad: their checks, and the order of axes that the back
+// ends get.
 #include "tilewright/softmax.h"
 
 #include "ops/dispatch.h"
-#include "ops/softmax/softmax_grad.h"
+#include "ops/softmax/softmax_checked.h"
 
 namespace tilewright {
 namespace softmax {
 namespace {
 
-/// Returns the summed axis.
-int check_factors(Checks& check, const Argument& dy, const Argument& y, int64_t dim) {
-  check.tensor(dy, floats);
-  check.tensor_like(y, dy);
-  check.shape(y, dy->shape, dy);
-  return check.axis(dim, dy);
-}
-
-ResultSpec spec_for(Result result, const TensorView& dy, int axis) {
-  if (result == Result::gradient) return {dy.dtype, dy.shape};
-  return {DType::float32, without(dy.shape, axis)};
-}
-
-/// How many trailing axes the vectors run along; none if they run along the summed axis.
+/// Returns how many trailing axes a kernel's SIMD vectors run along. That is 0 if they run along
+/// the summed axis instead.
 int inner_axes(const TensorView& dy, const TensorView& y, const TensorView& out, int axis) {
   const auto elements = [&](int axes) {
     return product(slice(y.shape, y.rank() - axes, y.rank()));
@@ -59,12 +49,14 @@ Problem arrange(Result result, const TensorView& dy, const TensorView& y,
   return {result, shape, outer_axes, arranged, permuted(y, order), permuted(out, out_order)};
 }
 
-void check_and_run(Result result, const TensorView& dy, const TensorView& y,
-                   const MutableTensorView& out, int dim, const Context& context) {
-  Checks check(op_name(result));
+}  // namespace
+
+void check_results_and_run(const Checked<Inputs>& checked, const MutableTensorView& out,
+                           const Context& context) {
+  Checks check = checked.checks();
+  const auto& [result, dy, y, dim] = checked.inputs();
+  const ResultSpec& spec = checked.specs();
   const TensorView written = out;
-  const int axis = check_factors(check, {"dy", dy}, {"y", y}, dim);
-  const ResultSpec spec = spec_for(result, dy, axis);
   check.tensor({"out", written}, {spec.dtype});
   check.shape({"out", written}, spec.shape, {"dy", dy});
   if (result == Result::gradient) {
@@ -73,15 +65,22 @@ void check_and_run(Result result, const TensorView& dy, const TensorView& y,
     check.writable({"out", written}, {{"dy", dy}, {"y", y}});
   }
   if (element_count(out) == 0) return;
-  const Problem problem = arrange(result, dy, y, out, axis);
-  dispatch(op_name(result), out.device, context, [&](auto& call) { run(call, problem); });
+  const Problem problem = arrange(result, dy, y, out, checked.inputs().axis());
+  dispatch(checked.op(), out.device, context, [&](auto& call) { run(call, problem); });
 }
-
-}  // namespace
 
 ResultSpec check_inputs(Checks& check, Result result, const Argument& dy, const Argument& y,
                         int64_t dim) {
-  return spec_for(result, dy.view, check_factors(check, dy, y, dim));
+  check.tensor(dy, floats);
+  check.tensor_like(y, dy);
+  check.shape(y, dy->shape, dy);
+  const int axis = check.axis(dim, dy);
+  if (result == Result::gradient) return {dy->dtype, dy->shape};
+  return {DType::float32, without(dy->shape, axis)};
+}
+
+ResultSpec check_inputs(Checks& check, const Inputs& inputs) {
+  return check_inputs(check, inputs.result, {"dy", inputs.dy}, {"y", inputs.y}, inputs.dim);
 }
 
 ResultSpec result_spec(Result result, const TensorView& dy, const TensorView& y, int64_t dim) {
@@ -93,12 +92,14 @@ ResultSpec result_spec(Result result, const TensorView& dy, const TensorView& y,
 
 void softmax_grad_front(const TensorView& dy, const TensorView& y, const MutableTensorView& out,
                         int dim, const Context& context) {
-  softmax::check_and_run(softmax::Result::front, dy, y, out, dim, context);
+  const softmax::Inputs inputs{softmax::Result::front, dy, y, dim};
+  check_results_and_run(Checked(op_name(inputs.result), inputs), out, context);
 }
 
 void softmax_grad(const TensorView& dy, const TensorView& y, const MutableTensorView& out, int dim,
                   const Context& context) {
-  softmax::check_and_run(softmax::Result::gradient, dy, y, out, dim, context);
+  const softmax::Inputs inputs{softmax::Result::gradient, dy, y, dim};
+  check_results_and_run(Checked(op_name(inputs.result), inputs), out, context);
 }
 
 }  // namespace tilewright

@@ -1,3 +1,5 @@
+// The public backward passes of softmax_grad_front and softmax_grad: their checks, and the sums
+// that the back ends need.
 #include "ops/softmax/softmax_grad_backward.h"
 #include "ops/dispatch.h"
 
@@ -5,21 +7,14 @@ namespace tilewright {
 namespace softmax {
 namespace {
 
-void check_all_inputs(Checks& check, const BackwardInputs& inputs) {
-  const Argument dy{"dy", inputs.dy};
-  const ResultSpec result = check_inputs(check, inputs.result, dy, {"y", inputs.y}, inputs.dim);
-  check.tensor({"grad", inputs.grad}, {result.dtype});
-  check.shape({"grad", inputs.grad}, result.shape, dy);
-}
-
-/// `sums`, which lack `axis`, repeated along it.
+/// Broadcasts `sums`, which lack `axis`, along that axis to `shape`.
 TensorView spread(const TensorView& sums, const Dims& shape, int axis) {
   const Dims strides =
       joined(appended(slice(sums.strides, 0, axis), 0), slice(sums.strides, axis, sums.rank()));
   return {sums.data, sums.dtype, shape, strides, sums.device};
 }
 
-/// Also computes the sums, on whichever device the tensors are.
+/// Stages the tensors, and computes the sums that the kernels need on the tensors' own device.
 StagedBackward stage_backward(Staging& call, const BackwardInputs& inputs,
                               const SoftmaxGradients& out, const Context& context) {
   const int axis = inputs.axis();
@@ -53,15 +48,18 @@ StagedBackward stage_backward(Staging& call, const BackwardInputs& inputs,
 
 }  // namespace
 
-ResultSpec gradient_spec(const BackwardInputs& inputs) {
-  Checks check(backward_name(inputs.result));
-  check_all_inputs(check, inputs);
-  return {inputs.dy.dtype, inputs.dy.shape};
+ResultSpec check_inputs(Checks& check, const BackwardInputs& inputs) {
+  const Argument dy{"dy", inputs.dy};
+  const ResultSpec result = check_inputs(check, inputs.result, dy, {"y", inputs.y}, inputs.dim);
+  check.tensor({"grad", inputs.grad}, {result.dtype});
+  check.shape({"grad", inputs.grad}, result.shape, dy);
+  return {dy->dtype, dy->shape};
 }
 
-void backward(const BackwardInputs& inputs, const SoftmaxGradients& out, const Context& context) {
-  Checks check(backward_name(inputs.result));
-  check_all_inputs(check, inputs);
+void check_results_and_run(const Checked<BackwardInputs>& checked, const SoftmaxGradients& out,
+                           const Context& context) {
+  Checks check = checked.checks();
+  const BackwardInputs& inputs = checked.inputs();
   const Argument dy{"dy", inputs.dy};
   const TensorView out_dy = out.dy;
   const TensorView out_y = out.y;
@@ -72,7 +70,7 @@ void backward(const BackwardInputs& inputs, const SoftmaxGradients& out, const C
   }
   check.separate({"out.y", out_y}, {"out.dy", out_dy});
   if (element_count(out_dy) == 0) return;
-  dispatch(backward_name(inputs.result), dy->device, context,
+  dispatch(checked.op(), dy->device, context,
            [&](auto& call) { run_backward(call, stage_backward(call, inputs, out, context)); });
 }
 
@@ -80,12 +78,14 @@ void backward(const BackwardInputs& inputs, const SoftmaxGradients& out, const C
 
 void softmax_grad_front_backward(const TensorView& grad, const TensorView& dy, const TensorView& y,
                                  const SoftmaxGradients& out, int dim, const Context& context) {
-  softmax::backward({softmax::Result::front, grad, dy, y, dim}, out, context);
+  const softmax::BackwardInputs inputs{softmax::Result::front, grad, dy, y, dim};
+  check_results_and_run(Checked(backward_name(inputs.result), inputs), out, context);
 }
 
 void softmax_grad_backward(const TensorView& grad, const TensorView& dy, const TensorView& y,
                            const SoftmaxGradients& out, int dim, const Context& context) {
-  softmax::backward({softmax::Result::gradient, grad, dy, y, dim}, out, context);
+  const softmax::BackwardInputs inputs{softmax::Result::gradient, grad, dy, y, dim};
+  check_results_and_run(Checked(backward_name(inputs.result), inputs), out, context);
 }
 
 }  // namespace tilewright

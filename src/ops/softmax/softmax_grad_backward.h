@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/back_ends.h"
+#include "ops/checked.h"
 #include "ops/softmax/softmax_grad.h"
 #include "tilewright/softmax.h"
 
@@ -21,19 +22,19 @@ struct BackwardInputs {
   int axis() const { return dim < 0 ? dim + dy.rank() : dim; }
 };
 
-/// Checks the inputs. Both gradients are alike.
-ResultSpec gradient_spec(const BackwardInputs& inputs);
-
-void backward(const BackwardInputs& inputs, const SoftmaxGradients& out, const Context& context);
+/// Returns the dtype and shape that both gradients must have.
+ResultSpec check_inputs(Checks& check, const BackwardInputs& inputs);
+void check_results_and_run(const Checked<BackwardInputs>& checked, const SoftmaxGradients& out,
+                           const Context& context);
 
 /// Views of one shape, whose rows lie along the last axis without gaps.
 struct StagedBackward {
   Result result;
-  TensorView grad;  ///< For the front it is unused.
+  TensorView grad;  ///< The backward pass of softmax_grad_front does not read it.
   TensorView dy;
   TensorView y;
-  TensorView s;  ///< The sums of grad * y, broadcast. For the front it is the caller's `grad`.
-  TensorView z;  ///< The sums of dy * y, broadcast. For the front it is unused.
+  TensorView s;  ///< The sums of grad * y, broadcast. For softmax_grad_front, `grad` itself.
+  TensorView z;  ///< The sums of dy * y, broadcast. For softmax_grad_front, unused.
   bool one_sum_a_row;
   MutableTensorView out_dy;
   MutableTensorView out_y;
