@@ -1,6 +1,8 @@
 // The exports to Python of the steps of a hyper-connection that come before a sublayer.
 #include "ops/mhc/pre/pre_backward.h"
+#include "ops/mhc/pre/pre_checked.h"
 #include "ops/mhc/reduce/reduce.h"
+#include "ops/mhc/sinkhorn/sinkhorn_checked.h"
 #include "python/exports.h"
 
 namespace tilewright::python {
@@ -52,18 +54,14 @@ mhc::PreInputs inputs_of(Call& call, nb::handle x, const nb::tuple& connection) 
           options};
 }
 
-mhc::PreSpecs specs_of(const Call& call, const mhc::PreInputs& inputs) {
-  Checks check = call.check();
-  return check_inputs(check, inputs);
-}
-
 /// Adds h_post and h_res, unless the weight is that of a model's head. A PyTorch operator needs a
 /// fixed number of results, so with `for_backward` a head gets None for both, and the projection
 /// that the backward pass reads comes last.
-MhcCoefficients add_last_results(Results& results, const mhc::PreInputs& inputs,
-                                 const mhc::PreSpecs& specs, bool for_backward) {
+MhcCoefficients add_last_results(Results& results, const Checked<mhc::PreInputs>& checked,
+                                 bool for_backward) {
+  const mhc::PreSpecs& specs = checked.specs();
   MhcCoefficients out;
-  if (!inputs.shape().is_head()) {
+  if (!checked.inputs().shape().is_head()) {
     out.h_post = results.add(specs.gates);
     out.h_res = results.add(specs.h_res);
   } else if (for_backward) {
@@ -77,11 +75,12 @@ MhcCoefficients add_last_results(Results& results, const mhc::PreInputs& inputs,
 nb::object sinkhorn(nb::handle logits, nb::handle iters, nb::handle eps) {
   Call call(mhc::sinkhorn_name);
   const MhcOptions options = options_of(call, iters, eps);
-  const mhc::SinkhornJob job{call.input("logits", logits), options};
+  const Checked checked(mhc::sinkhorn_name,
+                        mhc::SinkhornJob{call.input("logits", logits), options});
   Results results(call);
-  const MutableTensorView out = results.add(result_spec(job));
+  const MutableTensorView out = results.add(checked.specs());
   return results.written_by(
-      [&](const Context& context) { mhc_sinkhorn(job.logits, out, options, context); });
+      [&](const Context& context) { check_results_and_run(checked, out, context); });
 }
 
 nb::object sinkhorn_backward(nb::handle grad_object, nb::handle logits_object, nb::handle iters,
@@ -99,11 +98,11 @@ nb::object sinkhorn_backward(nb::handle grad_object, nb::handle logits_object, n
 nb::object reduce(nb::handle x, nb::handle h_pre) {
   Call call(mhc::reduce_name);
   const mhc::ReduceInputs in{call.input("x", x), call.input("h_pre", h_pre)};
-  Checks check = call.check();
+  const Checked checked(mhc::reduce_name, in);
   Results results(call);
-  const MutableTensorView out = results.add(check_inputs(check, in));
+  const MutableTensorView out = results.add(checked.specs());
   return results.written_by(
-      [&](const Context& context) { mhc_reduce(in.x, in.h_pre, out, context); });
+      [&](const Context& context) { check_results_and_run(checked, out, context); });
 }
 
 nb::object reduce_backward(nb::handle grad_object, nb::handle x, nb::handle h_pre) {
@@ -118,27 +117,23 @@ nb::object reduce_backward(nb::handle grad_object, nb::handle x, nb::handle h_pr
 
 nb::object coefficients(nb::handle x, const nb::tuple& connection, bool for_backward) {
   Call call(mhc::coefficients_name);
-  const mhc::PreInputs in = inputs_of(call, x, connection);
-  const mhc::PreSpecs specs = specs_of(call, in);
+  const Checked checked(mhc::coefficients_name, inputs_of(call, x, connection));
   Results results(call);
-  const MutableTensorView h_pre = results.add(specs.gates);
-  MhcCoefficients out = add_last_results(results, in, specs, for_backward);
+  const MutableTensorView h_pre = results.add(checked.specs().gates);
+  MhcCoefficients out = add_last_results(results, checked, for_backward);
   out.h_pre = h_pre;
-  return results.written_by([&](const Context& context) {
-    mhc_coefficients(in.x, in.parameters, out, in.options, context);
-  });
+  return results.written_by(
+      [&](const Context& context) { check_results_and_run(checked, {out}, context); });
 }
 
 nb::object pre(nb::handle x, const nb::tuple& connection, bool for_backward) {
   Call call(mhc::pre_name);
-  const mhc::PreInputs in = inputs_of(call, x, connection);
-  const mhc::PreSpecs specs = specs_of(call, in);
+  const Checked checked(mhc::pre_name, inputs_of(call, x, connection));
   Results results(call);
-  const MutableTensorView h_in = results.add(specs.h_in);
-  const MhcCoefficients out = add_last_results(results, in, specs, for_backward);
-  return results.written_by([&](const Context& context) {
-    mhc_pre(in.x, in.parameters, h_in, out, in.options, context);
-  });
+  const MutableTensorView h_in = results.add(checked.specs().h_in);
+  const MhcCoefficients out = add_last_results(results, checked, for_backward);
+  return results.written_by(
+      [&](const Context& context) { check_results_and_run(checked, {out, h_in}, context); });
 }
 
 nb::object post_pre(nb::handle x, nb::handle h_res, nb::handle h_out, nb::handle h_post,
@@ -147,14 +142,13 @@ nb::object post_pre(nb::handle x, nb::handle h_res, nb::handle h_out, nb::handle
   const mhc::PreInputs in = inputs_of(call, x, connection);
   const mhc::PostInputs post{in.x, call.optional_input("h_res", h_res), call.input("h_out", h_out),
                              call.input("h_post", h_post)};
-  const mhc::PreSpecs specs = specs_of(call, in);
+  const Checked checked(mhc::post_pre_name, in);
   Results results(call);
   const MutableTensorView new_x = results.add_like(in.x);
-  const MutableTensorView h_in = results.add(specs.h_in);
-  const MhcCoefficients out = add_last_results(results, in, specs, for_backward);
+  const MutableTensorView h_in = results.add(checked.specs().h_in);
+  const MhcCoefficients out = add_last_results(results, checked, for_backward);
   return results.written_by([&](const Context& context) {
-    mhc_post_pre(in.x, post.h_res, post.h_out, post.h_post, in.parameters, new_x, h_in, out,
-                 in.options, context);
+    check_results_and_run(checked, {out, h_in, mhc::PostStep{post, new_x}}, context);
   });
 }
 
@@ -183,9 +177,8 @@ nb::object pre_backward(const nb::tuple& grads, nb::handle x, nb::handle project
 
 nb::tuple pre_reference(nb::handle x, const nb::tuple& connection) {
   Call call(mhc::pre_name);
-  const mhc::PreInputs in = inputs_of(call, x, connection);
-  specs_of(call, in);
-  const mhc::PreReference out = reference(in);
+  const Checked checked(mhc::pre_name, inputs_of(call, x, connection));
+  const mhc::PreReference out = reference(checked.inputs());
   return nb::make_tuple(to_python(out.h_in), to_python(out.h_post), to_python(out.h_res));
 }
 

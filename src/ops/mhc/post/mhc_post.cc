@@ -1,3 +1,4 @@
+// The public mhc_post: its checks, and the choice of back end.
 #include "tilewright/mhc.h"
 
 #include "ops/dispatch.h"

@@ -1,3 +1,4 @@
+// The public mhc_post_backward: its checks, and the staging that its back ends share.
 #include "ops/dispatch.h"
 #include "ops/mhc/post/post_backward.h"
 
@@ -33,7 +34,7 @@ void check_backward_inputs(Checks& check, const TensorView& grad, const PostInpu
 StagedPostBackward::StagedPostBackward(Staging& call, const TensorView& grad_view,
                                        const PostInputs& inputs, const MhcPostGradients& out)
     : grad(call.input(grad_view, 1)),
-      x(inputs.h_res ? call.input(inputs.x, 1) : grad),  // the identity never reads it
+      x(inputs.h_res ? call.input(inputs.x, 1) : grad),  // Without h_res, x is never read.
       h_out(call.input(inputs.h_out, 1)),
       h_post(call.input(inputs.h_post, 1)),
       out_x(call.output(out.x, 1)),

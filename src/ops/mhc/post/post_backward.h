@@ -15,14 +15,14 @@ inline constexpr const char* post_backward_name = "mhc_post_backward";
 
 void check_backward_inputs(Checks& check, const TensorView& grad, const PostInputs& inputs);
 
-/// Streams have no gaps, and nor have a token's coefficients.
+/// The tensors as kernels need them: each stream is contiguous, and so are a token's coefficients.
 struct StagedPostBackward {
   StagedPostBackward(Staging& call, const TensorView& grad_view, const PostInputs& inputs,
                      const MhcPostGradients& out);
 
   TensorView grad;
   TensorView x;
-  TensorView h_res;  ///< For the identity, this and `out_h_res` repeat those of h_post.
+  TensorView h_res;  ///< Without an h_res, this is `h_post` and `out_h_res` is `out_h_post`.
   TensorView h_out;
   TensorView h_post;
   MutableTensorView out_x;
@@ -38,7 +38,7 @@ void run_backward(cuda::Call& call, const TensorView& grad, const PostInputs& in
 
 struct PostGradients {
   Array<Sum> x;
-  Array<Sum> h_res;  ///< Empty for the identity.
+  Array<Sum> h_res;  ///< Empty if the call had no h_res.
   Array<Sum> h_out;
   Array<Sum> h_post;
 };

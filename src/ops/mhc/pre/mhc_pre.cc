@@ -1,14 +1,17 @@
+// The public mhc_coefficients, mhc_pre and mhc_post_pre: their checks, and the staging that their
+// back ends share.
 #include "ops/dispatch.h"
-#include "ops/mhc/pre/pre.h"
+#include "ops/mhc/pre/pre_checked.h"
 
 namespace tilewright {
 namespace mhc {
-namespace {
 
-void check_and_run(const PreJob& job, const Context& context) {
-  Checks check(job.op);
-  const PreInputs& in = job.inputs;
-  const PreSpecs specs = check_inputs(check, in);
+void check_results_and_run(const Checked<PreInputs>& checked, const PreResults& results,
+                           const Context& context) {
+  Checks check = checked.checks();
+  const PreInputs& in = checked.inputs();
+  const PreSpecs& specs = checked.specs();
+  const PreJob job{checked.op(), in, results.coefficients, results.h_in, results.post};
   if (job.out.h_post) check_not_head(check, in, "out.h_post");
   if (job.out.h_res) check_not_head(check, in, "out.h_res");
   std::optional<TensorView> new_x;
@@ -39,8 +42,6 @@ void check_and_run(const PreJob& job, const Context& context) {
   if (in.shape().tokens == 0) return;
   dispatch(job.op, in.x.device, context, [&](auto& call) { run(call, job); });
 }
-
-}  // namespace
 
 PreSpecs check_inputs(Checks& check, const PreInputs& inputs) {
   check_streams(check, inputs.x);
@@ -94,12 +95,14 @@ PreOutputs::PreOutputs(Staging& call, const PreJob& job)
 void mhc_coefficients(const TensorView& x, const MhcParameters& parameters,
                       const MhcCoefficients& out, const MhcOptions& options,
                       const Context& context) {
-  mhc::check_and_run({mhc::coefficients_name, {x, parameters, options}, out}, context);
+  const Checked checked(mhc::coefficients_name, mhc::PreInputs{x, parameters, options});
+  check_results_and_run(checked, {out}, context);
 }
 
 void mhc_pre(const TensorView& x, const MhcParameters& parameters, const MutableTensorView& h_in,
              const MhcCoefficients& out, const MhcOptions& options, const Context& context) {
-  mhc::check_and_run({mhc::pre_name, {x, parameters, options}, out, h_in}, context);
+  const Checked checked(mhc::pre_name, mhc::PreInputs{x, parameters, options});
+  check_results_and_run(checked, {out, h_in}, context);
 }
 
 void mhc_post_pre(const TensorView& x, const std::optional<TensorView>& h_res,
@@ -108,7 +111,8 @@ void mhc_post_pre(const TensorView& x, const std::optional<TensorView>& h_res,
                   const MutableTensorView& h_in, const MhcCoefficients& out,
                   const MhcOptions& options, const Context& context) {
   const mhc::PostStep post{{x, h_res, h_out, h_post}, new_x};
-  mhc::check_and_run({mhc::post_pre_name, {x, parameters, options}, out, h_in, post}, context);
+  const Checked checked(mhc::post_pre_name, mhc::PreInputs{x, parameters, options});
+  check_results_and_run(checked, {out, h_in, post}, context);
 }
 
 }  // namespace tilewright

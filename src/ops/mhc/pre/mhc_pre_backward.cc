@@ -1,3 +1,4 @@
+// The public mhc_pre_backward: its checks, and the staging that its back ends share.
 #include "ops/dispatch.h"
 #include "ops/mhc/pre/pre_backward.h"
 

@@ -25,8 +25,8 @@ struct PreBackwardInputs {
 
 void check_inputs(Checks& check, const PreBackwardInputs& inputs);
 
-/// Streams have no gaps, and nor have a token's coefficients or the weight's rows. Absent tensors
-/// have null data.
+/// The tensors as kernels need them: each stream is contiguous, and so are a token's coefficients
+/// and each row of the weight. Absent tensors have null data.
 struct StagedPreBackward {
   StagedPreBackward(Staging& call, const PreBackwardInputs& inputs, const MhcPreGradients& out);
 
@@ -40,7 +40,7 @@ struct StagedPreBackward {
   TensorView projection;
   MutableTensorView out_x;  ///< It may be exactly `grad_x`.
   MutableTensorView out_weight;
-  MutableTensorView out_scale;  ///< A head's may have three, of which the last two get 0.
+  MutableTensorView out_scale;  ///< If a model's head has three scales, the last two get 0.
   MutableTensorView out_bias;
 };
 

@@ -3,6 +3,7 @@
 
 #include "core/reference.h"
 #include "ops/back_ends.h"
+#include "ops/checked.h"
 #include "ops/mhc/streams.h"
 #include "tilewright/mhc.h"
 
@@ -18,6 +19,8 @@ struct ReduceInputs {
 
 /// Returns what the result must be.
 ResultSpec check_inputs(Checks& check, const ReduceInputs& inputs);
+void check_results_and_run(const Checked<ReduceInputs>& checked, const MutableTensorView& out,
+                           const Context& context);
 
 void run(cpu::Call& call, const ReduceInputs& inputs, const MutableTensorView& out);
 void run(cuda::Call& call, const ReduceInputs& inputs, const MutableTensorView& out);

@@ -1,11 +1,11 @@
+// The public mhc_sinkhorn and its backward pass: their checks, and the choice of back end.
 #include "ops/dispatch.h"
-#include "ops/mhc/sinkhorn/sinkhorn.h"
+#include "ops/mhc/sinkhorn/sinkhorn_checked.h"
 
 namespace tilewright {
 namespace mhc {
-namespace {
 
-ResultSpec check_job(Checks& check, const SinkhornJob& job) {
+ResultSpec check_inputs(Checks& check, const SinkhornJob& job) {
   const Argument logits{"logits", job.logits};
   check.tensor(logits, floats);
   check.min_rank(logits, 2, "[..., n, n]");
@@ -19,15 +19,15 @@ ResultSpec check_job(Checks& check, const SinkhornJob& job) {
   return {job.grad ? logits->dtype : DType::float32, logits->shape};
 }
 
-void check_and_run(const SinkhornJob& job, const MutableTensorView& out, const Context& context) {
-  Checks check(job.op());
-  check.results({Expected::as("out", out, check_job(check, job))},
+void check_results_and_run(const Checked<SinkhornJob>& checked, const MutableTensorView& out,
+                           const Context& context) {
+  Checks check = checked.checks();
+  const SinkhornJob& job = checked.inputs();
+  check.results({Expected::as("out", out, checked.specs())},
                 {{"logits", job.logits}, {"grad", job.grad}});
   if (element_count(out) == 0) return;
   dispatch(job.op(), out.device, context, [&](auto& call) { run(call, job, out); });
 }
-
-}  // namespace
 
 void check_options(const Checks& check, const MhcOptions& options) {
   if (options.iters < 1 || options.iters > max_iters) {
@@ -41,22 +41,21 @@ void check_options(const Checks& check, const MhcOptions& options) {
   }
 }
 
-ResultSpec result_spec(const SinkhornJob& job) {
-  Checks check(job.op());
-  return check_job(check, job);
-}
+ResultSpec result_spec(const SinkhornJob& job) { return Checked(job.op(), job).specs(); }
 
 }  // namespace mhc
 
 void mhc_sinkhorn(const TensorView& logits, const MutableTensorView& out, const MhcOptions& options,
                   const Context& context) {
-  mhc::check_and_run({logits, options}, out, context);
+  const mhc::SinkhornJob job{logits, options};
+  check_results_and_run(Checked(job.op(), job), out, context);
 }
 
 void mhc_sinkhorn_backward(const TensorView& grad, const TensorView& logits,
                            const MutableTensorView& out, const MhcOptions& options,
                            const Context& context) {
-  mhc::check_and_run({logits, options, grad}, out, context);
+  const mhc::SinkhornJob job{logits, options, grad};
+  check_results_and_run(Checked(job.op(), job), out, context);
 }
 
 }  // namespace tilewright
