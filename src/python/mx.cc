@@ -6,6 +6,7 @@
 #include "ops/mx/experts/experts.h"
 #include "ops/mx/matmul/cpu/engine.h"
 #include "ops/mx/matmul/cuda/matmul_cuda_plan.h"
+#include "ops/mx/matmul/products_checked.h"
 #include "python/exports.h"
 
 namespace tilewright::python {
@@ -75,7 +76,8 @@ nb::tuple quantize(nb::handle x_object, nb::handle format_object, nb::handle rou
   const TensorView x = call.input("x", x_object);
   const MXFormat format = format_of(call, format_object);
   const ScaleRounding rounding = rounding_of(call, rounding_object);
-  const QuantizedSpec spec = quantized_spec(x, format);
+  const Checked checked(quantize_name, QuantizeInputs{x});
+  const QuantizedSpec spec = quantized_spec(checked, format);
   const Call::Output data = call.output(data_out, [&] { return spec.data; });
   const Call::Output scale = call.output(scale_out, [&] { return spec.scale; });
   const int64_t k = x.shape[x.rank() - 1];
@@ -86,19 +88,18 @@ nb::tuple quantize(nb::handle x_object, nb::handle format_object, nb::handle rou
     tensor_scale = allocated.object;
     out.tensor_scale = allocated.view;
   }
-  call.run([&](const Context& context) { mx_quantize(x, out, rounding, context); });
+  call.run([&](const Context& context) { check_results_and_run(checked, out, rounding, context); });
   return nb::make_tuple(data.object, scale.object, format_object, k, tensor_scale);
 }
 
-nb::object dequantize(nb::handle parts, nb::handle dtype) {
-  constexpr PartNames names = TILEWRIGHT_PARTS_OF("t");
+nb::object dequantize(nb::handle parts, nb::handle dtype_object) {
   Call call(dequantize_name);
-  const MXTensor t = tensor_of(call, names, parts);
-  Checks check = call.check();
-  const Call::Output out =
-      call.allocate({dtype.is_none() ? DType::float32 : call.dtype("dtype", dtype, floats),
-                     check_tensor(check, names, t)});
-  call.run([&](const Context& context) { mx_dequantize(t, out.view, context); });
+  const DequantizeInputs inputs{tensor_of(call, TILEWRIGHT_PARTS_OF("t"), parts)};
+  const DType dtype =
+      dtype_object.is_none() ? DType::float32 : call.dtype("dtype", dtype_object, floats);
+  const Checked checked(dequantize_name, inputs);
+  const Call::Output out = call.allocate({dtype, checked.specs()});
+  call.run([&](const Context& context) { check_results_and_run(checked, out.view, context); });
   return out.object;
 }
 
@@ -143,9 +144,11 @@ nb::object multiply(nb::handle a, nb::handle a_parts, nb::handle b, nb::handle b
   Call call(matmul_name);
   MatmulInputs inputs = inputs_of(call, a, a_parts, b, bias);
   inputs.options.precision = precision_of(call, precision);
+  LazilyChecked checked(matmul_name, inputs);
   const Call::Output out =
-      result_of(call, out_dtype, out_object, [&] { return matmul_result_shape(inputs); });
-  call.run([&](const Context& context) { matmul(inputs, out.view, context); });
+      result_of(call, out_dtype, out_object, [&] { return checked.get().specs(); });
+  call.run(
+      [&](const Context& context) { check_results_and_run(checked.get(), out.view, context); });
   return out.object;
 }
 
@@ -155,9 +158,11 @@ nb::object multiply_groups(nb::handle a, nb::handle a_parts, nb::handle b, nb::h
   Call call(grouped_name);
   GroupedInputs inputs{inputs_of(call, a, a_parts, b, bias), call.input("offsets", offsets)};
   inputs.product.options.precision = precision_of(call, precision);
+  LazilyChecked checked(grouped_name, inputs);
   const Call::Output out =
-      result_of(call, out_dtype, out_object, [&] { return grouped_result_shape(inputs); });
-  call.run([&](const Context& context) { grouped_matmul(inputs, out.view, context); });
+      result_of(call, out_dtype, out_object, [&] { return checked.get().specs(); });
+  call.run(
+      [&](const Context& context) { check_results_and_run(checked.get(), out.view, context); });
   return out.object;
 }
 
@@ -168,16 +173,16 @@ nb::tuple multiply_backward(nb::handle grad_object, nb::handle b_parts, nb::hand
   const TensorView grad = call.input("grad", grad_object);
   const MXTensor b = tensor_of(call, TILEWRIGHT_PARTS_OF("b"), b_parts);
   const std::optional<TensorView> offsets = call.optional_input("offsets", offsets_object);
-  const GradientShapes shapes =
-      offsets ? grouped_gradient_shapes(grad, b, *offsets) : gradient_shapes(grad, b);
-  MatmulGradients out;
-  const nb::object a = new_gradient(call, "a_dtype", a_dtype, shapes.a, out.a);
-  const nb::object bias = new_gradient(call, "bias_dtype", bias_dtype, shapes.bias, out.bias);
-  call.run([&](const Context& context) {
-    offsets ? mx_grouped_matmul_backward(grad, b, *offsets, out, context)
-            : mx_matmul_backward(grad, b, out, context);
-  });
-  return nb::make_tuple(a, bias);
+  const auto gradients_of = [&](const auto& checked) {
+    const GradientShapes& shapes = checked.specs();
+    MatmulGradients out;
+    const nb::object a = new_gradient(call, "a_dtype", a_dtype, shapes.a, out.a);
+    const nb::object bias = new_gradient(call, "bias_dtype", bias_dtype, shapes.bias, out.bias);
+    call.run([&](const Context& context) { check_results_and_run(checked, out, context); });
+    return nb::make_tuple(a, bias);
+  };
+  if (!offsets) return gradients_of(Checked(backward_name, BackwardInputs{grad, b}));
+  return gradients_of(Checked(grouped_backward_name, GroupedBackwardInputs{grad, b, *offsets}));
 }
 
 float real_of(const Call& call, const char* name, nb::handle object) {

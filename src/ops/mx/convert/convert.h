@@ -5,6 +5,7 @@
 
 #include "core/reference.h"
 #include "ops/back_ends.h"
+#include "ops/checked.h"
 #include "ops/mx/format/tensor_checks.h"
 
 namespace tilewright::mx {
@@ -28,8 +29,28 @@ struct QuantizedSpec {
 /// How many rows share a tensor scale: those of a matrix, or the only one of a vector.
 inline int64_t matrix_rows(const TensorView& x) { return x.rank() > 1 ? x.shape[x.rank() - 2] : 1; }
 
-/// Checks the input.
+struct QuantizeInputs {
+  TensorView x;
+};
+
+struct DequantizeInputs {
+  MXTensor t;
+};
+
+// Each returns the shape that the result must stand for, [..., K].
+Dims check_inputs(Checks& check, const QuantizeInputs& inputs);
+Dims check_inputs(Checks& check, const DequantizeInputs& inputs);
+
+/// The parts that x needs in `format`. Throws if the format cannot hold rows of that length.
+QuantizedSpec quantized_spec(const Checked<QuantizeInputs>& checked, MXFormat format);
+
+/// The same for an `x` that has yet to be checked.
 QuantizedSpec quantized_spec(const TensorView& x, MXFormat format);
+
+void check_results_and_run(const Checked<QuantizeInputs>& checked, const MutableMXTensor& out,
+                           ScaleRounding rounding, const Context& context);
+void check_results_and_run(const Checked<DequantizeInputs>& checked, const MutableTensorView& out,
+                           const Context& context);
 
 // An empty `x` reaches a quantiser only if it has tensor scales to write.
 void run_quantize(cpu::Call& call, const TensorView& x, const MutableMXTensor& out,
@@ -40,7 +61,7 @@ void run_quantize(cuda::Call& call, const TensorView& x, const MutableMXTensor& 
                   ScaleRounding rounding);
 void run_dequantize(cuda::Call& call, const MXTensor& t, const MutableTensorView& out);
 
-/// Dense, as mx_quantize writes them.
+/// The parts that mx_quantize writes, without gaps between their rows.
 struct QuantizedBytes {
   Array<std::uint8_t> data;
   Array<std::uint8_t> scale;

@@ -6,11 +6,6 @@ namespace tilewright {
 namespace mx {
 namespace {
 
-void check_input(Checks& check, const TensorView& x) {
-  check.tensor({"x", x}, floats);
-  check.min_rank({"x", x}, 1, "[..., K]");
-}
-
 void check_whole_blocks(const Checks& check, const TensorView& x, const Format& format) {
   if (!format.allows_partial_block && x.shape[x.rank() - 1] % format.block != 0) {
     check.fail("the last axis of x must be a multiple of ", format.block, " for ", format.name,
@@ -51,10 +46,19 @@ void check_output(Checks& check, const TensorView& x, const MXTensor& out) {
 
 }  // namespace
 
-QuantizedSpec quantized_spec(const TensorView& x, MXFormat format) {
-  Checks check(quantize_name);
-  check_input(check, x);
-  check_whole_blocks(check, x, describe(format));
+Dims check_inputs(Checks& check, const QuantizeInputs& inputs) {
+  check.tensor({"x", inputs.x}, floats);
+  check.min_rank({"x", inputs.x}, 1, "[..., K]");
+  return inputs.x.shape;
+}
+
+Dims check_inputs(Checks& check, const DequantizeInputs& inputs) {
+  return check_tensor(check, TILEWRIGHT_PARTS_OF("t"), inputs.t);
+}
+
+QuantizedSpec quantized_spec(const Checked<QuantizeInputs>& checked, MXFormat format) {
+  const TensorView& x = checked.inputs().x;
+  check_whole_blocks(checked.checks(), x, describe(format));
   const int64_t k = x.shape[x.rank() - 1];
   QuantizedSpec spec{{DType::uint8, narrowed(x, data_bytes(format, k)).shape},
                      {DType::uint8, narrowed(x, block_count(format, k)).shape}};
@@ -64,30 +68,44 @@ QuantizedSpec quantized_spec(const TensorView& x, MXFormat format) {
   return spec;
 }
 
+QuantizedSpec quantized_spec(const TensorView& x, MXFormat format) {
+  return quantized_spec(Checked(quantize_name, QuantizeInputs{x}), format);
+}
+
+void check_results_and_run(const Checked<QuantizeInputs>& checked, const MutableMXTensor& out,
+                           ScaleRounding rounding, const Context& context) {
+  Checks check = checked.checks();
+  const TensorView& x = checked.inputs().x;
+  check_output(check, x, out);
+  check_rounding(check, rounding, describe(out.format));
+  if (element_count(out.tensor_scale ? TensorView(*out.tensor_scale) : x) == 0) return;
+  dispatch(checked.op(), x.device, context,
+           [&](auto& call) { run_quantize(call, x, out, rounding); });
+}
+
+void check_results_and_run(const Checked<DequantizeInputs>& checked, const MutableTensorView& out,
+                           const Context& context) {
+  Checks check = checked.checks();
+  const MXTensor& t = checked.inputs().t;
+  const TensorView written = out;
+  check.tensor({"out", written}, floats);
+  check.shape({"out", written}, checked.specs());
+  check.writable({"out", written}, {});
+  check_separate(check, {"out", written}, TILEWRIGHT_PARTS_OF("t"), t);
+  if (element_count(out) == 0) return;
+  dispatch(checked.op(), out.device, context, [&](auto& call) { run_dequantize(call, t, out); });
+}
+
 }  // namespace mx
 
 void mx_quantize(const TensorView& x, const MutableMXTensor& out, ScaleRounding scale_rounding,
                  const Context& context) {
-  Checks check(mx::quantize_name);
-  mx::check_input(check, x);
-  mx::check_output(check, x, out);
-  mx::check_rounding(check, scale_rounding, mx::describe(out.format));
-  if (element_count(out.tensor_scale ? TensorView(*out.tensor_scale) : x) == 0) return;
-  dispatch(mx::quantize_name, x.device, context,
-           [&](auto& call) { mx::run_quantize(call, x, out, scale_rounding); });
+  const Checked checked(mx::quantize_name, mx::QuantizeInputs{x});
+  check_results_and_run(checked, out, scale_rounding, context);
 }
 
 void mx_dequantize(const MXTensor& t, const MutableTensorView& out, const Context& context) {
-  Checks check(mx::dequantize_name);
-  const Dims shape = mx::check_tensor(check, TILEWRIGHT_PARTS_OF("t"), t);
-  const TensorView written = out;
-  check.tensor({"out", written}, floats);
-  check.shape({"out", written}, shape);
-  check.writable({"out", written}, {});
-  mx::check_separate(check, {"out", written}, TILEWRIGHT_PARTS_OF("t"), t);
-  if (element_count(out) == 0) return;
-  dispatch(mx::dequantize_name, out.device, context,
-           [&](auto& call) { mx::run_dequantize(call, t, out); });
+  check_results_and_run(Checked(mx::dequantize_name, mx::DequantizeInputs{t}), out, context);
 }
 
 }  // namespace tilewright

@@ -22,7 +22,7 @@ struct ExpertsInputs {
 };
 
 struct ExpertsShape {
-  int64_t tokens;  ///< All the leading axes.
+  int64_t tokens;  ///< The product of all the leading axes.
   int64_t slots;
   int64_t width;  ///< H
   int64_t inner;  ///< I

@@ -1,3 +1,4 @@
+// The public mx_experts and its backward pass: their checks, and the choice of back end.
 #include <cmath>
 #include <vector>
 
@@ -86,7 +87,7 @@ ExpertsShape check_inputs(Checks& check, const ExpertsInputs& inputs) {
           .total_experts = total};
 }
 
-/// All that an output must keep clear of.
+/// Lists every input tensor, since an output must share memory with none of them.
 std::vector<OptionalArgument> tensors_of(const ExpertsInputs& inputs) {
   const MXExperts& experts = inputs.experts;
   std::vector<OptionalArgument> tensors{{"x", inputs.x},

@@ -1,3 +1,4 @@
+// Checks that the parts of an MX tensor fit each other and their format, and makes views of them.
 #include "ops/mx/format/tensor_checks.h"
 
 #include <algorithm>

@@ -33,7 +33,7 @@ void run_grouped(cpu::Call& call, const GroupedInputs& inputs, const Shape& shap
 void run_grouped(cuda::Call& call, const GroupedInputs& inputs, const Shape& shape,
                  const MutableTensorView& out);
 
-/// Checks the inputs.
+/// Checks the inputs, and returns the shapes of the gradients.
 GradientShapes grouped_gradient_shapes(const TensorView& grad, const MXTensor& b,
                                        const TensorView& offsets);
 

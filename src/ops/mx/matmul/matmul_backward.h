@@ -13,10 +13,7 @@ struct GradientShapes {
   Dims bias;
 };
 
-/// Checks the inputs.
-GradientShapes gradient_shapes(const TensorView& grad, const MXTensor& b);
-
-/// Whatever `out` holds has elements.
+// A gradient without elements never reaches a back end: `out` leaves it out.
 void run_backward(cpu::Call& call, const TensorView& grad, const MXTensor& b, const Shape& shape,
                   const MatmulGradients& out);
 void run_backward(cuda::Call& call, const TensorView& grad, const MXTensor& b, const Shape& shape,

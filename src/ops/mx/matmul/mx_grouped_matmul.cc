@@ -1,6 +1,7 @@
+// The public mx_grouped_matmul and its backward pass: their checks, and the choice of back end.
 #include "ops/dispatch.h"
-#include "ops/mx/matmul/grouped_matmul.h"
 #include "ops/mx/matmul/product_checks.h"
+#include "ops/mx/matmul/products_checked.h"
 
 namespace tilewright {
 namespace mx {
@@ -14,7 +15,8 @@ void check_offsets(Checks& check, const TensorView& offsets, const Dims& b) {
   }
 }
 
-/// Returns the shape of the result.
+}  // namespace
+
 Dims check_inputs(Checks& check, const GroupedInputs& inputs) {
   const Dims a = check_activations(check, inputs.product.a);
   if (a.size() != 2) check.fail("a must have shape [M, K], got ", a);
@@ -23,8 +25,8 @@ Dims check_inputs(Checks& check, const GroupedInputs& inputs) {
   return {a[0], b[1]};
 }
 
-GradientShapes check_inputs(Checks& check, const TensorView& grad, const MXTensor& b,
-                            const TensorView& offsets) {
+GradientShapes check_inputs(Checks& check, const GroupedBackwardInputs& inputs) {
+  const auto& [grad, b, offsets] = inputs;
   check.tensor({"grad", grad}, floats);
   if (grad.rank() != 2) check.fail("grad must have shape [M, N], got ", grad.shape);
   const Dims weights = check_tensor(check, TILEWRIGHT_PARTS_OF("b"), b);
@@ -36,29 +38,50 @@ GradientShapes check_inputs(Checks& check, const TensorView& grad, const MXTenso
   return {{grad.shape[0], weights[2]}, slice(weights, 0, 2)};
 }
 
-}  // namespace
-
-Dims grouped_result_shape(const GroupedInputs& inputs) {
-  Checks check(grouped_name);
-  return check_inputs(check, inputs);
-}
-
-GradientShapes grouped_gradient_shapes(const TensorView& grad, const MXTensor& b,
-                                       const TensorView& offsets) {
-  Checks check(grouped_backward_name);
-  return check_inputs(check, grad, b, offsets);
-}
-
-void grouped_matmul(const GroupedInputs& inputs, const MutableTensorView& out,
-                    const Context& context) {
-  Checks check(grouped_name);
-  check_result(check, inputs.product, check_inputs(check, inputs), out);
+void check_results_and_run(const Checked<GroupedInputs>& checked, const MutableTensorView& out,
+                           const Context& context) {
+  Checks check = checked.checks();
+  const GroupedInputs& inputs = checked.inputs();
+  check_result(check, inputs.product, checked.specs(), out);
   check.separate({"out", out}, {"offsets", inputs.offsets});
   if (element_count(out) == 0) return;
 
   const Shape shape{out.shape[0], out.shape[1], logical_shape(inputs.product.b)[2]};
-  dispatch(grouped_name, out.device, context,
+  dispatch(checked.op(), out.device, context,
            [&](auto& call) { run_grouped(call, inputs, shape, out); });
+}
+
+void check_results_and_run(const Checked<GroupedBackwardInputs>& checked,
+                           const MatmulGradients& out, const Context& context) {
+  Checks check = checked.checks();
+  const TensorView& grad = checked.inputs().grad;
+  const MXTensor& b = checked.inputs().b;
+  const TensorView& offsets = checked.inputs().offsets;
+  const GradientShapes& shapes = checked.specs();
+  std::vector<OptionalArgument> inputs{{"grad", grad}, {"offsets", offsets}};
+  list_parts(inputs, TILEWRIGHT_PARTS_OF("b"), b);
+  check.results({{"out.a", out.a, floats, shapes.a}, {"out.bias", out.bias, floats, shapes.bias}},
+                inputs);
+  const MatmulGradients wanted{unless_empty(out.a), unless_empty(out.bias)};
+  if (!wanted.a && !wanted.bias) return;
+
+  const Shape shape{grad.shape[0], grad.shape[1], shapes.a[1]};
+  dispatch(checked.op(), grad.device, context,
+           [&](auto& call) { run_grouped_backward(call, grad, b, offsets, shape, wanted); });
+}
+
+Dims grouped_result_shape(const GroupedInputs& inputs) {
+  return Checked(grouped_name, inputs).specs();
+}
+
+GradientShapes grouped_gradient_shapes(const TensorView& grad, const MXTensor& b,
+                                       const TensorView& offsets) {
+  return Checked(grouped_backward_name, GroupedBackwardInputs{grad, b, offsets}).specs();
+}
+
+void grouped_matmul(const GroupedInputs& inputs, const MutableTensorView& out,
+                    const Context& context) {
+  check_results_and_run(Checked(grouped_name, inputs), out, context);
 }
 
 }  // namespace mx
@@ -78,18 +101,8 @@ void mx_grouped_matmul(const TensorView& a, const MXTensor& b, const TensorView&
 void mx_grouped_matmul_backward(const TensorView& grad, const MXTensor& b,
                                 const TensorView& offsets, const MatmulGradients& out,
                                 const Context& context) {
-  Checks check(mx::grouped_backward_name);
-  const mx::GradientShapes shapes = mx::check_inputs(check, grad, b, offsets);
-  std::vector<OptionalArgument> inputs{{"grad", grad}, {"offsets", offsets}};
-  mx::list_parts(inputs, TILEWRIGHT_PARTS_OF("b"), b);
-  check.results({{"out.a", out.a, floats, shapes.a}, {"out.bias", out.bias, floats, shapes.bias}},
-                inputs);
-  const MatmulGradients wanted{mx::unless_empty(out.a), mx::unless_empty(out.bias)};
-  if (!wanted.a && !wanted.bias) return;
-
-  const mx::Shape shape{grad.shape[0], grad.shape[1], shapes.a[1]};
-  dispatch(mx::grouped_backward_name, grad.device, context,
-           [&](auto& call) { mx::run_grouped_backward(call, grad, b, offsets, shape, wanted); });
+  const Checked checked(mx::grouped_backward_name, mx::GroupedBackwardInputs{grad, b, offsets});
+  check_results_and_run(checked, out, context);
 }
 
 }  // namespace tilewright

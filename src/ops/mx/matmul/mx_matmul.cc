@@ -1,17 +1,15 @@
+// The public mx_matmul: its checks, and the choice of back end.
 #include "ops/dispatch.h"
 #include "ops/mx/matmul/product_checks.h"
+#include "ops/mx/matmul/products_checked.h"
 
 namespace tilewright {
 namespace mx {
-namespace {
 
-/// Returns the shape of the result.
 Dims check_inputs(Checks& check, const MatmulInputs& inputs) {
   const Dims a = check_activations(check, inputs.a);
   return appended(slice(a, 0, a.size() - 1), check_weights(check, inputs, /*grouped=*/false)[0]);
 }
-
-}  // namespace
 
 Dims activations_shape(const Activations& a) {
   const auto* plain = std::get_if<TensorView>(&a);
@@ -19,19 +17,24 @@ Dims activations_shape(const Activations& a) {
 }
 
 Dims matmul_result_shape(const MatmulInputs& inputs) {
-  Checks check(matmul_name);
-  return check_inputs(check, inputs);
+  return Checked(matmul_name, inputs).specs();
 }
 
-void matmul(const MatmulInputs& inputs, const MutableTensorView& out, const Context& context) {
-  Checks check(matmul_name);
-  check_result(check, inputs, check_inputs(check, inputs), out);
+void check_results_and_run(const Checked<MatmulInputs>& checked, const MutableTensorView& out,
+                           const Context& context) {
+  Checks check = checked.checks();
+  const MatmulInputs& inputs = checked.inputs();
+  check_result(check, inputs, checked.specs(), out);
   if (element_count(out) == 0) return;
 
   const Dims b = logical_shape(inputs.b);
   const Shape sizes{element_count(out) / b[0], b[0], b[1]};
-  dispatch(matmul_name, out.device, context,
+  dispatch(checked.op(), out.device, context,
            [&](auto& call) { run_matmul(call, inputs, sizes, out); });
+}
+
+void matmul(const MatmulInputs& inputs, const MutableTensorView& out, const Context& context) {
+  check_results_and_run(Checked(matmul_name, inputs), out, context);
 }
 
 }  // namespace mx

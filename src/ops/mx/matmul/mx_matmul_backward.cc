@@ -1,11 +1,13 @@
+// The public mx_matmul_backward: its checks, and the choice of back end.
 #include "ops/dispatch.h"
 #include "ops/mx/matmul/product_checks.h"
+#include "ops/mx/matmul/products_checked.h"
 
 namespace tilewright {
 namespace mx {
-namespace {
 
-GradientShapes check_inputs(Checks& check, const TensorView& grad, const MXTensor& b) {
+GradientShapes check_inputs(Checks& check, const BackwardInputs& inputs) {
+  const auto& [grad, b] = inputs;
   check.tensor({"grad", grad}, floats);
   check.min_rank({"grad", grad}, 1, "[..., N]");
   const Dims weights = check_tensor(check, TILEWRIGHT_PARTS_OF("b"), b);
@@ -16,30 +18,30 @@ GradientShapes check_inputs(Checks& check, const TensorView& grad, const MXTenso
   return {narrowed(grad, weights[1]).shape, {n}};
 }
 
-}  // namespace
+void check_results_and_run(const Checked<BackwardInputs>& checked, const MatmulGradients& out,
+                           const Context& context) {
+  Checks check = checked.checks();
+  const TensorView& grad = checked.inputs().grad;
+  const MXTensor& b = checked.inputs().b;
+  const GradientShapes& shapes = checked.specs();
+  std::vector<OptionalArgument> inputs{{"grad", grad}};
+  list_parts(inputs, TILEWRIGHT_PARTS_OF("b"), b);
+  check.results({{"out.a", out.a, floats, shapes.a}, {"out.bias", out.bias, floats, shapes.bias}},
+                inputs);
+  const MatmulGradients wanted{unless_empty(out.a), unless_empty(out.bias)};
+  if (!wanted.a && !wanted.bias) return;
 
-GradientShapes gradient_shapes(const TensorView& grad, const MXTensor& b) {
-  Checks check(backward_name);
-  return check_inputs(check, grad, b);
+  const int last = grad.rank() - 1;
+  const Shape shape{product(slice(grad.shape, 0, last)), grad.shape[last], shapes.a[last]};
+  dispatch(checked.op(), grad.device, context,
+           [&](auto& call) { run_backward(call, grad, b, shape, wanted); });
 }
 
 }  // namespace mx
 
 void mx_matmul_backward(const TensorView& grad, const MXTensor& b, const MatmulGradients& out,
                         const Context& context) {
-  Checks check(mx::backward_name);
-  const mx::GradientShapes shapes = mx::check_inputs(check, grad, b);
-  std::vector<OptionalArgument> inputs{{"grad", grad}};
-  mx::list_parts(inputs, TILEWRIGHT_PARTS_OF("b"), b);
-  check.results({{"out.a", out.a, floats, shapes.a}, {"out.bias", out.bias, floats, shapes.bias}},
-                inputs);
-  const MatmulGradients wanted{mx::unless_empty(out.a), mx::unless_empty(out.bias)};
-  if (!wanted.a && !wanted.bias) return;
-
-  const int last = grad.rank() - 1;
-  const mx::Shape shape{product(slice(grad.shape, 0, last)), grad.shape[last], shapes.a[last]};
-  dispatch(mx::backward_name, grad.device, context,
-           [&](auto& call) { mx::run_backward(call, grad, b, shape, wanted); });
+  check_results_and_run(Checked(mx::backward_name, mx::BackwardInputs{grad, b}), out, context);
 }
 
 }  // namespace tilewright

@@ -1,3 +1,4 @@
+// The checks of activations, weights and results that the MX products share.
 #include "ops/mx/matmul/product_checks.h"
 
 namespace tilewright::mx {
