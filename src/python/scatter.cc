@@ -4,6 +4,7 @@
 #include <set>
 
 #include "ops/scatter/cuda/scatter_cuda_plan.h"
+#include "ops/scatter/scatter_checked.h"
 #include "ops/scatter/scatter_work_plan.h"
 #include "python/exports.h"
 
@@ -46,17 +47,17 @@ struct Grouped {
 
   /// The dtype and shape of a reduction's result. Without a `size`, this reads the index to find
   /// one, and may wait for a GPU.
-  ResultSpec segments(const Call& call, const char* op, const TensorView& src,
-                      DTypeSet dtypes) const {
+  template <class Inputs>
+  ResultSpec segments(const Call& call, LazilyChecked<Inputs>& checked) const {
     const auto spec = [&](const Context& context) {
-      return segments_spec(op, src, dtypes, index, dim, size, context);
+      return segments_spec(checked.get(), size, context);
     };
     return size ? spec({}) : call.unlocked(spec);
   }
 
-  ScatterSoftmax softmax(const Call& call, const char* op, const TensorView& src, bool log,
+  ScatterSoftmax softmax(const Call& call, LazilyChecked<SoftmaxInputs>& checked, bool log,
                          double eps) const {
-    const Dims shape = segments(call, op, src, reals).shape;
+    const Dims shape = segments(call, checked).shape;
     return {shape[dim < 0 ? dim + shape.size() : dim], log, eps};
   }
 };
@@ -84,8 +85,9 @@ nb::tuple run_reduce(nb::handle name, nb::handle reduce_object, nb::handle src_o
                          .deterministic = flag(deterministic),
                          .unbiased = flag(unbiased),
                          .eps = call.number("eps", eps)};
-  const Call::Output out =
-      call.output(out_object, [&] { return by.segments(call, op, src, dtypes_for(reduction)); });
+  const ReduceInputs inputs{{src, by.index, by.dim}, reduction};
+  LazilyChecked checked(op, inputs);
+  const Call::Output out = call.output(out_object, [&] { return by.segments(call, checked); });
   nb::object arg = nb::none();
   if (has_arg(reduction)) {
     const Call::Output winners = call.allocate({DType::int64, out.view.shape});
@@ -93,7 +95,7 @@ nb::tuple run_reduce(nb::handle name, nb::handle reduce_object, nb::handle src_o
     options.arg = winners.view;
   }
   call.run([&](const Context& context) {
-    reduce(op, src, by.index, out.view, reduction, by.dim, options, context);
+    check_results_and_run(checked.get(), out.view, options, context);
   });
   return nb::make_tuple(out.object, arg);
 }
@@ -127,10 +129,12 @@ nb::object run_softmax(nb::handle src_object, nb::handle parts, nb::handle log, 
   Call call(op);
   const TensorView src = call.input("src", src_object);
   const Grouped by(call, parts);
-  const ScatterSoftmax kind = by.softmax(call, op, src, flag(log), call.number("eps", eps));
+  const SoftmaxInputs inputs{{src, by.index, by.dim}};
+  LazilyChecked checked(op, inputs);
+  const ScatterSoftmax kind = by.softmax(call, checked, flag(log), call.number("eps", eps));
   const Call::Output out = call.allocate({src.dtype, src.shape});
   call.run([&](const Context& context) {
-    scatter_softmax(src, by.index, out.view, kind, by.dim, context);
+    check_results_and_run(checked.get(), out.view, kind, context);
   });
   return out.object;
 }
@@ -142,7 +146,9 @@ nb::object run_softmax_backward(nb::handle grad_object, nb::handle result_object
   const TensorView grad = call.input("grad", grad_object);
   const TensorView result = call.input("result", result_object);
   const Grouped by(call, parts);
-  const ScatterSoftmax kind = by.softmax(call, op, grad, flag(log), 0);
+  const SoftmaxInputs inputs{{grad, by.index, by.dim}};
+  LazilyChecked checked(op, inputs);
+  const ScatterSoftmax kind = by.softmax(call, checked, flag(log), 0);
   const Call::Output out = call.allocate({grad.dtype, grad.shape});
   call.run([&](const Context& context) {
     scatter_softmax_backward(grad, result, by.index, out.view, kind, by.dim, context);

@@ -1,7 +1,10 @@
+// Checks an index, lines it up with the tensors that it groups, and counts its segments. The public
+// scatter_plan is here too.
 #include "ops/scatter/grouping.h"
 
 #include <algorithm>
 
+#include "ops/scatter/scatter_checked.h"
 #include "ops/scatter/with_engine.h"
 
 namespace tilewright {
@@ -24,7 +27,7 @@ void check_index_tensor(Checks& check, const ScatterIndex& index) {
   if (index.plan) check.tensor({"plan", *index.plan}, {DType::int64});
 }
 
-/// The largest entry, or -1. Throws if it is `limit` or more.
+/// Returns the largest entry, or -1 if none is larger. Throws if it is `limit` or more.
 int64_t largest_entry(const char* op, const ScatterIndex& index, int64_t limit,
                       const Context& context) {
   int64_t largest = -1;
@@ -34,7 +37,7 @@ int64_t largest_entry(const char* op, const ScatterIndex& index, int64_t limit,
   return largest;
 }
 
-/// So many slices along `axis` would be too many elements.
+/// The length along `axis` at which a tensor of this shape would have too many elements.
 int64_t length_limit(const Dims& shape, int axis) {
   return max_elements / std::max<int64_t>(product(without(shape, axis)), 1);
 }
@@ -47,6 +50,22 @@ int64_t count_segments(const char* op, const ScatterIndex& index, std::optional<
     Checks(op).fail("dim_size must be in [0, ", limit, "), got ", *dim_size);
   }
   return *dim_size;
+}
+
+/// Returns the scattered axis.
+int check_rows(Checks& check, const RowInputs& rows, DTypeSet dtypes) {
+  const Argument src{rows.name, rows.src};
+  check.tensor(src, dtypes);
+  return check_index(check, rows.index, src, rows.dim);
+}
+
+/// Describes a tensor with a slice for each segment of rows that have passed `check_rows`.
+ResultSpec spec_of_segments(const char* op, const RowInputs& rows, int axis,
+                            std::optional<int64_t> dim_size, const Context& context) {
+  ResultSpec spec{rows.src.dtype, rows.src.shape};
+  spec.shape[axis] =
+      count_segments(op, rows.index, dim_size, length_limit(spec.shape, axis), context);
+  return spec;
 }
 
 }  // namespace
@@ -144,15 +163,30 @@ Grouping group(const char* op, const ScatterIndex& given, const Dims& rows_shape
   };
 }
 
+int check_inputs(Checks& check, const ReduceInputs& inputs) {
+  return check_rows(check, inputs.rows, dtypes_for(inputs.reduction));
+}
+
+int check_inputs(Checks& check, const SoftmaxInputs& inputs) {
+  return check_rows(check, inputs.rows, reals);
+}
+
+ResultSpec segments_spec(const Checked<ReduceInputs>& checked, std::optional<int64_t> dim_size,
+                         const Context& context) {
+  return spec_of_segments(checked.op(), checked.inputs().rows, checked.specs(), dim_size, context);
+}
+
+ResultSpec segments_spec(const Checked<SoftmaxInputs>& checked, std::optional<int64_t> dim_size,
+                         const Context& context) {
+  return spec_of_segments(checked.op(), checked.inputs().rows, checked.specs(), dim_size, context);
+}
+
 ResultSpec segments_spec(const char* op, const TensorView& src, DTypeSet dtypes,
                          const ScatterIndex& index, int64_t dim, std::optional<int64_t> dim_size,
                          const Context& context) {
   Checks check(op);
-  check.tensor({"src", src}, dtypes);
-  const int axis = check_index(check, index, {"src", src}, dim);
-  ResultSpec spec{src.dtype, src.shape};
-  spec.shape[axis] = count_segments(op, index, dim_size, length_limit(src.shape, axis), context);
-  return spec;
+  const RowInputs rows{src, index, dim};
+  return spec_of_segments(op, rows, check_rows(check, rows, dtypes), dim_size, context);
 }
 
 ResultSpec rows_spec(const char* op, const TensorView& src, const ScatterIndex& index, int64_t dim,

@@ -26,7 +26,7 @@ struct Grouping {
   int64_t lists() const { return index.rank() == 1 ? 1 : shape.batches; }
   const char* index_name() const { return is_indptr ? "indptr" : "index"; }
 
-  /// Entries are less than this.
+  /// Every valid entry of the index is less than this.
   int64_t limit() const { return is_indptr ? shape.length + 1 : shape.segments; }
 
   template <class Void>
@@ -55,11 +55,11 @@ void check_other_length(const Checks& check, const Argument& other, const Argume
 /// Checks that an output shares no memory with the index.
 void check_apart(const Checks& check, const Argument& out, const ScatterIndex& index);
 
-/// For arguments that have passed those checks.
+/// Lines the index up with a tensor of `rows_shape`. The two must have passed `check_index`.
 Grouping group(const char* op, const ScatterIndex& given, const Dims& rows_shape, int axis,
                int64_t segments);
 
-/// `index` with the given shape, by torch_scatter's rules.
+/// Broadcasts `index` to `shape`, by torch_scatter's rules.
 TensorView broadcast_index(const TensorView& index, const Dims& shape, int axis);
 
 }  // namespace tilewright::scatter

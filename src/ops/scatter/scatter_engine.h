@@ -54,14 +54,14 @@ class Engine {
   Engine& operator=(const Engine&) = delete;
   virtual ~Engine() = default;
 
-  /// The tuned sum or mean, for float32, float16 and bfloat16.
+  /// Computes a sum or mean with the kernels that are tuned for float32, float16 and bfloat16.
   virtual void sum(const TensorView& src, const MutableTensorView& out, bool mean,
                    const ScatterOptions& options) = 0;
 
-  /// Any other reduction.
+  /// Computes any reduction that `sum` does not.
   virtual void fold(const Fold& fold, const MutableTensorView& out) = 0;
 
-  // These write every row, with zeros where it has no segment.
+  // The next passes write every row. A row that belongs to no segment gets zeros.
 
   virtual void map(const Terms& terms, const MutableTensorView& out) = 0;
   virtual void spread(const TensorView& segments, const MutableTensorView& out) = 0;
@@ -83,7 +83,7 @@ class Engine {
     return result;
   }
 
-  /// The same, in the dtype that the terms are computed in.
+  /// A fold into scratch memory, in the dtype that the terms are computed in.
   TensorView table(const Fold& how) {
     const TensorView& x = how.terms.x.value();  // NOLINT(bugprone-unchecked-optional-access)
     return table(how, x, real_dtype(x.dtype));

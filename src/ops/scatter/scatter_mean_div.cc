@@ -1,3 +1,4 @@
+// The public scatter_mean_div: its checks, and the choice of back end.
 #include "ops/dispatch.h"
 #include "ops/scatter/scatter.h"
 

@@ -1,4 +1,6 @@
-// The reductions and their gradients, as passes of an engine.
+// The public scatter reductions, gathers and gradients: their checks, and the passes of an engine
+// that compute them.
+#include "ops/scatter/scatter_checked.h"
 #include "ops/scatter/with_engine.h"
 
 namespace tilewright {
@@ -33,7 +35,7 @@ Fold fold_for(Engine& engine, Reduction reduction, const TensorView& x, const Op
   }
 }
 
-/// For the reductions whose gradient depends on `x`.
+/// The terms of the gradient of mul, std or logsumexp, which are those that depend on `x`.
 Terms gradient_terms(Engine& engine, Reduction reduction, const TensorView& grad,
                      const TensorView& x, const Optional& start, bool unbiased) {
   if (reduction == Reduction::mul) {  // dividing the product by x would fail at a zero
@@ -70,16 +72,17 @@ void check_saved(Checks& check, const char* name, const Optional& saved, bool ne
 
 }  // namespace
 
-void reduce(const char* op, const TensorView& src, const ScatterIndex& index,
-            const MutableTensorView& out, Reduction reduction, int dim,
-            const ScatterOptions& options, const Context& context) {
-  Checks check(op);
+void check_results_and_run(const Checked<ReduceInputs>& checked, const MutableTensorView& out,
+                           const ScatterOptions& options, const Context& context) {
+  Checks check = checked.checks();
+  const TensorView& src = checked.inputs().rows.src;
+  const ScatterIndex& index = checked.inputs().rows.index;
+  const Reduction reduction = checked.inputs().reduction;
+  const int axis = checked.specs();
   const TensorView written = out;
   const Argument result{"out", written};
-  check.tensor({"src", src}, dtypes_for(reduction));
-  const int axis = check_index(check, index, {"src", src}, dim);
   check.tensor_like(result, {"src", src});
-  check_other_length(check, result, {"src", src}, axis, dim);
+  check_other_length(check, result, {"src", src}, axis, checked.inputs().rows.dim);
   check.writable(result, {{"src", src}});
   check_apart(check, result, index);
   if (options.arg) {
@@ -88,7 +91,7 @@ void reduce(const char* op, const TensorView& src, const ScatterIndex& index,
                   {{"src", src}, result, {name_of(index), index.tensor}, {"plan", index.plan}});
   }
 
-  const Grouping grouping = group(op, index, src.shape, axis, out.shape[axis]);
+  const Grouping grouping = group(checked.op(), index, src.shape, axis, out.shape[axis]);
   if (element_count(out) == 0 && element_count(index.tensor) == 0) return;
   with_engine(grouping, context, [&](Engine& engine) {
     const TensorView x = grouping.arranged(src);
@@ -102,6 +105,13 @@ void reduce(const char* op, const TensorView& src, const ScatterIndex& index,
     fold.arg = grouping.arranged(options.arg);
     engine.fold(fold, target);
   });
+}
+
+void reduce(const char* op, const TensorView& src, const ScatterIndex& index,
+            const MutableTensorView& out, Reduction reduction, int dim,
+            const ScatterOptions& options, const Context& context) {
+  const Checked checked(op, ReduceInputs{{src, index, dim}, reduction});
+  check_results_and_run(checked, out, options, context);
 }
 
 void reduce_backward(const char* op, const TensorView& src, const ScatterIndex& index,

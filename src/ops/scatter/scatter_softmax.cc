@@ -1,38 +1,35 @@
+// The public scatter_softmax and its backward pass, as passes of an engine.
+#include "ops/scatter/scatter_checked.h"
 #include "ops/scatter/with_engine.h"
 
 namespace tilewright {
 namespace scatter {
 namespace {
 
-/// `out` is like `input`.
-Grouping checked_grouping(const char* op, Checks& check, const Argument& input,
-                          const ScatterIndex& index, const Argument& out, int64_t segments,
-                          int dim) {
-  check.tensor(input, reals);
-  const int axis = check_index(check, index, input, dim);
+/// Checks `out`, which must be like the input, and the number of segments.
+Grouping checked_grouping(Checks& check, const Checked<SoftmaxInputs>& checked, const Argument& out,
+                          int64_t segments) {
+  const RowInputs& inputs = checked.inputs().rows;
+  const Argument input{inputs.name, inputs.src};
   check.tensor_like(out, input);
   check.shape(out, input->shape, input);
   check.writable(out, {input});
-  check_apart(check, out, index);
-  segments_spec(op, input.view, reals, index, dim, segments, {});
-  return group(op, index, input->shape, axis, segments);
+  check_apart(check, out, inputs.index);
+  segments_spec(checked, segments, {});
+  return group(checked.op(), inputs.index, input->shape, checked.specs(), segments);
 }
 
 }  // namespace
-}  // namespace scatter
 
-void scatter_softmax(const TensorView& src, const ScatterIndex& index, const MutableTensorView& out,
-                     const ScatterSoftmax& kind, int dim, const Context& context) {
-  using namespace scatter;
-  const char* op = softmax_name(kind.log);
-  Checks check(op);
+void check_results_and_run(const Checked<SoftmaxInputs>& checked, const MutableTensorView& out,
+                           const ScatterSoftmax& kind, const Context& context) {
+  Checks check = checked.checks();
   const TensorView written = out;
-  const Grouping grouping =
-      checked_grouping(op, check, {"src", src}, index, {"out", written}, kind.segments, dim);
+  const Grouping grouping = checked_grouping(check, checked, {"out", written}, kind.segments);
   if (element_count(out) == 0) return;
 
   with_engine(grouping, context, [&](Engine& engine) {
-    const TensorView x = grouping.arranged(src);
+    const TensorView x = grouping.arranged(checked.inputs().rows.src);
     Terms terms{x, Formula::exponential, {}, engine.table({{x}, {Combine::max, Ending::extreme}})};
     terms.q = engine.table(
         {terms, {Combine::add, kind.log ? Ending::log : Ending::share, false, kind.eps}});
@@ -41,15 +38,23 @@ void scatter_softmax(const TensorView& src, const ScatterIndex& index, const Mut
   });
 }
 
+}  // namespace scatter
+
+void scatter_softmax(const TensorView& src, const ScatterIndex& index, const MutableTensorView& out,
+                     const ScatterSoftmax& kind, int dim, const Context& context) {
+  using namespace scatter;
+  const Checked checked(softmax_name(kind.log), SoftmaxInputs{{src, index, dim}});
+  check_results_and_run(checked, out, kind, context);
+}
+
 void scatter_softmax_backward(const TensorView& grad, const TensorView& result,
                               const ScatterIndex& index, const MutableTensorView& grad_src,
                               const ScatterSoftmax& kind, int dim, const Context& context) {
   using namespace scatter;
-  const char* op = "scatter_softmax_backward";
-  Checks check(op);
+  const Checked checked("scatter_softmax_backward", SoftmaxInputs{{grad, index, dim, "grad"}});
+  Checks check = checked.checks();
   const TensorView written = grad_src;
-  const Grouping grouping =
-      checked_grouping(op, check, {"grad", grad}, index, {"grad_src", written}, kind.segments, dim);
+  const Grouping grouping = checked_grouping(check, checked, {"grad_src", written}, kind.segments);
   check.tensor_like({"result", result}, {"grad", grad});
   check.shape({"result", result}, grad.shape, {"grad", grad});
   check.separate({"grad_src", written}, {"result", result});
