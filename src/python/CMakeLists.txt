@@ -1,3 +1,4 @@
+# Builds tilewright._core, the extension module behind the Python package.
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)
 

@@ -12,8 +12,8 @@
 namespace tilewright::python {
 namespace {
 
-/// Also starts fetching the tensors after it. They come as a tuple, since another thread could
-/// empty a list while the GIL is released.
+/// Returns the tensor at `position`, and prefetches those after it. The tensors come as a tuple,
+/// since another thread could empty a list while the GIL is released.
 nb::handle tensor_at(const nb::tuple& tensors, std::size_t position) {
   constexpr std::size_t ahead = 8;
   const std::size_t left = tensors.size() - position;
@@ -51,11 +51,11 @@ nb::object run(const nb::tuple& tensors) {
     }
   };
 
-  constexpr std::size_t long_list = 512;  // worth waking a thread for
+  constexpr std::size_t long_list = 512;  // A list this long repays waking a second thread.
   finite::Progress done;
   if (tensors.size() >= long_list) {
     add_up_to(1);
-    // Only plain tensors, so that no Python code runs inside a parallel region.
+    // This stops at any unusual tensor, so that no Python code runs inside a parallel region.
     const auto add_plain = [&] {
       TensorView view;
       if (!call.try_plain_input(tensor_at(tensors, list.entries().size()), view)) return false;

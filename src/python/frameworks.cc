@@ -1,3 +1,4 @@
+// Views and allocates NumPy arrays and PyTorch tensors, without linking to either library.
 #include "python/frameworks.h"
 
 #include <nanobind/stl/string_view.h>
@@ -118,7 +119,7 @@ bool view_numpy_array(nb::handle array, bool writable, TensorView& view) {
       PyDict_GetItem(numpy.dtype_codes.ptr(), nb::getattr(array, numpy.dtype_attribute).ptr());
   if (code == nullptr) return false;
 
-  // Asked for no format string, NumPy exports any dtype, those of ml_dtypes included.
+  // We ask for no format string, because NumPy then exports any dtype, even those of ml_dtypes.
   Py_buffer buffer;
   if (PyObject_GetBuffer(array.ptr(), &buffer, PyBUF_STRIDES) != 0) throw nb::python_error();
   bool usable = buffer.ndim <= Dims::max_rank && (!writable || buffer.readonly == 0);
@@ -168,7 +169,8 @@ void follow_torch_threads() {
   static const nb::handle name = interned("torch");
   const nb::handle module = PyDict_GetItem(loaded_modules.ptr(), name.ptr());
   if (!module.is_valid()) return;
-  // The function is missing while PyTorch is still being imported. Asking sets the number.
+  // Calling get_num_threads makes PyTorch set this thread's number. The function is missing while
+  // PyTorch is still being imported.
   const nb::object get_num_threads = nb::getattr(module, "get_num_threads", nb::none());
   follows = !get_num_threads.is_none();
   if (follows) get_num_threads();

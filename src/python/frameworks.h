@@ -10,7 +10,7 @@ namespace tilewright::python {
 
 namespace nb = nanobind;
 
-/// For names that the package itself chose.
+/// The dtype with this name. The name must come from the package itself, and not from a user.
 DType dtype_from(std::string_view name);
 
 /// Imports the adapter. Call it once, before anything else here.
@@ -19,7 +19,7 @@ void load_adapter();
 /// A function of tilewright._adapter.
 nb::object adapter(const char* name);
 
-/// `_adapter.empty`: a new tensor of the kind of `like`.
+/// Makes a tensor of the same kind as `like`, as `_adapter.empty` does.
 nb::object empty_like(const char* op, nb::handle like, const Dims& shape, DType dtype);
 
 /// For tests: `empty` stands in for `_adapter.empty`, and serves the CPU's scratch memory too, in
@@ -39,7 +39,8 @@ void load_torch_for(nb::handle object);
 /// a number for each thread, and PyTorch sets that of a new thread only when it first needs it.
 void follow_torch_threads();
 
-/// A Tensor or a Parameter, not a subclass. False before `load_torch_for`.
+/// Whether this is exactly a Tensor or a Parameter, and no subclass. It is always false until
+/// `load_torch_for` has seen a tensor.
 bool is_torch_tensor(nb::handle object);
 bool view_torch_tensor(nb::handle tensor, TensorView& view);
 

@@ -1,3 +1,4 @@
+// Counts the calls in progress, so that the interpreter's exit can wait for them.
 #include "python/interpreter_exit.h"
 
 #include <nanobind/nanobind.h>

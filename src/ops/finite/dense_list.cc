@@ -1,3 +1,4 @@
+// Turns each tensor of a list into one run of memory, and copies it only if it must.
 #include "ops/finite/dense_list.h"
 
 #include "core/layout.h"
@@ -5,7 +6,8 @@
 namespace tilewright::finite {
 namespace {
 
-/// The same elements, each as often, in the order of their addresses if none repeats.
+/// Sorts the axes into the order of memory. A broadcast tensor is returned as it is, because
+/// sorting would drop its repeated elements, and each of them must count.
 TensorView reordered(const TensorView& tensor) {
   if (is_dense(tensor)) return tensor;
   const TensorView sorted = in_memory_order(tensor);

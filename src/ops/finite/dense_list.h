@@ -1,3 +1,4 @@
+// A list of tensors as runs of memory without gaps, which is what the gradient kernels take.
 #pragma once
 
 #include <span>
@@ -7,8 +8,8 @@
 
 namespace tilewright::finite {
 
-/// A list as runs of memory without gaps. A tensor whose elements are no such run, in any order,
-/// is staged.
+/// The order of a tensor's elements does not matter here, so a transposed tensor is still one run.
+/// Any tensor that is not a run is copied into scratch memory.
 class DenseList {
  public:
   struct Run {

@@ -1,3 +1,5 @@
+// The public gradient_report, check_and_unscale and clip_to_norm: their checks, and the choice of
+// back end.
 #include "ops/finite/gradients.h"
 
 #include <algorithm>
@@ -16,7 +18,7 @@ void check_list(Checks& check, std::span<const TensorView> tensors) {
   }
 }
 
-/// A tensor that goes with the list, and shares no memory with it.
+/// Checks an argument other than the list, such as the norm. It must share no memory with the list.
 void check_companion(Checks& check, const Argument& argument, DType dtype, const Dims& shape,
                      std::span<const TensorView> tensors) {
   check.tensor(argument, {dtype});
@@ -39,7 +41,7 @@ void check_counts(Checks& check, const NonFiniteCounts& counts, const Argument& 
   check.writable(infs, {scalar, nans});
 }
 
-/// No element is in the list twice. Sorting by address leaves few pairs to compare.
+/// Checks that no element is in the list twice. Sorting by address leaves few pairs to compare.
 void check_distinct(const Checks& check, std::span<const TensorView> tensors) {
   struct Extent {
     Range addresses;

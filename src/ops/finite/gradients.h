@@ -24,7 +24,8 @@ struct ReportJob {
   double norm_type;
 };
 
-/// With `counts` it unscales, and `scalar` is inv_scale. Without, it clips, and that is the norm.
+/// With `counts`, the job is check_and_unscale, and `scalar` is inv_scale. Without them, the job is
+/// clip_to_norm, and `scalar` is the norm.
 struct ScaleJob {
   std::span<const MutableTensorView> tensors;
   const TensorView& scalar;

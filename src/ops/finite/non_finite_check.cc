@@ -1,3 +1,4 @@
+// The public non_finite_check: its checks, and the choice of back end.
 #include "tilewright/finite.h"
 
 #include "ops/dispatch.h"

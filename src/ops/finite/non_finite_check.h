@@ -14,7 +14,7 @@ namespace tilewright::finite {
 inline constexpr const char* op_name = "non_finite_check";
 inline constexpr DTypeSet scanned_dtypes = floats | DTypeSet{DType::float64};
 
-/// What is known about the first tensors of a list.
+/// How many tensors at the start of a list have been scanned, and whether any held a NaN or an Inf.
 struct Progress {
   std::size_t tensors = 0;
   bool found = false;
@@ -26,7 +26,7 @@ struct Progress {
 Progress scan_while_adding(ScanList& list, const std::function<bool()>& add_next,
                            const Context& context);
 
-/// The public function, for a caller that need not keep its views.
+/// Finishes a non_finite_check of the list, and skips the tensors that `done` covers.
 void scan(ScanList& list, Progress done, const MutableTensorView& out, const Context& context);
 
 void run(cpu::Call& call, const ScanList& list, Progress done, const MutableTensorView& out);

@@ -1,3 +1,4 @@
+// Checks each tensor of a non_finite_check, and keeps the little that a scan needs of it.
 #include "ops/finite/scan_list.h"
 
 #include "ops/finite/non_finite_check.h"

@@ -1,3 +1,4 @@
+// The tensors of a non_finite_check, checked as they arrive and cut down to what a scan needs.
 #pragma once
 
 #include <span>
@@ -7,25 +8,25 @@
 
 namespace tilewright::finite {
 
-/// The tensors of a non_finite_check, checked as they arrive and cut down to what a scan needs.
-/// Thousands of whole views would not fit the cache, and cost more than their elements.
+/// It keeps a small entry for each tensor, because thousands of whole views would not fit the
+/// cache, and would take longer to read than the tensors' elements.
 class ScanList {
  public:
   struct Entry {
     const void* data;
-    int64_t bytes;  ///< Of its distinct elements.
+    int64_t bytes;  ///< The size of its elements, counting a broadcast one once.
     DType dtype;
-    int with_gaps = -1;  ///< Its place among the tensors that are no single run of memory.
+    int with_gaps = -1;  ///< Its position in `with_gaps_`, or -1 if it is one run of memory.
 
     bool has_gaps() const { return with_gaps >= 0; }
   };
 
-  /// Up to `capacity`, entries never move.
+  /// The first `capacity` entries never move, so another thread may read them while more are added.
   explicit ScanList(std::size_t capacity);
 
   void add(const TensorView& tensor);
 
-  /// Throws unless the result may go there.
+  /// Checks that `out` is one float32 that shares no memory with the tensors.
   void check_output(const TensorView& out);
 
   bool is_full() const { return entries_.size() >= capacity_; }

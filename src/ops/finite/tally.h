@@ -10,8 +10,8 @@ struct Counts {
   int64_t infs = 0;
 };
 
-/// A chunk's squares are first summed in float32. That sum stands if it is finite and at least
-/// this, since what underflowed is then far below its last place.
+/// A chunk's squares are first summed in float32. We keep that sum if it is finite and at least
+/// this large, because any squares that underflowed are then too small to change it.
 inline constexpr float least_trusted_sum = 0x1p-100F;
 
 /// Float64 elements are multiplied by `whole`, and narrower ones by `first` and then by `second`.

@@ -11,7 +11,7 @@ struct Shape {
   int64_t width;    ///< D
 };
 
-/// Of streams [..., n, D].
+/// The sizes of streams [..., n, D], whose leading axes all count as tokens.
 inline Shape shape_of(const TensorView& x) {
   return {product(slice(x.shape, 0, x.rank() - 2)), x.shape[x.rank() - 2], x.shape[x.rank() - 1]};
 }

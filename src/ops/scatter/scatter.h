@@ -49,7 +49,7 @@ ResultSpec segments_spec(const char* op, const TensorView& src, DTypeSet dtypes,
                          const ScatterIndex& index, int64_t dim, std::optional<int64_t> dim_size,
                          const Context& context);
 
-/// The same for a gather from `src`. Without `length`, the index gives it.
+/// Checks the inputs of a gather, and describes its result. Without `length`, the index gives it.
 ResultSpec rows_spec(const char* op, const TensorView& src, const ScatterIndex& index, int64_t dim,
                      std::optional<int64_t> length, const Context& context);
 
@@ -61,7 +61,7 @@ void reduce(const char* op, const TensorView& src, const ScatterIndex& index,
             const MutableTensorView& out, Reduction reduction, int dim,
             const ScatterOptions& options, const Context& context);
 
-/// With `Reduction::sum` this is the gather.
+/// The backward pass of a reduction. That of a sum is also the forward pass of a gather.
 void reduce_backward(const char* op, const TensorView& src, const ScatterIndex& index,
                      const MutableTensorView& out, Reduction reduction, int dim,
                      const ScatterSaved& saved, const Context& context);

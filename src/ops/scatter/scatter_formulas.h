@@ -13,7 +13,7 @@
 
 namespace tilewright::scatter {
 
-/// What a pass makes of one element. x and w are its rows' values, and p and q its segment's.
+/// What a pass computes for an element, from x and w of its row, and p and q of its segment.
 enum class Formula : std::uint8_t {
   value,
   excess,  ///< x - p, halved if `is_halved(p)`. A fold sums its squares.
@@ -21,11 +21,11 @@ enum class Formula : std::uint8_t {
   product,
   one_for_zero,
   is_zero,
-  scaled_excess,  ///< That, times q |q|.
+  scaled_excess,  ///< The excess times q * |q|, which is the gradient of std.
   less_both,
   softmax_gradient,
   log_softmax_gradient,
-  product_gradient,  ///< p is the product of the segment's other values than 0, and q counts those.
+  product_gradient,  ///< p is the product of the segment's nonzero values; q counts its zeros.
 };
 
 /// Whether x - p is taken at half its size, so that it cannot overflow. Halving a tiny x would lose
@@ -87,13 +87,13 @@ TILEWRIGHT_ANYWHERE T times(T a, T b) {
     return a * b;
 }
 
-/// What a fold takes of a term. In the totals' type, any float32 has a square.
+/// A fold squares each excess, and does so in the totals' type, where no float32 overflows.
 template <class T>
 TILEWRIGHT_ANYWHERE T folded(Formula formula, T term) {
   return formula == Formula::excess ? times(term, term) : term;
 }
 
-/// NaN beats any number. Without branches, so that loops over it become vectors.
+/// NaN beats any number. The test has no branches, so that the compiler can vectorise its loops.
 template <class T>
 TILEWRIGHT_ANYWHERE bool beats(bool largest, T challenger, T holder) {
   // NOLINTNEXTLINE(misc-redundant-expression)
@@ -117,7 +117,7 @@ struct alignas(16) Cell {
     return {term, combine == Combine::add ? 0 : row};
   }
 
-  /// What would overflow goes into the carry.
+  /// Adds a term. Whatever would overflow goes into the carry.
   TILEWRIGHT_ANYWHERE void add(T term) {
     T sum = plus(value, term);
     if constexpr (std::is_integral_v<T>) {
@@ -169,18 +169,18 @@ struct alignas(16) Cell {
   }
 };
 
-/// What becomes of a segment's total. `start` joins it as the name says.
+/// How `finish` turns a segment's total, and any starting value, into its result.
 enum class Ending : std::uint8_t {
   total,
   mean,
-  product,  ///< Times `factor`.
+  product,  ///< The product, times `factor`.
   extreme,
   deviation,
-  deviation_slope,  ///< q for `scaled_excess`, with `factor`: a root, as the slope may not fit.
+  deviation_slope,  ///< The q of `scaled_excess`: the slope's root, as the slope may overflow.
   log,
-  log_sum,        ///< Of exponentials less p, with p added back.
-  share,          ///< `factor` over such a sum.
-  log_sum_slope,  ///< The same, but 0 where all the terms are -Inf.
+  log_sum,        ///< The log of the sum of exp(x - p), plus p.
+  share,          ///< `factor` divided by the sum of exp(x - p).
+  log_sum_slope,  ///< Like `share`, but 0 where all the terms are -Inf.
 };
 
 struct Finish {
@@ -199,7 +199,7 @@ struct SegmentValues {
   T factor;
 };
 
-/// `arg` ends as -1 unless a row won.
+/// Computes a segment's result. Its `arg` is the row that holds a min or max, and otherwise -1.
 template <class Real, class T = Total<Real>>
 TILEWRIGHT_ANYWHERE Cell<T> finish(const Finish& how, Cell<T> cell, const SegmentValues<T>& own) {
   const std::int64_t count = own.count > 0 ? own.count : 1;

@@ -23,8 +23,8 @@ struct Shape {
   int64_t inner;  ///< 1 where the sums run along rows.
 };
 
-/// Checked arguments, with `outer_axes` axes, then the summed one (which the front's `out` lacks),
-/// then the inner ones.
+/// Checked arguments, as back ends get them. Each has `outer_axes` axes, then the summed axis, and
+/// then the inner axes. The `out` of softmax_grad_front lacks the summed axis.
 struct Problem {
   Result result;
   Shape shape;
@@ -34,11 +34,11 @@ struct Problem {
   MutableTensorView out;
 };
 
-/// Returns what the result must be.
+/// Checks the inputs, and returns the dtype and shape that the result must have.
 ResultSpec check_inputs(Checks& check, Result result, const Argument& dy, const Argument& y,
                         int64_t dim);
 
-/// Checks the inputs.
+/// Does the same for a caller that has no other checks to make, such as that of a reference.
 ResultSpec result_spec(Result result, const TensorView& dy, const TensorView& y, int64_t dim);
 
 void run(cpu::Call& call, const Problem& problem);

@@ -16,11 +16,11 @@ inline constexpr const char* post_pre_name = "mhc_post_pre";
 inline constexpr int max_mixes = max_streams * (max_streams + 2);
 
 struct PreShape : Shape {
-  int64_t mixes;  ///< R: the weight's rows.
+  int64_t mixes;  ///< R, the number of the weight's rows. Each row gives one logit.
 
   bool is_head() const { return mixes == streams; }
 
-  /// Which scale a mix takes.
+  /// Which scale multiplies a mix: 0 for those of h_pre, 1 for h_post and 2 for h_res.
   int64_t scale_of(int64_t mix) const { return std::min<int64_t>(mix / streams, 2); }
 };
 
@@ -35,15 +35,15 @@ struct PreInputs {
 
 struct PreSpecs {
   ResultSpec h_in;
-  ResultSpec gates;  ///< h_pre and h_post.
+  ResultSpec gates;  ///< For both h_pre and h_post.
   ResultSpec h_res;
   ResultSpec projection;
 };
 
-/// Returns what the results must be.
+/// Checks the inputs, and returns the dtype and shape that each result must have.
 PreSpecs check_inputs(Checks& check, const PreInputs& inputs);
 
-/// Refuses `name`, an h_post or h_res that was given, if the weight is a head's.
+/// Refuses the h_post or h_res called `name` if the weight is a head's, which gives h_pre alone.
 void check_not_head(const Checks& check, const PreInputs& inputs, const char* name);
 
 struct PostStep {
@@ -59,10 +59,10 @@ struct PreJob {
   std::optional<PostStep> post = std::nullopt;
 };
 
-/// Rows of the weight have no gaps, and nor have the other two.
+/// Stages the parameters so that the scale, the bias and each row of the weight are contiguous.
 MhcParameters staged(Staging& call, const MhcParameters& parameters);
 
-/// A token's part of each has no gaps. Those not wanted have null data.
+/// The results, staged so that each token's part is contiguous. Unwanted ones have null data.
 struct PreOutputs {
   PreOutputs(Staging& call, const PreJob& job);
 
@@ -73,7 +73,7 @@ struct PreOutputs {
   MutableTensorView projection;
 };
 
-// There is at least one token. D may be 0, which makes m and the mean square 0.
+// A job has at least one token. D may be 0, which makes the projection and the mean square 0.
 void run(cpu::Call& call, const PreJob& job);
 void run(cuda::Call& call, const PreJob& job);
 

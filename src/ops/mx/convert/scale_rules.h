@@ -30,8 +30,8 @@ constexpr int nan_byte(ScaleType type) {
 
 // ---- Scales that are powers of two
 
-/// Added to the bits of a block's largest magnitude, it carries into the exponent exactly when the
-/// scale rounds up.
+/// The number to add to the bits of a block's largest magnitude. The sum carries into the exponent
+/// exactly when the scale rounds up.
 constexpr int scale_carry(FloatFormat element, ScaleRounding rounding) {
   const int last_place = float_one >> element.mantissa_bits;
   const int largest_mantissa = static_cast<int>(element.max_code()) * last_place % float_one;

@@ -34,7 +34,7 @@ void list_parts(std::vector<OptionalArgument>& list, const PartNames& names,
 /// The shape that the tensor stands for, [..., K].
 Dims logical_shape(const MXTensor& tensor);
 
-/// The block scales without the spare ones.
+/// The block scales, without any spare bytes at the end of each row.
 TensorView used_scales(const MXTensor& tensor);
 
 /// The tensor scale, if there is one, broadcast to a float32 for each row: [..., N].

@@ -25,7 +25,7 @@ struct MatmulInputs {
   MatmulOptions options;
 };
 
-/// [..., K]
+/// The shape that the activations stand for, [..., K], whether they are packed or not.
 Dims activations_shape(const Activations& a);
 
 /// Checks the inputs, and returns the shape of the result.
