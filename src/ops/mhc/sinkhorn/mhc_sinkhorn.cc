@@ -41,8 +41,6 @@ void check_options(const Checks& check, const MhcOptions& options) {
   }
 }
 
-ResultSpec result_spec(const SinkhornJob& job) { return Checked(job.op(), job).specs(); }
-
 }  // namespace mhc
 
 void mhc_sinkhorn(const TensorView& logits, const MutableTensorView& out, const MhcOptions& options,

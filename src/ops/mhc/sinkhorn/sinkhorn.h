@@ -28,9 +28,6 @@ struct SinkhornJob {
   const char* op() const { return grad ? sinkhorn_backward_name : sinkhorn_name; }
 };
 
-/// Checks the inputs.
-ResultSpec result_spec(const SinkhornJob& job);
-
 void run(cpu::Call& call, const SinkhornJob& job, const MutableTensorView& out);
 void run(cuda::Call& call, const SinkhornJob& job, const MutableTensorView& out);
 
