@@ -17,11 +17,11 @@ std::string_view name_of(Isa isa);
 
 /// Whether this build has the kernels of `isa`. Only CMake's TILEWRIGHT_THIS_CPU leaves any out.
 constexpr bool is_built(Isa isa) {
-#define TILEWRIGHT_MATCH(name) \
-  if (isa == Isa::name) return true;
+  bool is_listed = false;
+#define TILEWRIGHT_MATCH(name) is_listed = is_listed || isa == Isa::name;
   TILEWRIGHT_FOR_EACH_BUILT_ISA(TILEWRIGHT_MATCH)
 #undef TILEWRIGHT_MATCH
-  return false;
+  return is_listed;
 }
 
 /// Whether this CPU and its operating system run `isa`. For `amx` this asks Linux for the tile

@@ -35,7 +35,7 @@ Tuning tuning_for(Core core) {
     //                                 bfloat16 dot  pages in turn  half-streamed lines stall
     case Core::amd_to_zen4:   return {true,         true,          false};
     case Core::amd_from_zen5: return {true,         false,         true};
-    case Core::intel:         return {false,        true,          true};
+    case Core::intel:
     case Core::other:         return {false,        true,          true};
   }
   // clang-format on
