@@ -59,3 +59,7 @@ def packed(weight):
 def assert_near(got, want, error=1e-4):
     """Each element, relative to the largest: sums through many layers cancel."""
     torch.testing.assert_close(got, want, rtol=0, atol=error * want.abs().max().item())
+
+
+def files_of(folder):
+    return {path.name: path.is_file() and path.read_bytes() for path in folder.iterdir()}

@@ -8,17 +8,13 @@ import transformers
 from torch import nn
 
 import small_models
-from checkpoints import assert_near, same_bytes
+from checkpoints import assert_near, files_of, same_bytes
 from extras import needs
 from small_models import dense_model, load_dense, logits, packed_layers, read
 from tilewright import mx_quantize
 from tilewright.torch import MXLinear, from_pretrained, quantize_
 
 BERT = {"vocab_size": 96, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
-
-
-def files_of(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 def saved(folder, kind="llama", **options):

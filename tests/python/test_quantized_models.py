@@ -13,7 +13,7 @@ import transformers
 from safetensors import SafetensorError
 
 import small_models
-from checkpoints import assert_near, packed
+from checkpoints import assert_near, files_of, packed
 from extras import needs
 from small_models import KINDS, dense_model, load_dense, logits, packed_layers
 from tilewright import load_mx, mx_quantize
@@ -74,10 +74,6 @@ def test_saving_in_the_other_form_replaces_the_old_one(old, new, tmp_path):
     assert torch.equal(logits(from_pretrained(tmp_path)), logits(second))
     assert not torch.equal(logits(first), logits(second))
     assert files_of(tmp_path) == files_of(tmp_path / "fresh") | {"fresh": False}
-
-
-def files_of(folder):
-    return {path.name: path.is_file() and path.read_bytes() for path in folder.iterdir()}
 
 
 @pytest.mark.parametrize("old", SHARD_SIZES)

@@ -44,7 +44,7 @@ def true_settings(
     stored = settings.modules_of(dense, one_expert=False)
     built = [
         name
-        for name, module in names.skeleton.named_modules()
+        for name, module in names.modules.items()
         if name not in modules and (isinstance(module, nn.Linear) or is_experts(module))
     ]
     never = {*modules, *settings.modules_of(quantized, one_expert=True)}

@@ -13,6 +13,7 @@ from tilewright._experts import mx_experts
 from tilewright._formats import FORMATS, Format
 from tilewright._mx import MXTensor, Precision, mx_grouped_matmul
 from tilewright._types import Tensor
+from tilewright.torch._models.dense import EXPERT_WEIGHTS
 from tilewright.torch._models.packed import (
     Buffers,
     PackedLayer,
@@ -28,8 +29,6 @@ from tilewright.torch._models.packed import (
 from tilewright.torch._models.ranks import Share, added, spread
 from tilewright.torch._models.routing import Routing
 from tilewright.torch._models.stand_in import StandIn, Update
-
-_WEIGHTS = ("gate_up_proj", "down_proj")
 
 
 def _stack(buffers: Buffers, format: Format, name: str) -> MXTensor[torch.Tensor]:
@@ -47,7 +46,7 @@ def _values(
 
 
 def _biases(buffers: Buffers, dtype: torch.dtype) -> torch.Tensor:
-    biases = (buffers[f"{name}_bias"] for name in _WEIGHTS)
+    biases = (buffers[f"{name}_bias"] for name in EXPERT_WEIGHTS)
     return torch.cat([bias.to(dtype) for bias in biases if bias is not None], 1)
 
 
@@ -141,7 +140,7 @@ class MXExperts(PackedLayer):
     def _stand_in_for(self, dense: nn.Module) -> None:
         super()._stand_in_for(dense)
         self.is_transposed = getattr(dense, "is_transposed", False)
-        gate_up, down = (getattr(dense, name) for name in _WEIGHTS)
+        gate_up, down = (getattr(dense, name) for name in EXPERT_WEIGHTS)
         # Llama 4 keeps [E, K, N] and does not say so. At most one of the two can be square.
         hidden, inner = self.hidden_size, self.intermediate_size
         self._show_weights(down.dtype, (gate_up.shape[1], down.shape[1]) == (hidden, inner))
@@ -150,7 +149,7 @@ class MXExperts(PackedLayer):
         """The stand-ins are [E, K, N] if `is_k_first`, and else [E, N, K] as the bytes are."""
         self._is_k_first = is_k_first
         buffers, bias_width = self._buffers, 0
-        for name in _WEIGHTS:
+        for name in EXPERT_WEIGHTS:
             _, n, k = _stack(buffers, self._format, name).shape
             shape = (self.num_experts, k, n) if is_k_first else (self.num_experts, n, k)
             reader = partial(_values, buffers, self._format, name, is_k_first)

@@ -74,6 +74,7 @@ class Names:
     def __init__(self, skeleton: Any) -> None:
         self.skeleton = skeleton
         self.state: Tensors = skeleton.state_dict()
+        self.modules: dict[str, nn.Module] = dict(skeleton.named_modules())
         conversions = get_model_conversion_mapping(skeleton)
         self._renamings = [c for c in conversions if isinstance(c, WeightRenaming)]
         self._converters = [c for c in conversions if isinstance(c, WeightConverter)]

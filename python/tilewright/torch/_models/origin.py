@@ -54,8 +54,7 @@ def _is_for_another_task(names: Names, stored: MappedTensor) -> bool:
     module = stored.name.rpartition(".")[0]
     if not module or re.match(IN_A_BLOCK, f"{module}.") or stored.array.itemsize == 1:
         return False
-    modules = dict(names.skeleton.named_modules())
-    return names.renamed(module, modules)[0] not in modules
+    return names.renamed(module, names.modules)[0] not in names.modules
 
 
 def passed_over(names: Names, tensors: Mapping[str, MappedTensor]) -> dict[str, MappedTensor]:
