@@ -109,6 +109,9 @@ def mx_experts(
 def mx_experts_backward(
     grad: SameKind, block: tuple[object, ...], x_dtype: DType | None, weight_dtype: DType | None, /
 ) -> tuple[SameKind | None, SameKind | None]: ...
+def mx_fit(
+    weight: Array, format: str, tensor_scale: float, feedback: tuple[Array, Array] | None, /
+) -> tuple[Array, Array, Array]: ...
 def mx_formats() -> list[dict[str, Any]]: ...
 def mx_grouped_matmul(
     a: object,

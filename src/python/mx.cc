@@ -1,6 +1,4 @@
 // The MX family's exports to Python.
-#include <tuple>
-
 #include "ops/mx/convert/convert_plan.h"
 #include "ops/mx/convert/cuda/convert_cuda_plan.h"
 #include "ops/mx/experts/experts.h"
@@ -8,18 +6,12 @@
 #include "ops/mx/matmul/cuda/matmul_cuda_plan.h"
 #include "ops/mx/matmul/products_checked.h"
 #include "python/exports.h"
+#include "python/mx_format.h"
 
 namespace tilewright::python {
 namespace {
 
 using namespace mx;
-
-MXFormat format_of(const Call& call, nb::handle name) {
-  const auto position = [&](auto... formats) {
-    return call.choice<std::size_t>("format", name, {describe(formats).name...});
-  };
-  return all_formats[std::apply(position, all_formats)];
-}
 
 const char* scale_type_name(ScaleType type) {
   switch (type) {

@@ -1,6 +1,7 @@
 // The CPU's quantiser. It works in *runs* of as many blocks as a vector has lanes, so that their
 // scales are worked out together, a block to a lane.
 #include "cpu/simd/simd.h"
+#include "ops/mx/convert/cpu/narrow_floats.h"
 #include "ops/mx/convert/cpu/quantize_kernels.h"
 
 namespace tilewright::mx::on_cpu {
@@ -103,31 +104,6 @@ TILEWRIGHT_INLINE int largest_of(const T* x, int64_t length, ReadAhead ahead) {
 
 // ---- Elements
 
-/// FP8 numbers, both as their codes and as their values.
-struct Rounded {
-  I32 code;
-  F32 value;
-};
-
-/// Rounds magnitudes to the nearest FP8 number, with ties to even, and saturates.
-template <FloatFormat fp8>
-TILEWRIGHT_INLINE Rounded round_to_fp8(I32 magnitude) {
-  constexpr int dropped = float_mantissa_bits - fp8.mantissa_bits;
-  constexpr int smallest_normal = (128 - fp8.bias()) << float_mantissa_bits;
-  constexpr int largest = std::bit_cast<int>(largest_value(fp8));
-  magnitude = min(magnitude, I32{} + largest);
-
-  // We add a float whose unit in the last place (ulp) equals the FP8 number's. The addition then
-  // rounds to nearest even, and the low bits of the sum count ulps. The sum's exponent, shifted
-  // down, supplies the rest of the code plus a constant offset, which the rounder's low bits
-  // subtract in advance.
-  constexpr int offset = (smallest_normal + (dropped << float_mantissa_bits)) >> dropped;
-  const I32 binade = max(magnitude & float_infinity, I32{} + smallest_normal);
-  const F32 rounder = as<F32>(binade + ((dropped << float_mantissa_bits) + (-offset & 0xff)));
-  const F32 sum = as<F32>(magnitude) + rounder;
-  return {(as<I32>(sum) + (as<I32>(sum) >> dropped)) & 0xff, sum - rounder};
-}
-
 /// Returns the e2m1 codes of magnitudes m below 2^14. The code is min(2m, m + 2, m / 2 + 4, 7),
 /// rounded to nearest even. Adding 2^23 rounds each candidate and leaves it in the low 16 bits of
 /// its lane. The minimum with 7 also clears the high 16 bits.
@@ -154,7 +130,7 @@ TILEWRIGHT_INLINE I32 encode(F32 value, F32 scaling) {
   if constexpr (element.bits() == 4) {
     return e2m1_codes(as<F32>(magnitude)) | sign;
   } else {
-    return round_to_fp8<element>(magnitude).code | sign;
+    return round_to_narrow<element>(magnitude).code | sign;
   }
 }
 
@@ -350,7 +326,7 @@ TILEWRIGHT_INLINE BlockScales choose_scales(const T* run, const ScaleRule& rule)
     if (!rule.global.in_float32) wanted = nearest<T>(wanted);
     wanted *= rule.global.value;
     wanted = wanted > largest_zero_scale ? wanted : splat(zero_block_scale);
-    const Rounded scale = round_to_fp8<formats::e4m3>(as<I32>(wanted));
+    const Rounded scale = round_to_narrow<formats::e4m3>(as<I32>(wanted));
     return {largest, scale.code, scale.value / rule.global.value};
   }
 }
