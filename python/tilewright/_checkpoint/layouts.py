@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
+import ml_dtypes
 import numpy as np
 
 from tilewright._formats import FORMATS, Format
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 Bytes = TypeVar("Bytes", Array, "torch.Tensor")
 
 BLOCK = FORMATS["e2m1"].block
-"""Of MXFP4, in which whole models are stored."""
+"""Of MXFP4."""
 MAX_MX_AXES = 12
 """As for every operator."""
 
@@ -50,24 +51,62 @@ class Layout:
     refused: tuple[str, ...] = ()
     """The endings of further parts that would change the values, and that we cannot apply."""
 
-    def keys(self, weight: str) -> tuple[str, str]:
-        """Of the data and the block scales."""
-        stem = weight.removesuffix(self.name_ending)
-        return stem + self.data.ending, stem + self.scale.ending
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return tuple(filter(None, (self.data, self.scale, self.tensor_scale)))
 
-    def dealt_out(self, weights: Sequence[str], data: Bytes, scale: Bytes) -> dict[str, Bytes]:
-        """What to store for `weights`, which take equal runs of the rows [..., N, bytes]."""
+    def keys(self, weight: str) -> tuple[str, ...]:
+        """Of the data, the block scales and, if the format has one, the tensor scale."""
+        stem = weight.removesuffix(self.name_ending)
+        return tuple(stem + part.ending for part in self.parts)
+
+    def dealt_out(
+        self, weights: Sequence[str], data: Bytes, scale: Bytes, tensor_scale: Bytes | None = None
+    ) -> dict[str, Bytes]:
+        """What to store for `weights`, which take equal runs of the rows [..., N, bytes].
+
+        The parts are an MXTensor's, as uint8, and come back in the dtypes that files have.
+        `tensor_scale` multiplies and broadcasts against the rows, and must not vary in a run.
+        """
         if self.has_block_axis:
             (weight,) = weights
-            return dict(
-                zip(self.keys(weight), (data.reshape(*scale.shape, -1), scale), strict=True)
-            )
-        data, scale = (part.reshape(len(weights), -1, part.shape[-1]) for part in (data, scale))
+            blocks = data.reshape(*scale.shape, -1)
+            return dict(zip(self.keys(weight), (blocks, scale), strict=True))
+        runs = [
+            _as_stored(whole, part).reshape(len(weights), -1, whole.shape[-1])
+            for whole, part in ((data, self.data), (scale, self.scale))
+        ]
+        if tensor_scale is not None:
+            factors = _one_for_each(weights, tensor_scale, tuple(data.shape[:-1]))
+            runs.append(1 / factors if self.tensor_scale_divides else factors)
         return {
-            key: part[place]
+            key: run[place]
             for place, weight in enumerate(weights)
-            for key, part in zip(self.keys(weight), (data, scale), strict=True)
+            for key, run in zip(self.keys(weight), runs, strict=True)
         }
+
+
+def _as_stored(raw: Bytes, part: Part) -> Bytes:
+    """Loaders convert a tensor by value, so e4m3 numbers must not be stored as integers."""
+    if part.dtypes != E4M3:
+        return raw
+    if isinstance(raw, np.ndarray):
+        return raw.view(ml_dtypes.float8_e4m3fn)
+    import torch
+
+    return raw.view(torch.float8_e4m3fn)
+
+
+def _one_for_each(weights: Sequence[str], tensor_scale: Bytes, rows: tuple[int, ...]) -> Bytes:
+    """The tensor scale of each weight's run of the rows, as [weights, 1]."""
+    if isinstance(tensor_scale, np.ndarray):
+        by_row = np.broadcast_to(tensor_scale, rows).reshape(len(weights), -1)
+    else:
+        by_row = tensor_scale.expand(rows).reshape(len(weights), -1)
+    for weight, factors in zip(weights, by_row, strict=True):
+        if (factors != factors[0]).any():
+            raise ValueError(f"{weight!r} must have one tensor scale for all its rows to be stored")
+    return by_row[:, :1]
 
 
 _GLOBAL_SCALE = Part("weight_global_scale", ("F32",))
@@ -77,7 +116,7 @@ TENSOR_SCALE_ENDINGS = (_GLOBAL_SCALE.ending, _SCALE_2.ending, "weight_tensor_sc
 
 _OFFSETS_AND_ORDER = ("weight_zero_point", "weight_g_idx")
 
-# These two are the layouts that we write.
+# These are the layouts that we write.
 GPT_OSS = Layout("e2m1", "", Part("_blocks", PACKED), Part("_scales", E8M0), has_block_axis=True)
 COMPRESSED_TENSORS = Layout(
     "e2m1",
@@ -86,6 +125,22 @@ COMPRESSED_TENSORS = Layout(
     Part("weight_scale", E8M0),
     refused=_OFFSETS_AND_ORDER,
 )
+COMPRESSED_LAYOUTS: dict[Format, Layout] = {
+    "e2m1": COMPRESSED_TENSORS,
+    "nvfp4": Layout(
+        "nvfp4",
+        "weight",
+        Part("weight_packed", PACKED),
+        Part("weight_scale", E4M3),
+        _GLOBAL_SCALE,
+        tensor_scale_divides=True,
+        refused=_OFFSETS_AND_ORDER,
+    ),
+    "e4m3": Layout(
+        "e4m3", "weight", Part("weight", E4M3), Part("weight_scale", E8M0), has_lookalikes=True
+    ),
+}
+"""compressed-tensors' layout for each format that it has."""
 
 LAYOUTS = (
     GPT_OSS,
@@ -101,16 +156,7 @@ LAYOUTS = (
         Part("weight_scale", E8M0),
         refused=(*_OFFSETS_AND_ORDER, "pre_quant_scale"),
     ),
-    COMPRESSED_TENSORS,
-    Layout(
-        "nvfp4",
-        "weight",
-        Part("weight_packed", PACKED),
-        Part("weight_scale", E4M3),
-        _GLOBAL_SCALE,
-        tensor_scale_divides=True,
-        refused=_OFFSETS_AND_ORDER,
-    ),
+    *COMPRESSED_LAYOUTS.values(),
     # ModelOpt and Quark. After AWQ, a weight is right only for activations that are scaled first.
     Layout(
         "nvfp4",
@@ -121,10 +167,9 @@ LAYOUTS = (
         has_lookalikes=True,
         refused=("pre_quant_scale",),
     ),
-    # MXFP8. Its lookalikes have a scale for each tile.
+    # Others' MXFP8. Its lookalikes have a scale for each tile.
     Layout("e4m3", "weight", Part("weight", E4M3), Part("scale", E8M0), has_lookalikes=True),
     Layout("e5m2", "weight", Part("weight", E5M2), Part("scale", E8M0), has_lookalikes=True),
-    Layout("e4m3", "weight", Part("weight", E4M3), Part("weight_scale", E8M0), has_lookalikes=True),
     Layout("e5m2", "weight", Part("weight", E5M2), Part("weight_scale", E8M0), has_lookalikes=True),
 )
 

@@ -150,8 +150,7 @@ class _Candidate:
 
     def read(self) -> StoredMX:
         layout = self.layout
-        parts = [part for part in (layout.data, layout.scale, layout.tensor_scale) if part]
-        keys = tuple(map(self.key, parts))
+        keys = tuple(map(self.key, layout.parts))
         for ending in (*TENSOR_SCALE_ENDINGS, *layout.refused):
             if (other := self.tensors.get(self.stem + ending)) and other.name not in keys:
                 raise ValueError(

@@ -1,12 +1,21 @@
-"""The one rule for which layers are packed, in a model or in its checkpoint.
+"""The one rule for which layers are packed and how, in a model or in its checkpoint.
 
 It goes by a module's name and widths, since those are all that a file tells.
 """
 
 import re
 from collections.abc import Iterable
+from typing import Literal, TypeAlias
 
-from tilewright._checkpoint.layouts import BLOCK
+from tilewright._formats import FORMATS, Format
+from tilewright._mx import Rounding
+
+ModelFormat: TypeAlias = Literal["mxfp4", "nvfp4", "mxfp8"]
+
+MODEL_FORMATS: dict[str, Format] = {"mxfp4": "e2m1", "nvfp4": "nvfp4", "mxfp8": "e4m3"}
+"""From the name under which models are published to MXTensor's."""
+EMBEDDING_FORMAT: Format = "e4m3"
+"""Of the token embedding and the head, which lose too much in 4 bits."""
 
 IN_A_BLOCK = r"(.*\.)?[0-9]+\."
 """Matches the start of a name inside one of a model's numbered layers."""
@@ -26,6 +35,53 @@ _SENSITIVE = {
     r"(.*\.)?lora_[AB](\.|$)": "adapter",
 }
 
+# The neighbours that vLLM joins into one layer, from its models' `packed_modules_mapping`.
+_FUSED = {
+    "wkv_wgate": r"(?<=compressor\.)(wkv|wgate|kv_proj|gate_proj)",
+    "qkv_proj": r"[qkv]_proj|query|key|value|w?[qkv]",
+    "gate_up_proj": r"gate_proj|up_proj|w1|w3",
+    "qkv_a_proj": r"q_a_proj|kv_a_proj_with_mqa|kv_proj|wq_a|wkv",
+    "in_proj_qkvz": r"in_proj_qkv|in_proj_z",
+    "in_proj_ba": r"in_proj_[ba]",
+}
+
+
+def model_format(name: object, caller: str) -> Format:
+    """MXTensor's name for the format that a user chose for a model."""
+    if not isinstance(name, str) or name not in MODEL_FORMATS:
+        names = ", ".join(map(repr, MODEL_FORMATS))
+        raise ValueError(f"{caller}: format must be one of {names}, got {name!r}")
+    return MODEL_FORMATS[name]
+
+
+def rounding_for(format: Format, asked: Rounding | None = None) -> Rounding:
+    """How a model's block scales are rounded in this format, unless the user `asked` otherwise.
+
+    In MXFP4, "even" loses the least and is what compressed-tensors does. In MXFP8, a larger scale
+    costs almost no precision, so we take "rceil", which never saturates a weight.
+    """
+    if FORMATS[format].scale_type == "e8m0":
+        return asked or ("even" if format == "e2m1" else "rceil")
+    if asked is not None:
+        raise ValueError(
+            "a scale rounding is for MXFP4 and MXFP8, whose scales are powers of two; "
+            "NVFP4 searches for each block's best scale"
+        )
+    return "floor"  # It is the default of `mx_quantize`, which takes no other for NVFP4.
+
+
+def fused_group(module: str) -> str:
+    """A label that this layer shares with exactly those that vLLM fuses with it.
+
+    They must have one format and one tensor scale. Each expert's gate and up projections are a
+    group of their own, though all of a layer's experts must also have one format.
+    """
+    start = module.rfind(".") + 1
+    for fused, members in _FUSED.items():
+        if re.compile(members).fullmatch(module, start):
+            return module[:start] + fused
+    return module
+
 
 def first_reason(reasons: dict[str, str], name: str) -> str | None:
     """That of the first pattern that matches the name."""
@@ -40,7 +96,15 @@ def has_blocks(names: Iterable[str]) -> bool:
     return any(re.match(IN_A_BLOCK, name) for name in names)
 
 
-def reason_to_keep(name: str, widths: Iterable[int], *, blocks_only: bool) -> str | None:
+def reason_too_ragged(widths: Iterable[int], format: Format) -> str | None:
+    """Checkpoints hold only whole blocks. `widths` has each weight's K."""
+    block = FORMATS[format].block
+    return f"K is not a multiple of {block}" if any(k % block for k in widths) else None
+
+
+def reason_to_keep(
+    name: str, widths: Iterable[int], *, blocks_only: bool, format: Format = "e2m1"
+) -> str | None:
     """Why this linear layer, or these experts, stay dense. `widths` has each weight's K.
 
     `blocks_only` is for a model with numbered layers. Its heads, poolers and projectors have too
@@ -50,4 +114,4 @@ def reason_to_keep(name: str, widths: Iterable[int], *, blocks_only: bool) -> st
         return reason
     if blocks_only and not re.match(IN_A_BLOCK, name):
         return "outside the layers"
-    return f"K is not a multiple of {BLOCK}" if any(k % BLOCK for k in widths) else None
+    return reason_too_ragged(widths, format)

@@ -12,7 +12,7 @@ from rich.filesize import decimal
 from tilewright._checkpoint.conversion import CONFIG, DEFAULT_ROUNDING, Conversion
 from tilewright._checkpoint.files import read_json
 from tilewright._checkpoint.guessed_architecture import GuessedArchitecture
-from tilewright._checkpoint.settings import FORMAT, is_closed
+from tilewright._checkpoint.settings import is_closed, is_ours
 from tilewright._checkpoint.shards import INDEX, SINGLE
 from tilewright._checkpoint.staging import staged_folder, workspace_beside
 from tilewright._mx import Rounding
@@ -79,8 +79,7 @@ def _require_replaceable(target: Path, force: bool) -> None:
             f"{target}: holds {entries[0].name}, but no {CONFIG} with {SINGLE} or its shards; "
             "even --force replaces only a checkpoint"
         )
-    quantization = config.get("quantization_config")
-    is_earlier_output = isinstance(quantization, dict) and quantization.get("format") == FORMAT
+    is_earlier_output = is_ours(config.get("quantization_config"))
     if (inner := next(filter(Path.is_dir, entries), None)) and not is_earlier_output:
         raise UsageError(
             f"{target}: holds the folder {inner.name} and no MXFP4 checkpoint, "

@@ -1,16 +1,17 @@
 """Describes a checkpoint by the model that transformers builds from its config."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 from torch import nn
 
 from tilewright._checkpoint import settings
 from tilewright._checkpoint.guessed_architecture import GuessedArchitecture
-from tilewright._checkpoint.layouts import GPT_OSS
+from tilewright._checkpoint.layouts import COMPRESSED_LAYOUTS, GPT_OSS
 from tilewright._checkpoint.safetensors_file import MappedTensor
 from tilewright._checkpoint.selection import Packing, Selection
 from tilewright._checkpoint.settings import Settings
+from tilewright._formats import Format
 from tilewright.torch._models.choice import reasons_to_keep
 from tilewright.torch._models.config import read_config, skeleton_of
 from tilewright.torch._models.dense import EXPERT_BIASES, packable_weights
@@ -31,26 +32,66 @@ def fits_compressed_tensors(experts: nn.Module) -> bool:
     return not has_bias and getattr(experts, "is_concatenated", True)
 
 
+def _has_embedding(names: Names, keys: Iterable[str]) -> bool:
+    places = filter(None, map(names.place, keys))
+    return any(isinstance(names.module(place.module), nn.Embedding) for place in places)
+
+
+def _is_read_rightly(names: Names, key: str, format: Format) -> bool:
+    """Whether transformers gets this packed weight's values from compressed-tensors' layout."""
+    if (place := names.place(key)) is None:
+        return True  # Nothing in the model waits for it.
+    if names.is_tied(place.name):
+        return False  # It ties the codes, and leaves the other module without their scales.
+    if place.route is Route.STACKED:
+        return format == "e2m1"  # It drops NVFP4's tensor scale, and takes e8m0 for an integer.
+    if place.route is not Route.RENAMED or format not in COMPRESSED_LAYOUTS:
+        return names.reads_packed(key)
+    layout = COMPRESSED_LAYOUTS[format]
+    wanted = dict.fromkeys(layout.keys(place.name), True)
+    found = [names.renamed(part, wanted) for part in layout.keys(key)]
+    is_supported = isinstance(names.module(place.module), nn.Linear | nn.Embedding)
+    return is_supported and found == [(name, None) for name in wanted]
+
+
 def true_settings(
     names: Names,
     base: Settings,
-    packed: Collection[str],
+    packed: Mapping[str, Format],
     dense: Collection[str],
     otherwise_quantized: Iterable[str] = (),
 ) -> Settings:
-    """Makes compressed-tensors' settings hold for these keys, under every name that loaders use."""
+    """Makes compressed-tensors' settings hold for these keys, under every name that loaders use.
+
+    `packed` has the format of each packed weight, by the key that the weight would have if dense.
+    """
     quantized = [*packed, *otherwise_quantized]
     modules = {place.module for place in map(names.place, quantized) if place}
     stored = settings.modules_of(dense, one_expert=False)
+    kinds = (nn.Linear, nn.Embedding) if _has_embedding(names, quantized) else nn.Linear
     built = [
         name
         for name, module in names.modules.items()
-        if name not in modules and (isinstance(module, nn.Linear) or is_experts(module))
+        if name not in modules and (isinstance(module, kinds) or is_experts(module))
     ]
     never = {*modules, *settings.modules_of(quantized, one_expert=True)}
     result = settings.ignoring(base, [*built, *stored], never)
-    is_read = all(map(names.reads_packed, packed)) and all(map(names.reads_dense, dense))
+    is_read = all(_is_read_rightly(names, key, format) for key, format in packed.items())
+    is_read &= all(map(names.reads_dense, dense))
     return result if is_read else settings.closed_to_transformers(result)
+
+
+def standard_settings(
+    names: Names, packed: Mapping[str, Format], dense: Collection[str]
+) -> Settings:
+    """The whole `quantization_config` for weights in compressed-tensors' layouts.
+
+    `packed` is as for `true_settings`. It has a tied pair once, as the checkpoint does.
+    """
+    formats = settings.formats_of_modules(packed)
+    formats |= {p.module: format for key, format in packed.items() if (p := names.place(key))}
+    base = settings.compressed_tensors(formats, has_embedding=_has_embedding(names, packed))
+    return true_settings(names, base, packed, dense)
 
 
 class BuiltArchitecture:
@@ -95,8 +136,8 @@ class BuiltArchitecture:
     def settings(self, selection: Selection) -> Settings:
         if selection.is_gpt_oss():
             return self._guessed.settings(selection)
-        base = settings.compressed_tensors()
-        return true_settings(self.names, base, selection.packed_keys(), selection.kept)
+        packed: dict[str, Format] = dict.fromkeys(selection.packed_keys(), "e2m1")
+        return standard_settings(self.names, packed, selection.kept)
 
 
 def built_architecture(file: Path, guessed: GuessedArchitecture) -> BuiltArchitecture:

@@ -15,6 +15,7 @@ from tilewright._mx import MXTensor, mx_dequantize
 from tilewright.torch._models.built_architecture import (
     fits_compressed_tensors,
     is_experts,
+    standard_settings,
     true_settings,
 )
 from tilewright.torch._models.dense import EXPERT_WEIGHTS, as_rows, is_llama4_experts
@@ -84,7 +85,7 @@ class _Writer:
                 "save the model's state_dict()"
             )
 
-    def _take(self, name: str, keys: tuple[str, str]) -> None:
+    def _take(self, name: str, keys: tuple[str, ...]) -> None:
         if missing := [key for key in keys if key not in self._dense]:
             raise ValueError(f"save_pretrained: state_dict lacks {missing[0]!r}")
         data, scale = map(self._dense.pop, keys)
@@ -140,7 +141,8 @@ class _Writer:
                 tensors[form.key] = piece.reshape(form.shape).view(form.dtype)
         if method != settings.METHOD:
             return Checkpoint(tensors, origin.settings)
-        true = true_settings(names, origin.settings, origin.packed, dense, origin.expanded)
+        formats = dict.fromkeys(origin.packed, MODEL_FORMAT.name)
+        true = true_settings(names, origin.settings, formats, dense, origin.expanded)
         return Checkpoint(tensors, true)
 
     def _is_gpt_oss(self) -> bool:
@@ -180,7 +182,7 @@ class _Writer:
             return Checkpoint(tensors, settings.closed_to_all())
         packed = [key for some in keys.values() for key in some]
         dense += [key for key, stored in self._origin.passed_over.items() if _is_dense(stored)]
-        true = true_settings(self._names, settings.compressed_tensors(), packed, dense)
+        true = standard_settings(self._names, dict.fromkeys(packed, MODEL_FORMAT.name), dense)
         return Checkpoint(tensors, true)
 
 
