@@ -18,6 +18,10 @@ def mx_and_values(format, *shape, parts=1, interleaved=False):
     if format == "e2m1":
         data, scale, values = packed(torch.randn(shape) / 4)
         return tw.MXTensor(data, scale, format, k=shape[-1]), values.double()
+    if format != "nvfp4":
+        data, scale = formulas.mx_quantize(torch.randn(shape).numpy() / 4, format, "rceil")
+        values = torch.from_numpy(formulas.mx_dequantize(data, scale, format, shape[-1]))
+        return tw.MXTensor(torch.from_numpy(data), torch.from_numpy(scale), format), values.double()
     data, scale, _ = formulas.nvfp4_quantize(torch.randn(shape).numpy())
     own, rows = (1 + 3 * torch.rand(*shape[:-2], parts)) * 1e-4, shape[-2] // parts
     if parts > 1:
@@ -35,11 +39,12 @@ def linear_problem(group=None, rows=7, format="e2m1"):
     return MXLinear(weight, bias, group=group), (x,), lambda x: x.double() @ values.T + bias
 
 
-def experts_problem(group=None, experts=5, interleaved=True, format="e2m1"):
+def experts_problem(group=None, experts=5, interleaved=True, format="e2m1", down_format=None):
     torch.manual_seed(0)
-    inner = 32 if format == "e2m1" else 48
+    down_format = down_format or format
+    inner = 48 if down_format == "nvfp4" else 32
     gate_up, first = mx_and_values(format, experts, 2 * inner, 96, parts=2, interleaved=interleaved)
-    down, second = mx_and_values(format, experts, 96, inner)
+    down, second = mx_and_values(down_format, experts, 96, inner)
     biases = torch.randn(experts, 2 * inner), torch.randn(experts, 96)
 
     def formula(x, index, weight, first_update=0, second_update=0):
@@ -75,7 +80,7 @@ def adapted_experts_problem(group=None, is_k_first=False, **options):
         dense = nn.Module()
         for name in names:
             setattr(dense, name, torch.empty(getattr(layer, name).shape, device="meta").mT)
-        layer._stand_in_for(dense)
+        layer._take_over_from(dense)
     for name in names:
         experts, rows, columns = getattr(layer, name).shape
         factors += [torch.randn(experts, rows, 3) / 4, torch.randn(experts, 3, columns) / 4]

@@ -21,7 +21,7 @@ from layer_problems import (
 from tilewright.torch import MXExperts, MXLinear, quantize_
 
 
-@pytest.fixture(params=["e2m1", "nvfp4"])
+@pytest.fixture(params=["e2m1", "nvfp4", "e4m3"])
 def format(request):
     return request.param
 
@@ -49,6 +49,12 @@ def test_experts_with_low_rank_terms(format, interleaved, is_k_first, place):
     layer, inputs, formula = adapted_experts_problem(experts=9, **options)
     got = with_gradients(layer, [tensor.to(place) for tensor in inputs])
     assert_all_near(got, with_gradients(formula, inputs))
+
+
+@pytest.mark.parametrize(("format", "down_format"), [("e2m1", "nvfp4"), ("nvfp4", "e5m2")])
+def test_down_may_have_a_format_of_its_own(format, down_format):
+    layer, inputs, formula = experts_problem(format=format, down_format=down_format)
+    assert_all_near(with_gradients(layer, inputs), with_gradients(formula, inputs))
 
 
 def test_low_rank_terms_never_make_a_dense_weight():
@@ -183,6 +189,13 @@ def test_nvfp4_bytes_are_never_loaded_as_mxfp4():
         mxfp4.load_state_dict(nvfp4.state_dict())
 
 
+def test_one_kind_of_mxfp8_is_never_loaded_as_the_other():
+    e4m3, e5m2 = (MXLinear(tw.mx_quantize(torch.ones(2, 32), f)) for f in ("e4m3", "e5m2"))
+    assert e5m2(torch.ones(32)).tolist() == [32, 32]
+    with pytest.raises(TypeError, match="weight_packed must hold e5m2, got float8_e4m3fn"):
+        e5m2.load_state_dict(e4m3.state_dict())
+
+
 @pytest.mark.parametrize("factor", [0.3, np.float32([0.3]), torch.tensor([0.3] * 3)], ids=repr)
 def test_a_layer_keeps_a_copy_of_any_tensor_scale(factor):
     data, scale = np.full((3, 8), 0x22, np.uint8), np.full((3, 1), 0x38, np.uint8)
@@ -226,7 +239,6 @@ def test_bad_weights_are_refused():
 
     for call, message in [
         (lambda: MXLinear(torch.ones(2, 32)), "weight must be an MXTensor"),
-        (lambda: MXLinear(mx(2, 32, format="e4m3")), "must have format e2m1 or nvfp4"),
         (lambda: MXLinear(mx(2, 2, 32)), r"must have shape \[N, K\]"),
         (lambda: MXLinear(mx(2, 32), torch.ones(3)), r"bias must have shape \[2\]"),
         (lambda: MXLinear(mx(2, 32), group=2), "group must be a ProcessGroup"),
@@ -235,11 +247,7 @@ def test_bad_weights_are_refused():
             lambda: MXExperts(mx(2, 64, 32), mx(2, 32, 32), torch.ones(2, 64, requires_grad=True)),
             "gate_up_bias gets no gradient",
         ),
-        (lambda: MXExperts(mx(2, 16, 32), mx(2, 32, 8)), "multiples of 32"),
-        (
-            lambda: MXExperts(mx(2, 64, 32, format="nvfp4"), mx(2, 32, 32)),
-            "down must have format nvfp4 to match gate_up, got e2m1",
-        ),
+        (lambda: MXExperts(mx(2, 16, 32), mx(2, 32, 8)), "I must be a multiple of 32 for e2m1"),
         (lambda: MXLinear(trained(2, 32)), "MXLinear: weight.tensor_scale gets no gradient"),
         (
             lambda: MXExperts(mx(2, 64, 32, format="nvfp4"), trained(2, 32, 32)),

@@ -69,7 +69,7 @@ def square(request):
     return MXLinear(weight), values.float(), torch.randn(SIZE, SIZE)
 
 
-def weight_and_stand_in(layer):
+def weight_and_placeholder(layer):
     return layer.weight, dict(layer.named_parameters())["weight"]
 
 
@@ -78,7 +78,7 @@ def test_a_read_gives_the_values_and_passes_gradients(square, name):
     layer, values, x = square
     inputs = [x.requires_grad_()]
     want = with_gradients(lambda x: READS[name](values, x), inputs)
-    for weight in weight_and_stand_in(layer):
+    for weight in weight_and_placeholder(layer):
         assert_all_near(with_gradients(lambda x, w=weight: READS[name](w, x), inputs), want)
 
 
@@ -99,7 +99,7 @@ def test_linear_and_questions_about_the_weight_dequantise_nothing(square, monkey
     layer, _, x = square
     monkeypatch.delattr("tilewright.torch._models.packed.mx_dequantize")
     assert torch.equal(functional.linear(x, layer.weight), layer(x))
-    for weight in weight_and_stand_in(layer):
+    for weight in weight_and_placeholder(layer):
         assert (weight.size(), weight.is_cuda, weight.requires_grad) == (x.shape, False, False)
 
 
@@ -115,7 +115,7 @@ def test_multihead_attention_reads_its_packed_projection(square):
 @pytest.mark.parametrize("name", WRITES)
 def test_a_write_is_refused_and_changes_nothing(square, name):
     layer, values, x = square
-    for weight in weight_and_stand_in(layer):
+    for weight in weight_and_placeholder(layer):
         with pytest.raises(NotImplementedError, match=r"packed.*original model"):
             WRITES[name](weight, x)
     assert_near(tw.mx_dequantize(layer.weight), values)
@@ -155,7 +155,7 @@ def problem(request):
     return request.param()
 
 
-def test_the_experts_stand_ins_have_their_values():
+def test_the_experts_placeholders_have_their_values():
     (gate_up, first), (down, second) = (mx_and_values("nvfp4", 3, n, 32) for n in (64, 32))
     layer = MXExperts(gate_up, down)
     assert_all_near(
@@ -176,15 +176,19 @@ def test_unfreezing_a_model_and_stepping_an_optimizer_leaves_packed_weights(prob
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
-def test_stand_ins_follow_their_own_layer(problem, duplicate):
+def test_placeholders_follow_their_own_layer(problem, duplicate):
     layer = problem[0]
     first = next(layer.parameters()).clone()
     other = duplicate(layer)
     zeros = {key: torch.zeros_like(t) for key, t in layer.state_dict().items()}
     other.to("meta").half().load_state_dict(zeros, assign=True)
-    stand_in = next(other.parameters())
-    assert (stand_in.shape, stand_in.dtype, stand_in.is_cpu) == (first.shape, torch.float16, True)
-    assert not stand_in.any()
+    placeholder = next(other.parameters())
+    assert (placeholder.shape, placeholder.dtype, placeholder.is_cpu) == (
+        first.shape,
+        torch.float16,
+        True,
+    )
+    assert not placeholder.any()
     assert torch.equal(next(layer.parameters()), first)
     gone = weakref.ref(other)
     del other

@@ -11,6 +11,7 @@ from tilewright.torch import _softmax as _softmax
 from tilewright.torch._accelerate import accelerate
 from tilewright.torch._hyper_connection import HyperConnection
 from tilewright.torch._loss_scaling import GradScaler, clip_grad_norm_
+from tilewright.torch._models.embedding import MXEmbedding
 from tilewright.torch._models.experts import MXExperts
 from tilewright.torch._models.linear import MXLinear
 from tilewright.torch._models.pretrained import from_pretrained
@@ -19,6 +20,7 @@ from tilewright.torch._models.quantize import quantize_
 __all__ = [
     "GradScaler",
     "HyperConnection",
+    "MXEmbedding",
     "MXExperts",
     "MXLinear",
     "accelerate",

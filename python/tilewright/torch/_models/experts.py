@@ -21,14 +21,14 @@ from tilewright.torch._models.packed import (
     checked_bias,
     checked_precision,
     dequantized,
-    require_four_bits,
+    require_weight,
     result_dtype,
     tensor_scale_buffer,
     unchecked,
 )
+from tilewright.torch._models.placeholder import Placeholder, Update
 from tilewright.torch._models.ranks import Share, added, spread
 from tilewright.torch._models.routing import Routing
-from tilewright.torch._models.stand_in import StandIn, Update
 
 
 def _stack(buffers: Buffers, format: Format, name: str) -> MXTensor[torch.Tensor]:
@@ -51,7 +51,7 @@ def _biases(buffers: Buffers, dtype: torch.dtype) -> torch.Tensor:
 
 
 class MXExperts(PackedLayer):
-    """The E experts of a mixture, with frozen 4-bit weights and frozen biases.
+    """The E experts of a mixture, with frozen, packed weights and frozen biases.
 
         g = min(gate[e] x + its bias, limit);  u = clamp(up[e] x + its bias, -limit, limit)
         expert(e, x) = down[e] (g * sigmoid(alpha * g) * (u + up_offset)) + its bias
@@ -60,10 +60,10 @@ class MXExperts(PackedLayer):
     The defaults give SwiGLU. It is called as transformers' experts are.
 
     Args:
-        gate_up: An "e2m1" or "nvfp4" MXTensor, [E, 2 I, H]. H and I are multiples of the format's
-            block, 32 or 16. With a tensor scale of shape [E, 2 I], gate and up each have their own.
-        down: [E, H, I], in the same format. The bytes of both are shared if they are dense and
-            writable.
+        gate_up: An MXTensor, [E, 2 I, H]. H is a multiple of the format's block, 32 or 16. With a
+            tensor scale of shape [E, 2 I], gate and up each have their own.
+        down: [E, H, I], in any format whose block divides I. The bytes of both are shared if they
+            are dense and writable.
         gate_up_bias: [E, 2 I].
         down_bias: [E, H].
         interleaved: Whether the gate is the even rows of `gate_up`, and not its first half.
@@ -96,31 +96,28 @@ class MXExperts(PackedLayer):
         group: "distributed.ProcessGroup | None" = None,
     ) -> None:
         super().__init__()
-        require_four_bits("MXExperts: gate_up", gate_up, "E, 2 I, H")
-        require_four_bits("MXExperts: down", down, "E, H, I")
-        if down.format != gate_up.format:
-            raise ValueError(
-                f"MXExperts: down must have format {gate_up.format} to match gate_up, "
-                f"got {down.format}"
-            )
+        require_weight("MXExperts: gate_up", gate_up, "E, 2 I, H")
+        require_weight("MXExperts: down", down, "E, H, I")
         experts, hidden, inner = down.shape
         if gate_up.shape != (experts, 2 * inner, hidden):
             raise ValueError(
                 f"MXExperts: gate_up must have shape {[experts, 2 * inner, hidden]} to match down "
                 f"{list(down.shape)}, got {list(gate_up.shape)}"
             )
-        format = FORMATS[down.format]
-        if hidden % format.block or inner % format.block:
-            raise ValueError(
-                f"MXExperts: H and I must be multiples of {format.block}, got {hidden} and {inner}"
-            )
+        for axis, length, weight in (("H", hidden, gate_up), ("I", inner, down)):
+            if length % (block := FORMATS[weight.format].block):
+                raise ValueError(
+                    f"MXExperts: {axis} must be a multiple of {block} for {weight.format}, "
+                    f"got {length}"
+                )
         self.num_experts, self.hidden_size, self.intermediate_size = experts, hidden, inner
         self.interleaved = interleaved
         self.alpha, self.limit, self.up_offset = alpha, limit, up_offset
         self.precision = checked_precision("MXExperts", precision)
-        self._format = format.name
+        self._formats = {"gate_up_proj_blocks": gate_up.format, "down_proj_blocks": down.format}
         self._share = share = Share(experts, group)
         for name, weight, bias in (("gate_up", gate_up, gate_up_bias), ("down", down, down_bias)):
+            format = FORMATS[weight.format]
             blocks, block_bytes = format.block_count(weight.k), format.data_bytes(format.block)
             data = as_bytes(share.of(weight.data))
             self.register_buffer(
@@ -137,8 +134,8 @@ class MXExperts(PackedLayer):
         self.is_transposed = False  # PEFT shapes an adapter's factors by it
         self._show_weights(torch.get_default_dtype(), is_k_first=False)
 
-    def _stand_in_for(self, dense: nn.Module) -> None:
-        super()._stand_in_for(dense)
+    def _take_over_from(self, dense: nn.Module) -> None:
+        super()._take_over_from(dense)
         self.is_transposed = getattr(dense, "is_transposed", False)
         gate_up, down = (getattr(dense, name) for name in EXPERT_WEIGHTS)
         # Llama 4 keeps [E, K, N] and does not say so. At most one of the two can be square.
@@ -146,18 +143,19 @@ class MXExperts(PackedLayer):
         self._show_weights(down.dtype, (gate_up.shape[1], down.shape[1]) == (hidden, inner))
 
     def _show_weights(self, dtype: torch.dtype, is_k_first: bool) -> None:
-        """The stand-ins are [E, K, N] if `is_k_first`, and else [E, N, K] as the bytes are."""
+        """The placeholders are [E, K, N] if `is_k_first`, and else [E, N, K] as the bytes are."""
         self._is_k_first = is_k_first
         buffers, bias_width = self._buffers, 0
         for name in EXPERT_WEIGHTS:
-            _, n, k = _stack(buffers, self._format, name).shape
+            format = self._formats[f"{name}_blocks"]
+            _, n, k = _stack(buffers, format, name).shape
             shape = (self.num_experts, k, n) if is_k_first else (self.num_experts, n, k)
-            reader = partial(_values, buffers, self._format, name, is_k_first)
-            self._add_stand_in(name, shape, dtype, reader)
+            reader = partial(_values, buffers, format, name, is_k_first)
+            self._add_placeholder(name, shape, dtype, reader)
             bias_width += 0 if buffers[f"{name}_bias"] is None else n
         if bias_width:  # They are buffers, which would not be counted among the parameters.
             shape_of_biases = self.num_experts, bias_width
-            self._add_stand_in("biases", shape_of_biases, dtype, partial(_biases, buffers))
+            self._add_placeholder("biases", shape_of_biases, dtype, partial(_biases, buffers))
 
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
@@ -174,15 +172,14 @@ class MXExperts(PackedLayer):
 
     def _matrices(self) -> tuple[MXTensor[torch.Tensor], ...]:
         """Gate, up and down."""
-        format, hidden, inner = self._format, self.hidden_size, self.intermediate_size
+        format, hidden = self._formats["gate_up_proj_blocks"], self.hidden_size
         gate_data, up_data = self._halves(self.gate_up_proj_blocks.flatten(2))
         gate_scale, up_scale = self._halves(self.gate_up_proj_scales)
         gate_factor, up_factor = self._halves(self.gate_up_proj_tensor_scale)
-        down_data = self.down_proj_blocks.flatten(2)
         return (
             unchecked(gate_data, gate_scale, format, hidden, gate_factor),
             unchecked(up_data, up_scale, format, hidden, up_factor),
-            unchecked(down_data, self.down_proj_scales, format, inner, self.down_proj_tensor_scale),
+            _stack(self._buffers, self._formats["down_proj_blocks"], "down_proj"),
         )
 
     def forward(self, x: torch.Tensor, index: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
@@ -222,7 +219,7 @@ class MXExperts(PackedLayer):
         )
 
     def _adapted(self, x: torch.Tensor, index: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        """The same in float32, with what has been added to the stand-ins."""
+        """The same in float32, with what has been added to the placeholders."""
         if index.shape != weight.shape or index.shape[:-1] != x.shape[:-1]:
             raise ValueError(
                 f"MXExperts: index and weight must have one shape, with a row for each of x "
@@ -241,7 +238,8 @@ class MXExperts(PackedLayer):
         return routing.weighted_sum(rows, weight).view(x.shape)
 
     def _product(self, name: str, rows: torch.Tensor, routing: Routing) -> torch.Tensor:
-        packed, bias = _stack(self._buffers, self._format, name), self._buffers[f"{name}_bias"]
+        packed = _stack(self._buffers, self._formats[f"{name}_blocks"], name)
+        bias = self._buffers[f"{name}_bias"]
         out = mx_grouped_matmul(rows, packed, routing.offsets, bias=bias, precision=self.precision)
         for update in self._updates(name):
             out = out + routing.times(rows, update)
@@ -252,7 +250,7 @@ class MXExperts(PackedLayer):
         if name in self._parameters:
             return []
         adapted = getattr(self, name)
-        if not isinstance(adapted, StandIn):
+        if not isinstance(adapted, Placeholder):
             raise NotImplementedError(
                 f"MXExperts: {name} is packed, so an adapter can only add to it, as LoRA does"
             )

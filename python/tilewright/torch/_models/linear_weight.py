@@ -9,6 +9,7 @@ from torch.nn import functional
 from tilewright._mx import MXTensor, Precision, mx_matmul
 from tilewright.torch._models.packed import dequantized, result_dtype
 from tilewright.torch._models.packed_bytes import PackedBytes
+from tilewright.torch._models.placeholder import SHAPE_QUERIES
 from tilewright.torch._models.read_only import (
     BINARY_OPERATORS,
     Function,
@@ -17,7 +18,6 @@ from tilewright.torch._models.read_only import (
     refuse_change,
     refuse_share,
 )
-from tilewright.torch._models.stand_in import SHAPE_QUERIES
 
 # These need no values, so nothing is dequantised for them.
 _QUERIES = SHAPE_QUERIES | {

@@ -11,9 +11,9 @@ from tilewright._formats import FORMATS, Format
 from tilewright._mx import MXTensor, Precision, mx_dequantize, require_mx, row_scales
 from tilewright.torch._library import tensor
 from tilewright.torch._models.peft_wrappers import watch_wrappers
+from tilewright.torch._models.placeholder import Placeholder, Reader
 from tilewright.torch._models.ranks import Share
 from tilewright.torch._models.read_only import refuse_change, refuse_share
-from tilewright.torch._models.stand_in import Reader, StandIn
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 Buffers = dict[str, Any]
@@ -23,16 +23,13 @@ MODEL_FORMAT = FORMATS["e2m1"]
 TENSOR_SCALE_ENDING = "_tensor_scale"
 """Of the name of each buffer that holds a tensor scale."""
 
-_FOUR_BIT_FORMATS = [name for name, format in FORMATS.items() if format.bits == 4]
+_FP8_DTYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 
 watch_wrappers()
 
 
-def require_four_bits(argument: str, weight: MXTensor[Any], axes: str) -> None:
+def require_weight(argument: str, weight: MXTensor[Any], axes: str) -> None:
     require_mx(argument, weight)
-    if weight.format not in _FOUR_BIT_FORMATS:
-        names = " or ".join(_FOUR_BIT_FORMATS)
-        raise ValueError(f"{argument} must have format {names}, got {weight.format}")
     if getattr(weight.tensor_scale, "requires_grad", False):
         raise ValueError(f"{argument}.tensor_scale gets no gradient, so detach it first")
     if len(weight.shape) != len(axes.split(",")):
@@ -97,30 +94,30 @@ def dequantized(weight: MXTensor[torch.Tensor], dtype: torch.dtype) -> torch.Ten
 class PackedLayer(nn.Module):
     """Its packed weights are uint8 buffers, and their tensor scales float32 ones.
 
-    Its parameters include a StandIn for each weight, which `state_dict` leaves out.
+    Its parameters include a Placeholder for each weight, which `state_dict` leaves out.
     """
 
-    precision: Precision
-    _format: Format
+    _formats: dict[str, Format]
+    """Of each weight, by the name of the buffer that holds its elements."""
     _share: Share
-    _stand_ins: tuple[str, ...] = ()
+    _placeholders: tuple[str, ...] = ()
     """Their names."""
 
-    def _stand_in_for(self, dense: nn.Module) -> None:
+    def _take_over_from(self, dense: nn.Module) -> None:
         """Takes over what a model and its adapters may ask of the module that this one replaces."""
         self.train(dense.training)
 
-    def _add_stand_in(
+    def _add_placeholder(
         self, name: str, shape: Sequence[int], dtype: torch.dtype, reader: Reader
     ) -> None:
         like = next(self.buffers(recurse=False)).new_empty(0, dtype=dtype)
         is_whole = self._share.group is None
-        self._parameters[name] = StandIn(like, shape, reader if is_whole else refuse_share)
-        if name not in self._stand_ins:
-            self._stand_ins += (name,)
+        self._parameters[name] = Placeholder(like, shape, reader if is_whole else refuse_share)
+        if name not in self._placeholders:
+            self._placeholders += (name,)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in self._stand_ins:
+        if name not in self._placeholders:
             super().__setattr__(name, value)
         elif not self._already_has(name, value):  # PEFT gives a layer its own weight back
             refuse_change()
@@ -133,7 +130,7 @@ class PackedLayer(nn.Module):
         kept = [t for name, t in self._buffers.items() if name.endswith(TENSOR_SCALE_ENDING)]
 
         def convert(value: torch.Tensor) -> torch.Tensor:
-            if isinstance(value, StandIn):
+            if isinstance(value, Placeholder):
                 return value.converted(fn)
             if any(value is tensor_scale for tensor_scale in kept):
                 return fn(value.view(torch.int32)).view(torch.float32)
@@ -142,13 +139,18 @@ class PackedLayer(nn.Module):
         return super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """MXFP8's two kinds have the same keys and shapes, so their dtypes must tell them apart."""
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        for name in self._stand_ins:
+        for name in self._placeholders:
             destination.pop(prefix + name, None)
+        for name, format in self._formats.items():
+            if format in _FP8_DTYPES and not keep_vars:
+                destination[prefix + name] = destination[prefix + name].view(_FP8_DTYPES[format])
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         """PyTorch would convert bytes by their values, and accept a rounded tensor scale."""
-        for key, buffer in self.named_buffers(prefix.removesuffix("."), recurse=False):
+        for name, buffer in self.named_buffers(recurse=False):
+            key = prefix + name
             if (given := state_dict.get(key)) is None:
                 continue
             if key.endswith(TENSOR_SCALE_ENDING) and given.dtype != torch.float32:
@@ -156,8 +158,12 @@ class PackedLayer(nn.Module):
             if buffer.dtype == torch.uint8:
                 if given.itemsize != 1:
                     raise TypeError(f"{key} must hold bytes, got {dtype_name(given.dtype)}")
+                format = self._formats.get(name)
+                is_fp8 = given.dtype in _FP8_DTYPES.values()
+                if format and is_fp8 and given.dtype != _FP8_DTYPES.get(format):
+                    raise TypeError(f"{key} must hold {format}, got {dtype_name(given.dtype)}")
                 state_dict[key] = given.view(torch.uint8)
-        hidden = {name: t for name, t in self._parameters.items() if isinstance(t, StandIn)}
+        hidden = {name: t for name, t in self._parameters.items() if isinstance(t, Placeholder)}
         self._parameters.update(dict.fromkeys(hidden))  # PyTorch expects no key for a None
         try:
             super()._load_from_state_dict(state_dict, prefix, *rest)
@@ -167,7 +173,8 @@ class PackedLayer(nn.Module):
                 self._parameters[name] = t if t.device == device else t.on(device)
 
     def _describe_storage(self) -> str:
-        return f", format={self._format}{self._share.describe()}"
+        formats = "/".join(dict.fromkeys(self._formats.values()))
+        return f", format={formats}{self._share.describe()}"
 
 
 def holds_packed_layers(model: nn.Module) -> bool:

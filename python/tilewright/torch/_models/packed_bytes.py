@@ -86,7 +86,9 @@ class PackedBytes(torch.Tensor):
         try:
             result = call_with(func, args, kwargs, _plain)
         except RuntimeError as error:
-            if name in _REARRANGING:  # The caller expected K columns, and there are half as many.
+            if (
+                name in _REARRANGING
+            ):  # The caller expected K columns, and 4-bit data has half as many.
                 _refuse(error)
             raise
         if name in ("and", "rshift", "reduce_ex"):  # Whoever takes bytes apart knows what they are.

@@ -1,14 +1,14 @@
 """Refuses the wrappers with which PEFT would train a packed weight itself.
 
-They copy a module and unfreeze its parameters, among which a stand-in stays frozen: training would
-run and leave the weight as it was. They ask the module nothing by which it could refuse, so we
-watch them take it, through PyTorch's hook for that.
+They copy a module and unfreeze its parameters, among which a placeholder stays frozen: training
+would run and leave the weight as it was. They ask the module nothing by which it could refuse, so
+we watch them take it, through PyTorch's hook for that.
 """
 
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from tilewright.torch._models.stand_in import StandIn
+from tilewright.torch._models.placeholder import Placeholder
 
 _TRAIN_WHOLE_MODULES = {
     ("ModulesToSaveWrapper", "original_module"): "modules_to_save",
@@ -20,7 +20,7 @@ _TRAIN_WHOLE_MODULES = {
 def _check_wrapper(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     if name not in ("original_module", "base_layer") or child is None:
         return
-    if not any(isinstance(parameter, StandIn) for parameter in child.parameters()):
+    if not any(isinstance(parameter, Placeholder) for parameter in child.parameters()):
         return
     wrapper = type(parent).__name__
     if method := _TRAIN_WHOLE_MODULES.get((wrapper, name)):

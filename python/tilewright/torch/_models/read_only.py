@@ -25,7 +25,7 @@ WAY_OUT = (
 
 def refuse_change() -> NoReturn:
     raise NotImplementedError(
-        "this weight is packed in 4 bits and cannot be changed, as merging an adapter, PiSSA and "
+        "this weight is packed and cannot be changed, as merging an adapter, PiSSA and "
         f"the like would change it. {WAY_OUT}"
     )
 

@@ -45,7 +45,7 @@ def replacement(
         layer = kind(gate_up, down, gate_up_bias, down_bias, **gate, precision=precision)
         layer.num_experts = share.total
     layer._share = share
-    layer._stand_in_for(dense)
+    layer._take_over_from(dense)
     return layer
 
 

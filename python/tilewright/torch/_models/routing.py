@@ -7,8 +7,8 @@ times the tokens that were routed to it. No dense weight is made, forward or bac
 
 import torch
 
+from tilewright.torch._models.placeholder import Update
 from tilewright.torch._models.ranks import Share
-from tilewright.torch._models.stand_in import Update
 
 
 class Routing:

@@ -39,10 +39,10 @@ def require_saveable(model: torch.nn.Module) -> None:
                 "save_pretrained: this rank holds only its share of the model; "
                 "load the model without a group to save it, or save each rank's state_dict()"
             )
-        if isinstance(layer, PackedLayer) and layer._format != MODEL_FORMAT.name:
+        if isinstance(layer, PackedLayer) and {*layer._formats.values()} != {MODEL_FORMAT.name}:
             raise ValueError(
-                f"save_pretrained: {name!r} has {layer._format} weights, and a model's checkpoint "
-                "holds only MXFP4; save the model's state_dict()"
+                f"save_pretrained: {name!r} has {max(layer._formats.values())} weights, and a "
+                "model's checkpoint holds only MXFP4; save the model's state_dict()"
             )
 
 

@@ -1,7 +1,7 @@
 """The frozen parameter that a packed layer shows in the place of a dense weight.
 
 Libraries learn about a model from its parameters: transformers counts them, and PEFT finds a
-mixture's experts among them. A stand-in gives them the dense weight's name, shape and dtype.
+mixture's experts among them. A placeholder gives them the dense weight's name, shape and dtype.
 
 To PyTorch's C++ it is an empty tensor, so it takes no memory, and DistributedDataParallel sends
 nothing for it. In Python, a read dequantises the layer's buffers, and a write is refused.
@@ -41,7 +41,7 @@ class Update(NamedTuple):
         return Update(self.scale, tuple(factor.mT for factor in reversed(self.factors)))
 
 
-class StandIn(Guarded, nn.Parameter):
+class Placeholder(Guarded, nn.Parameter):
     """A weight of this shape, whose values `reader` gives.
 
     Args:
@@ -60,17 +60,17 @@ class StandIn(Guarded, nn.Parameter):
         shape: Sequence[int],
         reader: Reader,
         updates: tuple[Update, ...] = (),
-    ) -> "StandIn":
+    ) -> "Placeholder":
         empty = like.new_empty(0, *shape[1:])  # which has the strides of the whole
         self = torch.Tensor._make_subclass(cls, empty, False)
         self._shape, self.reader, self.updates = torch.Size(shape), reader, updates
         return self
 
-    def converted(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> "StandIn":
+    def converted(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> "Placeholder":
         """With the dtype and the device that `convert` gives a tensor."""
-        return StandIn(convert(self.new_empty(0)), self._shape, self.reader)
+        return Placeholder(convert(self.new_empty(0)), self._shape, self.reader)
 
-    def on(self, device: torch.device) -> "StandIn":
+    def on(self, device: torch.device) -> "Placeholder":
         """Unlike `to`, it can leave the meta device."""
         return self.converted(lambda empty: empty.new_empty(0, device=device))
 
@@ -86,24 +86,24 @@ class StandIn(Guarded, nn.Parameter):
         """The layer's buffers account for the memory."""
         return 0
 
-    def requires_grad_(self, requires_grad: bool = True) -> "StandIn":
+    def requires_grad_(self, requires_grad: bool = True) -> "Placeholder":
         """It stays frozen, so that a whole model can be unfrozen as far as it can be trained."""
         return self
 
-    def set_(self, source: object = None, *_: object, **__: object) -> "StandIn":
+    def set_(self, source: object = None, *_: object, **__: object) -> "Placeholder":
         """A parametrisation begins by setting a parameter to itself."""
         if source is not self:
             refuse_change()
         return self
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return StandIn, (self.new_empty(0), tuple(self._shape), self.reader, self.updates)
+        return Placeholder, (self.new_empty(0), tuple(self._shape), self.reader, self.updates)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "StandIn":
-        return StandIn(self, self._shape, copy.deepcopy(self.reader, memo), self.updates)
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Placeholder":
+        return Placeholder(self, self._shape, copy.deepcopy(self.reader, memo), self.updates)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"StandIn(shape={list(self._shape)}, dtype={self.dtype}, device={self.device})"
+        return f"Placeholder(shape={list(self._shape)}, dtype={self.dtype}, device={self.device})"
 
     def _update_in(self, name: str, others: Sequence[Any], kwargs: dict[str, Any]) -> Update | None:
         """PEFT adds one adapter to a stack of experts with `baddbmm`, and several with `+`."""
@@ -119,7 +119,7 @@ class StandIn(Guarded, nn.Parameter):
         return None
 
     def _is_packed_as(self, other: object) -> bool:
-        return isinstance(other, StandIn) and other.reader is self.reader and not other.updates
+        return isinstance(other, Placeholder) and other.reader is self.reader and not other.updates
 
     @classmethod
     def __torch_function__(
@@ -130,7 +130,7 @@ class StandIn(Guarded, nn.Parameter):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if not args or not isinstance(args[0], StandIn):
+        if not args or not isinstance(args[0], Placeholder):
             return read(func, args, kwargs)
         self, *others = args
         is_get, is_set = func.__name__ == "__get__", func.__name__ == "__set__"
@@ -148,7 +148,7 @@ class StandIn(Guarded, nn.Parameter):
                 return read(func, args, kwargs)
             return self.converted(lambda empty: func(empty, *others, **kwargs))
         elif update := self._update_in(name, others, kwargs):
-            return StandIn(self, self._shape, self.reader, (*self.updates, update))
+            return Placeholder(self, self._shape, self.reader, (*self.updates, update))
         elif name in _VIEW_PROPERTIES or not (is_get or name in _ABOUT_STORAGE):
             return read(func, args, kwargs)
         with torch._C.DisableTorchFunctionSubclass():
