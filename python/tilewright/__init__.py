@@ -12,6 +12,7 @@ The API is `__all__`, here and in `tilewright.torch`. Every other module is priv
 from tilewright import _core
 from tilewright._checkpoint import load_mx
 from tilewright._finite import gradient_report, non_finite_check
+from tilewright._graph import Graph, aggregate
 from tilewright._mhc import (
     mhc_coefficients,
     mhc_post,
@@ -58,8 +59,10 @@ from tilewright._softmax import softmax_grad, softmax_grad_front
 __version__: str = _core.version
 
 __all__ = [
+    "Graph",
     "MXTensor",
     "ScatterPlan",
+    "aggregate",
     "gather_coo",
     "gather_csr",
     "gradient_report",

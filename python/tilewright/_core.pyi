@@ -8,6 +8,7 @@ from tilewright._types import (
     Connection,
     DType,
     ExpertBlock,
+    GraphParts,
     Groups,
     OneOrSeveral,
     Parts,
@@ -21,6 +22,20 @@ from tilewright._types import (
 
 version: str
 
+def aggregate(
+    x: SameKind, graph: GraphParts, reduce: str, weight: Tensor | None, /
+) -> SameKind: ...
+def aggregate_backward(
+    grad: SameKind,
+    graph: GraphParts,
+    reduce: str,
+    weight: Tensor | None,
+    x: Tensor | None,
+    result: Tensor | None,
+    of_x: bool,
+    of_weight: bool,
+    /,
+) -> tuple[SameKind | None, SameKind | None]: ...
 def allocate_with(empty: Callable[..., Tensor] | None, /) -> None: ...
 def check_and_unscale(
     tensors: tuple[SameKind, ...], inv_scale: Tensor, /
@@ -246,6 +261,9 @@ def softmax_grad_plan(
     rows: int, cols: int, dtype: str, workers: int, fast_memory: int, /
 ) -> Plan: ...
 def softmax_grad_reference(dy: Array, y: Array, /) -> bytes: ...
+def sort_graph(
+    source: Tensor, target: Tensor, num_sources: int, num_targets: int, /
+) -> GraphParts: ...
 def synchronize() -> None: ...
 def use_isa(name: str, /) -> None: ...
 def use_tier(name: str, /) -> None: ...

@@ -39,6 +39,9 @@ Connection: TypeAlias = tuple[Tensor, Tensor, Tensor, int, float, float]
 # the index must tell).
 Groups: TypeAlias = tuple[Tensor, Tensor | None, bool, int | None, int | None]
 
+# A Graph: the offsets of its sources, those of its targets, and its sorted edges.
+GraphParts: TypeAlias = tuple[Tensor, Tensor, Tensor]
+
 ExpertBlock: TypeAlias = tuple[
     SameKind,  # x
     Tensor,  # index

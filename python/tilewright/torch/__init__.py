@@ -2,6 +2,7 @@
 
 from tilewright.torch import _experts as _experts
 from tilewright.torch import _finite as _finite
+from tilewright.torch import _graph as _graph
 from tilewright.torch import _mhc as _mhc
 from tilewright.torch import _mhc_pre as _mhc_pre
 from tilewright.torch import _mx as _mx

@@ -33,6 +33,15 @@ int64_t read_entry(DType dtype, const void* address) {
 
 }  // namespace
 
+TensorView checked_entries(cpu::Call& call, const char* op, const char* name,
+                           const TensorView& index, int64_t limit) {
+  const TensorView dense = call.input(index, 1);
+  const IndexFacts facts = survey_index(call, dense);
+  if (facts.any_negative || facts.largest >= limit)
+    fail_on_bad_entry(op, name, index, limit, false);
+  return dense;
+}
+
 Groups::Groups(cpu::Call& call, const Grouping& grouping)
     : call_(call), grouping_(grouping), index_(call.input(grouping.index, grouping.index.rank())) {
   if (grouping.is_indptr) {

@@ -6,6 +6,10 @@
 
 namespace tilewright::scatter::on_cpu {
 
+/// Returns a dense view of an index with one axis. Throws if an entry is outside [0, limit).
+TensorView checked_entries(cpu::Call& call, const char* op, const char* name,
+                           const TensorView& index, int64_t limit);
+
 class Groups {
  public:
   /// Throws if an entry is out of range.

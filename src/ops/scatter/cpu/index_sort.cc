@@ -1,11 +1,12 @@
 // Surveys an index on all workers, and groups its rows by segment with a counting sort.
 #include "ops/scatter/cpu/index_sort.h"
 
+#include <functional>
 #include <mutex>
-#include <utility>
 
 #include "core/dtypes.h"
 #include "core/layout.h"
+#include "ops/scatter/cpu/counting_sort.h"
 
 namespace tilewright::scatter::on_cpu {
 namespace {
@@ -24,50 +25,6 @@ void find_offsets(const T* index, int64_t length, Range segments, int64_t* offse
   }
 }
 
-/// A stable counting sort of one list. The list is cut into `parts`, each with its own counts, so
-/// that workers can count and place the parts independently.
-template <class T>
-class CountingSort {
- public:
-  CountingSort(const T* index, int64_t length, int64_t segments, int64_t parts, int64_t* cursors)
-      : index_(index), split_(length, parts), segments_(segments), cursors_(cursors) {}
-
-  void count(int64_t part) const {
-    int64_t* counts = cursors_ + (part * segments_);
-    std::fill_n(counts, segments_, 0);
-    const Range share = split_.share(part);
-    for (int64_t row = share.begin; row < share.end; ++row) ++counts[read<T>(index_ + row)];
-  }
-
-  /// Turns each count into the position of the first row that it counted.
-  void accumulate(int64_t* offsets) const {
-    int64_t position = 0;
-    for (int64_t segment = 0; segment < segments_; ++segment) {
-      offsets[segment] = position;
-      for (int64_t part = 0; part < split_.workers; ++part) {
-        position += std::exchange(cursors_[(part * segments_) + segment], position);
-      }
-    }
-    offsets[segments_] = position;
-  }
-
-  void place(int64_t part, int64_t* rows) const {
-    int64_t* cursors = cursors_ + (part * segments_);
-    const Range share = split_.share(part);
-    for (int64_t row = share.begin; row < share.end; ++row) {
-      const int64_t ahead = std::min(row + 24, share.end - 1);
-      __builtin_prefetch(rows + cursors[read<T>(index_ + ahead)], /*for writing*/ 1);
-      rows[cursors[read<T>(index_ + row)]++] = row;
-    }
-  }
-
- private:
-  const T* index_;
-  Split split_;
-  int64_t segments_;
-  int64_t* cursors_;
-};
-
 template <class T>
 SortedIndex sort(cpu::Call& call, const T* index, int64_t lists, int64_t length, bool sorted,
                  int64_t segments) {
@@ -85,14 +42,10 @@ SortedIndex sort(cpu::Call& call, const T* index, int64_t lists, int64_t length,
 
   auto* rows = call.scratch().take<int64_t>(length, lists);
   if (lists == 1) {
-    // Each part needs a count for every segment, so the parts are limited to keep the counts no
-    // larger than the index.
-    const int64_t parts = std::clamp<int64_t>(length / segments, 1, workers);
+    const int64_t parts = counting_parts(length, segments, workers);
     const CountingSort<T> all(index, length, segments, parts,
                               call.scratch().take<int64_t>(segments, parts));
-    cpu::parallel_for(parts, [&](int64_t part) { all.count(part); });
-    all.accumulate(offsets);
-    cpu::parallel_for(parts, [&](int64_t part) { all.place(part, rows); });
+    all.run(offsets, rows, std::identity{});
     return {offsets, rows, length, segments, lists};
   }
 
@@ -105,7 +58,7 @@ SortedIndex sort(cpu::Call& call, const T* index, int64_t lists, int64_t length,
                                 cursors + (worker * segments));
       one.count(0);
       one.accumulate(offsets + (list * (segments + 1)));
-      one.place(0, rows + (list * length));
+      one.place(0, rows + (list * length), std::identity{});
     }
   });
   return {offsets, rows, length, segments, lists};

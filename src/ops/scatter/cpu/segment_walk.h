@@ -16,6 +16,9 @@ namespace tilewright::scatter::on_cpu {
 ///     total(unit, sorted, segment, positions, totals)   overwrites them
 ///     merge(total, other)
 ///     store(unit, segment, count, totals)
+///
+/// If it also has `reduce_whole(unit, segments)`, that takes all the segments that lie within one
+/// part at once, which spares short segments two calls each.
 template <class Reducer>
 class SegmentWalk {
  public:
@@ -69,6 +72,14 @@ class SegmentWalk {
          ++segment) {
       const Range steps = steps_of(sorted, segment);
       if (steps.begin >= unit.steps.end) return;
+      if constexpr (requires { reducer_.reduce_whole(unit, Range{}); }) {
+        if (steps.begin >= unit.steps.begin && steps.end <= unit.steps.end) {
+          const Range whole{segment, segment_at(sorted, unit.steps.end)};
+          reducer_.reduce_whole(unit, whole);
+          segment = whole.end - 1;
+          continue;
+        }
+      }
       const Range positions{std::max(steps.begin, unit.steps.begin) - segment,
                             std::min(steps.end - 1, unit.steps.end) - segment};
       reducer_.total(unit, sorted, segment, positions, totals);
