@@ -34,7 +34,7 @@ import transformers
 
 import round_trip as trips
 import tilewright
-from tilewright._checkpoint.guessed_architecture import GUESSABLE_TYPES_FILE
+from tilewright._checkpoint.guessed_architecture import guessable_types, guessable_types_file
 from tiny_models import model_types
 
 WRITERS = ("command", "resave", "quantize_")
@@ -54,12 +54,16 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("types", nargs="*", metavar="TYPE", help="such as llama (default: all)")
     parser.add_argument(
+        "--format", choices=trips.FORMATS, default="mxfp4", help="mixed takes all three in turn"
+    )
+    parser.add_argument("--embeddings", action="store_true", help="pack those and the head too")
+    parser.add_argument(
         "--keep", choices=trips.KEEPS, help="leave one layer, or all experts, dense"
     )
     parser.add_argument("--seed", type=int, default=0, help="picks the layer to keep")
     parser.add_argument("--dense-only", action="store_true", help="only try the tiny models")
     parser.add_argument(
-        "--guessable", action="store_true", help="rewrite the types that need no transformers"
+        "--guessable", action="store_true", help="update which of the types need no transformers"
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every verdict there")
     parser.add_argument("--seconds", type=int, default=30, help="of CPU time for each type")
@@ -67,8 +71,8 @@ def parse_arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if unknown := sorted(set(args.types) - set(model_types())):
         parser.error(f"transformers has no model type {', '.join(unknown)}")
-    if args.guessable and (args.types or args.dense_only or args.keep):
-        parser.error("--guessable needs the plain sweep over all types")
+    if args.guessable and (args.dense_only or args.keep):
+        parser.error("--guessable needs a sweep without --dense-only and --keep")
     return args
 
 
@@ -78,7 +82,7 @@ def work(model_type: str, folder: Path, args: argparse.Namespace, pipe: Connecti
     resource.setrlimit(resource.RLIMIT_CPU, (args.seconds, args.seconds))
     resource.setrlimit(resource.RLIMIT_DATA, (args.gigabytes << 30,) * 2)
     signal.alarm(20 * args.seconds)  # A deadlock uses no CPU time.
-    result = trips.Result(model_type)
+    result = trips.Result(model_type, args.format, args.embeddings)
     reference = trips.dense_reference(result, folder / "dense")
     pipe.send(result)
     if reference and not args.dense_only:
@@ -145,6 +149,15 @@ def summarise(results: list[trips.Result]) -> None:
     print(f"{len(faulty)} with faults", *faulty)
 
 
+def update_guessable(results: list[trips.Result], embeddings: bool) -> None:
+    """Types that were not tried stay as they are listed, if transformers still has them."""
+    untried = set(model_types()) - {result.model_type for result in results}
+    types = untried & guessable_types(embeddings)
+    types |= {result.model_type for result in results if result.is_guessable}
+    file = guessable_types_file(embeddings)
+    file.write_text("\n".join([file.read_text().splitlines()[0], *sorted(types), ""]))
+
+
 def main() -> int:
     args = parse_arguments()
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
@@ -168,9 +181,7 @@ def main() -> int:
     if args.json:
         args.json.write_text(json.dumps([asdict(result) for result in results], indent=1))
     if args.guessable:
-        heading = GUESSABLE_TYPES_FILE.read_text().splitlines()[0]
-        types = sorted(result.model_type for result in results if result.is_guessable)
-        GUESSABLE_TYPES_FILE.write_text("\n".join([heading, *types, ""]))
+        update_guessable(results, args.embeddings)
     return int(any(result.faults for result in results))
 
 

@@ -1,13 +1,15 @@
 """Takes a tiny model through every way of packing, saving and loading it, and judges each step.
 
-The dense model's weights are first rounded to values that MXFP4 holds exactly. Packing then loses
-nothing, so the dense model is the reference for every step, whichever layers are packed.
+The dense model's weights are first rounded to values that MXFP4 holds exactly, as NVFP4 and MXFP8
+then do. Packing loses nothing, so the dense model is the reference for every step, whichever layers
+are packed.
 """
 
 import contextlib
 import copy
 import inspect
 import io
+import itertools
 import json
 import random
 import re
@@ -28,13 +30,20 @@ import tilewright.cli
 import tilewright.torch
 from formulas import ELEMENTS
 from guessable import is_guessable
+from tilewright._checkpoint.conversion import Conversion
 from tilewright._checkpoint.guessed_architecture import guessable_types
+from tilewright._checkpoint.rule import MODEL_FORMATS
+from tilewright._checkpoint.settings import experts_of
+from tilewright._rounding import round_weight
 from tiny_models import NoTinyModel, outputs, tiny_model
 
 RIGHT, REFUSED, NOTHING_TO_PACK = "right", "refused", "nothing to pack"
 WRONG, FAILED = "WRONG", "FAILED"  # A step of ours that raises has failed; transformers may refuse.
 
 KEEPS = ("layer", "experts")
+MIXED = "mixed"
+"""In the place of a format: the layers take all three in turn, and quantize_ is left out."""
+FORMATS = (*MODEL_FORMATS, MIXED)
 
 # Only the order of float32 sums differs from the reference.
 _TOLERANCE = 1e-3
@@ -57,6 +66,8 @@ class Step:
 @dataclass
 class Result:
     model_type: str
+    format: str = "mxfp4"
+    embeddings: bool = False
     model_class: str = ""
     inputs: list[str] = field(default_factory=list)
     is_mixture: bool = False
@@ -136,6 +147,8 @@ def _probe(dense):
     """Arguments that reach every weight of a layer, or None if only its model knows how."""
     if isinstance(dense, nn.Linear | Conv1D) and type(dense).forward in _PLAIN_PRODUCTS:
         return (torch.eye(dense.nx if isinstance(dense, Conv1D) else dense.in_features),)
+    if isinstance(dense, nn.Embedding) and type(dense).forward is nn.Embedding.forward:
+        return (torch.arange(dense.num_embeddings),)
     arguments = list(inspect.signature(dense.forward).parameters)
     if len(arguments) == 3 and re.search("ind(ex|ices)", arguments[1]):
         down = getattr(dense, "down_proj", None)
@@ -249,8 +262,26 @@ def _read_everywhere(steps, writer, reference, folder):
     return model
 
 
-def _run_command(step, source, target, patterns):
-    options = [word for pattern in patterns for word in ("--keep", pattern)]
+def _write_mixed(source, target, patterns, embeddings):
+    conversion = Conversion(source, patterns, "e2m1", embeddings)
+    turns = itertools.cycle(["e2m1"] if conversion.selection.is_gpt_oss else MODEL_FORMATS.values())
+    chosen, ready = {}, {}
+    for key in (key for key, format in conversion.formats.items() if format == "e2m1"):
+        if (unit := experts_of(key) or conversion.group(key)[0]) not in chosen:
+            chosen[unit] = next(turns)
+        rows = np.array(conversion.rows(key), np.float32, order="C")
+        ready[key] = round_weight(rows, chosen[unit], "floor", largest=conversion.largest(key))
+    target.mkdir()
+    conversion.write(target, ready=ready)
+
+
+def _run_command(step, result, source, target):
+    patterns = result.kept.get("command", ())
+    if result.format == MIXED:
+        _write_mixed(source, target, patterns, result.embeddings)
+        return
+    options = ["--format", result.format, *["--embeddings"] * result.embeddings]
+    options += [word for pattern in patterns for word in ("--keep", pattern)]
     with contextlib.redirect_stderr(io.StringIO()) as printed:
         status = tilewright.cli.main(["quantize", str(source), str(target), *options])
     step.message = " ".join(printed.getvalue().split())
@@ -344,19 +375,28 @@ def pack_and_load(result, reference, folder, keep, seed):
             return
 
     with _judged(steps, "command") as step:
-        _run_command(step, folder / "dense", folder / "command", result.kept.get("command", ()))
+        _run_command(step, result, folder / "dense", folder / "command")
     loaded = None
     if step.verdict == RIGHT:
         loaded = _read_everywhere(steps, "command", reference, folder / "command")
-        result.is_guessable = is_guessable(folder / "dense")
-        if reference.model.config.model_type in guessable_types() and not result.is_guessable:
+        format = MODEL_FORMATS.get(result.format, "e2m1")
+        result.is_guessable = is_guessable(folder / "dense", format, result.embeddings)
+        is_listed = reference.model.config.model_type in guessable_types(result.embeddings)
+        if is_listed and not result.is_guessable:
             step.verdict, step.message = FAILED, "it goes by names that no longer tell enough"
     if loaded is not None:
         with _judged(steps, "resave") as step:
             loaded.save_pretrained(folder / "resave")
         if step.verdict == RIGHT:
             _read_everywhere(steps, "resave", reference, folder / "resave")
+    if result.format == "mxfp4" and not result.embeddings:
+        _quantize_in_memory(result, reference, folder)
+    for step in steps.values():
+        _require_kept(step, result)
 
+
+def _quantize_in_memory(result, reference, folder):
+    steps = result.steps
     with _judged(steps, "quantize_") as step:
         model = copy.deepcopy(reference.model)
         try:
@@ -377,14 +417,12 @@ def pack_and_load(result, reference, folder, keep, seed):
     by_command = steps.get("command/tilewright", steps["command"])
     if {by_command.verdict, step.verdict} <= {RIGHT, NOTHING_TO_PACK}:
         result.same_layers = by_command.packed == step.packed
-    for step in steps.values():
-        _require_kept(step, result)
 
 
-def round_trip(model_type, folder, keep=None, seed=0):
+def round_trip(model_type, folder, keep=None, seed=0, format="mxfp4", embeddings=False):
     """Works in `folder`. `keep` is what stays dense: "experts", a "layer" inside the blocks that
     `seed` picks (a renamed one, if there is any), or one with a stored name such as "query"."""
-    result = Result(model_type)
+    result = Result(model_type, format, embeddings)
     if reference := dense_reference(result, folder / "dense"):
         pack_and_load(result, reference, folder, keep, seed)
     return result

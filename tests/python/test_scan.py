@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 import tilewright as tw
-from checkpoints import damaged_copies
+from checkpoints import INDEX, damaged_copies, save_sharded
 from tilewright.torch import MXExperts, MXLinear
 
 
@@ -76,6 +76,17 @@ def test_the_nan_scales_of_our_own_layers(scan, tmp_path, format):
     save_file(layers.state_dict(), tmp_path / "m")
     want = [("0.weight_scale", 1, 0, [5, 0]), ("1.gate_up_proj_scales", 1, 0, [1, 5, 0])]
     assert essence(scan(tmp_path / "m")[1]) == want
+
+
+@pytest.mark.parametrize("has_index", [True, False])
+def test_a_tensor_scale_in_another_shard_tells_that_bytes_are_e4m3(scan, tmp_path, has_index):
+    scale = torch.tensor([[1, 2], [0x7F, 3]], dtype=torch.uint8)
+    tensors = {"up.weight_scale": scale, "up.weight_tensor_scale": torch.ones(2)}
+    first, _ = save_sharded(tensors | {"mx.weight_scale": scale.clone()}, tmp_path, 2)
+    if not has_index:
+        (tmp_path / INDEX).unlink()
+    for path in (tmp_path, first):
+        assert essence(scan(path)[1]) == [("up.weight_scale", 1, 0, [1, 0])]
 
 
 @pytest.mark.parametrize("order", "CF")

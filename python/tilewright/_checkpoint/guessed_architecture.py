@@ -5,15 +5,18 @@ from collections import defaultdict
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from tilewright._checkpoint import settings
-from tilewright._checkpoint.layouts import GPT_OSS, keys_one_by_one
+from tilewright._checkpoint.layouts import keys_one_by_one
 from tilewright._checkpoint.rule import IN_A_BLOCK, first_reason, has_blocks, reason_to_keep
 from tilewright._checkpoint.safetensors_file import MappedTensor
-from tilewright._checkpoint.selection import Packing, Selection
+from tilewright._checkpoint.selection import Packing, Selection, Table
+from tilewright._formats import Format
 
-GUESSABLE_TYPES_FILE = Path(__file__).with_name("guessable_types.txt")
-
+_TOKEN_EMBEDDING = r"(.*\.)?(embed_tokens|embed_in|tok_embeddings|word_embeddings|wte|shared)"
+_TOKEN_HEAD = r"(.*\.)?(lm_head|embed_out)|output"
+_UNKNOWN_TIES = "only transformers can tell how the model uses it"
 _NOT_LINEAR = {
     r"(.*\.)?(wte|wpe|shared|[^.]*(emb|relative_\w*bias)[^.]*)$(?<!embed_out)": "embedding",
     r".*embed\w*(\.layers)?\.[0-9]+$": "embedding",
@@ -27,10 +30,14 @@ _CONV1D = r"(.*\.)?(c_attn|q_attn|c_fc|c_proj)$"
 _CONV1D_MODELS = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
 
 
+def guessable_types_file(embeddings: bool) -> Path:
+    return Path(__file__).with_name(f"guessable_{'embeddings' if embeddings else 'types'}.txt")
+
+
 @cache
-def guessable_types() -> frozenset[str]:
+def guessable_types(embeddings: bool = False) -> frozenset[str]:
     """The types of model for which these guesses are known to agree with transformers."""
-    return frozenset(GUESSABLE_TYPES_FILE.read_text().splitlines()[1:])
+    return frozenset(guessable_types_file(embeddings).read_text().splitlines()[1:])
 
 
 def _block(name: str) -> str:
@@ -57,19 +64,42 @@ def _orientations(tensors: Mapping[str, MappedTensor]) -> dict[str, set[bool]]:
 
 
 class GuessedArchitecture:
-    """Unless `is_sure`, transformers may know its layers by other names, and is kept out."""
+    """`format` is that of the linear layers, whose blocks must fit."""
 
     def __init__(
-        self, tensors: Mapping[str, MappedTensor], model_type: str | None, is_sure: bool
+        self, tensors: Mapping[str, MappedTensor], config: Mapping[str, Any], format: Format
     ) -> None:
-        self._model_type, self.is_sure = model_type, is_sure
+        kind = config.get("model_type")
+        self._model_type = kind if isinstance(kind, str) else None
+        self._has_own_code = "auto_map" in config
+        self._tensors, self.format = tensors, format
         self._orientations = _orientations(tensors)
         self._has_blocks = has_blocks(
             name.rpartition(".")[0] for name, tensor in tensors.items() if tensor.array.ndim >= 2
         )
-        self.has_unknown_experts = any(
-            _is_fused(tensor) and not self._fused_packing(tensor) for tensor in tensors.values()
+        self._embeddings, self._heads = self._stored(_TOKEN_EMBEDDING), self._stored(_TOKEN_HEAD)
+        # Older configs leave the setting out where it is true, and then no head is stored.
+        self._is_tied = bool(config.get("tie_word_embeddings", not self._heads))
+        is_tie_known = "tie_word_embeddings" in config or not self._heads
+        self._knows_its_tables = (
+            is_tie_known and len(self._embeddings) == 1 and len(self._heads) <= 1
         )
+        self.is_sure = self._is_known(guessable_types())
+        """If not, transformers may know the layers by other names, and is kept out."""
+
+    def _is_known(self, types: frozenset[str]) -> bool:
+        """A model that brings its own code has its layers under their stored names."""
+        return self._model_type is None or self._model_type in types or self._has_own_code
+
+    def names_tell_enough(self, embeddings: bool) -> bool:
+        """Whether transformers has nothing to add, about the embeddings too if those are packed."""
+        if self._model_type is None:
+            return True
+        tensors = self._tensors.values()
+        if any(_is_fused(tensor) and not self._fused_packing(tensor) for tensor in tensors):
+            return False
+        is_listed = self._model_type in guessable_types(embeddings)
+        return is_listed and (self._knows_its_tables or not embeddings)
 
     def _is_conv1d(self, tensor: MappedTensor) -> bool:
         if not re.match(_CONV1D, tensor.name.removesuffix(".weight")):
@@ -87,7 +117,7 @@ class GuessedArchitecture:
         """Shapes do not tell which axis is K, so only models that we know have theirs packed."""
         if fused := _FUSED_EXPERTS.match(tensor.name):
             if self._model_type == "gpt_oss":
-                return Packing(tensor, (tensor.name,), transposed=True, layout=GPT_OSS)
+                return Packing(tensor, (tensor.name,), transposed=True, is_gpt_oss=True)
             if self._model_type in _LLAMA_4:
                 keys = keys_one_by_one(fused[1], fused[2], len(tensor.array))
                 return Packing(tensor, keys, transposed=True)
@@ -107,22 +137,48 @@ class GuessedArchitecture:
         else:
             packing = Packing(tensor, (tensor.name,), self._is_conv1d(tensor))
         widths = packing.rows.shape[-1:]
-        return reason_to_keep(module, widths, blocks_only=self._has_blocks) or packing
+        reason = reason_to_keep(module, widths, blocks_only=self._has_blocks, format=self.format)
+        return reason or packing
 
     def experts_of(self, key: str) -> str | None:
         return fused[1] if (fused := _FUSED_EXPERTS.match(key)) else settings.experts_of(key)
 
-    def settings(self, selection: Selection) -> settings.Settings:
-        dense_experts = dict.fromkeys(filter(None, map(self.experts_of, selection.kept)))
-        if selection.is_gpt_oss():
-            return settings.gpt_oss(dense_experts)
-        dense = settings.modules_of(selection.kept, one_expert=False)
-        packed = settings.modules_of(selection.packed_keys(), one_expert=True)
-        standard = settings.ignoring(settings.compressed_tensors(), dense, packed)
+    def _stored(self, pattern: str) -> list[MappedTensor]:
+        """The weights of the modules outside the numbered layers that match this pattern."""
+        return [
+            tensor
+            for name, tensor in self._tensors.items()
+            if re.fullmatch(rf"(?!{IN_A_BLOCK})({pattern})\.weight", name)
+            if tensor.array.ndim == 2 and tensor.array.size
+        ]
+
+    def tables(self) -> list[Table]:
+        found = (*self._embeddings, *self._heads)
+        if not (self._knows_its_tables and self._is_known(guessable_types(embeddings=True))):
+            return [Table(tensor.name, (tensor,), _UNKNOWN_TIES) for tensor in found]
+        if self._is_tied:
+            return [Table(found[0].name, found)]
+        return [Table(tensor.name, (tensor,)) for tensor in found]
+
+    def _is_misread(self, selection: Selection, formats: Mapping[str, Format]) -> bool:
+        """Whether transformers would load the checkpoint with wrong weights."""
+        if self._model_type in _LLAMA_4:  # transformers makes linear layers of its experts.
+            loses_experts = any(map(self.experts_of, selection.kept))
+        else:
+            unread = [key for key, format in formats.items() if format != "e2m1"]
+            loses_experts = any(map(settings.experts_of, [*selection.kept, *unread]))
         has_conv1d = any(p.transposed and p.rows.ndim == 2 for p in selection.packed.values())
-        loses_experts = any(map(settings.experts_of, selection.kept)) or (
-            self._model_type in _LLAMA_4 and dense_experts
-        )
-        if has_conv1d or loses_experts or not self.is_sure:
-            return settings.closed_to_transformers(standard)
-        return standard
+        return loses_experts or has_conv1d or (self._is_tied and bool(selection.tables))
+
+    def settings(self, selection: Selection, formats: Mapping[str, Format]) -> settings.Settings:
+        if selection.is_gpt_oss:
+            return settings.gpt_oss(
+                dict.fromkeys(filter(None, map(self.experts_of, selection.kept)))
+            )
+        has_embedding = any(tensor.name in selection.tables for tensor in self._embeddings)
+        modules = settings.formats_of_modules(formats)
+        schemes = settings.compressed_tensors(modules, has_embedding=has_embedding)
+        dense = settings.modules_of(selection.kept, one_expert=False)
+        standard = settings.ignoring(schemes, dense, settings.modules_of(formats, one_expert=True))
+        is_safe = self.is_sure and not self._is_misread(selection, formats)
+        return standard if is_safe else settings.closed_to_transformers(standard)

@@ -13,7 +13,7 @@ import numpy as np
 import tilewright as tw
 from tilewright._types import Array
 from tilewright.cli.command import FileProgress, UsageError, counted, print_json, printable
-from tilewright.cli.stored_tensors import StoredTensor, files_in, shards_of, tensors_of
+from tilewright.cli.stored_tensors import Catalogue, StoredTensor, files_in, shards_of
 
 SUMMARY = "name the tensors that hold NaN or Inf"
 
@@ -110,10 +110,10 @@ def _contents(paths: list[Path], report: Report) -> dict[Path, list[StoredTensor
             for entry in files_in(path) if path.is_dir() else [path]:
                 with report.reading(entry):
                     files |= {shard.absolute(): shard for shard in shards_of(entry)}
-    contents = {}
+    contents, catalogue = {}, Catalogue()
     for path in files.values():
         with report.reading(path):
-            tensors = tensors_of(path)
+            tensors = catalogue.tensors_of(path)
             contents[path] = [tensor for tensor in tensors if tensor.dtype is not None]
             report.skipped += len(tensors) - len(contents[path])
     return contents

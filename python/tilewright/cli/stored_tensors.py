@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
-from tilewright._checkpoint.files import all_parts, escaped, file_size
+from tilewright._checkpoint.files import all_parts, escaped, file_size, visible_files
 from tilewright._checkpoint.layouts import TENSOR_SCALE_ENDINGS
 from tilewright._checkpoint.mx_tensors import is_block_scale
 from tilewright._checkpoint.safetensors_file import FLOATS, Entry, read_header
@@ -101,27 +102,59 @@ def _npy_tensors(path: Path) -> list[StoredTensor]:
     return [StoredTensor(path.stem, floats, array.shape, array.offset, order)]
 
 
+def _is_scale_in_bytes(entry: Entry) -> bool:
+    return entry.dtype == "U8" and bool(entry.shape) and is_block_scale(entry.name)
+
+
 def _true_dtype(entry: Entry, keys: set[str]) -> str:
     """The dtype to scan an entry as, since block scales are floats even if stored as U8.
 
-    A block scale with a tensor scale beside it is NVFP4's e4m3. Any other is e8m0.
+    A block scale with a tensor scale in its checkpoint is NVFP4's e4m3. Any other is e8m0.
     """
-    if entry.dtype != "U8" or not entry.shape or not is_block_scale(entry.name):
+    if not _is_scale_in_bytes(entry):
         return entry.dtype
     siblings = {entry.name.removesuffix("weight_scale") + end for end in TENSOR_SCALE_ENDINGS}
     siblings.add(entry.name.removesuffix("_scales") + "_tensor_scale")  # as in MXExperts
     return "F8_E4M3" if siblings & keys else "F8_E8M0"
 
 
-def _safetensors_tensors(path: Path) -> list[StoredTensor]:
-    dtypes = {name: np.dtype(dtype) for name, dtype in FLOATS.items()}
-    entries = read_header(path)
-    keys = {entry.name for entry in entries}
-    return [
-        StoredTensor(e.name, dtypes.get(_true_dtype(e, keys)), e.shape, e.offset) for e in entries
-    ]
+class Catalogue:
+    """Lists the tensors of files, and remembers the keys of their checkpoints' other shards."""
 
+    def __init__(self) -> None:
+        self._keys: dict[Path, set[str]] = {}
 
-def tensors_of(path: Path) -> list[StoredTensor]:
-    """Lists a file's tensors in the order in which they are stored."""
-    return (_npy_tensors if path.suffix.lower() == ".npy" else _safetensors_tensors)(path)
+    def _checkpoint_keys(self, path: Path) -> set[str]:
+        """Those of the index that lists this file, or else those of its numbered siblings.
+
+        A damaged or missing neighbour is passed over. It is reported if it is scanned itself.
+        """
+        if path not in self._keys:
+            for index in visible_files(path.parent, INDEX_ENDING):
+                with suppress(OSError, ValueError):
+                    listed = read_index(index)
+                    keys = set(listed)
+                    self._keys.update((shard, keys) for shard in listed.values())
+        if path not in self._keys:
+            self._keys[path] = keys = set()
+            with suppress(FileNotFoundError):
+                for shard in all_parts(path):
+                    self._keys[shard] = keys
+                    with suppress(OSError, ValueError):
+                        keys.update(entry.name for entry in read_header(shard))
+        return self._keys[path]
+
+    def _safetensors_tensors(self, path: Path) -> list[StoredTensor]:
+        dtypes = {name: np.dtype(dtype) for name, dtype in FLOATS.items()}
+        entries = read_header(path)
+        keys = {entry.name for entry in entries}
+        if any(map(_is_scale_in_bytes, entries)):
+            keys |= self._checkpoint_keys(path)
+        return [
+            StoredTensor(e.name, dtypes.get(_true_dtype(e, keys)), e.shape, e.offset)
+            for e in entries
+        ]
+
+    def tensors_of(self, path: Path) -> list[StoredTensor]:
+        """In the order in which they are stored."""
+        return (_npy_tensors if path.suffix.lower() == ".npy" else self._safetensors_tensors)(path)

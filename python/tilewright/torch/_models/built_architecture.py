@@ -7,9 +7,9 @@ from torch import nn
 
 from tilewright._checkpoint import settings
 from tilewright._checkpoint.guessed_architecture import GuessedArchitecture
-from tilewright._checkpoint.layouts import COMPRESSED_LAYOUTS, GPT_OSS
+from tilewright._checkpoint.layouts import COMPRESSED_LAYOUTS
 from tilewright._checkpoint.safetensors_file import MappedTensor
-from tilewright._checkpoint.selection import Packing, Selection
+from tilewright._checkpoint.selection import Packing, Selection, Table
 from tilewright._checkpoint.settings import Settings
 from tilewright._formats import Format
 from tilewright.torch._models.choice import reasons_to_keep
@@ -122,7 +122,7 @@ class BuiltArchitecture:
         if "weight" in packable_weights(module):
             return Packing(tensor, (names.linear_key(place.name, key) or key,), transposed)
         if names.skeleton.config.model_type == "gpt_oss":
-            return Packing(tensor, (key,), transposed, GPT_OSS)
+            return Packing(tensor, (key,), transposed, is_gpt_oss=True)
         if not fits_compressed_tensors(module):
             return "no layout holds these experts"
         return Packing(tensor, names.expert_keys(place.name), transposed)
@@ -133,11 +133,13 @@ class BuiltArchitecture:
         is_weight = is_experts(self.names.module(place.module)) and "_bias" not in place.name
         return place.module if is_weight else None
 
-    def settings(self, selection: Selection) -> Settings:
-        if selection.is_gpt_oss():
-            return self._guessed.settings(selection)
-        packed: dict[str, Format] = dict.fromkeys(selection.packed_keys(), "e2m1")
-        return standard_settings(self.names, packed, selection.kept)
+    def tables(self) -> list[Table]:
+        return self._guessed.tables()
+
+    def settings(self, selection: Selection, formats: Mapping[str, Format]) -> Settings:
+        if selection.is_gpt_oss:
+            return self._guessed.settings(selection, formats)
+        return standard_settings(self.names, formats, selection.kept)
 
 
 def built_architecture(file: Path, guessed: GuessedArchitecture) -> BuiltArchitecture:
