@@ -1,27 +1,17 @@
-"""Trains GraphSAGE in PyTorch Geometric twice: with its own aggregation, and with tilewright's."""
+"""Trains GraphSAGE in PyTorch Geometric twice: as it comes, and after `accelerate`."""
 
-from typing import Any
+import copy
 
 import torch
 
-import tilewright as tw
+from tilewright.torch import accelerate
 
 # PyTorch Geometric 2.8 calls this as it loads, and PyTorch has dropped it.
 vars(torch.jit).setdefault("script", lambda source: source)
-from torch_geometric.nn import Aggregation, GraphSAGE  # noqa: E402
+from torch_geometric.nn import GraphSAGE  # noqa: E402
 
 NODES, EDGES, FEATURES, CLASSES = 2000, 30_000, 32, 5
-
-
-class PlannedMean(Aggregation):
-    """For training on one graph: its edges are sorted once, for every layer and step."""
-
-    def __init__(self, plan: tw.ScatterPlan[torch.Tensor]) -> None:
-        super().__init__()
-        self.plan = plan
-
-    def forward(self, x: torch.Tensor, *_: Any, dim: int = -2, **__: Any) -> torch.Tensor:
-        return tw.scatter_mean(x, self.plan, dim)
+STEPS = 40
 
 
 def communities() -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -33,13 +23,13 @@ def communities() -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     return features, torch.stack([source, (source + hops) % NODES]), labels
 
 
-def train(aggregation: str | Aggregation, graph: tuple[torch.Tensor, ...]) -> list[float]:
+def train(model: torch.nn.Module, graph: tuple[torch.Tensor, ...]) -> list[float]:
     features, edges, labels = graph
-    torch.manual_seed(1)
-    model = GraphSAGE(FEATURES, 64, num_layers=2, out_channels=CLASSES, aggr=aggregation)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.2)
     losses = []
-    for _ in range(40):
+    for step in range(STEPS):
+        if step == STEPS // 2:  # The graph may change at any time. Here it loses half of its edges.
+            edges = edges[:, ::2]
         optimizer.zero_grad()
         loss = torch.nn.functional.cross_entropy(model(features, edges), labels)
         loss.backward()
@@ -51,9 +41,11 @@ def train(aggregation: str | Aggregation, graph: tuple[torch.Tensor, ...]) -> li
 def main() -> None:
     torch.manual_seed(0)
     graph = communities()
-    stock = train("mean", graph)
-    ours = train(PlannedMean(tw.ScatterPlan(graph[1][1], NODES)), graph)
-    for step in range(0, len(ours), 13):
+    stock_model = GraphSAGE(FEATURES, 64, num_layers=2, out_channels=CLASSES)
+    our_model = copy.deepcopy(stock_model)
+    print("Switched:", *accelerate(our_model))
+    stock, ours = train(stock_model, graph), train(our_model, graph)
+    for step in range(0, STEPS, 13):
         print(f"step {step:2}: stock {stock[step]:.6f}, tilewright {ours[step]:.6f}")
     torch.testing.assert_close(ours, stock, atol=1e-4, rtol=0)
     assert ours[-1] < ours[0] / 2

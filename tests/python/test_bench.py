@@ -32,8 +32,10 @@ def last_row(cli, monkeypatch):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_it_checks_what_it_times(last_row, family):
+    if family == "pyg":
+        needs("torch_geometric")
     row = last_row(FAMILIES, family)
-    assert family == "calls" or row["share_of_ceiling"]
+    assert family in ("calls", "pyg") or row["share_of_ceiling"]
     assert family in ("calls", "experts") or row["speedups"]
 
 

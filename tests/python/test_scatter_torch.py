@@ -1,13 +1,9 @@
 """The scatter family as PyTorch operators."""
 
-import runpy
-from pathlib import Path
-
 import pytest
 import torch
 
 import tilewright as tw
-from extras import needs
 from torch_checks import Recorder
 
 
@@ -138,10 +134,3 @@ def test_div_has_gradients_to_both_even_in_place(device):
     ours = torch.autograd.grad((got**2).sum(), [x, count])
     theirs = torch.autograd.grad((want**2).sum(), wide)
     torch.testing.assert_close(ours, [gradient.float() for gradient in theirs])
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")  # PyG's own
-def test_the_graphsage_example_follows_the_stock_model(capsys):
-    needs("torch_geometric")
-    runpy.run_path(Path(__file__).parents[2] / "examples/graphsage.py", run_name="__main__")
-    assert "follows the stock model" in capsys.readouterr().out

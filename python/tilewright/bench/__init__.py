@@ -2,7 +2,7 @@
 
 from types import ModuleType
 
-from tilewright.bench import calls, experts, finite, mhc, mx, scatter, softmax
+from tilewright.bench import calls, experts, finite, mhc, mx, pyg, scatter, softmax
 
 
 def _family(module: ModuleType) -> str:
@@ -10,5 +10,5 @@ def _family(module: ModuleType) -> str:
 
 
 _OPERATORS = (softmax, finite, mhc, scatter, mx, experts)
-FAMILIES = {_family(module): module.WORKLOADS for module in (*_OPERATORS, calls)}
+FAMILIES = {_family(module): module.WORKLOADS for module in (*_OPERATORS, pyg, calls)}
 GPU_FAMILIES = {_family(module): module.GPU_WORKLOADS for module in _OPERATORS}

@@ -79,6 +79,8 @@ def run(args: argparse.Namespace) -> int:
         _check_plot(args.plot)
     chosen = [args.family] if args.family else families
     workloads = [workload for family in chosen for workload in families[family]]
+    if not workloads:  # Only this family needs more than NumPy.
+        raise UsageError("FAMILY pyg needs PyTorch Geometric: pip install 'tilewright[graphs]'")
     device = open_device(args.device)
     errors = console(stderr=True)
     columns = SpinnerColumn(), MofNCompleteColumn(), TimeElapsedColumn()
