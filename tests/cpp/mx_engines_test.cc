@@ -12,7 +12,7 @@ TILEWRIGHT_CPU_SUITE(Engines);
 TILEWRIGHT_CPU_SUITE(FastEngines);
 
 /// On each side of every change of engine or loop.
-constexpr auto row_counts = {1, 3, 4, 6, 10, 13, 16, 17, 21, 32, 33, 49};
+constexpr auto row_counts = {1, 3, 4, 6, 11, 12, 13, 16, 17, 21, 32, 33, 49};
 
 std::string engine_for(const mx::on_cpu::ProductKind& kind,
                        const cpu::Machine& machine = test_switches::machine()) {
@@ -178,6 +178,27 @@ TEST_P(Engines, ANanWithOnlyLowBitsStaysOne) {
     const Tensor out(DType::float32, {5, 3});
     mx_matmul({bits.data(), DType::float32, {5, 32}}, b.view, out, {.precision = precision});
     for (int i = 0; const double value : out.values()) EXPECT_EQ(std::isnan(value), i++ < 3);
+  }
+}
+
+// FP8 becomes bfloat16 by adding integers, which must give way under the scales at either end.
+TEST_P(Engines, SeeEveryFp8CodeAroundTheRangeOfBFloat16) {
+  const Tensor a(DType::bfloat16, {1, 32}, std::vector(32, 1.0));
+  Tensor data(DType::uint8, {256, 32});
+  data.fill([](int64_t i) { return static_cast<double>(i % 32 == i / 32 % 31 ? i / 32 : 0); });
+  const Tensor out(DType::float32, {1, 256});
+  for (const MXFormat format : {MXFormat::e4m3, MXFormat::e5m2}) {
+    for (int byte = 0; byte < mx::nan_scale; byte += byte == 20 ? 215 : 1) {
+      const Tensor scale(DType::uint8, {256, 1}, std::vector(256, 1.0 * byte));
+      mx_matmul(a, {data, scale, format}, out);
+      for (std::uint32_t code = 0; const double got : out.values()) {
+        double want = std::ldexp(mx::describe(format).element.decode(code++), byte - 127);
+        if (std::abs(want) >= 0x1p128) want *= INFINITY;
+        const bool is_flushed = got == 0 && std::abs(want) < 0x1p-126;
+        ASSERT_TRUE(got == want || is_flushed || (std::isnan(got) && std::isnan(want)))
+            << text(mx::name_of(format), " code ", code - 1, " under scale ", byte, " gave ", got);
+      }
+    }
   }
 }
 

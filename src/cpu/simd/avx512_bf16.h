@@ -23,6 +23,15 @@ TILEWRIGHT_INLINE F32 dot_pairs(const std::uint32_t& pair, U32 b, F32 sum) {
 #endif
 }
 
+TILEWRIGHT_INLINE I16 load_signed_bytes(const void* address) {
+  return as<I16>(_mm512_cvtepi8_epi16(load_vector<__m256i>(address)));
+}
+
+/// Only the low five bits of each index count.
+TILEWRIGHT_INLINE U16 permute(U16 table, U16 index) {
+  return as<U16>(_mm512_permutexvar_epi16(as<__m512i>(index), as<__m512i>(table)));
+}
+
 /// Sixteen bfloat16 values, stored twice to fill a vector. A broadcasting load would compete with
 /// the lookup for the shuffle unit.
 struct alignas(64) PairTable {
@@ -50,7 +59,7 @@ TILEWRIGHT_INLINE U32 look_up_pairs(const void* nibbles,
     table = lanes_of<0, 8>(load_vector<HalfVector>(tables[0]->values),
                            load_vector<HalfVector>(tables[1]->values));
   }
-  return as<U32>(_mm512_permutexvar_epi16(as<__m512i>(index), as<__m512i>(table)));
+  return as<U32>(permute(as<U16>(table), as<U16>(index)));
 }
 
 constexpr int looked_up_pair_nibble(int slot) { return (slot % 8 * 4) + (slot / 8); }

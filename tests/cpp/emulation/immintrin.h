@@ -105,6 +105,11 @@ inline __m512i _mm512_cvtepu8_epi16(__m256i a) {
       [&](std::size_t i) { return emulation::lane<std::uint8_t>(a, i); });
 }
 
+inline __m512i _mm512_cvtepi8_epi16(__m256i a) {
+  return emulation::generate<__m512i, std::int16_t>(
+      [&](std::size_t i) { return emulation::lane<std::int8_t>(a, i); });
+}
+
 inline __m512i _mm512_cvtepu8_epi32(__m128i a) {
   return emulation::generate<__m512i, std::uint32_t>(
       [&](std::size_t i) { return emulation::lane<std::uint8_t>(a, i); });

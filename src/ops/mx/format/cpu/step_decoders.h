@@ -11,6 +11,10 @@
 
 #include "ops/mx/format/cpu/decode.h"
 
+#ifdef TILEWRIGHT_HAS_BF16_DOT
+#include "ops/mx/format/cpu/fp8_as_bfloat16.h"
+#endif
+
 namespace TILEWRIGHT_SIMD_NAMESPACE {
 
 template <MXFormat format>
@@ -76,13 +80,12 @@ struct BFloat16Decoder {
     if constexpr (has_nibbles) {
       return {as<F32>(look_up_pairs(codes, tables_of<format, PairTable>(scales)))};
     } else {
-      const Pack values = decode_pack<format>(codes, scales, 0);
-      return {as<F32>((as<U32>(values.low) >> 16) | (as<U32>(values.high) & 0xffff0000))};
+      return {as<F32>(Fp8AsBFloat16<format>::decode(codes, scales))};
     }
   }
 
   static constexpr int element_in(int slot) {
-    return has_nibbles ? looked_up_pair_nibble(slot) : (slot / 2) + (slot % 2 * lanes);
+    return has_nibbles ? looked_up_pair_nibble(slot) : slot;
   }
 };
 

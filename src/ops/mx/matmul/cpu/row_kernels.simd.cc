@@ -29,27 +29,43 @@ template <class T>
                             });
 }
 
-[[gnu::flatten]] void transpose(const Transposition& job) {
-  const auto [source, from_stride, rows, cols, target, to_stride] = job;
-  const auto* from = static_cast<const std::uint32_t*>(source);
-  auto* to = static_cast<std::uint32_t*>(target);
-  const int64_t whole_rows = round_down(rows, lanes);
-  const int64_t whole_cols = round_down(cols, lanes);
-  for (int64_t col = 0; col < whole_cols; col += lanes) {
-    for (int64_t row = 0; row < whole_rows; row += lanes) {
-      U32 square[lanes];
-      TILEWRIGHT_UNROLL
-      for (int i = 0; i < lanes; ++i)
-        square[i] = load_vector<U32>(from + ((row + i) * from_stride) + col);
-      transpose_square(square);
-      TILEWRIGHT_UNROLL
-      for (int i = 0; i < lanes; ++i) store_vector(to + ((col + i) * to_stride) + row, square[i]);
-    }
+/// Transposes a part of at most one square in registers.
+TILEWRIGHT_INLINE void transpose_vectors(const std::uint32_t* from, int64_t from_stride,
+                                         int64_t rows, int64_t cols, std::uint32_t* to,
+                                         int64_t to_stride) {
+  constexpr int64_t size = bytes_of<std::uint32_t>;
+  U32 square[lanes];
+  TILEWRIGHT_UNROLL
+  for (int i = 0; i < lanes; ++i)
+    square[i] = i < rows ? as<U32>(load_bytes(from + (i * from_stride), cols * size)) : U32{};
+  transpose_square(square);
+  TILEWRIGHT_UNROLL
+  for (int i = 0; i < lanes; ++i) {
+    if (i < cols) store_bytes(to + (i * to_stride), as<U8>(square[i]), rows * size);
   }
-  for (int64_t col = whole_rows < rows ? 0 : whole_cols; col < cols; ++col) {
-    for (int64_t row = col < whole_cols ? whole_rows : 0; row < rows; ++row) {
-      store_vector(to + (col * to_stride) + row,
-                   load_vector<std::uint32_t>(from + (row * from_stride) + col));
+}
+
+[[gnu::flatten]] void transpose(const Transposition& job) {
+  // With this many values or fewer, a part of a square is moved faster one value at a time.
+  constexpr int64_t few_values = 64;
+  const auto [source, from_stride, all_rows, all_cols, target, to_stride] = job;
+  for (int64_t col = 0; col < all_cols; col += lanes) {
+    const int64_t cols = min(all_cols - col, lanes);
+    for (int64_t row = 0; row < all_rows; row += lanes) {
+      const int64_t rows = min(all_rows - row, lanes);
+      const auto* from = static_cast<const std::uint32_t*>(source) + (row * from_stride) + col;
+      auto* to = static_cast<std::uint32_t*>(target) + (col * to_stride) + row;
+      if (rows == lanes && cols == lanes) {
+        transpose_vectors(from, from_stride, lanes, lanes, to, to_stride);
+      } else if (lanes * lanes > few_values && rows * cols > few_values) {
+        transpose_vectors(from, from_stride, rows, cols, to, to_stride);
+      } else {
+        for (int64_t c = 0; c < cols; ++c) {
+          for (int64_t r = 0; r < rows; ++r)
+            store_vector(to + (c * to_stride) + r,
+                         load_vector<std::uint32_t>(from + (r * from_stride) + c));
+        }
+      }
     }
   }
 }

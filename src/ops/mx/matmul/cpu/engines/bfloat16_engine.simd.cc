@@ -41,14 +41,21 @@ struct BFloat16Words {
   }
 };
 
+/// Whether the loop for few rows, which decodes the weights again for every few tokens, beats the
+/// blocked loop, which computes whole vectors of tokens.
+constexpr bool has_few_rows(int64_t tokens) {
+  return tokens < 12 || (tokens > lanes && tokens <= 20);
+}
+
 std::optional<Engine> make_offer(const ProductKind& kind, const cpu::Machine& machine) {
   if (kind.terms != 1 || !machine.tuning.fast_bfloat16_dot) return std::nullopt;
   return with_format(kind.weights, [&]<MXFormat format>() {
     using Arithmetic = FloatArithmetic<BFloat16Words, format>;
     if (kind.direction == Direction::backward)
       return backward_engine<BFloat16Words, format>("bfloat16, backward", kind.shape);
-    if (has_few_rows(kind)) return few_rows_engine<Arithmetic>("bfloat16, few rows", kind.shape);
-    return blocked_engine<Arithmetic>("bfloat16, blocked");
+    if (has_few_rows(kind.shape.m))
+      return few_rows_engine<Arithmetic>("bfloat16, few rows", kind.shape);
+    return blocked_engine<Arithmetic>("bfloat16, blocked", 256);
   });
 }
 

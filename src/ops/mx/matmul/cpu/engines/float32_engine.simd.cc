@@ -54,6 +54,16 @@ auto few_rows_arithmetic() {
   }
 }
 
+/// Whether the loop for few rows beats the blocked loop. The former decodes the weights again for
+/// every few tokens, which costs more with 8-bit weights. The latter computes whole vectors of
+/// tokens, so it does best when the tokens nearly fill a panel.
+constexpr bool has_few_rows(const ProductKind& kind) {
+  const int64_t m = kind.shape.m;
+  const int64_t spare = panel_tokens - m;
+  const bool nearly_fills_a_panel = m > 12 && spare >= 0 && spare < panel_tokens / 4;
+  return m <= (describe(kind.weights).bits() == 4 ? 20 : 12) && !nearly_fills_a_panel;
+}
+
 std::optional<Engine> make_offer(const ProductKind& kind, const cpu::Machine& /*machine*/) {
   return with_format(kind.weights, [&]<MXFormat format>() {
     if (kind.direction == Direction::backward)

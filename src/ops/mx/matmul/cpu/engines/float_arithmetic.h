@@ -60,16 +60,6 @@ template <class Words, int rows, int vectors, class Stride, class Prefetcher>
   }
 }
 
-/// Whether the loop for few rows beats the blocked loop. The former decodes the weights again for
-/// every few tokens, which costs more with 8-bit weights. The latter computes whole vectors of
-/// tokens, so it does best when the tokens nearly fill a panel.
-constexpr bool has_few_rows(const mx::on_cpu::ProductKind& kind) {
-  const int64_t m = kind.shape.m;
-  const int64_t spare = panel_tokens - m;
-  const bool nearly_fills_a_panel = m > 12 && spare >= 0 && spare < panel_tokens / 4;
-  return m <= (mx::describe(kind.weights).bits() == 4 ? 20 : 12) && !nearly_fills_a_panel;
-}
-
 /// The `Arithmetic` that few_rows_loop.h and blocked_loop.h take.
 template <class Words, MXFormat weights>
 struct FloatArithmetic {
@@ -145,7 +135,7 @@ mx::on_cpu::Engine backward_engine(const char* name, const mx::Shape& shape) {
   const bool few_tokens = shape.m <= 24;
   constexpr int64_t per_word = decode_step / Words::step_words;
   return {.geometry = {.name = name,
-                       .max_rows = 192,
+                       .max_rows = per_word == 1 ? 192 : 264,
                        .max_cols = few_tokens ? 1024 : 256,
                        .max_depth = (few_tokens ? 32 : 128) * per_word,
                        .row_granule = micro_rows,

@@ -135,7 +135,8 @@ void multiply_few_rows(const mx::on_cpu::TileProduct& product) {
     return std::array{multiply_tokens<Arithmetic, less + 1, rows_for<Arithmetic, less + 1>()>...};
   }(std::make_integer_sequence<int, most>{});
   if (tokens <= most) {
-    return by_tokens[tokens - 1](product, {1024, cache_line, weights.scale_stride});
+    return by_tokens[tokens - 1](product,
+                                 {1024, cache_line, max<int64_t>(weights.scale_stride, 256)});
   }
 
   // More tokens take several passes over each chunk of rows. Each pass prefetches its share of the
@@ -165,9 +166,11 @@ mx::on_cpu::Engine few_rows_engine(const char* name, const mx::Shape& shape) {
   // Long pieces of a row are read faster, so we take as much depth as 128 KiB of float32
   // activations allow, within limits.
   const int64_t depth = min<int64_t>(max<int64_t>(round_down(32768 / tokens, 4096), 4096), 16384);
+  // Each tile begins with nothing prefetched, so a tile of short rows takes more of them.
+  const int64_t cols = max<int64_t>(192, 768 * 1024 / max<int64_t>(shape.k, 1024));
   return {.geometry = {.name = name,
                        .max_rows = tokens,
-                       .max_cols = 192,
+                       .max_cols = cols,
                        .max_depth = depth,
                        .row_granule = tokens,
                        .col_granule = 12,
