@@ -158,6 +158,7 @@ double Call::number(const char* name, nb::handle object) const {
 }
 
 DType Call::dtype(const char* name, nb::handle object, DTypeSet allowed) const {
+  if (const auto own = as_torch_dtype(object); own && allowed.contains(*own)) return *own;
   const auto given = nb::cast<std::string>(adapter("dtype_name")(object));
   const std::optional<DType> known = dtype_named(given);
   if (!known || !allowed.contains(*known)) {

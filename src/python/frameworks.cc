@@ -21,7 +21,7 @@ struct {
 
 struct {
   nb::handle tensor, parameter, is_recording, requires_grad_attribute, is_grad_enabled, is_neg,
-      bump_version, new_empty, dtypes, dtype_keyword;
+      bump_version, new_empty, dtype, dtypes, dtype_codes, dtype_keyword;
   const dlpack::ExchangeTable* table = nullptr;
 } torch;
 
@@ -147,8 +147,11 @@ void load_torch_for(nb::handle object) {
     throw nb::type_error("tilewright needs DLPack 1, which this PyTorch does not offer");
   }
   nb::dict by_code;
+  nb::dict codes;
   for (const auto [name, dtype] : nb::cast<nb::dict>(hooks.attr("dtypes"))) {
-    by_code[nb::int_(static_cast<int>(dtype_from(nb::cast<std::string_view>(name))))] = dtype;
+    const nb::int_ code(static_cast<int>(dtype_from(nb::cast<std::string_view>(name))));
+    by_code[code] = dtype;
+    codes[dtype] = code;
   }
   torch = {.tensor = hook("tensor"),
            .parameter = hook("parameter"),
@@ -158,7 +161,9 @@ void load_torch_for(nb::handle object) {
            .is_neg = hook("is_neg"),
            .bump_version = hook("bump_version"),
            .new_empty = hook("new_empty"),
+           .dtype = nb::object(nb::module_::import_("torch").attr("dtype")).release(),
            .dtypes = by_code.release(),
+           .dtype_codes = codes.release(),
            .dtype_keyword = nb::make_tuple(nb::steal(interned("dtype"))).release(),
            .table = table};
 }
@@ -178,6 +183,12 @@ void follow_torch_threads() {
 
 bool is_torch_tensor(nb::handle object) {
   return has_type(object, torch.tensor) || has_type(object, torch.parameter);
+}
+
+std::optional<DType> as_torch_dtype(nb::handle object) {
+  if (!has_type(object, torch.dtype)) return std::nullopt;
+  PyObject* code = PyDict_GetItem(torch.dtype_codes.ptr(), object.ptr());
+  return code != nullptr ? std::optional(static_cast<DType>(PyLong_AsLong(code))) : std::nullopt;
 }
 
 bool view_torch_tensor(nb::handle tensor, TensorView& view) {

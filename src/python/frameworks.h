@@ -4,6 +4,8 @@
 
 #include <nanobind/nanobind.h>
 
+#include <optional>
+
 #include "tilewright/tensor.h"
 
 namespace tilewright::python {
@@ -43,6 +45,9 @@ void follow_torch_threads();
 /// `load_torch_for` has seen a tensor.
 bool is_torch_tensor(nb::handle object);
 bool view_torch_tensor(nb::handle tensor, TensorView& view);
+
+/// The dtype that `object` stands for, if it is one of PyTorch's that this library knows.
+std::optional<DType> as_torch_dtype(nb::handle object);
 
 /// The `cudaStream_t` on which PyTorch would now launch for that GPU.
 void* current_torch_stream(int device);
