@@ -15,6 +15,12 @@ gnn = pyg.nn
 NODES, EDGES, WIDTH = 12, 40, 4
 
 
+def admit_small_graphs(monkeypatch):
+    """Tiny graphs take tilewright's routes, which are otherwise kept for those that gain."""
+    for limit in ("LEAST_VALUES", "LEAST_WIDTH"):
+        monkeypatch.setattr(f"tilewright.torch._accelerate.pyg.operands.{limit}", 0)
+
+
 def features(*shape):
     return torch.randn(shape or (NODES, WIDTH), dtype=torch.float64)
 

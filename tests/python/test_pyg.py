@@ -17,6 +17,7 @@ from pyg_support import (
     EDGES,
     NODES,
     WIDTH,
+    admit_small_graphs,
     assert_same,
     features,
     gnn,
@@ -76,7 +77,8 @@ def makes_messages(model):
 
 
 @pytest.fixture(autouse=True)
-def _seeded():
+def _fresh_start(monkeypatch):
+    admit_small_graphs(monkeypatch)
     torch.manual_seed(0)
     memory._owned.clear()  # An earlier test's model may have seen the same random graph.
 
@@ -108,6 +110,15 @@ def test_layers_that_cannot_gain_are_left():
 @pytest.mark.parametrize("name", ["SAGE", "GCN", "GIN", "GraphConv", "GAT"])
 def test_the_messages_never_exist(name):
     assert list(map(makes_messages, twins(Stack(name)))) == [True, False]
+
+
+@each_layer
+@pytest.mark.parametrize(("edges", "is_sorted"), [(EDGES, False), (140_000, True)])
+def test_only_large_graphs_are_sorted(name, edges, is_sorted, monkeypatch):
+    monkeypatch.undo()
+    with spy("reductions", "Graph") as graphs:
+        assert_same(twins(LAYERS[name]()), features(500, WIDTH), graph(500, 500, edges))
+    assert graphs.called == is_sorted
 
 
 def test_a_later_pyg_that_computes_something_else(monkeypatch):
@@ -278,7 +289,11 @@ def test_attention_weights(name):
     assert_same(pair, features(), graph(), features(EDGES, 3), return_attention_weights=True)
 
 
-def test_a_node_whose_edges_are_all_masked_gets_zeros():
+@pytest.mark.parametrize("is_sorted", [True, False])
+def test_a_node_whose_edges_are_all_masked_gets_zeros(is_sorted, monkeypatch):
+    if not is_sorted:
+        monkeypatch.undo()
+
     def mask(layer, inputs):
         edges, size, arguments = inputs
         logits = arguments["alpha_j"].masked_fill(is_masked[:, None], -torch.inf)

@@ -4,7 +4,18 @@ import pytest
 import torch
 from torch.nn import Linear
 
-from pyg_support import EDGES, NODES, WIDTH, assert_same, features, gnn, graph, spy, twins
+from pyg_support import (
+    EDGES,
+    NODES,
+    WIDTH,
+    admit_small_graphs,
+    assert_same,
+    features,
+    gnn,
+    graph,
+    spy,
+    twins,
+)
 
 W = WIDTH
 
@@ -69,10 +80,15 @@ ARGUMENTS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def _fresh_start(monkeypatch):
+    admit_small_graphs(monkeypatch)
+    torch.manual_seed(0)
+
+
 @pytest.mark.parametrize("case", FUSED + SCATTERED, ids=lambda case: case[0])
 def test_layer(case):
     name, settings, kinds = case
-    torch.manual_seed(0)
     pair = twins(getattr(gnn, name)(*settings).eval())
     with spy("aggregations", "remembered") as scatters, spy("reductions", "aggregate") as passes:
         for _ in range(2):
@@ -83,7 +99,6 @@ def test_layer(case):
 
 @pytest.mark.parametrize("name", ["HANConv", "HGTConv"])
 def test_heterogeneous_layer(name):
-    torch.manual_seed(0)
     x = {"a": features(), "b": features(7, W)}
     edges = {("a", "to", "b"): graph(NODES, 7), ("b", "to", "a"): graph(7, NODES)}
     assert_same(twins(getattr(gnn, name)(W, W, (list(x), list(edges)), heads=2)), x, edges)

@@ -108,7 +108,7 @@ def _prepare(training: Training, env: Environment) -> Contest:
 
 _TRAININGS = [
     *map(Training, ("GraphSAGE", "GCN", "GAT")),
-    Training("GraphSAGE", nodes=1000, edges=5000, batches=20),
+    Training("GraphSAGE", nodes=4000, edges=20_000, batches=5),
 ]
 _HAS_PYG = all(map(importlib.util.find_spec, ("torch", "torch_geometric")))
 WORKLOADS = [Workload(str(one), partial(_prepare, one)) for one in _TRAININGS if _HAS_PYG]

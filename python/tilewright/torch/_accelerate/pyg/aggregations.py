@@ -3,15 +3,27 @@
 The classes keep the originals' names, from which PyG derives a layer's `aggr` and its `repr`.
 """
 
-from typing import Any
-
 from torch import Tensor, nn
 from torch_geometric.nn import aggr as original
 
 from tilewright import ScatterPlan, scatter
 from tilewright.torch._accelerate.pyg.memory import remembered
-from tilewright.torch._accelerate.pyg.operands import are_floats, is_eager, plain_index
+from tilewright.torch._accelerate.pyg.operands import (
+    are_floats,
+    is_eager,
+    is_worth_sorting,
+    plain_index,
+)
 from tilewright.torch._accelerate.pyg.reductions import graph_of_messages, reduce_nodes
+
+
+def _index_to_sort(x: Tensor, index: Tensor | None, dim: int) -> Tensor | None:
+    """The plain index, or None if this call is one for PyG."""
+    if not is_eager() or not are_floats(x):
+        return None
+    messages = x.shape[dim]
+    plain = plain_index(index, 1, x) if is_worth_sorting(messages, x.numel() // messages) else None
+    return plain if plain is not None and len(plain) == messages else None
 
 
 class _Planned(original.Aggregation):
@@ -26,8 +38,7 @@ class _Planned(original.Aggregation):
         dim: int = -2,
         reduce: str = "sum",
     ) -> Tensor:
-        plain = plain_index(index, 1, x) if is_eager() and are_floats(x) else None
-        if plain is not None and len(plain) == x.shape[dim] and dim_size:
+        if (plain := _index_to_sort(x, index, dim)) is not None and dim_size:
             if reduce in ("sum", "mean"):
                 plan = remembered(self, ScatterPlan, plain, int(dim_size))
                 return scatter(x, plan, dim, reduce=reduce)
@@ -71,12 +82,20 @@ class PowerMeanAggregation(_Planned, original.PowerMeanAggregation):
 class MultiAggregation(original.MultiAggregation):
     """Calls each of its parts. The original goes round them, straight to PyG's `scatter`."""
 
-    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        index: Tensor | None = None,
+        ptr: Tensor | None = None,
+        dim_size: int | None = None,
+        dim: int = -2,
+    ) -> Tensor:
         # The original applies one part's `semi_grad` to all parts.
-        if is_eager() and not any(getattr(part, "semi_grad", False) for part in self.modules()):
-            out: Tensor = self.combine([part(x, *args, **kwargs) for part in self.aggrs])
+        semi_grads = (getattr(part, "semi_grad", False) for part in self.modules())
+        if _index_to_sort(x, index, dim) is None or any(semi_grads):
+            out: Tensor = super().forward(x, index, ptr, dim_size, dim)
         else:
-            out = super().forward(x, *args, **kwargs)
+            out = self.combine([part(x, index, ptr, dim_size, dim) for part in self.aggrs])
         return out
 
 

@@ -14,7 +14,12 @@ from torch_geometric.nn import MessagePassing
 from tilewright.torch._accelerate.pyg.aggregations import PLAIN_REDUCTIONS
 from tilewright.torch._accelerate.pyg.memory import remembered
 from tilewright.torch._accelerate.pyg.messages import Message, Weighting, message_of
-from tilewright.torch._accelerate.pyg.operands import are_floats, is_eager, plain_edges
+from tilewright.torch._accelerate.pyg.operands import (
+    are_floats,
+    is_eager,
+    is_worth_sorting,
+    plain_edges,
+)
 from tilewright.torch._accelerate.pyg.private import hooks_within_propagate
 from tilewright.torch._accelerate.pyg.reductions import graph_of, reduce_nodes
 
@@ -62,18 +67,19 @@ def _fits(weight: object, weighting: Weighting, x: Tensor, axis: int, edges: Ten
     return axis == x.ndim - 2 and weight.shape in ((edges.shape[1],), (edges.shape[1], 1))
 
 
-def _node_counts(layer: MessagePassing, pair: Any, size: Any) -> tuple[int, int] | None:
+def _node_counts(layer: MessagePassing, features: Any, size: Any) -> tuple[int, int] | None:
     """The numbers of sources and targets, or None if PyG should judge the arguments."""
-    sources, targets = pair
-    if not isinstance(targets, Tensor | None) or (size is not None and len(size) != 2):
-        return None
+    is_pair = not isinstance(features, Tensor)
+    sources, targets = features if is_pair else (features, None)
     given = [None, None] if size is None else list(size)
+    if not isinstance(targets, Tensor | None) or len(given) != 2:
+        return None
     if layer.flow == "target_to_source":
         # PyG's two versions of `propagate` disagree on which of a pair holds the sources then.
-        if targets is not None and targets is not sources:
+        if is_pair and targets is not sources:
             return None
         given.reverse()
-    for side, nodes in enumerate(pair):
+    for side, nodes in enumerate((sources, targets)):
         if nodes is not None:
             if given[side] not in (None, nodes.shape[layer.node_dim]):
                 return None
@@ -82,31 +88,31 @@ def _node_counts(layer: MessagePassing, pair: Any, size: Any) -> tuple[int, int]
     return (int(num_sources), int(num_targets)) if num_sources and num_targets else None
 
 
-def _fused(layer: MessagePassing, message: Message, reduce: str, inputs: Inputs) -> Tensor | None:
+def _fused(layer: MessagePassing, message: Message, inputs: Inputs) -> Tensor | None:
     """The result of `propagate`, or None if this call is one for PyG."""
     given_edges, size, arguments = inputs
     features = arguments.get(message.features)
-    is_pair = isinstance(features, tuple | list)
-    pair: Any = features if is_pair else (features, None)
-    if len(pair) != 2 or not are_floats(x := pair[0]) or not -x.ndim <= layer.node_dim < x.ndim:
+    x = features[0] if isinstance(features, tuple | list) and len(features) == 2 else features
+    if not are_floats(x) or not -x.ndim <= layer.node_dim < x.ndim:
         return None
-    if is_pair and pair[1] is None and layer.flow == "target_to_source":
+    axis, edges = layer.node_dim % x.ndim, plain_edges(given_edges, x)
+    if edges is None or not is_worth_sorting(edges.shape[1], x.numel() // x.shape[axis]):
         return None
-    if (edges := plain_edges(given_edges, x)) is None:
+    if (reduce := fusible_reduction(layer)) is None:
         return None
+
     if isinstance(given_edges, EdgeIndex):
         # Sorted edges may take PyG's sparse product, which has its own rules for ties and flow.
         is_usual = reduce in ("sum", "mean") and layer.flow == "source_to_target"
         if given_edges.is_sorted and not is_usual:
             return None
         size = given_edges.sparse_size()
-    axis = layer.node_dim % x.ndim
-    # A weight that is missing is not None: `message` may have any default for it.
+    counts = _node_counts(layer, features, size)
+    # A weight that is missing is not None, since `message` may have any default for it.
     weight = arguments.get(message.weight, NotImplemented) if message.weight else None
-    if not _fits(weight, message.weighting, x, axis, edges):
+    if counts is None or not _fits(weight, message.weighting, x, axis, edges):
         return None
-    if not (counts := _node_counts(layer, pair, size)):
-        return None
+
     if weight is not None and message.weighting is not Weighting.BY_HEAD:
         weight = weight.flatten()
     graph = remembered(layer, graph_of, edges, layer.flow, *counts)
@@ -114,10 +120,8 @@ def _fused(layer: MessagePassing, message: Message, reduce: str, inputs: Inputs)
 
 
 def _compute(layer: MessagePassing, inputs: Inputs) -> Inputs | None:
-    if not is_eager() or not (message := message_of(layer)):
-        return None
-    reduce = fusible_reduction(layer)
-    if reduce is None or (result := _fused(layer, message, reduce, inputs)) is None:
+    message = message_of(layer) if is_eager() else None
+    if message is None or (result := _fused(layer, message, inputs)) is None:
         return None
     edges, _, arguments = inputs
     no_edges = result.new_empty(2, 0, dtype=edges.dtype)

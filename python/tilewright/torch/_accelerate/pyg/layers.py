@@ -13,13 +13,19 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch_geometric import nn as original
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
-from torch_geometric.utils import softmax
+from torch_geometric.utils import scatter, softmax
 
-from tilewright import Graph, ScatterPlan
+from tilewright import Graph, ScatterPlan, scatter_softmax
 from tilewright.torch._accelerate.pyg import aggregations, fusion
 from tilewright.torch._accelerate.pyg.memory import remembered
-from tilewright.torch._accelerate.pyg.operands import are_floats, is_eager, plain_edges, plain_index
-from tilewright.torch._accelerate.pyg.reductions import graph_of, masked_softmax, reduce_nodes
+from tilewright.torch._accelerate.pyg.operands import (
+    are_floats,
+    is_eager,
+    is_worth_sorting,
+    plain_edges,
+    plain_index,
+)
+from tilewright.torch._accelerate.pyg.reductions import graph_of, reduce_nodes
 
 
 class _Replacement(original.MessagePassing):
@@ -56,10 +62,12 @@ class GCNConv(_Replacement, original.GCNConv):
             stock: Tensor = super().forward(x, edge_index, edge_weight)
             return stock
         settings = x.shape[-2], self.improved, self.add_self_loops, self.flow, x.dtype
-        if edge_weight is None:
+        # A narrow last layer finds the graph sorted by the wide layer before it.
+        width = max(x.shape[-1], self.out_channels)
+        if edge_weight is None and is_worth_sorting(edges.shape[1], width):
             graph, weight = remembered(self, _normalised_graph, edges, *settings)
             out = reduce_nodes(self.lin(x), x.ndim - 2, graph, "sum", weight)
-        else:  # The graph is remembered apart, so that new weights do not sort it again.
+        else:  # `propagate` remembers the graph apart, so new weights do not sort it again.
             edges, weight = remembered(self, gcn_norm, edges, edge_weight, *settings)
             out = self.propagate(edges, x=self.lin(x), edge_weight=weight)
         return out if self.bias is None else out + self.bias
@@ -76,14 +84,24 @@ class GCNConv(_Replacement, original.GCNConv):
         return plain_edges(edge_index, x) if is_fused else None
 
 
-def _attention(layer: nn.Module, logits: Tensor, index: Tensor, ptr: Any, dim_size: Any) -> Tensor:
-    """The softmax over each node's edges, and its dropout."""
+_SOFTMAX_COST = 8
+"""A logit takes PyG's softmax about as long as this many values of a message take its sum."""
+
+
+def _softmax(layer: nn.Module, logits: Tensor, index: Tensor, ptr: Any, nodes: Any) -> Tensor:
+    """The softmax over each node's edges. It gives zeros to a node whose logits are all -Inf."""
     plain = plain_index(index, 1, logits) if is_eager() and are_floats(logits) else None
-    if plain is None or not dim_size:
-        alpha = softmax(logits, index, ptr, dim_size)
+    if plain is None or not nodes:
+        return cast(Tensor, softmax(logits, index, ptr, nodes))
+    is_masked = None
+    if not logits.detach().min().item() > -torch.inf:
+        is_masked = scatter(logits.detach(), plain, 0, nodes, "max")[plain] == -torch.inf
+        logits = logits.masked_fill(is_masked, 0)
+    if is_worth_sorting(len(logits), _SOFTMAX_COST * logits.shape[1]):
+        alpha = scatter_softmax(logits, remembered(layer, ScatterPlan, plain, int(nodes)), 0)
     else:
-        alpha = masked_softmax(logits, remembered(layer, ScatterPlan, plain, int(dim_size)))
-    return functional.dropout(alpha, cast(float, layer.dropout), layer.training)
+        alpha = softmax(logits, index, ptr, nodes)
+    return alpha if is_masked is None else alpha.masked_fill(is_masked, 0)
 
 
 def _by_head(layer: original.MessagePassing, edge_attr: Tensor) -> Tensor:
@@ -115,7 +133,8 @@ class GATConv(_Replacement, original.GATConv):
         if edge_attr is not None and self.lin_edge is not None:
             logits = logits + (_by_head(self, edge_attr) * self.att_edge).sum(-1)
         logits = functional.leaky_relu(logits, self.negative_slope)
-        return _attention(self, logits, index, ptr, dim_size)
+        alpha = _softmax(self, logits, index, ptr, dim_size)
+        return functional.dropout(alpha, self.dropout, self.training)
 
 
 class GATv2Conv(_Replacement, original.GATv2Conv):
@@ -132,7 +151,8 @@ class GATv2Conv(_Replacement, original.GATv2Conv):
     ) -> Tensor:
         pairs = x_i + x_j if edge_attr is None else x_i + x_j + _by_head(self, edge_attr)
         logits = (functional.leaky_relu(pairs, self.negative_slope) * self.att).sum(-1)
-        return _attention(self, logits, index, ptr, dim_size)
+        alpha = _softmax(self, logits, index, ptr, dim_size)
+        return functional.dropout(alpha, self.dropout, self.training)
 
 
 _REPLACEMENTS = {ours.__bases__[-1]: ours for ours in _Replacement.__subclasses__()}

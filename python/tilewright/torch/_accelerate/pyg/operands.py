@@ -12,6 +12,20 @@ from tilewright._torch_private import is_inside_func_transform, is_recording
 
 _FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
+LEAST_VALUES = 1 << 19
+"""With fewer values in all its messages, a call takes PyG about as long as our Python takes."""
+LEAST_WIDTH = 4
+"""Narrower messages take PyG less time than sorting their edges takes."""
+
+
+def is_worth_sorting(edges: int, width: int) -> bool:
+    """Whether a call gains even on a new graph.
+
+    The answer must not depend on what has been remembered. Otherwise a checkpointed layer could
+    take another route when it is recomputed, and equal calls could round differently.
+    """
+    return width >= LEAST_WIDTH and edges * width >= LEAST_VALUES
+
 
 def is_eager() -> bool:
     """Whether tensors have contents that may be compared, and nothing is recording the call."""

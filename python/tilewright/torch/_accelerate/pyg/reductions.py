@@ -1,9 +1,9 @@
-"""tilewright's reductions over a graph's nodes, with PyG's layouts and its results at the edges."""
+"""`Graph` and `aggregate`, for edges and features that are laid out as PyG has them."""
 
 import torch
 from torch import Tensor
 
-from tilewright import Graph, ScatterPlan, aggregate, gather_coo, scatter_max, scatter_softmax
+from tilewright import Graph, aggregate
 
 
 def graph_of(edges: Tensor, flow: str, num_sources: int, num_targets: int) -> Graph[Tensor]:
@@ -28,12 +28,3 @@ def reduce_nodes(
         return aggregate(x, graph, reduce=reduce, weight=weight)
     out = aggregate(x.movedim(axis, 0), graph, reduce=reduce, weight=weight)
     return out.movedim(0, axis).contiguous()
-
-
-def masked_softmax(logits: Tensor, groups: ScatterPlan[Tensor]) -> Tensor:
-    """A softmax within groups of rows, which gives zeros to a group whose logits are all -Inf."""
-    if logits.detach().min() > -torch.inf:
-        return scatter_softmax(logits, groups, 0)
-    largest, _ = scatter_max(logits.detach(), groups, 0)
-    is_masked = gather_coo(largest, groups) == -torch.inf
-    return scatter_softmax(logits.masked_fill(is_masked, 0), groups, 0).masked_fill(is_masked, 0)
