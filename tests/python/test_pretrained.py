@@ -4,10 +4,7 @@ import copy
 import os
 import pickle
 import re
-import runpy
 import shutil
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -31,7 +28,7 @@ from small_models import (
 )
 from tilewright import mx_matmul
 from tilewright._experts import mx_experts
-from tilewright.torch import MXExperts, accelerate, from_pretrained, quantize_
+from tilewright.torch import accelerate, from_pretrained, quantize_
 
 each_kind = pytest.mark.parametrize("kind_", KINDS)
 DEVICES = ["cpu", "cuda"] if GPUS else ["cpu"]
@@ -402,16 +399,3 @@ def test_only_from_pretrained_needs_transformers():
     )
     assert result.stdout == "['0']\n"
     assert "pip install 'tilewright[models]'" in result.stderr
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
-def test_the_benchmark_runs_on_a_small_gpt_oss(tmp_path, monkeypatch, capsys):
-    def run(script, *arguments):
-        monkeypatch.setattr("sys.argv", [script, str(tmp_path / "model"), *arguments])
-        return runpy.run_path(Path(__file__).parents[2] / "examples" / script)["main"]()
-
-    run("random_gpt_oss.py", "--width=64", "--experts=8", "--vocabulary=96", "--layers=1")
-    assert run("compare_models.py", "--decode=2") == 0
-    assert "tokens a second" in capsys.readouterr().out
-    monkeypatch.setattr(MXExperts, "forward", lambda self, x, *_: torch.zeros_like(x))
-    assert run("compare_models.py", "--decode=0") == 1

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from tilewright import __version__
-from tilewright.cli import bench, check, demo, generate, info, plan, quantize, scan, verify
+from tilewright.cli import bench, check, compare, demo, generate, info, plan, quantize, scan, verify
 from tilewright.cli.command import UsageError, printable
 
 
@@ -22,7 +22,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"tilewright {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for module in (demo, info, check, generate, verify, plan, bench, scan, quantize):
+    for module in (demo, info, check, generate, verify, plan, bench, scan, quantize, compare):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(
             name, help=module.SUMMARY, description=module.SUMMARY, allow_abbrev=False
