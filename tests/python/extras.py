@@ -9,7 +9,7 @@ from importlib.util import find_spec
 import pytest
 
 _MAY_LACK = {"compressed_tensors", "gguf", "matplotlib", "peft", "torch_geometric", "torchao"}
-_MAY_LACK |= {"transformers"}
+_MAY_LACK |= {"accelerate", "lightning", "transformers"}
 
 
 def _skip_if_allowed(package):

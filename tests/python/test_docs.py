@@ -89,8 +89,8 @@ def test_from_a_buggy_kernel_to_the_fix(cli, monkeypatch):
 @pytest.mark.filterwarnings("ignore")  # transformers' and PEFT's advice
 def test_model_examples(cli):
     """On small random models under the same names, in place of downloads."""
-    needs("transformers")
-    needs("peft")
+    for package in ("transformers", "peft", "accelerate", "lightning"):
+        needs(package)
     from tokenizers import Tokenizer, models
     from transformers import PreTrainedTokenizerFast
 
@@ -104,7 +104,11 @@ def test_model_examples(cli):
     (command,) = re.findall(r"^tilewright (.*)", blocks("docs/models.md", "sh")[0], re.M)
     assert cli(*shlex.split(command))[0] == 0
 
-    Path("examples.py").write_text("\n".join(blocks("docs/models.md", "py")))
+    # They change global state, so they get a process of their own, and share it for its imports.
+    pages = "docs/recipes.md", "docs/loss-scaling.md", "docs/models.md"
+    examples = "\n".join(block for page in pages for block in blocks(page, "py"))
+    without_inductor = 'fullgraph=True, backend="aot_eager"'  # which would take a minute
+    Path("examples.py").write_text(examples.replace("fullgraph=True", without_inductor))
     one_rank = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
     shown = subprocess.check_output([sys.executable, "examples.py"], env=os.environ | one_rank)
     assert b"'role': 'assistant', 'content': 'w" in shown
