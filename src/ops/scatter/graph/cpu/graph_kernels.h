@@ -22,11 +22,13 @@ struct NodeKernels {
   void (*store)(const GraphPass& pass, Range cols, int64_t node, const double* totals);
 };
 
-struct GraphKernels {
-  NodeKernels (*for_nodes)(const GraphPass& pass);
+struct NodePassKernels {
+  NodeKernels (*for_pass)(const GraphPass& pass);
+};
 
+struct EdgePassKernels {
   /// Writes the rows of the edges at `positions`. The first of them belongs to `node`.
-  void (*write_edges)(const GraphPass& pass, int64_t node, Range positions);
+  void (*write)(const GraphPass& pass, int64_t node, Range positions);
 };
 
 }  // namespace tilewright::scatter::on_cpu

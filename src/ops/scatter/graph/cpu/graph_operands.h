@@ -35,14 +35,29 @@ TILEWRIGHT_INLINE F32 widen_first_half(U16 bits) {
 /// Loads `count` elements, which must fit in a vector, and fills the other lanes with zeros.
 template <class T>
 TILEWRIGHT_INLINE Values<T> load_values(const std::byte* from, int64_t count) {
-  if constexpr (bytes_of<T> > 2) {
-    return as<Values<T>>(load_bytes(from, count * bytes_of<T>));
-  } else if (count == lanes) {
-    return widen_first_half<T>(
-        lanes_of<0, pack_size>(load_vector<Vector<std::uint16_t, lanes>>(from)));
+  const int64_t bytes = count * bytes_of<T>;
+  U8 stored;
+  if (bytes_of<T> > 2 && bytes == vector_bytes) {
+    stored = load_vector<U8>(from);
+  } else if (bytes == vector_bytes / 2) {
+    using HalfVector = Vector<std::uint32_t, lanes / 2>;
+    stored = as<U8>(lanes_of<0, lanes>(load_vector<HalfVector>(from)));
   } else {
-    return widen_first_half<T>(as<U16>(load_first(from, 2 * count)));
+    stored = load_first(from, bytes);
   }
+  if constexpr (bytes_of<T> > 2) {
+    return as<Values<T>>(stored);
+  } else {
+    return widen_first_half<T>(as<U16>(stored));
+  }
+}
+
+/// How many bytes must be in the cache for that load. AVX-512's masked load waits even for a line
+/// that it leaves out, which made rows of narrow heads three times slower.
+template <class T>
+TILEWRIGHT_INLINE int64_t reach_of(int64_t count) {
+  const int64_t bytes = count * bytes_of<T>;
+  return vector_bytes == cache_line && bytes != vector_bytes / 2 ? vector_bytes : bytes;
 }
 
 template <class T>
@@ -54,13 +69,19 @@ TILEWRIGHT_INLINE Real<T> load_value(const std::byte* from) {
   }
 }
 
+/// The values as elements of type T, at the start of a vector.
+template <class T>
+TILEWRIGHT_INLINE U8 to_stored(Values<T> values) {
+  if constexpr (bytes_of<T> > 2) {
+    return as<U8>(values);
+  } else {
+    return round_to<Order::natural, T>({values, values});
+  }
+}
+
 template <class T>
 TILEWRIGHT_INLINE void store_values(std::byte* to, Values<T> values, int64_t count) {
-  if constexpr (bytes_of<T> > 2) {
-    store_bytes(to, as<U8>(values), count * bytes_of<T>);
-  } else {
-    store_first(to, round_to<Order::natural, T>({values, values}), 2 * count);
-  }
+  store_bytes(to, to_stored<T>(values), count * bytes_of<T>);
 }
 
 template <class T>
@@ -75,9 +96,7 @@ TILEWRIGHT_INLINE Values<T> wins(Values<T> x, bool is_weighted, Values<T> weight
                                  Values<T> result) {
   if (is_weighted) {
     x *= weight;
-    if constexpr (bytes_of<T> == 2) {
-      x = widen_first_half<T>(as<U16>(round_to<Order::natural, T>({x, x})));
-    }
+    if constexpr (bytes_of<T> == 2) x = widen_first_half<T>(as<U16>(to_stored<T>(x)));
   }
   return x == result ? Values<T>{} + 1 : Values<T>{};
 }
@@ -91,8 +110,16 @@ TILEWRIGHT_INLINE V multiply_add(V a, V b, V c) {
   }
 }
 
+/// With a weight for each column, a vector takes its weights from memory as it takes its values.
+TILEWRIGHT_INLINE bool weighs_columns(const GraphPass& pass) {
+  return pass.head_width == 1 && pass.heads > 1;
+}
+
+/// A long sum adds each *run* of this many terms apart, so that rounding errors do not pile up.
+inline constexpr int64_t run_length = 32;
+
 /// How many edges ahead the kernels prefetch.
-inline constexpr int64_t edges_ahead = 16;
+inline constexpr int64_t edges_ahead = 24;
 
 /// Prefetches every cache line of `bytes` bytes, wherever they start.
 TILEWRIGHT_INLINE void prefetch_span(const std::byte* first, int64_t bytes) {

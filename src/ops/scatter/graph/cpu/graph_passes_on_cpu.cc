@@ -54,7 +54,7 @@ class NodeWalk {
   NodeWalk(cpu::Call& call, const GraphPass& pass)
       : plan_(make_segment_plan({1, pass.by.edges, pass.width, pass.by.nodes}, pass.dtype,
                                 hardware_for(call, pass))),
-        reducer_{pass, call.kernels<GraphKernels>().for_nodes(pass)},
+        reducer_{pass, call.kernels<NodePassKernels>().for_pass(pass)},
         walk_(call, plan_, {pass.by.offsets, nullptr, pass.by.edges, pass.by.nodes, 1}, reducer_) {}
 
   void run() const { walk_.run(); }
@@ -71,7 +71,7 @@ void write_edges(const cpu::Call& call, const GraphPass& pass) {
   cpu::for_each_unit(split, [&](int64_t, int64_t unit) {
     const Range positions = nth_part(unit, max_kernel_edges, by.edges);
     const int64_t* next = std::upper_bound(by.offsets, by.offsets + by.nodes, positions.begin);
-    call.kernels<GraphKernels>().write_edges(pass, next - by.offsets - 1, positions);
+    call.kernels<EdgePassKernels>().write(pass, next - by.offsets - 1, positions);
   });
 }
 

@@ -1,8 +1,6 @@
-// The CPU kernels for the passes over a graph. A *strip* is a few vectors of columns that share a
-// weight. Its totals stay in registers while a node's edges go by, and each edge prefetches the
-// same strip for a later edge, so memory stays busy across the ends of nodes.
-#include "ops/scatter/graph/cpu/graph_kernels.h"
-
+// The CPU kernels that reduce each node's edges to a row. A *strip* is a few vectors of columns.
+// Its totals stay in registers while a node's edges go by, and each edge prefetches the same strip
+// for a later edge, so memory stays busy across the ends of nodes.
 #include "ops/scatter/graph/cpu/graph_operands.h"
 
 namespace tilewright::scatter::on_cpu {
@@ -12,18 +10,40 @@ using namespace simd;
 using namespace simd::graph;
 using Kind = GraphPass::Kind;
 
-/// A sum adds a *run* of this many terms in float32, and adds the runs' sums in float64.
-constexpr int64_t run_length = 32;
-
-constexpr int wide_strip = 4;  ///< In vectors. The other strips are one vector, or part of one.
 constexpr int64_t max_cols = MeanPlan::max_tile_elements;
+constexpr int strip_vectors = 4;
 
-/// With a weight for each column, a vector takes its weights from memory as it takes its values.
-TILEWRIGHT_INLINE bool weighs_columns(const GraphPass& pass) {
-  return pass.head_width == 1 && pass.heads > 1;
-}
+/// The columns that one vector holds, and the weight of the first of them.
+struct Piece {
+  int64_t col;
+  int64_t count;
+  int64_t head;
+};
 
-// ---- A row for each node
+/// Whole vectors that share a weight.
+template <int64_t step>
+struct PlainStrip {
+  static constexpr int vectors = strip_vectors;
+  static constexpr int used = vectors;
+  static constexpr bool has_one_weight = true;
+
+  int64_t col;
+  int64_t head;
+
+  TILEWRIGHT_INLINE Piece piece(int i) const { return {col + (i * step), step, head}; }
+};
+
+/// Any consecutive pieces, such as narrow heads or the end of a row.
+template <int capacity>
+struct MixedStrip {
+  static constexpr int vectors = capacity;
+  static constexpr bool has_one_weight = false;
+
+  Piece pieces[vectors];
+  int used;  ///< The other pieces repeat the first, and their totals are dropped.
+
+  TILEWRIGHT_INLINE Piece piece(int i) const { return pieces[i]; }
+};
 
 template <class T, Kind kind>
 class NodeReducer {
@@ -81,12 +101,6 @@ class NodeReducer {
       (kind == Kind::sum || kind == Kind::winners) && !std::is_same_v<T, double>;
   static constexpr int64_t longest_run = has_runs ? run_length : max_kernel_edges;
 
-  struct Strip {
-    int64_t col;
-    int64_t count;  ///< The columns in each of its vectors.
-    int64_t head;
-  };
-
   TILEWRIGHT_INLINE static int64_t divisor_of(const GraphPass& pass, int64_t node) {
     return max<int64_t>(pass.by.offsets[node + 1] - pass.by.offsets[node], 1);
   }
@@ -113,87 +127,128 @@ class NodeReducer {
   [[gnu::noinline]] bool reduce(int64_t node, Range positions, int64_t run, double* totals) const {
     const Range entries{positions.begin - links_.first, positions.end - links_.first};
     V spoilt{};  // A finite sum times zero leaves this zero.
-    int64_t head = first_head_;
-    for (int64_t col = cols_.begin; col < cols_.end; ++head) {
-      const int64_t end = by_column_ ? cols_.end : min(cols_.end, (head + 1) * pass_.head_width);
-      for (; !by_column_ && col + (wide_strip * step) <= end; col += wide_strip * step) {
-        reduce_strip<wide_strip>(node, {col, step, head}, entries, run, totals, spoilt);
+    Piece next = piece_at(cols_.begin, first_head_);
+    while (next.count > 0) {
+      const Piece first = next;
+      if (!by_column_ && first.col + (strip_vectors * step) <= end_of(first.head)) {
+        const PlainStrip<step> strip{first.col, first.head};
+        reduce_strip(node, strip, entries, run, totals, spoilt);
+        next = piece_after(strip.piece(strip_vectors - 1));
+        continue;
       }
-      for (; col < end; col = min(col + step, end)) {
-        reduce_strip<1>(node, {col, min(step, end - col), by_column_ ? col : head}, entries, run,
-                        totals, spoilt);
+      next = piece_after(first);
+      // Only sums get a third shape of strip, because each shape adds much code.
+      if constexpr (kind == Kind::sum) {
+        if (next.count > 0) {
+          MixedStrip<strip_vectors> strip{{first, first, first, first}, 1};
+          for (; strip.used < strip_vectors && next.count > 0; next = piece_after(next)) {
+            strip.pieces[strip.used++] = next;
+          }
+          reduce_strip(node, strip, entries, run, totals, spoilt);
+          continue;
+        }
       }
+      reduce_strip(node, MixedStrip<1>{{first}, 1}, entries, run, totals, spoilt);
     }
     if constexpr (has_runs) return sum_lanes(spoilt) == 0;
     return true;
   }
 
-  template <int vectors>
-  TILEWRIGHT_INLINE void reduce_strip(int64_t node, Strip strip, Range entries, int64_t run,
+  /// Where the columns end that one load of a weight can serve.
+  TILEWRIGHT_INLINE int64_t end_of(int64_t head) const {
+    return by_column_ ? cols_.end : min(cols_.end, (head + 1) * pass_.head_width);
+  }
+
+  TILEWRIGHT_INLINE Piece piece_at(int64_t col, int64_t head) const {
+    return {col, min(step, end_of(head) - col), head};
+  }
+
+  /// After the last piece, this returns one without columns.
+  TILEWRIGHT_INLINE Piece piece_after(const Piece& piece) const {
+    const int64_t col = piece.col + piece.count;
+    return piece_at(col, by_column_ ? col : piece.head + (col == end_of(piece.head) ? 1 : 0));
+  }
+
+  template <class Strip>
+  TILEWRIGHT_INLINE void reduce_strip(int64_t node, const Strip& strip, Range entries, int64_t run,
                                       double* totals, V& spoilt) const {
     int64_t begin = entries.begin;
     do {
-      V sums[vectors];
+      V sums[Strip::vectors];
       reduce_run(node, strip, {begin, min(begin + run, entries.end)}, sums);
       TILEWRIGHT_UNROLL
-      for (int i = 0; i < vectors; ++i) {
-        const int64_t col = strip.col + (i * step);
+      for (int i = 0; i < Strip::vectors; ++i) {
+        if (i >= strip.used) break;
+        const Piece piece = strip.piece(i);
         if constexpr (has_runs) spoilt = fma(sums[i], V{}, spoilt);
-        if (totals != nullptr) {
-          // Lanes past the strip's end land on columns that a later strip overwrites.
-          double* own = totals + (col - cols_.begin);
-          Wide wide = __builtin_convertvector(sums[i], Wide);
-          if (begin > entries.begin) {
-            Wide earlier;
-            __builtin_memcpy(&earlier, own, sizeof earlier);
-            wide += earlier;
-          }
-          __builtin_memcpy(own, &wide, sizeof wide);
-        } else {
+        if (totals == nullptr) {
           if (pass_.divides) sums[i] /= static_cast<Real<T>>(divisor_of(pass_, node));
-          finish(pass_, node, col, strip.count, sums[i]);
+          finish(pass_, node, piece.col, piece.count, sums[i]);
+        } else {
+          add_to(totals + (piece.col - cols_.begin), sums[i], piece.count, begin == entries.begin);
         }
       }
       begin += run;
     } while (begin < entries.end);
   }
 
-  template <int vectors>
-  TILEWRIGHT_INLINE void reduce_run(int64_t node, Strip strip, Range entries,
-                                    V (&totals)[vectors]) const {
-    const auto load = [&]<class Element>(const GraphRows& rows, int64_t row, int i, Element) {
-      return load_values<Element>(address_in<Element>(rows, row, strip.col + (i * step)),
-                                  strip.count);
+  TILEWRIGHT_INLINE static void add_to(double* totals, V sums, int64_t count, bool is_first) {
+    if (count < step) return add_lanes_to(totals, sums, count, is_first);
+    Wide wide = __builtin_convertvector(sums, Wide);
+    if (!is_first) {
+      Wide earlier;
+      __builtin_memcpy(&earlier, totals, sizeof earlier);
+      wide += earlier;
+    }
+    __builtin_memcpy(totals, &wide, sizeof wide);
+  }
+
+  [[gnu::noinline]] static void add_lanes_to(double* totals, V sums, int64_t count, bool is_first) {
+    for (int64_t i = 0; i < count; ++i) totals[i] = is_first ? sums[i] : totals[i] + sums[i];
+  }
+
+  template <class Strip>
+  TILEWRIGHT_INLINE void reduce_run(int64_t node, const Strip& strip, Range entries,
+                                    V (&totals)[Strip::vectors]) const {
+    const auto load = [&]<class Element>(const GraphRows& rows, int64_t row, Piece piece,
+                                         Element) __attribute__((always_inline)) {
+      return load_values<Element>(address_in<Element>(rows, row, piece.col), piece.count);
     };
-    [[maybe_unused]] V own[vectors];
+    [[maybe_unused]] V own[Strip::vectors];
     TILEWRIGHT_UNROLL
-    for (int i = 0; i < vectors; ++i) {
+    for (int i = 0; i < Strip::vectors; ++i) {
       totals[i] = kind == Kind::extreme ? V{} - static_cast<Real<T>>(__builtin_inf()) : V{};
       if constexpr (kind == Kind::shares || kind == Kind::winners) {
-        own[i] = load(pass_.own, node, i, T{});
+        own[i] = load(pass_.own, node, strip.piece(i), T{});
       }
     }
 
     const bool is_weighted = pass_.weight.first != nullptr;
-    const int64_t cols = vectors * strip.count;
+    const Piece first = strip.piece(0);
+    const Piece last = strip.piece(strip.used - 1);
+    const auto span_of = [&]<class Element>(Element) {
+      return ((last.col - first.col) * bytes_of<Element>)+reach_of<Element>(last.count);
+    };
     for (int64_t at = entries.begin; at < entries.end; ++at) {
       const int64_t neighbour = links_.neighbours[at];
       const int64_t later = links_.neighbours[at + edges_ahead];
-      prefetch_span(address_in<T>(pass_.gathered, later, strip.col), cols * bytes_of<T>);
+      prefetch_span(address_in<T>(pass_.gathered, later, first.col), span_of(T{}));
       if constexpr (kind == Kind::winners) {
-        prefetch_span(address_in<Real<T>>(pass_.shares, later, strip.col),
-                      cols * bytes_of<Real<T>>);
+        prefetch_span(address_in<Real<T>>(pass_.shares, later, first.col), span_of(Real<T>{}));
       }
-      V factor = scales_[at] - V{};
       if (is_weighted) {
-        prefetch(address_in<T>(pass_.weight, links_.edges[at + edges_ahead], strip.head));
-        const std::byte* weight = address_in<T>(pass_.weight, links_.edges[at], strip.head);
-        factor *= vectors == 1 && by_column_ ? load_values<T>(weight, strip.count)
-                                             : load_value<T>(weight) - V{};
+        prefetch(address_in<T>(pass_.weight, links_.edges[at + edges_ahead], first.head));
       }
       TILEWRIGHT_UNROLL
-      for (int i = 0; i < vectors; ++i) {
-        const V gathered = load(pass_.gathered, neighbour, i, T{});
+      for (int i = 0; i < Strip::vectors; ++i) {
+        const Piece piece = strip.piece(i);
+        V factor = scales_[at] - V{};
+        if (is_weighted) {
+          const std::byte* weight = address_in<T>(pass_.weight, links_.edges[at], piece.head);
+          factor *= !Strip::has_one_weight && by_column_ ? load_values<T>(weight, piece.count)
+                                                         : load_value<T>(weight) - V{};
+        }
+        const V gathered = load(pass_.gathered, neighbour, piece, T{});
         if constexpr (kind == Kind::sum) {
           totals[i] = multiply_add(gathered, factor, totals[i]);
         } else if constexpr (kind == Kind::extreme) {
@@ -204,7 +259,7 @@ class NodeReducer {
         } else if constexpr (kind == Kind::shares) {
           totals[i] += wins<T>(gathered, is_weighted, factor, own[i]);
         } else {
-          const V share = load(pass_.shares, neighbour, i, Real<T>{});
+          const V share = load(pass_.shares, neighbour, piece, Real<T>{});
           totals[i] = multiply_add(wins<T>(own[i], is_weighted, factor, gathered) * share, factor,
                                    totals[i]);
         }
@@ -236,7 +291,7 @@ constexpr NodeKernels node_kernels{
     .store = NodeReducer<T, kind>::store,
 };
 
-NodeKernels for_nodes(const GraphPass& pass) {
+NodeKernels for_pass(const GraphPass& pass) {
   return with_element_type(pass.dtype, [&]<class T>() {
     switch (pass.kind) {
       case Kind::extreme: return node_kernels<T, Kind::extreme>;
@@ -247,77 +302,9 @@ NodeKernels for_nodes(const GraphPass& pass) {
   });
 }
 
-// ---- A row for each edge
-
-template <class T>
-TILEWRIGHT_INLINE Real<T> sum_of(Values<T> values) {
-  if constexpr (std::is_same_v<T, double>) {
-    double sum = 0;
-    for (int lane = 0; lane < lanes_for<T>; ++lane) sum += values[lane];
-    return sum;
-  } else {
-    return sum_lanes(values);
-  }
-}
-
-template <class T>
-[[gnu::flatten]] void write_dots(const GraphPass& given, int64_t node, Range positions) {
-  using V = Values<T>;
-  constexpr int64_t step = lanes_for<T>;
-  const GraphPass pass = given;
-  const Links links(pass, positions);
-  const bool by_column = weighs_columns(pass);
-  for (int64_t at = 0; at < positions.size(); ++at) {
-    while (pass.by.offsets[node + 1] <= positions.begin + at) ++node;
-    const int64_t edge = links.edges[at];
-    prefetch_row(pass.gathered.first, links.neighbours[at + edges_ahead] * pass.gathered.stride,
-                 pass.width * bytes_of<T>);
-    prefetch(pass.out.first, links.edges[at + edges_ahead] * pass.out.stride);
-
-    // The terms of some columns, whose first has the weight numbered `head`.
-    const auto terms = [&](int64_t head, int64_t col, int64_t count) {
-      const V x = load_values<T>(address_in<T>(pass.gathered, links.neighbours[at], col), count);
-      if (pass.kind == Kind::dots) {
-        return x * load_values<T>(address_in<T>(pass.grad, node, col), count);
-      }
-      const std::byte* weight = address_in<T>(pass.weight, edge, head);
-      return wins<T>(x, true,
-                     by_column ? load_values<T>(weight, count) : load_value<T>(weight) - V{},
-                     load_values<T>(address_in<T>(pass.own, node, col), count)) *
-             load_values<Real<T>>(address_in<Real<T>>(pass.shares, node, col), count) * x;
-    };
-    const auto edges = static_cast<Real<T>>(pass.by.offsets[node + 1] - pass.by.offsets[node]);
-    const Real<T> scale = pass.divides ? 1 / edges : 1;
-    for (int64_t head = 0; by_column && head < pass.heads; head += step) {
-      const int64_t count = min(step, pass.heads - head);
-      store_values<T>(address_in<T>(pass.out, edge, head), terms(head, head, count) * scale, count);
-    }
-    for (int64_t head = 0; !by_column && head < pass.heads; ++head) {
-      const int64_t end = (head + 1) * pass.head_width;
-      double dot = 0;
-      for (int64_t col = head * pass.head_width; col < end;) {
-        V sums{};
-        for (const int64_t run_end = min(end, col + (run_length * step)); col < run_end;
-             col += step) {
-          sums += terms(head, col, min(step, end - col));
-        }
-        dot += sum_of<T>(sums);
-      }
-      store_values<T>(address_in<T>(pass.out, edge, head), static_cast<Real<T>>(dot * scale) - V{},
-                      1);
-    }
-  }
-}
-
-constexpr GraphKernels graph_kernels{
-    .for_nodes = for_nodes,
-    .write_edges =
-        [](const GraphPass& pass, int64_t node, Range positions) {
-          with_element_type(pass.dtype, [&]<class T>() { write_dots<T>(pass, node, positions); });
-        },
-};
+constexpr NodePassKernels node_pass_kernels{for_pass};
 
 }  // namespace
 }  // namespace tilewright::scatter::on_cpu
 
-TILEWRIGHT_EXPORT_KERNELS(scatter::on_cpu::graph_kernels);
+TILEWRIGHT_EXPORT_KERNELS(scatter::on_cpu::node_pass_kernels);
