@@ -2,14 +2,14 @@
 
 import contextlib
 import sys
-from typing import TYPE_CHECKING, Any, Generic
+from typing import TYPE_CHECKING, Generic, cast
 
 import numpy as np
 
 from tilewright import _core
 from tilewright._adapter import is_torch_tensor, to_numpy, to_torch
 from tilewright._dispatch import routed
-from tilewright._types import Device, GraphParts, HeldKind, SameKind, Tensor
+from tilewright._types import Array, Device, GraphParts, HeldKind, SameKind, Tensor
 
 if TYPE_CHECKING:
     import torch
@@ -66,21 +66,25 @@ class Graph(Generic[HeldKind]):
         return len(self._parts[2][0])
 
     def to(self, device: Device) -> "Graph[torch.Tensor]":
-        """The same graph in PyTorch tensors on `device`."""
-        moved: Graph[torch.Tensor] = object.__new__(Graph)
-        with _outside_inference_mode():
-            by_source, by_target, edges = (to_torch(part, device) for part in self._parts)
-        moved._parts = by_source, by_target, edges
-        return moved
+        """The same graph in PyTorch tensors on `device`. If it has to move, it is sorted anew."""
+        links = self._parts[2]
+        if is_torch_tensor(links) and links.device == links.new_empty(0, device=device).device:
+            return cast("Graph[torch.Tensor]", self)
+        source, target = to_torch(self._given_edges(), device)
+        return Graph(source, target, self.num_sources, self.num_targets)
 
-    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
-        # A pickle holds the edges as they were given, so loading checks them, in any version.
-        sorted_edges = self._parts[2]
-        links = to_numpy(sorted_edges)
-        ends = np.empty(links.shape[:2], links.dtype)
-        np.put_along_axis(ends, links[..., 1], links[..., 0], axis=1)
-        held = to_torch(ends, sorted_edges.device) if is_torch_tensor(sorted_edges) else ends
-        return type(self), (held[0], held[1], self.num_sources, self.num_targets)
+    def _given_edges(self) -> Array:
+        """The sources and the targets in their first order, as the two rows of an array."""
+        links = to_numpy(self._parts[2])
+        edges = np.empty(links.shape[:2], links.dtype)
+        np.put_along_axis(edges, links[..., 1], links[..., 0], axis=1)
+        return edges
+
+    def __reduce__(self) -> tuple[type, tuple[Tensor, Tensor, int, int]]:
+        # Kernels trust the sorted form, so a pickle holds the edges, which loading checks again.
+        links, edges = self._parts[2], self._given_edges()
+        source, target = to_torch(edges, links.device) if is_torch_tensor(links) else edges
+        return type(self), (source, target, self.num_sources, self.num_targets)
 
     def __repr__(self) -> str:
         return (

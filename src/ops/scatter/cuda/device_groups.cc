@@ -8,7 +8,6 @@
 #include "ops/scatter/scatter_engine.h"
 
 namespace tilewright::scatter::on_cuda {
-namespace {
 
 CheckedIndex checked_index(const cuda::Call& call, const char* name, const TensorView& entries,
                            const Dims& positions, const TensorView& given, int64_t limit) {
@@ -23,8 +22,6 @@ CheckedIndex checked_index(const cuda::Call& call, const char* name, const Tenso
       .report = call.report,
   };
 }
-
-}  // namespace
 
 DeviceGroups::DeviceGroups(cuda::Call& call, const Grouping& grouping)
     : call_(call),

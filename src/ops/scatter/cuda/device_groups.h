@@ -7,6 +7,11 @@
 
 namespace tilewright::scatter::on_cuda {
 
+/// `positions` are the strides that turn a place in `entries` into a row-major one in `given`. The
+/// caller must point `first_bad` at zeroed memory.
+CheckedIndex checked_index(const cuda::Call& call, const char* name, const TensorView& entries,
+                           const Dims& positions, const TensorView& given, int64_t limit);
+
 class DeviceGroups {
  public:
   DeviceGroups(cuda::Call& call, const Grouping& grouping);

@@ -44,6 +44,7 @@ ResultSpec with_rows(const TensorView& like, int64_t rows) {
 // ---- Passes
 
 GraphRows rows_of(const TensorView& view) {
+  if (element_count(view) == 0) return {};
   return {static_cast<std::byte*>(const_cast<void*>(view.data)),
           view.strides[0] * size_of(view.dtype)};
 }

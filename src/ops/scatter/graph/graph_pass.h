@@ -26,7 +26,7 @@ struct Adjacency {
 
 /// A tensor with a row for each node or edge, and no gaps within a row.
 struct GraphRows {
-  std::byte* first = nullptr;  ///< Null for an absent operand.
+  std::byte* first = nullptr;  ///< Null for an operand that is absent or empty.
   int64_t stride = 0;          ///< In bytes.
 };
 
