@@ -1,5 +1,6 @@
 """Random models in released layouts, written without tilewright, and ways to inspect a model."""
 
+import contextlib
 import json
 import re
 
@@ -8,7 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from checkpoints import packed
-from tilewright.torch import MXExperts, MXLinear
+from tilewright.torch import MXEmbedding, MXExperts, MXLinear
 
 VOCABULARY = 96
 TILE = 32
@@ -45,6 +46,7 @@ SETTINGS = {
     },
 }
 KINDS = list(SETTINGS)
+SETTINGS["gemma3_text"] = _SIZES  # Its embedding scales the rows, and is tied.
 SETTINGS["granitemoe"] = _SIZES | _MIXTURE  # Its experts are stored fused.
 SETTINGS["jamba"] = _SIZES | {  # a Mamba layer with an MLP, then attention with experts
     "num_experts": 4,
@@ -156,14 +158,24 @@ def logits(model):
     return model(TOKENS.to(model.device)).logits.cpu()
 
 
+def logits_in_transformers(folder):
+    """compressed-tensors decodes on the first call, into bfloat16, whatever the model's dtype."""
+    model = load_dense(folder, dtype=torch.float32)
+    with contextlib.suppress(RuntimeError):
+        logits(model)
+    return logits(torch.nn.Module.float(model))
+
+
 def packed_layers(model):
-    return [name for name, m in model.named_modules() if isinstance(m, MXLinear | MXExperts)]
+    kinds = MXLinear | MXEmbedding | MXExperts
+    return [name for name, module in model.named_modules() if isinstance(module, kinds)]
 
 
 def logits_and_gradient(model):
     """The gradient is that of the embedded tokens, so it passes through every layer."""
     seen = []
-    hook = model.get_input_embeddings().register_forward_hook(lambda _, __, out: seen.append(out))
+    embedding = model.get_input_embeddings()
+    hook = embedding.register_forward_hook(lambda _, __, out: seen.append(out.requires_grad_()))
     out = model(TOKENS.to(model.device), labels=TOKENS.to(model.device), use_cache=False)
     hook.remove()
     return out.logits.detach().cpu(), torch.autograd.grad(out.loss, seen)[0].cpu()

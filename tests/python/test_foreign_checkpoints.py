@@ -196,7 +196,7 @@ def test_experts_stored_one_by_one_in_a_model_that_is_fused(kind_, left_dense, t
 def test_experts_that_no_packed_layer_computes_are_expanded(tmp_path):
     dense = dense_model("mixtral", hidden_act="gelu")
     small_models.save_with_twin(dense, tmp_path / "packed", tmp_path / "twin")
-    with pytest.warns(UserWarning, match=r"stand in for 'model\.layers\.0\.mlp\.experts' and 1"):
+    with pytest.warns(UserWarning, match=r"can replace 'model\.layers\.0\.mlp\.experts' and 1"):
         model = from_pretrained(tmp_path / "packed")
     assert_near(logits(model), logits(small_models.load_dense(tmp_path / "twin")))
 

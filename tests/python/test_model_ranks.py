@@ -10,12 +10,15 @@ import torch
 from torch import distributed
 
 import small_models
+from checkpoints import same_bytes
 from layer_problems import assert_all_near, experts_problem, linear_problem, with_gradients
 from small_models import TOKENS, dense_model, logits_and_gradient
 from tilewright.torch import from_pretrained, quantize_
 from two_ranks import join_two_ranks, run_two_ranks
 
 KINDS = ["llama", "gpt_oss", "deepseek_v4"]
+FORMATS = ["mxfp4", "nvfp4", "mxfp8"]
+MODELS = [*KINDS, *FORMATS, "stored mix"]
 LAYERS = {
     "uneven rows": lambda group: linear_problem(group, rows=7),
     "one row": lambda group: linear_problem(group, rows=1),
@@ -31,16 +34,23 @@ def outcome(model):
     return {
         "numbers": logits_and_gradient(model),
         "text": model.generate(TOKENS, max_new_tokens=3, do_sample=False),
-        "state": {key: tensor.clone() for key, tensor in model.state_dict().items()},
+        "state": {key: t.detach().clone() for key, t in model.state_dict(keep_vars=True).items()},
     }
 
 
 def model_of(name, folder, group=None):
-    if name in KINDS:
+    if name not in FORMATS:
         return from_pretrained(folder / name, group=group)
-    model = dense_model("gpt_oss")
-    quantize_(model, group=group)
+    model = dense_model("gpt_oss", tie_word_embeddings=name == "nvfp4")
+    quantize_(model, format=name, embeddings=name != "mxfp4", group=group)
     return model
+
+
+def save_a_mix(folder):
+    model = dense_model("mixtral", tie_word_embeddings=True)
+    quantize_(model, format="nvfp4", embeddings=True, keep="layers.0")
+    quantize_(model, format="mxfp8")
+    model.save_pretrained(folder)
 
 
 def run_rank(rank, folder):
@@ -52,9 +62,12 @@ def run_rank(rank, folder):
         if "uneven" in name:
             compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
             seen[f"{name}, compiled"] = with_gradients(compiled, inputs)
-    for name in [*KINDS, "quantize_"]:
+    for name in MODELS:
         model = model_of(name, folder, group)
         seen[name] = outcome(model)
+        for wrong in (-1, small_models.VOCABULARY):
+            with pytest.raises(IndexError):
+                model.get_input_embeddings()(torch.tensor([wrong]))
         with pytest.raises(ValueError, match="only its share"):
             model.save_pretrained(folder / "refused")
         with pytest.raises(TypeError, match="cannot be pickled"):
@@ -73,6 +86,7 @@ def folder(tmp_path_factory):
 def ranks(folder):
     for kind in KINDS:
         small_models.save_with_twin(dense_model(kind), folder / kind, folder / "twin")
+    save_a_mix(folder / "stored mix")
     return run_two_ranks(__file__, folder)
 
 
@@ -83,7 +97,7 @@ def test_a_sharded_layer_gives_the_whole_result_and_gradients(ranks, name):
     assert_all_near(ranks[1][name], ranks[0][name], 0)
 
 
-@pytest.mark.parametrize("name", [*KINDS, "quantize_"])
+@pytest.mark.parametrize("name", MODELS)
 def test_two_ranks_give_one_ranks_result_from_a_share_each(ranks, folder, name):
     want = outcome(model_of(name, folder))
     first, second = (seen[name] for seen in ranks)
@@ -91,9 +105,9 @@ def test_two_ranks_give_one_ranks_result_from_a_share_each(ranks, folder, name):
     assert_all_near(second["numbers"], first["numbers"], 0)
     assert first["text"].tolist() == second["text"].tolist() == want["text"].tolist()
     for key, whole in want["state"].items():
-        if whole.dtype == torch.uint8:
+        if whole.itemsize == 1 or key.endswith("tensor_scale"):
             shares = [seen["state"][key] for seen in (first, second)]
-            torch.testing.assert_close(shares, whole.tensor_split(2), rtol=0, atol=0)
+            assert all(map(same_bytes, shares, whole.tensor_split(2))), key
 
 
 if __name__ == "__main__":

@@ -359,7 +359,7 @@ def test_a_weight_that_is_both_packed_and_dense_is_named(copy_of):
             },
             "rotates activations",
         ),
-        ("llama-twin", {}, "holds no MXFP4 weights"),
+        ("llama-twin", {}, "holds no MXFP4, NVFP4 or MXFP8 weights"),
         ("mixtral", {"num_local_experts": 4}, "past the 4 experts"),
         (
             "deepseek_v4",
@@ -372,20 +372,6 @@ def test_a_model_that_cannot_run_gets_the_reason(copy_of, kind_, changes, messag
     folder = copy_of(kind_)
     small_models.edit_config(folder, **changes)
     with pytest.raises(ValueError, match=message):
-        from_pretrained(folder)
-
-
-@pytest.mark.parametrize(
-    ("data", "tensor_scale"),
-    [("weight_packed", "weight_global_scale"), ("weight", "weight_scale_2")],
-)
-def test_a_model_with_nvfp4_weights_is_refused_for_that(copy_of, data, tensor_scale):
-    folder, stem = copy_of("llama"), "model.layers.0.mlp.up_proj."
-    tensors = small_models.read(folder)
-    tensors[stem + data] = tensors.pop(f"{stem}weight_packed")
-    tensors[f"{stem}weight_scale"] = torch.ones(96, 4).to(torch.float8_e4m3fn)
-    small_models.write(folder, tensors | {stem + tensor_scale: torch.ones(1)})
-    with pytest.raises(ValueError, match=rf"up_proj\.{data}'.* is NVFP4, and models run only"):
         from_pretrained(folder)
 
 

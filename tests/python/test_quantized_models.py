@@ -138,16 +138,14 @@ def test_an_upload_goes_to_the_repository_that_the_folder_names(tmp_path, monkey
 
 
 @pytest.mark.parametrize("order", [1, -1], ids=["after quantize_", "before quantize_"])
-def test_a_model_with_an_nvfp4_layer_runs_and_is_not_saved_as_mxfp4(order, tmp_path):
-    model, name = dense_model("llama"), "model.layers.0.mlp.up_proj"
+def test_an_nvfp4_layer_that_was_put_in_by_hand_is_saved(order, tmp_path):
+    model, name = dense_model("llama"), "model.layers.0.self_attn.o_proj"
     layer = MXLinear(mx_quantize(model.get_submodule(name).weight.detach(), "nvfp4"))
     for step in [lambda: quantize_(model), lambda: model.set_submodule(name, layer)][::order]:
         step()
     assert model.get_submodule(name) is layer
-    assert logits(model).isfinite().all()
-    with pytest.raises(ValueError, match=f"save_pretrained: '{name}' has nvfp4 weights"):
-        model.save_pretrained(tmp_path)
-    assert not list(tmp_path.iterdir())
+    model.save_pretrained(tmp_path)
+    assert_near(logits(from_pretrained(tmp_path)), logits(model))
 
 
 def test_an_nvfp4_layer_that_transformers_saved_alone_is_refused_for_its_format(tmp_path):
@@ -157,7 +155,7 @@ def test_an_nvfp4_layer_that_transformers_saved_alone_is_refused_for_its_format(
     model.save_pretrained(tmp_path)
     saved = small_models.read(tmp_path)[f"{name}.weight_tensor_scale"]
     assert torch.equal(saved, layer.weight_tensor_scale)
-    with pytest.raises(ValueError, match=r"weight_tensor_scale'.* is NVFP4's, and models run only"):
+    with pytest.raises(ValueError, match=r"weight_tensor_scale'.* is from a packed layer's"):
         from_pretrained(tmp_path)
 
 

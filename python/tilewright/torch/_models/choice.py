@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 from tilewright._checkpoint.rule import has_blocks, reason_bypassed, reason_to_keep
+from tilewright._formats import Format
 from tilewright.torch._models.dense import loaded_class, overflows_float16, packable_weights
-from tilewright.torch._models.peft_wrappers import is_trained_whole
+from tilewright.torch._models.peft_wrappers import trained_whole
 
 # These multiply with their children's weights themselves.
 _READ_WEIGHTS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
@@ -35,9 +36,11 @@ def bypassed(model: nn.Module) -> dict[nn.Module, str]:
     return found
 
 
-def _has_own_behaviour(module: nn.Module) -> bool:
+def has_own_behaviour(module: nn.Module) -> bool:
+    """A packed embedding takes over the hooks on its result, which gradient checkpointing sets."""
     has_own_forward = "forward" in vars(module) and not is_dispatched(module)
-    return bool(module._forward_hooks or module._forward_pre_hooks or has_own_forward)
+    loses_hooks = module._forward_hooks and not isinstance(module, nn.Embedding)
+    return bool(loses_hooks or module._forward_pre_hooks or has_own_forward)
 
 
 def _added_by_task(model: Any) -> set[nn.Module]:
@@ -45,46 +48,58 @@ def _added_by_task(model: Any) -> set[nn.Module]:
     return set(model.modules()) - set(model.base_model.modules()) | {model.get_output_embeddings()}
 
 
-def reasons_to_keep(model: nn.Module) -> dict[str, str | None]:
-    """For each module that a packed layer could replace: why it stays, or None to pack it."""
+def reasons_to_keep(model: nn.Module, format: Format = "e2m1") -> dict[str, str | None]:
+    """For each linear layer and each set of experts: why it stays, or None to pack it."""
     if not is_transformers_model(type(model)):
-        return _reasons(model, blocks_only=False, head=set()) | _reasons_inside(model)
+        return _reasons(model, format, blocks_only=False, head=set()) | _reasons_inside(
+            model, format
+        )
     linears = (name for name, module in model.named_modules() if hasattr(module, "weight"))
-    return _reasons(model, blocks_only=has_blocks(linears), head=_added_by_task(model))
+    return _reasons(model, format, blocks_only=has_blocks(linears), head=_added_by_task(model))
 
 
-def reasons_for_part(part: nn.Module, owners: list[nn.Module]) -> dict[str, str | None]:
+def whole_model(part: nn.Module, owners: list[nn.Module]) -> nn.Module:
+    """The transformers model that holds this part, or else the part itself."""
+    return next((m for m in owners if m is not part and part in m.modules()), part)
+
+
+def reasons_for_part(
+    part: nn.Module, owners: list[nn.Module], format: Format
+) -> dict[str, str | None]:
     """The same for what may be a part of a model, which alone knows its ties and its full names.
 
     Whoever passes a head or a projector by itself wants it packed.
     """
-    owner = next((m for m in owners if m is not part and part in m.modules()), None)
-    if owner is None:
-        return reasons_to_keep(part)
-    found = _reasons(owner, blocks_only=False, head=set())
+    owner = whole_model(part, owners)
+    if owner is part:
+        return reasons_to_keep(part, format)
+    found = _reasons(owner, format, blocks_only=False, head=set())
     in_owner = {owner.get_submodule(name): reason for name, reason in found.items()}
-    alone = reasons_to_keep(part) if is_transformers_model(type(part)) else {}
+    alone = reasons_to_keep(part, format) if is_transformers_model(type(part)) else {}
     modules = part.named_modules()
     return {name: in_owner[m] or alone.get(name) for name, m in modules if m in in_owner}
 
 
-def _reasons_inside(wrapper: nn.Module) -> dict[str, str | None]:
+def _reasons_inside(wrapper: nn.Module, format: Format) -> dict[str, str | None]:
     """A transformers model is judged by itself, also inside another module, such as PEFT's."""
     found: dict[str, str | None] = {}
     for name, child in wrapper.named_children():
         judge = reasons_to_keep if is_transformers_model(type(child)) else _reasons_inside
-        found |= {f"{name}.{inner}": reason for inner, reason in judge(child).items() if reason}
+        inside = judge(child, format)
+        found |= {f"{name}.{inner}": reason for inner, reason in inside.items() if reason}
     return found
 
 
-def _reasons(model: nn.Module, blocks_only: bool, head: set[nn.Module]) -> dict[str, str | None]:
+def _reasons(
+    model: nn.Module, format: Format, blocks_only: bool, head: set[nn.Module]
+) -> dict[str, str | None]:
     uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
     is_half = any(weight.dtype == torch.float16 for weight in model.parameters())
     never_called = bypassed(model)
-    trained = {part for m in filter(is_trained_whole, model.modules()) for part in m.modules()}
+    trained = trained_whole(model)
 
     def reason(name: str, module: nn.Module, widths: list[int]) -> str | None:
-        if found := reason_to_keep(name, widths, blocks_only=blocks_only):
+        if found := reason_to_keep(name, widths, blocks_only=blocks_only, format=format):
             return found
         if module in head:
             return "output head"
@@ -92,7 +107,7 @@ def _reasons(model: nn.Module, blocks_only: bool, head: set[nn.Module]) -> dict[
             return "tied"
         if module in trained:
             return "adapter"
-        if _has_own_behaviour(module):
+        if has_own_behaviour(module):
             return "it has hooks"
         if is_half and overflows_float16(model, name):
             return "it overflows float16"
@@ -101,5 +116,5 @@ def _reasons(model: nn.Module, blocks_only: bool, head: set[nn.Module]) -> dict[
     return {
         name: reason(name, module, [weight.shape[-1] for weight in weights.values()])
         for name, module in model.named_modules()
-        if (weights := packable_weights(module))
+        if not isinstance(module, nn.Embedding) and (weights := packable_weights(module))
     }

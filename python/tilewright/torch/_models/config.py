@@ -15,7 +15,7 @@ import transformers
 
 from tilewright._checkpoint.files import escaped, read_json
 from tilewright._checkpoint.settings import Settings
-from tilewright.torch._models.foreign_settings import require_runnable
+from tilewright.torch._models.foreign_settings import require_runnable, with_modelopt_file
 
 MAX_LAYERS = 1024
 
@@ -67,7 +67,10 @@ def read_config(file: Path, overrides: dict[str, Any]) -> tuple[Any, Settings]:
         raise TypeError(f"from_pretrained: {type(config).__name__} has no setting {unknown[0]!r}")
     quantization: Any = {}
     for part in (config.get_text_config(), config):
+        if getattr(part.dtype, "itemsize", None) == 1:
+            part.dtype = None  # transformers wrote the dtype of the first weight, which was FP8.
         quantization = vars(part).pop("quantization_config", None) or quantization
+    quantization = with_modelopt_file(file.parent, quantization)
     require_runnable(file, quantization)
     return config, quantization
 

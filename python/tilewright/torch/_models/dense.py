@@ -1,5 +1,6 @@
-"""Recognises the dense modules that MXLinear and MXExperts can stand in for."""
+"""Recognises the dense modules that a packed layer can replace."""
 
+import inspect
 import itertools
 import math
 import sys
@@ -7,6 +8,8 @@ from typing import Any, TypedDict
 
 import torch
 from torch import nn
+
+from tilewright.torch._models.placeholder import Placeholder
 
 EXPERT_WEIGHTS = ("gate_up_proj", "down_proj")
 EXPERT_BIASES = ("gate_up_proj_bias", "down_proj_bias")
@@ -49,6 +52,20 @@ def _is_linear(module: nn.Module) -> bool:
         or _runs_as(module, "transformers.models.falcon.modeling_falcon", "FalconLinear")
         or _runs_as(module, "transformers.pytorch_utils", "Conv1D")
     )
+
+
+def _is_embedding(module: nn.Module) -> bool:
+    """Whether it finds its rows with `nn.Embedding.forward`, whatever it then does with them.
+
+    A `forward` that calls no `super` must read the weight itself, and would dequantise all of it.
+    """
+    if not isinstance(module, nn.Embedding) or module.max_norm is not None:
+        return False
+    weight = module._parameters.get("weight")
+    if weight is None or isinstance(weight, Placeholder):
+        return False
+    forward = type(module).forward
+    return forward is nn.Embedding.forward or "super" in inspect.unwrap(forward).__code__.co_names
 
 
 def _first_of(module: nn.Module, names: tuple[str, ...], default: float) -> float:
@@ -94,10 +111,16 @@ def as_rows(module: nn.Module, weight: torch.Tensor) -> torch.Tensor:
     return weight.mT if is_transposed(module) else weight
 
 
-def packable_weights(module: nn.Module) -> dict[str, torch.Tensor]:
-    """By name, as [..., N, K]. There are none in a module that no packed layer can replace."""
-    names = ("weight",) if _is_linear(module) else EXPERT_WEIGHTS if expert_gate(module) else ()
+def weights_in(module: nn.Module) -> dict[str, torch.Tensor]:
+    """By name, as [..., N, K], for a module that a packed layer can replace."""
+    names = ("weight",) if hasattr(module, "weight") else EXPERT_WEIGHTS
     return {name: as_rows(module, getattr(module, name)) for name in names}
+
+
+def packable_weights(module: nn.Module) -> dict[str, torch.Tensor]:
+    """The same for any module. There are none if no packed layer can replace it."""
+    is_packable = _is_linear(module) or _is_embedding(module) or expert_gate(module)
+    return weights_in(module) if is_packable else {}
 
 
 def overflows_float16(model: nn.Module, name: str) -> bool:

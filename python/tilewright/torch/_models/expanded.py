@@ -29,7 +29,7 @@ class Expanded:
     """It keeps the stored form too, so that a save can write that again."""
 
     parts: Sequence[MappedTensor]
-    """The data, and then the scale."""
+    """The data, and then its scales."""
 
     def values(self) -> torch.Tensor:
         """As float32."""

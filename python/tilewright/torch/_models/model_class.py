@@ -34,23 +34,32 @@ class PackedModel(_Base):  # type: ignore[misc]
         writes_files = options.get("is_main_process", True)
         if hasattr(self, "should_save_on_this_rank"):  # Older releases lack it.
             writes_files = self.should_save_on_this_rank(writes_files)
-        with saving(self, folder, options.get("state_dict")):
+        with saving(self, folder, options.get("state_dict")) as details:
             if not writes_files:
                 return save(*call.args, **call.kwargs)  # It writes nothing, but joins barriers.
             with staged_checkpoint(folder, options.get("variant")) as staged:
-                options["save_directory"] = os.fspath(staged)
+                details.staged, options["save_directory"] = staged, os.fspath(staged)
                 return save(*call.args, **call.kwargs)
 
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> Any:
-        """transformers would resize the embedding first, and then fail at the head."""
-        if not isinstance(self.get_output_embeddings(), PackedLayer):
+        """transformers could resize one of the two, and then fail at the other."""
+        layers = self.get_input_embeddings(), self.get_output_embeddings()
+        if not any(isinstance(getattr(m, "base_layer", m), PackedLayer) for m in layers):
             return super().resize_token_embeddings(*args, **kwargs)
         if any((*args[:2], kwargs.get("new_num_tokens"), kwargs.get("pad_to_multiple_of"))):
             raise NotImplementedError(
-                "resize_token_embeddings: the head is packed, so it cannot change its size; "
-                "resize the original model, and quantise that"
+                "resize_token_embeddings: the embedding or the head is packed, so it cannot "
+                "change its size; resize the original model, and quantise that"
             )
         return self.get_input_embeddings()
+
+    def get_parameter(self, target: str) -> Any:
+        """`tie_weights` asks for a weight by name, and a packed linear layer's is no parameter."""
+        module, _, name = target.rpartition(".")
+        layer = self.get_submodule(module)
+        if isinstance(layer, PackedLayer) and name in layer._placeholders:
+            return layer._parameters.get(name, getattr(layer, name))
+        return super().get_parameter(target)
 
     # transformers refuses these two for any quantised model, but packed bytes are safe from them.
     half = nn.Module.half

@@ -88,6 +88,12 @@ class Names:
         tied = self.skeleton.all_tied_weights_keys
         return name in tied or name in tied.values()
 
+    def tied_with(self, name: str) -> list[str]:
+        """All the names of this weight, starting with the one that the others are tied to."""
+        tied = self.skeleton.all_tied_weights_keys
+        source = tied.get(name, name)
+        return [source, *(target for target in tied if tied[target] == source)]
+
     def is_optional(self, key: str) -> bool:
         """Whether the model says that its checkpoints may hold this, such as a draft layer."""
         patterns = (*(self.skeleton._keys_to_ignore_on_load_unexpected or ()), *_ALWAYS_OPTIONAL)

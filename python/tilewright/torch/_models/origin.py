@@ -1,7 +1,7 @@
 """What a loaded model remembers of its checkpoint, so that a save loses none of it."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,11 +11,15 @@ from tilewright._checkpoint import MappedTensor
 from tilewright._checkpoint.layouts import weights_of
 from tilewright._checkpoint.rule import IN_A_BLOCK
 from tilewright._checkpoint.settings import Settings
-from tilewright.torch._models.expanded import Expanded, torch_dtype
+from tilewright._formats import Format
+from tilewright._mx import MXTensor
+from tilewright._types import Array
+from tilewright.torch._models.expanded import Expanded, as_torch, torch_dtype
 from tilewright.torch._models.names import Names, Place
 
 _ACTIVATION_SCALE = re.compile(
     r"(.*\.)?(input|output|prob_output|q|k|v|kv)_(global_scale|scale|scale_2|zero_point)"
+    r"|.*\.(k_proj\.k|v_proj\.v)_bias"  # ModelOpt subtracts these before it rounds the cache.
 )
 
 
@@ -31,14 +35,43 @@ class PartForm(NamedTuple):
         return PartForm(stored.name, torch_dtype(stored), stored.array.shape)
 
 
+class TensorScaleForm(NamedTuple):
+    """A tensor scale itself is kept: one that divides may not come back from its reciprocal."""
+
+    key: str
+    stored: torch.Tensor
+    factors: torch.Tensor
+    """What it was loaded as."""
+
+
+class PackedForm(NamedTuple):
+    """How a packed weight was stored. It keeps no file mapped."""
+
+    format: Format
+    data: PartForm
+    scale: PartForm
+    tensor_scale: TensorScaleForm | None
+
+    @staticmethod
+    def of(tensor: MXTensor[Array], parts: Sequence[MappedTensor]) -> "PackedForm":
+        data, scale = map(PartForm.of, parts[:2])
+        if tensor.tensor_scale is None:
+            return PackedForm(tensor.format, data, scale, None)
+        stored, factors = as_torch(parts[2]).clone(), torch.from_numpy(tensor.tensor_scale)
+        return PackedForm(
+            tensor.format, data, scale, TensorScaleForm(parts[2].name, stored, factors)
+        )
+
+
 @dataclass
 class Origin:
     settings: Settings = field(default_factory=dict)
+    modelopt_file: Settings | None = None
     dtype: torch.dtype = torch.float32
     """To which the expanded weights were rounded."""
     places: dict[str, Place] = field(default_factory=dict)
     """Of each weight, by the key that it would have if it were dense."""
-    packed: dict[str, tuple[PartForm, ...]] = field(default_factory=dict)
+    packed: dict[str, PackedForm] = field(default_factory=dict)
     expanded: dict[str, Expanded] = field(default_factory=dict)
     rounded: dict[str, MappedTensor] = field(default_factory=dict)
     """The dense tensors that were given another dtype, though the caller asked for none."""

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from tilewright._adapter import dtype_name, to_torch
-from tilewright._formats import FORMATS, Format
+from tilewright._formats import Format
 from tilewright._mx import MXTensor, Precision, mx_dequantize, require_mx, row_scales
 from tilewright.torch._library import tensor
 from tilewright.torch._models.peft_wrappers import watch_wrappers
@@ -18,12 +18,10 @@ from tilewright.torch._models.read_only import refuse_change, refuse_share
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 Buffers = dict[str, Any]
 """A layer's own table of buffers, which stays the same object when they move or are loaded."""
-MODEL_FORMAT = FORMATS["e2m1"]
-"""MXFP4, the one format in which whole models are quantised, saved and loaded."""
 TENSOR_SCALE_ENDING = "_tensor_scale"
 """Of the name of each buffer that holds a tensor scale."""
 
-_FP8_DTYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
+FP8_DTYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 
 watch_wrappers()
 
@@ -144,8 +142,8 @@ class PackedLayer(nn.Module):
         for name in self._placeholders:
             destination.pop(prefix + name, None)
         for name, format in self._formats.items():
-            if format in _FP8_DTYPES and not keep_vars:
-                destination[prefix + name] = destination[prefix + name].view(_FP8_DTYPES[format])
+            if format in FP8_DTYPES and not keep_vars:
+                destination[prefix + name] = destination[prefix + name].view(FP8_DTYPES[format])
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         """PyTorch would convert bytes by their values, and accept a rounded tensor scale."""
@@ -159,8 +157,8 @@ class PackedLayer(nn.Module):
                 if given.itemsize != 1:
                     raise TypeError(f"{key} must hold bytes, got {dtype_name(given.dtype)}")
                 format = self._formats.get(name)
-                is_fp8 = given.dtype in _FP8_DTYPES.values()
-                if format and is_fp8 and given.dtype != _FP8_DTYPES.get(format):
+                is_fp8 = given.dtype in FP8_DTYPES.values()
+                if format and is_fp8 and given.dtype != FP8_DTYPES.get(format):
                     raise TypeError(f"{key} must hold {format}, got {dtype_name(given.dtype)}")
                 state_dict[key] = given.view(torch.uint8)
         hidden = {name: t for name, t in self._parameters.items() if isinstance(t, Placeholder)}

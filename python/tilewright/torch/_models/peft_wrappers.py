@@ -13,6 +13,7 @@ from tilewright.torch._models.placeholder import Placeholder
 _TRAIN_WHOLE_MODULES = {
     ("ModulesToSaveWrapper", "original_module"): "modules_to_save",
     ("LNTuningLayer", "base_layer"): "LN tuning",
+    ("TrainableTokensLayer", "base_layer"): "trainable_token_indices",
 }
 """By the wrapper's class and the attribute in which it keeps the module."""
 
@@ -37,11 +38,16 @@ def _check_wrapper(parent: nn.Module, name: str, child: nn.Module | None) -> Non
         raise NotImplementedError("target_parameters cannot adapt the biases of packed experts")
 
 
-def is_trained_whole(module: nn.Module) -> bool:
+def _is_trained_whole(module: nn.Module) -> bool:
     """Whether it is such a wrapper, so that packing what it holds would freeze that."""
     wrapper = type(module).__name__
     adapts_a_linear = wrapper == "ParamWrapper" and module.parameter_name == "weight"
     return adapts_a_linear or any(wrapper == known for known, _ in _TRAIN_WHOLE_MODULES)
+
+
+def trained_whole(model: nn.Module) -> set[nn.Module]:
+    """The modules inside such wrappers."""
+    return {part for m in filter(_is_trained_whole, model.modules()) for part in m.modules()}
 
 
 def watch_wrappers() -> None:

@@ -1,4 +1,4 @@
-"""Loads an MXFP4 checkpoint as a transformers model, without expanding its packed weights."""
+"""Loads a quantised checkpoint as a transformers model, without expanding its packed weights."""
 
 import importlib.util
 import os
@@ -102,7 +102,8 @@ def _float_type(asked: torch.dtype | str) -> torch.dtype:
 def _require_runnable(folder: Path, skeleton: Any, stored: "StoredModel") -> None:
     if not (stored.packed or stored.expanded_modules):
         raise ValueError(
-            f"{folder}: holds no MXFP4 weights; make them with `tilewright quantize` or quantize_"
+            f"{folder}: holds no MXFP4, NVFP4 or MXFP8 weights; make them with `tilewright "
+            "quantize` or quantize_"
         )
     for name in stored.packed if stored.origin.dtype == torch.float16 else ():
         if overflows_float16(skeleton, name):
@@ -124,7 +125,7 @@ def _tell_what_differs(folder: Path, stored: "StoredModel") -> None:
     if expanded := stored.expanded_modules:
         others = f" and {len(expanded) - 1} more" if len(expanded) > 1 else ""
         warnings.warn(
-            f"{folder}: no packed layer can stand in for {expanded[0]!r}{others}, so those weights "
+            f"{folder}: no packed layer can replace {expanded[0]!r}{others}, so those weights "
             f"are expanded to {dtype}, which takes more memory and gives the same results",
             stacklevel=3,
         )
@@ -141,10 +142,10 @@ def from_pretrained(
     revision: str | None = None,
     **overrides: Any,
 ) -> Any:
-    """Loads an MXFP4 checkpoint as a transformers model, in eval mode. Its weights stay packed.
+    """Loads a quantised checkpoint as a transformers model, in eval mode. Its weights stay packed.
 
-    It reads the layouts of gpt-oss, DeepSeek-V4, compressed-tensors, Quark and MiMo. On the CPU,
-    weights are memory-mapped.
+    It reads MXFP4, NVFP4 and MXFP8, in any mix, in the layouts of gpt-oss, DeepSeek-V4,
+    compressed-tensors, ModelOpt, Quark and MiMo. On the CPU, weights are memory-mapped.
 
     Args:
         path: A folder, or the name of a model on the Hugging Face hub.

@@ -1,4 +1,4 @@
-"""Makes the packed layer that stands in for a dense module, and puts it in that one's place."""
+"""Makes the packed layer that replaces a dense module, and puts it in that one's place."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,8 +9,10 @@ from torch import nn
 
 from tilewright._mx import MXTensor, Precision
 from tilewright.torch._models.dense import EXPERT_BIASES, Gate, is_llama4_experts
+from tilewright.torch._models.embedding import MXEmbedding
 from tilewright.torch._models.experts import MXExperts
 from tilewright.torch._models.linear import MXLinear
+from tilewright.torch._models.matrix import PackedMatrix, matrix_in
 from tilewright.torch._models.packed import PackedLayer
 from tilewright.torch._models.ranks import Share
 
@@ -32,9 +34,11 @@ def replacement(
     share: Share,
     precision: Precision,
 ) -> PackedLayer:
-    """`weights` hold this rank's share alone, and `gate` is None for a linear layer."""
+    """`weights` hold this rank's share alone, and `gate` is None unless they are experts."""
     layer: PackedLayer
-    if gate is None:
+    if isinstance(dense, nn.Embedding):
+        layer = MXEmbedding(weights[0])
+    elif gate is None:
         layer = MXLinear(weights[0], share.of(dense.bias), precision=precision)
         layer.out_features = share.total
     else:
@@ -46,6 +50,16 @@ def replacement(
         layer.num_experts = share.total
     layer._share = share
     layer._take_over_from(dense)
+    return layer
+
+
+def tied_replacement(dense: nn.Module, source: nn.Module, precision: Precision) -> PackedLayer:
+    """For a layer that shared its weight with the one that `source` has replaced."""
+    assert isinstance(source, PackedMatrix)
+    weight = matrix_in(source._buffers, source._format, source._k)
+    layer = replacement(dense, None, [weight], source._share, precision)
+    assert isinstance(layer, PackedMatrix)
+    layer._tie_to(source)
     return layer
 
 

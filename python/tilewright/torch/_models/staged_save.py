@@ -11,6 +11,7 @@ from pathlib import Path
 
 from tilewright._checkpoint.files import read_json
 from tilewright._checkpoint.staging import StagedFiles, staged_files
+from tilewright.torch._models.foreign_settings import MODELOPT_FILE
 
 _SHARD = re.compile(r"(.*?)(\.safetensors)?-[0-9]{5,}-of-[0-9]{5,}\.safetensors")
 
@@ -31,6 +32,12 @@ def _other_form(folder: Path, new: Path, variant: str | None) -> list[str]:
     forms = f"model{infix}.safetensors", f"model.safetensors.index{infix}.json"
     pairs = (forms, forms[::-1])
     return [old for written, old in pairs if (new / written).exists() and (folder / old).exists()]
+
+
+def _old_settings(folder: Path, new: Path) -> list[str]:
+    """ModelOpt's file would misdescribe a checkpoint in another layout."""
+    is_outdated = (new / "config.json").exists() and not (new / MODELOPT_FILE).exists()
+    return [MODELOPT_FILE] if is_outdated and (folder / MODELOPT_FILE).exists() else []
 
 
 def _settings(folder: Path) -> object:
@@ -57,4 +64,5 @@ def staged_checkpoint(folder: Path, variant: str | None) -> Iterator[Path]:
         yield staged.folder
         staged.outdated += _old_shards(folder, staged.folder)
         staged.outdated += _other_form(folder, staged.folder, variant)
+        staged.outdated += _old_settings(folder, staged.folder)
         _require_other_variants_valid(folder, staged)

@@ -11,14 +11,15 @@ from torch import nn
 from tilewright._checkpoint.layouts import COMPRESSED_TENSORS
 from tilewright._mx import MXTensor, mx_dequantize
 from tilewright.torch._models.dense import as_rows
-from tilewright.torch._models.packed import MODEL_FORMAT
 
 
 def expand_packed_weight(layer: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """A hook for `load_state_dict`. Every float dtype holds the packed values exactly."""
+    """A hook for `load_state_dict`. Every float dtype holds the MXFP4 values exactly."""
     name = f"{prefix}weight"
     keys = COMPRESSED_TENSORS.keys(name)
-    if name not in state and all(key in state for key in keys):
+    if name in state or f"{name}_tensor_scale" in state or any(key not in state for key in keys):
+        return
+    if state[keys[0]].dtype == torch.uint8:  # MXFP8 has the same keys.
         data, scale = (state.pop(key).view(torch.uint8) for key in keys)
-        values = mx_dequantize(MXTensor(data, scale, MODEL_FORMAT.name))
+        values = mx_dequantize(MXTensor(data, scale, "e2m1"))
         state[name] = as_rows(layer, values).to(layer.get_parameter("weight").dtype)

@@ -2,26 +2,25 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from tilewright._checkpoint import MappedTensor, StoredMX, find_mx, map_tensors
-from tilewright._checkpoint.layouts import BLOCK, title
 from tilewright._checkpoint.safetensors_file import FLOATS
 from tilewright._checkpoint.settings import Settings
-from tilewright._formats import FORMATS
+from tilewright._formats import FORMATS, Format
 from tilewright._mx import MXTensor, select_rows
 from tilewright._types import Array
 from tilewright.torch._models.choice import bypassed
 from tilewright.torch._models.dense import as_rows, is_transposed, packable_weights
 from tilewright.torch._models.expanded import ExpandedMX, as_torch, find_fp8, torch_dtype
-from tilewright.torch._models.foreign_settings import fp8_tiles
+from tilewright.torch._models.foreign_settings import fp8_tiles, modelopt_file
 from tilewright.torch._models.names import Names, Place, Route, Tensors
-from tilewright.torch._models.origin import Origin, PartForm, passed_over
-from tilewright.torch._models.packed import MODEL_FORMAT, TENSOR_SCALE_ENDING
+from tilewright.torch._models.origin import Origin, PackedForm, passed_over
+from tilewright.torch._models.packed import TENSOR_SCALE_ENDING
 
 
 @dataclass
@@ -30,22 +29,30 @@ class PackedWeight:
 
     shape: tuple[int, ...]
     """[..., N, K]."""
+    format: Format
     interleaved: bool
-    pieces: dict[Place, MXTensor[Array]] = field(default_factory=dict)
+    pieces: dict[Place, MXTensor[Array]]
 
     def run(self, start: int, stop: int) -> MXTensor[Array]:
         """Along the first axis. No other bytes are read."""
         first = next(iter(self.pieces))
         if first.expert is None:
             return select_rows(self.pieces[first], slice(start, stop))
-        _, rows, k = self.shape
-        data = np.empty((stop - start, rows, MODEL_FORMAT.data_bytes(k)), np.uint8)
-        scale = np.empty((stop - start, rows, MODEL_FORMAT.block_count(k)), np.uint8)
+        (_, rows, k), format = self.shape, FORMATS[self.format]
+        data = np.empty((stop - start, rows, format.data_bytes(k)), np.uint8)
+        scale = np.empty((stop - start, rows, format.block_count(k)), np.uint8)
+        factors = np.empty((stop - start, rows), np.float32) if format.has_tensor_scale else None
         for place, matrix in self.pieces.items():
             if place.expert is not None and start <= place.expert < stop:
                 within = place.expert - start, place.rows(rows, self.interleaved)
                 data[within], scale[within] = matrix.data, matrix.scale
-        return MXTensor(data, scale, MODEL_FORMAT.name)
+                if factors is not None:
+                    factors[within] = matrix.tensor_scale
+        return MXTensor(data, scale, self.format, tensor_scale=factors)
+
+
+def _are_equal(a: MXTensor[Array], b: MXTensor[Array]) -> bool:
+    return all(map(np.array_equal, a._parts, b._parts))
 
 
 class StoredModel:
@@ -55,15 +62,25 @@ class StoredModel:
         self._folder, self._names = folder, names
         self.packed: dict[str, dict[str, PackedWeight]] = {}
         """By the names of the module and of its weight."""
+        self.ties: dict[str, str] = {}
+        """Further packed modules, each with the one in `packed` whose weight it shares."""
         self.expanded_modules: list[str] = []
-        """Those that are stored in MXFP4, but cannot run so."""
+        """Those that are stored packed, but cannot run so."""
 
         tensors = map_tensors(folder, "c")
-        self.origin = origin = Origin(settings, dtype, passed_over=passed_over(names, tensors))
+        self.origin = origin = Origin(
+            settings,
+            modelopt_file(folder, settings),
+            dtype,
+            passed_over=passed_over(names, tensors),
+        )
         self._dense = {key: t for key, t in tensors.items() if key not in origin.passed_over}
         for key, stored in self._dense.items():
             if key.endswith(TENSOR_SCALE_ENDING):  # transformers saves one of our layers so.
-                raise ValueError(f"{stored.file}: {stored} is NVFP4's, and models run only MXFP4")
+                raise ValueError(
+                    f"{stored.file}: {stored} is from a packed layer's state_dict, which is no "
+                    "checkpoint; call quantize_ on a model with such layers before you save it"
+                )
         found = find_mx(self._dense)
         parts = {key: [self._dense.pop(part) for part in mx.keys] for key, mx in found.items()}
         origin.expanded |= find_fp8(self._dense, fp8_tiles(folder / "config.json", settings))
@@ -82,46 +99,71 @@ class StoredModel:
         self._require_all_experts()
 
     def _sort(self, found: dict[str, StoredMX], parts: dict[str, list[MappedTensor]]) -> None:
-        """A module stays packed if all its weights are MXFP4, and a packed layer can replace it."""
-        origin, taken = self.origin, set(self.origin.places.values())
+        """A module stays packed if all its weights are, and a packed layer can replace it."""
+        origin, names = self.origin, self._names
+        taken = set(origin.places.values())
         partly_dense = {place.name for place in taken}
-        by_module: dict[str, list[str]] = defaultdict(list)
+        by_module: dict[str, dict[str, MXTensor[Array]]] = defaultdict(dict)
         for key, mx in found.items():
             origin.places[key] = place = self._place(key, mx.tensor, parts[key][0], taken)
-            by_module[place.module].append(key)
+            if not partly_dense.isdisjoint(set(names.tied_with(place.name)) - {place.name}):
+                data = parts[key][0]
+                raise ValueError(
+                    f"{data.file}: {data} is packed, so it cannot be tied to a dense weight, as "
+                    "config.json asks"
+                )
+            by_module[place.module][key] = mx.tensor
 
-        never_called = bypassed(self._names.skeleton)
-        for name, keys in by_module.items():
-            module = self._names.module(name)
-            weights = {} if module in never_called else packable_weights(module)
-            is_mxfp4 = all(found[key].tensor.format == MODEL_FORMAT.name for key in keys)
+        never_called = bypassed(names.skeleton)
+
+        def weights_of(name: str) -> Tensors:
+            module = names.module(name)
+            return {} if module in never_called else packable_weights(module)
+
+        for name, tensors in by_module.items():
+            weights, places = weights_of(name), [origin.places[key] for key in tensors]
+            tied = {other for place in places for other in names.tied_with(place.name)}
+            tied_modules = {other.rpartition(".")[0] for other in tied} - {name}
             if (
                 weights
-                and is_mxfp4
-                and all(origin.places[key].route is not Route.REARRANGED for key in keys)
+                and all(place.route is not Route.REARRANGED for place in places)
                 and not any(f"{name}.{leaf}" in partly_dense for leaf in weights)
-                and not any(w.ndim == 3 and w.shape[-1] % BLOCK for w in weights.values())
+                and all("weight" in weights_of(other) for other in tied_modules)
+                and (packed := self._packed_weights(name, weights, tensors))
             ):
-                self._keep_packed(name, weights, {key: found[key].tensor for key in keys})
-                for key in keys:
-                    origin.packed[key] = tuple(map(PartForm.of, parts[key]))
+                self.packed[name] = packed
+                origin.packed |= {key: PackedForm.of(t, parts[key]) for key, t in tensors.items()}
                 continue
-            if is_mxfp4:
-                self.expanded_modules.append(name)
-            for key in keys:
-                transposed = origin.places[key].expert is None and is_transposed(module)
-                origin.expanded[key] = ExpandedMX(parts[key], found[key].tensor, transposed)
+            self.expanded_modules.append(name)
+            for key, tensor in tensors.items():
+                transposed = origin.places[key].expert is None and is_transposed(names.module(name))
+                origin.expanded[key] = ExpandedMX(parts[key], tensor, transposed)
+        self._tie()
+
+    def _tie(self) -> None:
+        """As in transformers, a tied weight stays apart only if it is stored with other values."""
+        matrices = {
+            name: next(iter(weights["weight"].pieces.values()))
+            for name, weights in self.packed.items()
+            if "weight" in weights and self._names.is_tied(f"{name}.weight")
+        }
+        for name in matrices:
+            modules = [key.rpartition(".")[0] for key in self._names.tied_with(f"{name}.weight")]
+            if name != next(module for module in modules if module in matrices):
+                continue
+            for other in modules:
+                if other == name:
+                    continue
+                if other not in matrices or _are_equal(matrices[other], matrices[name]):
+                    self.ties[other] = name
+                    self.packed.pop(other, None)
 
     def _place(
         self, key: str, tensor: MXTensor[Array], data: MappedTensor, taken: set[Place]
     ) -> Place:
         names, about = self._names, f"{data.file}: {data}"
-        if FORMATS[tensor.format].scale_type != MODEL_FORMAT.scale_type:
-            raise ValueError(f"{about} is {title(tensor.format)}, and models run only MXFP4")
         if (place := names.place(key)) is None:
             raise ValueError(f"{about} is no weight of {type(names.skeleton).__name__}")
-        if names.is_tied(place.name):
-            raise ValueError(f"{about} is packed, so it cannot be tied, as config.json asks")
         if place in taken and place.route is not Route.REARRANGED:
             raise ValueError(f"{about} makes {place.name!r} both packed and dense")
         self._require_expert(place, about)
@@ -138,17 +180,22 @@ class StoredModel:
         if place.expert is not None and place.expert >= len(whole := self._names.state[place.name]):
             raise ValueError(f"{about} is past the {len(whole)} experts of config.json")
 
-    def _keep_packed(
+    def _packed_weights(
         self, name: str, weights: Tensors, tensors: dict[str, MXTensor[Array]]
-    ) -> None:
-        self.packed[name] = {}
+    ) -> dict[str, PackedWeight] | None:
+        """None for experts that MXExperts cannot stack: of several formats, or with part blocks."""
+        places = {self.origin.places[key]: tensor for key, tensor in tensors.items()}
+        packed = {}
         for leaf, weight in weights.items():
-            places = {self.origin.places[key]: tensor for key, tensor in tensors.items()}
             pieces = {p: tensor for p, tensor in places.items() if p.name == f"{name}.{leaf}"}
             if not pieces:
-                raise ValueError(f"{self._folder}: lacks MXFP4 weights for '{name}.{leaf}'")
+                raise ValueError(f"{self._folder}: lacks packed weights for '{name}.{leaf}'")
+            format, *others = {tensor.format for tensor in pieces.values()}
+            if others or (weight.ndim == 3 and weight.shape[-1] % FORMATS[format].block):
+                return None
             interleaved = self._names.is_interleaved(next(iter(pieces)))
-            self.packed[name][leaf] = PackedWeight(tuple(weight.shape), interleaved, pieces)
+            packed[leaf] = PackedWeight(tuple(weight.shape), format, interleaved, pieces)
+        return packed
 
     def _require_all_experts(self) -> None:
         """Each row of a weight that is stored in pieces must be in exactly one of them."""
@@ -200,6 +247,7 @@ class StoredModel:
         """
         origin = self.origin
         quantized = {origin.places[k].name for k in origin.places if k not in self._dense}
+        quantized |= {f"{module}.weight" for module in self.ties}
         wanted = {
             name: tensor.shape
             for name, tensor in self._names.state.items()
