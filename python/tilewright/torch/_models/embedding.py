@@ -56,7 +56,8 @@ class MXEmbedding(PackedMatrix, nn.Embedding):
         vars(self).update({name: value for name, value in vars(dense).items() if name not in own})
         self._parameters.update({n: p for n, p in dense._parameters.items() if n != "weight"})
         self._buffers.update(dense._buffers)
-        self.__class__ = _packed_class(type(dense))
+        dense_class: type = type(dense)
+        self.__class__ = _packed_class(dense_class)
         super()._take_over_from(dense)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:

@@ -52,7 +52,8 @@ class PackedWeight:
 
 
 def _are_equal(a: MXTensor[Array], b: MXTensor[Array]) -> bool:
-    return all(map(np.array_equal, a._parts, b._parts))
+    pairs = zip(a._parts, b._parts, strict=True)
+    return all(np.array_equal(np.asarray(first), np.asarray(second)) for first, second in pairs)
 
 
 class StoredModel:
