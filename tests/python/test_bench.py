@@ -8,7 +8,7 @@ import pytest
 
 from extras import needs
 from mhc_formulas import as_tuple
-from tilewright.bench import FAMILIES, GPU_FAMILIES, experts, mhc, mx, scatter, softmax
+from tilewright.bench import FAMILIES, GPU_FAMILIES, experts, graph, mhc, mx, scatter, softmax
 from tilewright.bench.checking import Reference, is_close
 from tilewright.bench.environment import Environment
 from tilewright.bench.timing import Contest, Peer, Workload
@@ -75,6 +75,9 @@ def test_the_check_follows_the_size_of_the_terms(got, want, magnitude, close):
         partial(softmax._gradient, (40, 300), "bfloat16"),
         partial(scatter._mean, 400, 64, "skewed"),
         partial(scatter._div, 40),
+        partial(graph._sum, 40, "power-law"),
+        partial(graph._with_backward, "mean", 40, "random"),
+        partial(graph._with_backward, "max", 40, "power-law"),
     ],
 )
 def test_a_row_tells_right_from_wrong_however_small_its_values(prepare, monkeypatch):

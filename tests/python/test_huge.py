@@ -85,6 +85,13 @@ def test_scatter_max_reaches_the_last_element(device):
     assert (out[199, -1], arg[199, -1], np.count_nonzero(out)) == (7, len(src) - 1, 1)
 
 
+def test_aggregate_reaches_the_last_source(device):
+    x = ending_in(device, (2**17 + 1, 2**14), [7], BF16)
+    source, target = (device.put(ends, np.int32) for ends in ([0, 2**17], [0, 1]))
+    out = device.get(tw.aggregate(x, tw.Graph(source, target, len(x), 2))).astype(np.float32)
+    assert (out[1, -1], np.count_nonzero(out)) == (7, 1)
+
+
 def test_mx_matmul_reaches_the_last_weight(device):
     n, k = 2**17 + 1, 2**15
     data = ending_in(device, (n, k // 2), [0x70], np.uint8)

@@ -9,13 +9,13 @@ import torch
 
 import tilewright as tw
 from mhc_formulas import as_tuple
-from random_calls import experts, finite, mhc, mx, scatter, softmax
+from random_calls import experts, finite, graph, mhc, mx, scatter, softmax
 from random_calls.draw import F64, Draw, is_float
 from random_calls.memory import Memory, to_numpy
 from random_calls.spoil import spoiled, unwritable
 from tilewright import _core
 
-FAMILIES = softmax, finite, mhc, scatter, mx, experts
+FAMILIES = softmax, finite, mhc, scatter, graph, mx, experts
 OPERATORS = [operator for family in FAMILIES for operator in family.OPERATORS]
 ERRORS = TypeError, ValueError, IndexError
 MACHINE = _core.machine_info()
