@@ -103,7 +103,7 @@ def _mxfp8(key, weight):
 
 
 def save(folder, kind, writer, others=None, extra=()):
-    """Returns the dense model with the same values. `others` has encoders by patterns for keys."""
+    """Returns the logits of the same values, dense. `others` has encoders by patterns for keys."""
     dense_model(kind).save_pretrained(folder)
     plain, stored = read(folder), {}
     for key, weight in plain.items():
@@ -114,11 +114,9 @@ def save(folder, kind, writer, others=None, extra=()):
         else:
             stored[key] = weight
     write(folder, plain)
-    dense = load_dense(folder)
-    logits_of_dense = logits(dense)
-    del dense  # It maps the file.
+    want = logits(load_dense(folder))
     write(folder, stored)
-    return logits_of_dense
+    return want
 
 
 SETTINGS = {
@@ -170,6 +168,46 @@ def test_modelopts_mix_with_its_settings_in_a_file_of_their_own(tmp_path):
     model.save_pretrained(copy)
     assert not (copy / MODELOPT_FILE).exists()
     assert_near(logits(from_pretrained(copy)), logits(model))
+
+
+@pytest.mark.parametrize(
+    ("kind_", "is_k_first", "factors_shape"),
+    [("gpt_oss", True, ()), ("gpt_oss", True, (5, 2)), ("mixtral", False, (5, 2))],
+)
+def test_experts_that_modelopt_leaves_fused(kind_, is_k_first, factors_shape, tmp_path):
+    dense, stored = dense_model(kind_), {}
+    dense.save_pretrained(tmp_path)
+    for key, weight in dense.state_dict().items():
+        if not key.endswith("_proj"):
+            stored[key] = weight
+            continue
+        rows = weight.mT if is_k_first else weight
+        data, scale, usual = formulas.nvfp4_quantize(rows.numpy())
+        has_halves = "gate_up" in key and factors_shape
+        by_row = factors = usual.max() * (1 + torch.rand(factors_shape[: 2 if has_halves else 1]))
+        if has_halves:
+            half = rows.shape[1] // 2
+            by_row = (
+                factors.tile(half) if kind_ == "gpt_oss" else factors.repeat_interleave(half, 1)
+            )
+        by_row = by_row[:, None] if by_row.ndim == 1 else by_row
+        rows.copy_(torch.from_numpy(formulas.nvfp4_dequantize(data, scale, by_row.numpy())))
+        data, scale = (torch.from_numpy(part) for part in (data, scale))
+        data, scale = ((part.mT if is_k_first else part).contiguous() for part in (data, scale))
+        stored |= {key: data, f"{key}_weight_scale": scale.view(E4M3)}
+        stored |= {f"{key}_weight_scale_2": factors, f"{key}_input_scale": torch.rand(())}
+    write(tmp_path, stored)
+    edit_config(tmp_path, quantization_config={"quant_method": "modelopt"})
+    model = from_pretrained(tmp_path)
+    assert len(packed_layers(model)) == 2
+    assert_near(logits(model), logits(dense))
+    model.save_pretrained(tmp_path)
+    assert_same_tensors(read(tmp_path), stored)
+
+    key = "model.layers.0.mlp.experts.down_proj_weight_scale"
+    write(tmp_path, stored | {key: stored[key][:, 1:].contiguous()})
+    with pytest.raises(ValueError, match="must have a scale for each block"):
+        from_pretrained(tmp_path)
 
 
 def test_experts_of_several_formats_in_one_stack_are_expanded(tmp_path):

@@ -19,6 +19,7 @@ from tilewright.torch._models.names import Names, Place
 
 _ACTIVATION_SCALE = re.compile(
     r"(.*\.)?(input|output|prob_output|q|k|v|kv)_(global_scale|scale|scale_2|zero_point)"
+    r"|.*_proj_input_scale"  # Fused experts have no module for each projection.
     r"|.*\.(k_proj\.k|v_proj\.v)_bias"  # ModelOpt subtracts these before it rounds the cache.
 )
 
@@ -51,16 +52,19 @@ class PackedForm(NamedTuple):
     data: PartForm
     scale: PartForm
     tensor_scale: TensorScaleForm | None
+    is_k_first: bool
+    """Whether the data and the scales have their last two axes swapped."""
 
     @staticmethod
-    def of(tensor: MXTensor[Array], parts: Sequence[MappedTensor]) -> "PackedForm":
+    def of(
+        tensor: MXTensor[Array], parts: Sequence[MappedTensor], is_k_first: bool
+    ) -> "PackedForm":
         data, scale = map(PartForm.of, parts[:2])
-        if tensor.tensor_scale is None:
-            return PackedForm(tensor.format, data, scale, None)
-        stored, factors = as_torch(parts[2]).clone(), torch.from_numpy(tensor.tensor_scale)
-        return PackedForm(
-            tensor.format, data, scale, TensorScaleForm(parts[2].name, stored, factors)
-        )
+        tensor_scale = None
+        if tensor.tensor_scale is not None:
+            stored, factors = as_torch(parts[2]).clone(), torch.from_numpy(tensor.tensor_scale)
+            tensor_scale = TensorScaleForm(parts[2].name, stored, factors)
+        return PackedForm(tensor.format, data, scale, tensor_scale, is_k_first)
 
 
 @dataclass

@@ -110,6 +110,7 @@ class _Writer:
         tensors = {}
         for part, whole in ((form.data, weight.data), (form.scale, weight.scale)):
             piece = self._names.piece(place, whole, is_packed=True)
+            piece = piece.mT if form.is_k_first else piece
             if place.name in self._ties:  # transformers would drop a second key for one tensor.
                 piece = piece.clone()
             tensors[part.key] = piece.reshape(part.shape).view(part.dtype)

@@ -18,6 +18,7 @@ from tilewright.torch._models.choice import bypassed
 from tilewright.torch._models.dense import as_rows, is_transposed, packable_weights
 from tilewright.torch._models.expanded import ExpandedMX, as_torch, find_fp8, torch_dtype
 from tilewright.torch._models.foreign_settings import fp8_tiles, modelopt_file
+from tilewright.torch._models.fused_experts import find_fused_experts
 from tilewright.torch._models.names import Names, Place, Route, Tensors
 from tilewright.torch._models.origin import Origin, PackedForm, passed_over
 from tilewright.torch._models.packed import TENSOR_SCALE_ENDING
@@ -82,7 +83,9 @@ class StoredModel:
                     f"{stored.file}: {stored} is from a packed layer's state_dict, which is no "
                     "checkpoint; call quantize_ on a model with such layers before you save it"
                 )
-        found = find_mx(self._dense)
+        fused = list(find_fused_experts(self._dense, names))
+        self._k_first = {experts.key for experts in fused if experts.is_k_first}
+        found = find_mx(self._dense) | {experts.key: experts.stored for experts in fused}
         parts = {key: [self._dense.pop(part) for part in mx.keys] for key, mx in found.items()}
         origin.expanded |= find_fp8(self._dense, fp8_tiles(folder / "config.json", settings))
         for expanded in origin.expanded.values():
@@ -133,7 +136,8 @@ class StoredModel:
                 and (packed := self._packed_weights(name, weights, tensors))
             ):
                 self.packed[name] = packed
-                origin.packed |= {key: PackedForm.of(t, parts[key]) for key, t in tensors.items()}
+                for key, tensor in tensors.items():
+                    origin.packed[key] = PackedForm.of(tensor, parts[key], key in self._k_first)
                 continue
             self.expanded_modules.append(name)
             for key, tensor in tensors.items():
