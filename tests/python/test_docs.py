@@ -40,6 +40,8 @@ def in_empty_folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", pages_with("python"))
 def test_python_examples(page):
+    if page == "docs/pyg.md":
+        needs("torch_geometric")
     assert "assert" in "".join(blocks(page, "python"))
     run_python(page)
 

@@ -7,6 +7,12 @@ from torch import nn
 from tilewright.torch._accelerate import hyper_connections
 
 
+def _has_message_passing(model: nn.Module) -> bool:
+    # PyG is slow to import, and no model can use it unless someone has imported it.
+    layers = sys.modules.get("torch_geometric.nn")
+    return layers is not None and any(isinstance(m, layers.MessagePassing) for m in model.modules())
+
+
 def accelerate(model: nn.Module) -> list[str]:
     """Switches a model to tilewright, in place.
 
@@ -23,7 +29,7 @@ def accelerate(model: nn.Module) -> list[str]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"accelerate: model must be a torch.nn.Module, got {type(model).__name__}")
     found = hyper_connections.switch(model)  # It goes first, because only it can refuse.
-    if "torch_geometric" in sys.modules:
+    if _has_message_passing(model):
         from tilewright.torch._accelerate import pyg
 
         found |= pyg.switch(model)

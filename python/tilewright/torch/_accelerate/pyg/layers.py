@@ -94,7 +94,7 @@ def _softmax(layer: nn.Module, logits: Tensor, index: Tensor, ptr: Any, nodes: A
     if plain is None or not nodes:
         return cast(Tensor, softmax(logits, index, ptr, nodes))
     is_masked = None
-    if not logits.detach().min().item() > -torch.inf:
+    if not logits.detach().min().item() > -torch.inf:  # A NaN may hide a -Inf.
         is_masked = scatter(logits.detach(), plain, 0, nodes, "max")[plain] == -torch.inf
         logits = logits.masked_fill(is_masked, 0)
     if is_worth_sorting(len(logits), _SOFTMAX_COST * logits.shape[1]):

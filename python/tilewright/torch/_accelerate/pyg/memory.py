@@ -20,7 +20,7 @@ from tilewright._types import Result
 MOST_ENTRIES = 8
 """For one layer. That is enough for a training, a validation and a test graph."""
 
-Arguments = tuple[object, ...]
+Arguments = tuple[Any, ...]
 
 
 class _Entry:
