@@ -17,6 +17,11 @@ class FormatDescription(NamedTuple):
     has_tensor_scale: bool
     allows_partial_block: bool
 
+    @property
+    def bits_per_value(self) -> float:
+        """With its share of the block's scale."""
+        return self.bits + 8 / self.block
+
     def elements_in(self, data_bytes: int) -> int:
         return data_bytes * (8 // self.bits)
 

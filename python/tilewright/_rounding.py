@@ -23,12 +23,6 @@ class Feedback(NamedTuple):
     factor: Array
 
 
-class Fit(NamedTuple):
-    weight: MXTensor[Array]
-    losses: Array
-    """Each row's squared error: that of its output with feedback, and else that of its weights."""
-
-
 def largest_magnitude(weight: Tensor) -> float:
     """It is NaN if the weight holds a NaN."""
     if 0 in weight.shape:
@@ -36,7 +30,7 @@ def largest_magnitude(weight: Tensor) -> float:
     return float(np.maximum(-float(weight.min()), float(weight.max())))
 
 
-def tensor_scale_for(largest: float) -> float:
+def _tensor_scale_for(largest: float) -> float:
     """The least power of two under which every block scale that the search tries fits in e4m3.
 
     Libraries multiply by the tensor scale or divide by its reciprocal, before the block's scale or
@@ -55,20 +49,27 @@ def _as_float32(matrix: Tensor) -> Array:
 
 
 def fit_matrix(
-    matrix: Tensor, format: Format, largest: float | None, feedback: Feedback | None = None
-) -> Fit:
-    """Searches each block's scale, and with `feedback` runs GPTQ. The matrix is [N, K]."""
-    values, tensor_scale = _as_float32(matrix), None
-    unit = 1.0
-    if FORMATS[format].has_tensor_scale:
-        unit = tensor_scale_for(largest_magnitude(values) if largest is None else largest)
-        tensor_scale = np.full(1, unit, np.float32)
-    data, scale, losses = _core.mx_fit(values, format, unit, feedback)
-    weight = MXTensor(data, scale, format, tensor_scale=tensor_scale)
-    return Fit(weight, losses.astype(np.float64) * unit**2)
+    matrix: Tensor, format: Format, tensor_scale: Array | None, feedback: Feedback | None = None
+) -> MXTensor[Array]:
+    """Searches each block's scale, and with `feedback` runs GPTQ.
+
+    Args:
+        matrix: [N, K], on any device.
+        tensor_scale: [1] or [N] powers of two, if the format has a tensor scale.
+    """
+    values = _as_float32(matrix)
+    if tensor_scale is not None:
+        values = values / tensor_scale[:, None]
+    return MXTensor(*_core.mx_fit(values, format, feedback), format, tensor_scale=tensor_scale)
 
 
-def stacked(matrices: list[MXTensor[Array]], stack: tuple[int, ...]) -> MXTensor[Array]:
+def _searched(matrix: Tensor, format: Format, largest: float | None) -> MXTensor[Array]:
+    values = _as_float32(matrix)
+    factor = _tensor_scale_for(largest_magnitude(values) if largest is None else largest)
+    return fit_matrix(values, format, np.full(1, factor, np.float32))
+
+
+def _stacked(matrices: list[MXTensor[Array]], stack: tuple[int, ...]) -> MXTensor[Array]:
     """Matrices of one shape and format as one tensor, [*stack, N, K]."""
 
     def join(parts: list[Any]) -> Array:
@@ -97,7 +98,5 @@ def round_weight(
     if 0 in weight.shape or getattr(weight, "is_meta", False):
         return mx_quantize(weight, format)
     stack = tuple(weight.shape[:-2])
-    packed = stacked(
-        [fit_matrix(weight[index], format, largest).weight for index in np.ndindex(stack)], stack
-    )
+    packed = _stacked([_searched(weight[i], format, largest) for i in np.ndindex(stack)], stack)
     return packed.to(weight.device) if is_torch_tensor(weight) else packed

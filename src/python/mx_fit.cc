@@ -8,11 +8,10 @@ namespace {
 
 using namespace mx;
 
-/// Returns the data, the block scales and each row's loss. `feedback` is (order, factor) or None.
-nb::tuple fit(nb::handle weight, nb::handle format, nb::handle tensor_scale, nb::handle feedback) {
+/// Returns the data and the block scales. `feedback` is (order, factor) or None.
+nb::tuple fit(nb::handle weight, nb::handle format, nb::handle feedback) {
   Call call(fit_name);
-  FitInputs inputs{call.input("weight", weight), format_of(call, format),
-                   static_cast<float>(call.number("tensor_scale", tensor_scale))};
+  FitInputs inputs{call.input("weight", weight), format_of(call, format)};
   if (!feedback.is_none()) {
     const auto [order, factor] = items_of<2>(feedback);
     inputs.feedback = {call.input("order", order), call.input("factor", factor)};
@@ -20,17 +19,16 @@ nb::tuple fit(nb::handle weight, nb::handle format, nb::handle tensor_scale, nb:
   const Checked checked(fit_name, inputs);
   const Call::Output data = call.allocate(checked.specs().data);
   const Call::Output scale = call.allocate(checked.specs().scale);
-  const Call::Output loss = call.allocate(checked.specs().loss);
   call.run([&](const Context& context) {
-    check_results_and_run(checked, {data.view, scale.view, loss.view}, context);
+    check_results_and_run(checked, {data.view, scale.view}, context);
   });
-  return nb::make_tuple(data.object, scale.object, loss.object);
+  return nb::make_tuple(data.object, scale.object);
 }
 
 const Exports exports([](nb::module_& module) {
   define(module, fit,
-         "mx_fit(weight: Array, format: str, tensor_scale: float, "
-         "feedback: tuple[Array, Array] | None) -> tuple[Array, Array, Array]");
+         "mx_fit(weight: Array, format: str, "
+         "feedback: tuple[Array, Array] | None) -> tuple[Array, Array]");
 });
 
 }  // namespace

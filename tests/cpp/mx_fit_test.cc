@@ -1,4 +1,5 @@
-// Tests that mx_fit reports the loss of the bytes that it writes, and that GPTQ lowers that loss.
+// Tests that mx_fit lowers the loss that it promises to, in any layout and on any schedule.
+// tests/python/test_rounding.py compares its choices with the published algorithm.
 #include "ops/mx/fit/fit.h"
 #include "support/harness.h"
 #include "support/packed.h"
@@ -8,27 +9,24 @@ namespace {
 
 TILEWRIGHT_CPU_SUITE(MxFit);
 
-/// Each row's |F e|^2, for steps that take the columns from the last to the first.
-std::vector<double> losses_of(const MXTensor& packed, const Tensor& weight, const Tensor& factor) {
+/// The sum of all rows' |F e|^2, for steps that take the columns from the last to the first.
+double loss_of(const std::vector<double>& rounded, const Tensor& weight, const Tensor& factor) {
   const auto k = static_cast<std::size_t>(weight.view().shape[1]);
-  const Array<double> decoded = mx::dequantize_reference(packed);
-  const std::vector<double> rounded(decoded.begin(), decoded.end());
   const std::vector<double> w = weight.values();
   const std::vector<double> f = factor.values();
-  std::vector<double> losses(w.size() / k);
-  for (std::size_t row = 0; row < losses.size(); ++row) {
-    const std::size_t last = (row * k) + k - 1;
+  double loss = 0;
+  for (std::size_t last = k - 1; last < w.size(); last += k) {
     for (std::size_t i = 0; i < k; ++i) {
       double term = 0;
       for (std::size_t j = 0; j <= i; ++j)
         term += f[(i * k) + j] * (w[last - j] - rounded[last - j]);
-      losses[row] += term * term;
+      loss += term * term;
     }
   }
-  return losses;
+  return loss;
 }
 
-TEST_P(MxFit, FeedbackLowersTheLossThatItReports) {
+TEST_P(MxFit, FeedbackLowersTheLoss) {
   for_each_seed(8, [](Random& random) {
     const MXFormat format = random.pick(all_formats);
     const int64_t n = random.between(20, 70);
@@ -42,23 +40,21 @@ TEST_P(MxFit, FeedbackLowersTheLossThatItReports) {
 
     const auto fit = [&](const std::optional<mx::Feedback>& feedback, const Context& context) {
       Packed out(format, {n}, k, random, Tensor::Use::output, 0);
-      const Tensor loss(DType::float32, {n}, random, Tensor::Use::output);
       if (out.tensor_scale) out.tensor_scale->assign({1});
-      const Checked checked(mx::fit_name, mx::FitInputs{weight, format, 1, feedback});
-      check_results_and_run(checked, {out.data, out.scale, loss}, context);
-      std::pair losses{loss.values(), losses_of(out.view, weight, factor)};
+      const Checked checked(mx::fit_name, mx::FitInputs{weight, format, feedback});
+      check_results_and_run(checked, {out.data, out.scale}, context);
+      const Array<double> values = mx::dequantize_reference(out.view);
       EXPECT_TRUE(out.data.gaps_are_intact() && out.scale.gaps_are_intact());
-      return losses;
+      return std::vector<double>(values.begin(), values.end());
     };
-    const auto total = [](const auto& losses) { return std::reduce(losses.begin(), losses.end()); };
 
-    const auto first = fit(mx::Feedback{order, factor}, {});
-    for (std::size_t row = 0; row < first.first.size(); ++row) {
-      EXPECT_NEAR(first.first[row], first.second[row], 1e-3 * first.second[row]);
-    }
-    EXPECT_LT(total(first.second), total(fit(std::nullopt, {}).second));
+    const std::vector<double> alone = fit(std::nullopt, {});
+    const double plain_loss = loss_of(alone, weight, factor);
+    EXPECT_LT(plain_loss, 0.02 * loss_of(std::vector<double>(alone.size()), weight, factor));
+    const std::vector<double> fitted = fit(mx::Feedback{order, factor}, {});
+    EXPECT_LT(loss_of(fitted, weight, factor), 0.95 * plain_loss);
     for_each_schedule(random, [&](const Context& context) {
-      EXPECT_EQ(fit(mx::Feedback{order, factor}, context), first);
+      EXPECT_TRUE(identical(fit(mx::Feedback{order, factor}, context), fitted));
     });
   });
 }

@@ -62,17 +62,16 @@ def on_cpu(backend):
 @pytest.mark.parametrize("format", ELEMENTS)
 def test_feedback_makes_the_choices_of_gptq(format):
     weight, hessian, feedback = problem(np.random.default_rng(0), format)
-    packed, losses = fit_matrix(weight, format, None, feedback)
+    plain = round_weight(weight, format, "rceil")
+    packed = fit_matrix(weight, format, plain.tensor_scale, feedback)
     got = tw.mx_dequantize(packed)
     want = published_gptq(weight, hessian, feedback.order, block_scales(packed), format)
     assert (got == want).all(1).mean() > 0.95  # A near tie sends the rest of a row another way.
 
-    def output_errors(values):
-        return np.einsum("ni,ij,nj->n", values - weight, hessian, values - weight)
+    def output_error(values):
+        return np.einsum("ni,ij,nj->", values - weight, hessian, values - weight)
 
-    np.testing.assert_allclose(losses, output_errors(got), rtol=1e-3)
-    plain = tw.mx_dequantize(round_weight(weight, format, "rceil"))
-    assert losses.sum() < 0.6 * output_errors(plain).sum()
+    assert output_error(got) < 0.6 * output_error(tw.mx_dequantize(plain))
 
 
 @pytest.mark.usefixtures("on_cpu")
@@ -111,7 +110,8 @@ def test_pieces_under_one_largest_magnitude_make_the_whole():
 def test_zeros_stay_zeros_and_a_bad_value_spoils_its_block(format, special):
     weight = np.zeros((2, 64), "f4")
     weight[1, 63] = special
-    got = tw.mx_dequantize(fit_matrix(weight, format, 1.0).weight)
+    tensor_scale = np.ones(1, "f4") if format == "nvfp4" else None
+    got = tw.mx_dequantize(fit_matrix(weight, format, tensor_scale))
     spoilt = np.zeros((2, 64), bool)
     spoilt[1, -FORMATS[format].block :] = True
     assert np.array_equal(got, np.where(spoilt, np.nan, 0), equal_nan=True)
@@ -122,4 +122,4 @@ def test_a_bad_order_is_refused(position, column):
     order = np.arange(32)
     order[position] = column
     with pytest.raises(ValueError, match=f"got {column} at position {position}"):
-        _core.mx_fit(np.ones((1, 32), "f4"), "nvfp4", 1.0, (order, np.eye(32, dtype="f4")))
+        _core.mx_fit(np.ones((1, 32), "f4"), "nvfp4", (order, np.eye(32, dtype="f4")))

@@ -16,6 +16,8 @@ MODEL_FORMATS: dict[str, Format] = {"mxfp4": "e2m1", "nvfp4": "nvfp4", "mxfp8": 
 """From the name under which models are published to MXTensor's."""
 EMBEDDING_FORMAT: Format = "e4m3"
 """Of the token embedding and the head, which lose too much in 4 bits."""
+WIDE_FORMAT: Format = "e4m3"
+"""Of the layers on which a budget of bits is spent."""
 
 IN_A_BLOCK = r"(.*\.)?[0-9]+\."
 """Matches the start of a name inside one of a model's numbered layers."""
@@ -68,6 +70,20 @@ def rounding_for(format: Format, asked: Rounding | None = None) -> Rounding:
             "NVFP4 searches for each block's best scale"
         )
     return "floor"  # It is the default of `mx_quantize`, which takes no other for NVFP4.
+
+
+def require_calibration_options(
+    format: Format, rounding: Rounding | None, bits: float | None
+) -> None:
+    if rounding is not None:
+        raise ValueError("calibration searches for each block's scale, so it takes no rounding")
+    if bits is None:
+        return
+    least, most = FORMATS[format].bits_per_value, FORMATS[WIDE_FORMAT].bits_per_value
+    if least == most:
+        raise ValueError("bits chooses layers for MXFP8, so it needs a format of 4 bits")
+    if not least <= bits <= most:
+        raise ValueError(f"bits must be from {least} to {most} for this format, got {bits}")
 
 
 def fused_group(module: str) -> str:

@@ -1,10 +1,12 @@
 """What the commands share: errors, options and the form of a report."""
 
 import argparse
+import importlib.util
 import json
 import math
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from rich import progress
@@ -30,6 +32,24 @@ def whole_number(low: int, high: int) -> Callable[[str], int]:
         return value
 
     return parse
+
+
+def read_text(file: Path, most_characters: int) -> str:
+    try:
+        with file.open(encoding="utf-8-sig") as stream:
+            text = stream.read(most_characters)
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{file}: is not UTF-8 text ({error.reason}); save it as that") from None
+    if "\0" in text:
+        raise UsageError(f"{file}: is not UTF-8 text (it holds zero bytes); save it as that")
+    if not text.strip():
+        raise UsageError(f"{file}: holds no text")
+    return text
+
+
+def require_transformers(what: str) -> None:
+    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+        raise UsageError(f"{what} needs PyTorch and transformers: pip install 'tilewright[models]'")
 
 
 def _without_non_finite(value: Any) -> Any:

@@ -1,7 +1,6 @@
 """`tilewright compare`: what quantising a language model has cost, and what it has gained."""
 
 import argparse
-import importlib.util
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
@@ -12,7 +11,14 @@ from rich.progress import Progress
 
 from tilewright._checkpoint.companions import local_path
 from tilewright._checkpoint.shards import map_tensors
-from tilewright.cli.command import UsageError, console, counted, print_json, printable
+from tilewright.cli.command import (
+    console,
+    counted,
+    print_json,
+    printable,
+    read_text,
+    require_transformers,
+)
 from tilewright.cli.comparison_table import print_comparison
 
 if TYPE_CHECKING:
@@ -35,19 +41,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         help="UTF-8 text to measure quality on (default: text that the original samples)",
     )
-
-
-def _read_text(file: Path) -> str:
-    try:
-        with file.open(encoding="utf-8-sig") as stream:
-            text = stream.read(_CHARACTERS)
-    except UnicodeDecodeError as error:
-        raise UsageError(f"{file}: is not UTF-8 text ({error.reason}); save it as that") from None
-    if "\0" in text:
-        raise UsageError(f"{file}: is not UTF-8 text (it holds zero bytes); save it as that")
-    if not text.strip():
-        raise UsageError(f"{file}: holds no text")
-    return text
 
 
 def _track(items: Sequence[Item], description: str) -> Iterator[Item]:
@@ -76,9 +69,8 @@ def _speed_row(label: str, speeds: "Speeds") -> tuple[str, str, str, str]:
 
 
 def run(args: argparse.Namespace) -> int:
-    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
-        raise UsageError("needs PyTorch and transformers: pip install 'tilewright[models]'")
-    text = None if args.text is None else _read_text(args.text)
+    require_transformers("comparing")
+    text = None if args.text is None else read_text(args.text, _CHARACTERS)
     folders = local_path(args.original), local_path(args.quantized)
     original_bytes, quantized_bytes = map(_weight_bytes, folders)
 

@@ -12,8 +12,9 @@ import torch
 import transformers
 
 from tilewright._adapter import dtype_name
-from tilewright.torch._models.config import read_config, skeleton_of
+from tilewright.torch._models.config import read_config, skeleton_of, tokenizer_in
 from tilewright.torch._models.pretrained import from_pretrained
+from tilewright.torch._models.sampling import context_length, is_causal, sample_text
 from tilewright.torch._quality import Quality, QualityMeter
 
 TOKENS = 4096
@@ -22,7 +23,6 @@ DECODED_TOKENS = 16
 ROUNDS = 3
 
 _SEED = 1_000_003  # It is not one that calibration would use, so the texts differ.
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json")
 
 Item = TypeVar("Item")
 
@@ -66,22 +66,14 @@ class _Checkpoint:
         self.is_quantized = bool(quantization)
         skeleton = skeleton_of(folder / "config.json", self.config)
         self.model_class = type(skeleton)
-        takes_tokens = skeleton.main_input_name == "input_ids"
-        if not (skeleton.can_generate() and takes_tokens) or self.config.is_encoder_decoder:
+        if not is_causal(skeleton):
             raise ValueError(
                 f"{folder}: {self.model_class.__name__} is not a causal language model, "
                 "so it has no next-token predictions to compare"
             )
-        text_config = self.config.get_text_config()
-        self.vocabulary_size: int = text_config.vocab_size
-        context = getattr(text_config, "max_position_embeddings", None) or 0
-        self.window: int = min(context, WINDOW) if context > 0 else WINDOW
-        self.tokenizer: Any = None
-        # Without any files, transformers would make up a tokenizer that knows no word.
-        if any((folder / name).exists() for name in _TOKENIZER_FILES):
-            self.tokenizer = transformers.AutoTokenizer.from_pretrained(
-                folder, config=self.config, trust_remote_code=False
-            )
+        self.vocabulary_size: int = self.config.get_text_config().vocab_size
+        self.window = context_length(self.config, WINDOW)
+        self.tokenizer = tokenizer_in(folder, self.config)
 
     def load(self, dtype: torch.dtype) -> Any:
         if self.is_quantized:
@@ -128,29 +120,14 @@ def _tokens_of(text: str, original: _Checkpoint, quantized: _Checkpoint) -> torc
     return tokens
 
 
-def _continue(model: Any, tokens: torch.Tensor, count: int, **options: Any) -> torch.Tensor:
-    mask = torch.ones_like(tokens)
-    longer: torch.Tensor = model.generate(
-        tokens, attention_mask=mask, max_new_tokens=count, **options
-    )
-    return longer
+def _continue(model: Any, tokens: torch.Tensor, count: int) -> None:
+    model.generate(tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=count)
 
 
-def _sample(model: Any, vocabulary_size: int, window: int, track: Track) -> torch.Tensor:
-    """Windows that the model writes itself, each from a random first token."""
+def _sample(model: Any, window: int, track: Track) -> torch.Tensor:
     steps = iter(track(range(window - 1), "sampling text"))
     next(steps)
-
-    def count_step(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        next(steps, None)
-        return scores
-
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(_SEED)
-        # The end of a vocabulary often holds tokens that the model never saw.
-        first = torch.randint(vocabulary_size // 2, (TOKENS // window, 1))
-        options = {"do_sample": True, "top_k": 50, "logits_processor": [count_step]}
-        return _continue(model, first, window - 1, **options)
+    return sample_text(model, TOKENS // window, window, _SEED, lambda _: next(steps, None))
 
 
 def _quality(models: Sequence[Any], windows: Sequence[torch.Tensor], track: Track) -> Quality:
@@ -207,6 +184,6 @@ def compare(original: Path, quantized: Path, text: str | None, track: Track) -> 
             race.take_turns(models, dtype_name(dtype))
 
     if tokens is None:
-        tokens = _sample(models[0], vocabulary_size, window, track).flatten()
+        tokens = _sample(models[0], window, track).flatten()
     quality = _quality(models, torch.split(tokens, window), track)
     return Comparison(quality, prompt.result(), decoding.result())

@@ -170,6 +170,9 @@ class MXExperts(PackedLayer):
             return None, None
         return (gate_up[:, ::2], gate_up[:, 1::2]) if self.interleaved else gate_up.chunk(2, 1)
 
+    def _own_weights(self) -> list[MXTensor[torch.Tensor]]:
+        return [_stack(self._buffers, self._formats[f"{w}_blocks"], w) for w in EXPERT_WEIGHTS]
+
     def _matrices(self) -> tuple[MXTensor[torch.Tensor], ...]:
         """Gate, up and down."""
         format, hidden = self._formats["gate_up_proj_blocks"], self.hidden_size

@@ -59,6 +59,9 @@ class PackedMatrix(PackedLayer):
         self.register_buffer("weight_tensor_scale", tensor_scale_buffer(weight, share))
         self._tied = [_Tables(self._buffers, self._parameters)]
 
+    def _own_weights(self) -> list[MXTensor[torch.Tensor]]:
+        return [matrix_in(self._buffers, self._format, self._k)]
+
     def _take_over_from(self, dense: nn.Module) -> None:
         super()._take_over_from(dense)
         self._show_weight(cast(torch.Tensor, dense.weight).dtype)

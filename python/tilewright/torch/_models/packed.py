@@ -101,6 +101,10 @@ class PackedLayer(nn.Module):
     _placeholders: tuple[str, ...] = ()
     """Their names."""
 
+    def _own_weights(self) -> list[MXTensor[torch.Tensor]]:
+        """Views of this rank's packed weights, as [..., N, K]."""
+        raise NotImplementedError
+
     def _take_over_from(self, dense: nn.Module) -> None:
         """Takes over what a model and its adapters may ask of the module that this one replaces."""
         self.train(dense.training)

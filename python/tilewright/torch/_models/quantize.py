@@ -17,11 +17,13 @@ from tilewright._checkpoint.rule import (
     ModelFormat,
     fused_group,
     model_format,
+    require_calibration_options,
     rounding_for,
 )
 from tilewright._formats import FORMATS, Format
 from tilewright._mx import MXTensor, Precision, Rounding, mx_dequantize, row_scales
 from tilewright._rounding import largest_magnitude, round_weight
+from tilewright.torch._models.calibration.in_memory import calibrated, model_to_run
 from tilewright.torch._models.choice import is_dispatched, reasons_for_part, whole_model
 from tilewright.torch._models.dense import expert_gate, weights_in
 from tilewright.torch._models.embedding_choice import token_matrices
@@ -190,6 +192,8 @@ def quantize_(
     model: nn.Module,
     *,
     format: ModelFormat = "mxfp4",
+    calibrate: bool | torch.Tensor = False,
+    bits: float | None = None,
     embeddings: bool = False,
     keep: Iterable[str] = (),
     scale_rounding: Rounding | None = None,
@@ -208,6 +212,11 @@ def quantize_(
         model: Any module, on any device. It may be a part of a larger model.
         format: "mxfp4", "nvfp4" or "mxfp8". In NVFP4, layers that vLLM fuses, such as the query,
             key and value projections, share a tensor scale.
+        calibrate: Whether to choose codes and scales by GPTQ, which takes minutes. With True, a
+            causal language model samples its own text. A tensor is a batch of the model's inputs,
+            such as token ids [texts, tokens] without padding.
+        bits: The average for each weight of the new linear layers and experts. What it leaves above
+            the format's own puts the most harmed ones in MXFP8. It turns `calibrate` on.
         embeddings: Whether to pack the token embedding and the head too, as MXFP8. A tied pair
             shares its bytes. If one of them must stay dense, a warning gives the reason.
         keep: More modules to leave, with all that they hold. Each is a glob for the last parts
@@ -232,14 +241,27 @@ def quantize_(
     kept, owners = _named(model, keep), owners_of(model)
     for owner in owners:
         _require_no_other_quantizer(owner)
+    runner = None
+    if calibrate is not False or bits is not None:
+        require_calibration_options(element_format, scale_rounding, bits)
+        runner = model_to_run(whole_model(model, owners), owners, calibrate)
 
     choice = _choose_layers(model, owners, kept, target)
+    layers = dict(choice.targets)
     if embeddings:
         _choose_embeddings(choice, model, owners, kept)
     for name, own_target in choice.targets.items():  # Nothing has changed yet.
         _require_packable(model, name, own_target)
 
     packed = _rounded(model, choice.targets)
+    if runner is not None and layers:
+        samples = calibrate if isinstance(calibrate, torch.Tensor) else None
+        with torch.inference_mode(False):  # Weighing the layers takes gradients.
+            plain = dict(packed)
+            better = calibrated(
+                runner, model, {name: plain[name] for name in layers}, samples, bits
+            )
+        packed = (plain | better).items()
 
     _install(model, packed, choice, precision, group)
     for owner in filter(holds_packed_layers, owners):

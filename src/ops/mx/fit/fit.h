@@ -27,9 +27,8 @@ struct Feedback {
 };
 
 struct FitInputs {
-  TensorView weight;  ///< float32 [N, K], in whole blocks.
+  TensorView weight;  ///< float32 [N, K], in whole blocks, and already divided by any tensor scale.
   MXFormat format;
-  float tensor_scale = 1;  ///< A normal power of two, so that dividing by it is exact.
   std::optional<Feedback> feedback = std::nullopt;
 };
 
@@ -38,7 +37,6 @@ template <class Part>
 struct FitResults {
   Part data;
   Part scale;
-  Part loss;  ///< float32 [N], in units of the tensor scale squared.
 };
 
 FitResults<ResultSpec> check_inputs(Checks& check, const FitInputs& inputs);

@@ -1,6 +1,4 @@
 // The checks of mx_fit.
-#include <cmath>
-
 #include "ops/dispatch.h"
 #include "ops/mx/fit/fit.h"
 
@@ -14,10 +12,6 @@ FitResults<ResultSpec> check_inputs(Checks& check, const FitInputs& inputs) {
     check.fail("weight must have shape [N, K] with K a multiple of ", block, ", got ",
                weight->shape);
   }
-  int exponent = 0;
-  if (!std::isnormal(inputs.tensor_scale) || std::frexp(inputs.tensor_scale, &exponent) != 0.5F) {
-    check.fail("tensor_scale must be a normal power of two, got ", inputs.tensor_scale);
-  }
   const int64_t n = weight->shape[0];
   const int64_t k = weight->shape[1];
   if (inputs.feedback) {
@@ -25,8 +19,7 @@ FitResults<ResultSpec> check_inputs(Checks& check, const FitInputs& inputs) {
     check.optional_tensor({"factor", inputs.feedback->factor, {DType::float32}, {k, k}});
   }
   return {.data = {DType::uint8, {n, data_bytes(inputs.format, k)}},
-          .scale = {DType::uint8, {n, block_count(inputs.format, k)}},
-          .loss = {DType::float32, {n}}};
+          .scale = {DType::uint8, {n, block_count(inputs.format, k)}}};
 }
 
 void check_results_and_run(const Checked<FitInputs>& checked,
@@ -35,8 +28,7 @@ void check_results_and_run(const Checked<FitInputs>& checked,
   const FitResults<ResultSpec>& specs = checked.specs();
   const auto& feedback = inputs.feedback;
   checked.checks().results(
-      {Expected::as("data", out.data, specs.data), Expected::as("scale", out.scale, specs.scale),
-       Expected::as("loss", out.loss, specs.loss)},
+      {Expected::as("data", out.data, specs.data), Expected::as("scale", out.scale, specs.scale)},
       {{"weight", inputs.weight},
        feedback ? OptionalArgument("order", feedback->order) : OptionalArgument("order"),
        feedback ? OptionalArgument("factor", feedback->factor) : OptionalArgument("factor")});

@@ -9,13 +9,11 @@ namespace tilewright::mx::on_cpu {
 struct FitOperands {
   MXFormat format;
   int64_t k;
-  float tensor_scale;
   Rows weight;
   const int64_t* order;  ///< Null without feedback.
   Rows factor;
   MutableRows data;
   MutableRows scale;
-  MutableRows loss;
 };
 
 struct FitKernels {

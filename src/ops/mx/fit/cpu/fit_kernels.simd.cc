@@ -70,8 +70,8 @@ struct Block {
   I32 code[size];
   I32 scale_code;
 
-  /// Chooses a scale, fills in the results above, and returns the loss.
-  F32 fit(const Coupling<size>& coupling) {
+  /// Chooses a scale, and fills in `error`, `code` and `scale_code`.
+  void fit(const Coupling<size>& coupling) {
     // Without rounding, the targets are the values that would best make up for earlier blocks.
     I32 largest{};
     take_steps(coupling, [&](int64_t, F32 target) {
@@ -89,7 +89,7 @@ struct Block {
       least = min(loss, least);
     }
     scale_code = largest < float_infinity ? best.code : nan_byte(describe(format).scale);
-    return round_under<true>(coupling, best.value);
+    round_under<true>(coupling, best.value);
   }
 
  private:
@@ -138,20 +138,15 @@ class Strip {
       : operands_(operands), rows_(rows), errors_(errors) {}
 
   void fit() {
-    Pack loss{};
     for (int64_t first = 0; first < operands_.k; first += size) {
       load_weights(first);
       if constexpr (has_feedback) {
         load_coupling(first);
         sum_carries(first);
       }
-      loss = loss + Pack{blocks_[0].fit(coupling_), blocks_[1].fit(coupling_)};
+      for (auto& block : blocks_) block.fit(coupling_);
       if constexpr (has_feedback) keep_errors(first);
       store_codes(first);
-    }
-    for (int64_t row = 0; row < rows_.size(); ++row) {
-      const float of_row = (row < lanes ? loss.low : loss.high)[row % lanes];
-      store_vector(operands_.loss.at<float>(rows_.begin + row), of_row);
     }
   }
 
@@ -169,9 +164,8 @@ class Strip {
       TILEWRIGHT_UNROLL
       for (int64_t i = 0; i < size; ++i) columns[i][row] = load_vector<float>(from + i);
     }
-    const Pack unscale = splat_pack(1 / operands_.tensor_scale);
     for (int64_t i = 0; i < size; ++i) {
-      const Pack column = load<Order::natural>(columns[column_of(first + i) - start]) * unscale;
+      const Pack column = load<Order::natural>(columns[column_of(first + i) - start]);
       blocks_[0].weight[i] = column.low;
       blocks_[1].weight[i] = column.high;
     }

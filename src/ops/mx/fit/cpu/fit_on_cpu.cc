@@ -38,13 +38,11 @@ void run_fit(cpu::Call& call, const FitInputs& inputs, const FitResults<MutableT
   const FitOperands operands{
       .format = inputs.format,
       .k = k,
-      .tensor_scale = inputs.tensor_scale,
       .weight = Rows(call.input(inputs.weight, 1), 1),
       .order = feedback ? checked_order(call, feedback->order, block) : nullptr,
       .factor = feedback ? Rows(call.input(feedback->factor, 1), 1) : Rows(),
       .data = MutableRows(call.output(out.data, 1), 1),
       .scale = MutableRows(call.output(out.scale, 1), 1),
-      .loss = MutableRows(call.output(out.loss, 0), 1),
   };
   const FitKernels& kernels = call.kernels<FitKernels>();
 

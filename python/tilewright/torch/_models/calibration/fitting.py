@@ -1,0 +1,89 @@
+"""Runs GPTQ on every layer, in one forward pass of the model over all the samples.
+
+Each matrix is fitted at the moment that the model first uses it, so the layers after it see its
+rounding. This needs no knowledge of the architecture, and holds only one dense matrix, one Hessian
+and the activations of that moment.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
+
+import torch
+from torch import nn
+
+from tilewright._formats import FORMATS
+from tilewright._rounding import Feedback, fit_matrix
+from tilewright.torch._models.calibration.hessian import feedback_from
+from tilewright.torch._models.calibration.layer import Layer, Matrix, running_as
+from tilewright.torch._models.calibration.samples import run
+
+
+class _Fitter:
+    def __init__(self, advance: Callable[[int], None]) -> None:
+        self.fitted: dict[Layer, set[Matrix]] = {}
+        self._advance = advance
+        self._latest_input: torch.Tensor | None = None
+        self._feedback: Feedback | None = None
+
+    def forward(self, layer: Layer, *arguments: torch.Tensor) -> torch.Tensor:
+        is_first_call = layer not in self.fitted
+        self.fitted.setdefault(layer, set())
+        out = layer.compute(partial(self._product, layer), *arguments)
+        if is_first_call:
+            self._advance(layer.size)
+        return out
+
+    def _product(
+        self, layer: Layer, matrix: Matrix, x: torch.Tensor, counts: torch.Tensor | None
+    ) -> torch.Tensor:
+        if matrix not in self.fitted[layer] and self._fit(layer, matrix, x, counts):
+            self.fitted[layer].add(matrix)
+        return layer.times_rounded(matrix, x)
+
+    def _fit(
+        self, layer: Layer, matrix: Matrix, x: torch.Tensor, counts: torch.Tensor | None
+    ) -> bool:
+        """Overwrites the matrix's bytes, unless the inputs are all zero. Returns whether it did."""
+        rounded = matrix.of(layer.weights)
+        if x is not self._latest_input:  # The query, key and value projections share theirs.
+            self._latest_input, self._feedback = x, None
+            rows = x.reshape(-1, x.shape[-1]) if counts is None else x * counts
+            try:
+                self._feedback = feedback_from(rows, FORMATS[rounded.format].block)
+            except OverflowError:
+                raise ValueError(
+                    f"the samples give {layer.name} inputs that are NaN, Inf or too large to square"
+                ) from None
+        if self._feedback is None:
+            return False
+        factors = None if rounded.tensor_scale is None else rounded.tensor_scale.cpu().numpy()
+        fit = fit_matrix(layer.read(matrix), rounded.format, factors, self._feedback)
+        rounded.data.copy_(torch.from_numpy(fit.data))
+        rounded.scale.copy_(torch.from_numpy(fit.scale))
+        return True
+
+
+class _HeadReached(Exception):
+    """Ends the pass early, since the logits of all samples would take gigabytes."""
+
+
+def _stop(*_: object) -> None:
+    raise _HeadReached
+
+
+@torch.no_grad()
+def fit_layers(
+    model: nn.Module, layers: list[Layer], samples: torch.Tensor, advance: Callable[[int], None]
+) -> list[Layer]:
+    """Returns the layers that the samples never reached, which keep their plain rounding.
+
+    `advance` hears the size of each layer that is done.
+    """
+    fitter = _Fitter(advance)
+    with running_as(layers, fitter.forward), suppress(_HeadReached), ExitStack() as hooks:
+        head = getattr(model, "get_output_embeddings", lambda: None)()
+        if isinstance(head, nn.Module) and all(layer.module is not head for layer in layers):
+            hooks.enter_context(head.register_forward_pre_hook(_stop))
+        run(model, samples)
+    return [layer for layer in layers if not fitter.fitted.get(layer)]

@@ -1,0 +1,59 @@
+"""The inputs that a model is calibrated on: where they come from, and how it is run on them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from tilewright.torch._models.choice import is_transformers_model
+from tilewright.torch._models.sampling import context_length, sample_text
+
+TEXTS = 64
+TOKENS = 256
+"""In each text, unless the model's context is shorter."""
+
+_SEED = 0
+
+
+def own_samples(model: Any, texts: int, advance: Callable[[float], None]) -> torch.Tensor:
+    """[texts, tokens] that a causal language model writes itself."""
+    return sample_text(model, texts, context_length(model.config, TOKENS), _SEED, advance)
+
+
+def windows_of(text: str, tokenizer: Any, config: Any, most: int) -> torch.Tensor:
+    """Up to `most` windows, spread evenly over the text, each with the tokenizer's own markers."""
+    length = context_length(config, TOKENS)
+    options = {"truncation": True, "max_length": length, "return_overflowing_tokens": True}
+    windows = [ids for ids in tokenizer(text, **options).input_ids if len(ids) == length]
+    if len(windows) < 2:
+        raise ValueError(
+            f"the text must fill at least 2 windows of {length} tokens, and should fill {most}"
+        )
+    chosen = torch.linspace(0, len(windows) - 1, min(most, len(windows))).round().long()
+    samples = torch.tensor(windows)[chosen]
+    if samples.max() >= config.get_text_config().vocab_size:
+        raise ValueError("the tokenizer has tokens that the model lacks")
+    return samples
+
+
+def run(model: Any, samples: torch.Tensor) -> Any:
+    """An encoder-decoder model is asked to repeat its text, so that its decoder sees text too."""
+    if not is_transformers_model(type(model)):
+        return model(samples)
+    options: dict[str, Any] = {}
+    if model.can_generate():
+        options["use_cache"] = False
+    if model.config.is_encoder_decoder and model.main_input_name == "input_ids":
+        start = getattr(model.config, "decoder_start_token_id", None) or 0
+        options["decoder_input_ids"] = nn.functional.pad(samples[:, :-1], (1, 0), value=start)
+    return model(samples, **options)
+
+
+def first_result(output: Any) -> torch.Tensor:
+    """Of what a model returns: its logits, or else the first of its floating-point tensors."""
+    values = output.values() if isinstance(output, dict) else output
+    for value in values if isinstance(output, dict | tuple | list) else [output]:
+        if isinstance(value, torch.Tensor) and value.is_floating_point() and value.ndim:
+            return value
+    raise TypeError(f"the model must return a floating-point tensor, got {type(output).__name__}")

@@ -1,0 +1,40 @@
+"""The steps of a calibration, which the command and `quantize_` share."""
+
+import torch
+from torch import nn
+
+from tilewright.torch._models.calibration.budget import choose_wide_layers, widen
+from tilewright.torch._models.calibration.fitting import fit_layers
+from tilewright.torch._models.calibration.harm import measure_harm
+from tilewright.torch._models.calibration.layer import Layer
+from tilewright.torch._models.calibration.progress import Progress, Stage
+
+
+def stages_for(samples_itself: bool, bits: float | None) -> list[Stage]:
+    wanted: dict[Stage, bool] = {
+        "sampling text": samples_itself,
+        "rounding layers": True,
+        "weighing layers": bits is not None,
+    }
+    return [stage for stage, is_wanted in wanted.items() if is_wanted]
+
+
+def calibrate(
+    model: nn.Module,
+    layers: list[Layer],
+    samples: torch.Tensor,
+    bits: float | None,
+    progress: Progress,
+) -> list[Layer]:
+    """Improves each layer's `weights`, and returns the layers that keep their plain rounding."""
+    total = sum(layer.size for layer in layers)
+    unreached = fit_layers(model, layers, samples, progress.of("rounding layers", total))
+    if len(unreached) == len(layers):
+        raise ValueError("the samples reach none of the layers, so there is nothing to calibrate")
+    if bits is None:
+        return unreached
+    harm = measure_harm(model, layers, samples, progress.of("weighing layers"))
+    wide = choose_wide_layers(harm, bits)
+    for layer in wide:
+        widen(layer)
+    return [layer for layer in unreached if layer not in wide]
