@@ -29,7 +29,7 @@ class FusedExperts(NamedTuple):
 def _fits(data: Array, scale: Array) -> bool:
     """Whether they are the parts of [E, N, K]."""
     block_bytes = _NVFP4.data_bytes(_NVFP4.block)
-    return data.shape == (*scale.shape[:-1], scale.shape[-1] * block_bytes)
+    return bool(data.shape == (*scale.shape[:-1], scale.shape[-1] * block_bytes))
 
 
 def _factors(stored: MappedTensor, rows: tuple[int, ...], names: Names, place: Place) -> Array:
