@@ -8,6 +8,7 @@
 
 #include "core/layout.h"
 #include "cpu/copy.h"
+#include "cpu/team_limit.h"
 
 namespace tilewright::cpu {
 namespace {
@@ -75,7 +76,7 @@ void advise_huge_pages([[maybe_unused]] void* address, [[maybe_unused]] int64_t 
 }
 
 Call::Call(const Context& context)
-    : Staging(resource_of(context)), machine_(machine()), threads_(thread_count(context)) {}
+    : Staging(resource_of(context)), machine_(machine()), threads_(usable_threads(context)) {}
 
 Hardware Call::hardware(int64_t bytes) const {
   return {std::clamp<int64_t>(bytes / machine_.bytes_per_worker, 1, threads_),

@@ -1,5 +1,5 @@
-// Runs workers on OpenMP's threads, and guards against libgomp's failures after a fork and when a
-// thread cannot start.
+// Runs workers on OpenMP's threads, times them for the `TeamLimit`, and guards against libgomp's
+// failures after a fork and when a thread cannot start.
 #include "cpu/parallel.h"
 
 #include <omp.h>
@@ -12,6 +12,7 @@
 
 #include "core/text.h"
 #include "cpu/float_mode.h"
+#include "cpu/team_limit.h"
 #include "tilewright/error.h"
 
 #ifdef __x86_64__
@@ -21,6 +22,7 @@
 namespace tilewright {
 namespace {
 
+using cpu::Clock;
 using cpu::max_threads;
 
 std::atomic<int> default_threads = 0;
@@ -72,6 +74,35 @@ int affordable_team(int wanted) {
   return team;
 }
 
+/// Times one parallel step, from its construction until `finish`.
+class StepTimer {
+ public:
+  /// Each thread of the team calls this.
+  template <class Work>
+  void time(const Work& work) {
+    const Clock::time_point start = Clock::now();
+    work();
+    const Clock::duration took = Clock::now() - start;
+    // Work this short cannot be mistaken for a stall. Leaving it out spares a short step the
+    // traffic of a shared cache line.
+    if (omp_get_thread_num() != 0 && took < cpu::TeamLimit::shortest_stall / 4) return;
+    Clock::duration longest = longest_.load(std::memory_order_relaxed);
+    while (took > longest && !longest_.compare_exchange_weak(longest, took)) {
+    }
+  }
+
+  cpu::StepTimes finish(int team) const {
+    const Clock::time_point end = Clock::now();
+    const Clock::duration working = longest_;
+    return {team, end, working, end - start_ - working};
+  }
+
+ private:
+  // It has a cache line to itself, away from the stack that the other threads read.
+  alignas(64) std::atomic<Clock::duration> longest_{};
+  Clock::time_point start_ = Clock::now();
+};
+
 }  // namespace
 
 void set_num_threads(int threads) {
@@ -99,10 +130,13 @@ void cpu::run_workers(int64_t workers, const void* closure, void (*body)(const v
   // next large team. So we ask for at least the team that the host program uses, and the spare
   // threads return at once. OpenMP may also grant fewer threads than we ask for, for example inside
   // another parallel region, and each thread then runs several workers.
-  [[maybe_unused]] const int team = affordable_team(
-      std::max(static_cast<int>(workers), std::min(omp_get_max_threads(), thread_count({}))));
+  const int team = affordable_team(
+      std::max(static_cast<int>(workers), std::min(omp_get_max_threads(), usable_threads({}))));
+  if (team == 1) return run(0, 1);
+  StepTimer timer;
 #pragma omp parallel num_threads(team)
-  run(omp_get_thread_num(), omp_get_num_threads());
+  timer.time([&] { run(omp_get_thread_num(), omp_get_num_threads()); });
+  record_step(timer.finish(team));
 }
 
 }  // namespace tilewright

@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "cpu/call.h"
+#include "cpu/team_limit.h"
 #include "ops/finite/cpu/scan.h"
 #include "ops/finite/non_finite_check.h"
 
@@ -48,7 +49,7 @@ Progress follow(const Kernels& kernels, const ScanList::Entry* entries, const Su
 Progress scan_while_adding(ScanList& list, const std::function<bool()>& add_next,
                            const Context& context) {
   if (list.entries().empty() || list.device().kind != DeviceKind::cpu ||
-      cpu::thread_count(context) < 2)
+      cpu::usable_threads(context) < 2)
     return {};
   const Kernels& kernels = cpu::kernels_for<Kernels>(cpu::machine().isa);
   const ScanList::Entry* entries = list.entries().data();
