@@ -9,6 +9,7 @@
 
 #include "core/dtypes.h"
 #include "core/layout.h"
+#include "python/aligned_arrays.h"
 #include "python/dlpack.h"
 
 namespace tilewright::python {
@@ -16,7 +17,7 @@ namespace {
 
 // These references are never given back: the interpreter may be gone when statics are destroyed.
 struct {
-  nb::handle module, empty, replaced_empty, ndarray, dtype_codes, dtype_attribute;
+  nb::handle module, empty, replaced_empty, ndarray, dtypes, dtype_codes, dtype_attribute;
 } numpy;
 
 struct {
@@ -57,6 +58,7 @@ bool has_type(nb::handle object, nb::handle type) { return object.type().is(type
 /// `like.new_empty(*shape, dtype=dtype)`, a microsecond sooner than through the adapter. If it
 /// fails, the result is null.
 nb::object new_torch_tensor(nb::handle like, const Dims& shape, DType dtype) {
+  if (shape.size() == 0) return {};  // Such a shape has to be passed as a list.
   std::array<nb::object, Dims::max_rank> extents;
   std::array<PyObject*, Dims::max_rank + 2> arguments{like.ptr()};
   std::size_t count = 1;
@@ -71,6 +73,12 @@ nb::object new_torch_tensor(nb::handle like, const Dims& shape, DType dtype) {
                                          torch.dtype_keyword.ptr());
   if (tensor == nullptr) PyErr_Clear();  // the adapter will say why, in the operator's terms
   return nb::steal(tensor);
+}
+
+/// If it fails, the result is null.
+nb::object new_numpy_array(const Dims& shape, DType dtype) {
+  PyObject* known = PyDict_GetItem(numpy.dtypes.ptr(), nb::int_(static_cast<int>(dtype)).ptr());
+  return known != nullptr ? new_aligned_array(shape, known) : nb::object();
 }
 
 }  // namespace
@@ -88,17 +96,24 @@ void load_adapter() {
   numpy.ndarray = nb::object(nb::module_::import_("numpy").attr("ndarray")).release();
   numpy.dtype_attribute = interned("dtype");
   nb::dict codes;
+  nb::dict by_code;
   for (const auto [name, dtype] : nb::cast<nb::dict>(adapter("NUMPY_DTYPES"))) {
-    codes[dtype] = static_cast<int>(dtype_from(nb::cast<std::string_view>(name)));
+    const nb::int_ code(static_cast<int>(dtype_from(nb::cast<std::string_view>(name))));
+    codes[dtype] = code;
+    by_code[code] = dtype;
   }
   numpy.dtype_codes = codes.release();
+  numpy.dtypes = by_code.release();
+  load_numpy_functions();
 }
 
 nb::object adapter(const char* name) { return numpy.module.attr(name); }
 
 nb::object empty_like(const char* op, nb::handle like, const Dims& shape, DType dtype) {
-  if (like.is_valid() && shape.size() > 0 && !allocation_is_replaced()) {
-    if (nb::object tensor = new_torch_tensor(like, shape, dtype); tensor.is_valid()) return tensor;
+  if (!allocation_is_replaced()) {
+    nb::object result =
+        like.is_valid() ? new_torch_tensor(like, shape, dtype) : new_numpy_array(shape, dtype);
+    if (result.is_valid()) return result;
   }
   nb::list extents;
   for (const int64_t extent : shape) extents.append(extent);
