@@ -22,14 +22,15 @@ class ScatterPlan(Generic[HeldKind]):
 
     Args:
         index: int32 or int64, on the device where it will be used. It is copied. Only an index
-            with one axis is sorted ahead.
+            with one axis is sorted ahead, and on the CPU not one that is far shorter than
+            `dim_size`.
         dim_size: The number of segments. It defaults to the largest index plus one.
     """
 
     __slots__ = ("_dim_size", "_index", "_sorted")
 
     def __init__(self, index: HeldKind, dim_size: int | None = None) -> None:
-        self._dim_size, self._sorted = _scatter_plan(index, dim_size)
+        self._dim_size, self._sorted = _scatter_plan(index, dim_size, False)
         given: Tensor = index
         self._index: Tensor = given.clone() if is_torch_tensor(given) else given.copy()
 

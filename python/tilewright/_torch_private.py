@@ -28,6 +28,7 @@ def _find(name: str) -> Any:
 
 _forward_ad = torch.autograd.forward_ad
 _find("torch.autograd.forward_ad._current_level")
+_find("torch.Tensor._base")
 _count_dispatch_modes: Callable[[], int] = _find("torch._C._len_torch_dispatch_stack")
 _dispatch_mode: Callable[[object], object] = _find("torch._C._get_dispatch_mode")
 _TRACING_MODES = [_find(f"torch._C._TorchDispatchModeKey.{key}") for key in ("PROXY", "FAKE")]
@@ -51,6 +52,10 @@ def is_recording() -> bool:
 def is_tracing() -> bool:
     """Whether PyTorch is building a graph, which would miss a direct call of the extension."""
     return _is_jit_tracing() or any(map(_dispatch_mode, _TRACING_MODES))
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None
 
 
 def never_compiled(function: Function) -> Function:

@@ -59,6 +59,11 @@ void copy_tile(const T* from, Steps read_steps, T* to, Steps write_steps, Tile t
       continue;
     }
     const int64_t count = tile.cols.size();
+    if (read_steps.col == 0 && write_steps.col == 1) {  // The compiler vectorises this fill.
+      const T value = read<T>(source);
+      for (int64_t col = 0; col < count; ++col) write(target + col, value);
+      continue;
+    }
 #pragma GCC unroll 4
     for (int64_t col = 0; col < count; ++col) {
       write(target + (col * write_steps.col), read<T>(source + (col * read_steps.col)));

@@ -88,6 +88,7 @@ nb::tuple run_reduce(nb::handle name, nb::handle reduce_object, nb::handle src_o
   const ReduceInputs inputs{{src, by.index, by.dim}, reduction};
   LazilyChecked checked(op, inputs);
   const Call::Output out = call.output(out_object, [&] { return by.segments(call, checked); });
+  checked.get();  // A call that needs a gradient stops before it runs, but must explain bad inputs.
   nb::object arg = nb::none();
   if (has_arg(reduction)) {
     const Call::Output winners = call.allocate({DType::int64, out.view.shape});
@@ -108,18 +109,19 @@ nb::object run_expand(nb::handle name, nb::handle reduce_object, nb::handle valu
   const char* op = lasting(name);
   Call call(op);
   const Reduction reduction = reduction_of(call, reduce_object);
-  const TensorView values = call.input("src", values_object);
+  const TensorView values = call.input(reduction == Reduction::sum ? "src" : "grad", values_object);
   const Grouped by(call, parts);
   const ScatterSaved saved{call.optional_input("saved.src", src),
                            call.optional_input("saved.start", start),
                            call.optional_input("saved.arg", arg), flag(unbiased)};
+  const ExpandInputs inputs{values, by.index, by.dim, reduction};
+  LazilyChecked checked(op, inputs);
   const Call::Output out = call.output(out_object, [&] {
-    return call.unlocked([&](const Context& context) {
-      return rows_spec(op, values, by.index, by.dim, by.size, context);
-    });
+    return call.unlocked(
+        [&](const Context& context) { return rows_spec(checked.get(), by.size, context); });
   });
   call.run([&](const Context& context) {
-    reduce_backward(op, values, by.index, out.view, reduction, by.dim, saved, context);
+    check_results_and_run(checked.get(), out.view, saved, context);
   });
   return out.object;
 }
@@ -141,31 +143,41 @@ nb::object run_softmax(nb::handle src_object, nb::handle parts, nb::handle log, 
 
 nb::object run_softmax_backward(nb::handle grad_object, nb::handle result_object, nb::handle parts,
                                 nb::handle log) {
-  const char* op = softmax_name(flag(log));
+  const char* op = softmax_backward_name;
   Call call(op);
   const TensorView grad = call.input("grad", grad_object);
   const TensorView result = call.input("result", result_object);
   const Grouped by(call, parts);
-  const SoftmaxInputs inputs{{grad, by.index, by.dim}};
+  const SoftmaxInputs inputs{{grad, by.index, by.dim, "grad"}};
   LazilyChecked checked(op, inputs);
   const ScatterSoftmax kind = by.softmax(call, checked, flag(log), 0);
   const Call::Output out = call.allocate({grad.dtype, grad.shape});
   call.run([&](const Context& context) {
-    scatter_softmax_backward(grad, result, by.index, out.view, kind, by.dim, context);
+    check_results_and_run(checked.get(), result, out.view, kind, context);
   });
   return out.object;
 }
 
-/// Returns the number of segments and, if the index has one axis, its plan.
-nb::tuple run_plan(nb::handle index_object, nb::handle dim_size) {
-  Call call("ScatterPlan");
+/// Returns the number of segments and, if the index has one axis, its plan. The CPU would not read
+/// the plan of a sparse index, which is as long as its segments, so that is made only with
+/// `always`.
+nb::tuple run_plan(nb::handle index_object, nb::handle dim_size, nb::handle always) {
+  Call call(plan_name);
   const TensorView index = call.input("index", index_object);
   const std::optional<int64_t> size = optional_integer(call, "dim_size", dim_size);
-  const int64_t segments =
-      call.unlocked([&](const Context& context) { return planned_segments(index, size, context); });
+  const Checked checked(plan_name, PlanInputs{index});
+  const int64_t segments = call.unlocked(
+      [&](const Context& context) { return planned_segments(checked, size, context); });
   if (index.rank() != 1) return nb::make_tuple(segments, nb::none());
+  if (!flag(always) && index.device.kind == DeviceKind::cpu &&
+      is_sparse({1, index.shape[0], 1, segments})) {
+    call.run([&](const Context& context) { check_entries(checked, segments, context); });
+    return nb::make_tuple(segments, nb::none());
+  }
   const Call::Output plan = call.allocate({DType::int64, {index.shape[0] + segments + 1}});
-  call.run([&](const Context& context) { scatter_plan(index, segments, plan.view, context); });
+  call.run([&](const Context& context) {
+    check_results_and_run(checked, segments, plan.view, context);
+  });
   return nb::make_tuple(segments, plan.object);
 }
 
@@ -232,7 +244,8 @@ const Exports exports([](nb::module_& module) {
          "scatter_softmax_backward(grad: SameKind, result: Tensor, groups: Groups, log: bool) "
          "-> SameKind");
   define(module, run_plan,
-         "scatter_plan(index: SameKind, dim_size: int | None) -> tuple[int, SameKind | None]");
+         "scatter_plan(index: SameKind, dim_size: int | None, always: bool) "
+         "-> tuple[int, SameKind | None]");
   define(module, run_div_reference,
          "scatter_mean_div_reference(src: Array, count: Array) -> bytes");
   define(module, run_mean_reference,

@@ -8,6 +8,7 @@ namespace tilewright::test {
 namespace {
 
 TILEWRIGHT_KERNEL_SUITE(ScatterFamily);
+TILEWRIGHT_CPU_SUITE(CpuScatterFamily);
 
 constexpr auto reals = {DType::float32, DType::float16, DType::bfloat16, DType::float64};
 constexpr auto reductions = {Reduction::sum, Reduction::mean, Reduction::mul,      Reduction::min,
@@ -194,29 +195,66 @@ TEST_P(ScatterFamily, DeviationsMatchReferenceAtTheEndsOfTheRange) {
   }
 }
 
-TEST_P(ScatterFamily, SoftmaxAndItsGradientMatchReference) {
-  for_each_seed(50, [](Random& random) {
-    const Groups groups = Groups::any(random);
-    const DType dtype = random.pick(reals);
-    const ScatterSoftmax kind{groups.segments[groups.dim], random.one_in(2)};
-    Tensor src(dtype, groups.rows, random);
-    const double spread = random.pick({1, 30});
-    src.fill([&](int64_t) { return 100 + (spread * random.normal()); });
-    Array<Sum> want = scatter::softmax_reference(src, groups.index, kind, groups.dim);
-    for (int64_t i = 0; i < want.size(); ++i)
-      want[i].magnitude += 0x1p-120;  // subnormals round twice
-    Tensor result(dtype, groups.rows);
-    expect_result(random, dtype, groups.rows, want, [&](Tensor& out, const Context& context) {
-      scatter_softmax(src, groups.given(), out, kind, groups.dim, context);
-      result.assign(out.values());
-    });
+void check_softmax(Random& random, const Groups& groups) {
+  const DType dtype = random.pick(reals);
+  const ScatterSoftmax kind{groups.segments[groups.dim], random.one_in(2)};
+  Tensor src(dtype, groups.rows, random);
+  const double spread = random.pick({1, 30});
+  src.fill([&](int64_t) { return 100 + (spread * random.normal()); });
+  Array<Sum> want = scatter::softmax_reference(src, groups.index, kind, groups.dim);
+  for (int64_t i = 0; i < want.size(); ++i)
+    want[i].magnitude += 0x1p-120;  // subnormals round twice
+  Tensor result(dtype, groups.rows);
+  expect_result(random, dtype, groups.rows, want, [&](Tensor& out, const Context& context) {
+    scatter_softmax(src, groups.given(), out, kind, groups.dim, context);
+    result.assign(out.values());
+  });
 
-    const Tensor grad = normal_tensor(dtype, groups.rows, random);
-    want = scatter::softmax_backward_reference(grad, result, groups.index, kind, groups.dim);
-    for (int64_t i = 0; i < want.size(); ++i) want[i].magnitude += 0x1p-120;
-    expect_result(random, dtype, groups.rows, want, [&](Tensor& out, const Context& context) {
-      scatter_softmax_backward(grad, result, groups.given(), out, kind, groups.dim, context);
-    });
+  const Tensor grad = normal_tensor(dtype, groups.rows, random);
+  want = scatter::softmax_backward_reference(grad, result, groups.index, kind, groups.dim);
+  for (int64_t i = 0; i < want.size(); ++i) want[i].magnitude += 0x1p-120;
+  expect_result(random, dtype, groups.rows, want, [&](Tensor& out, const Context& context) {
+    scatter_softmax_backward(grad, result, groups.given(), out, kind, groups.dim, context);
+  });
+}
+
+TEST_P(ScatterFamily, SoftmaxAndItsGradientMatchReference) {
+  for_each_seed(50, [](Random& random) { check_softmax(random, Groups::any(random)); });
+}
+
+/// Checks every operator on groups that `draw` makes.
+template <class Draw>
+void check_all(int seeds, const Draw& draw) {
+  for_each_seed(seeds, [&](Random& random) {
+    for (const Reduction reduction : reductions)
+      check_reduce(random, draw(random), reduction, random.pick(reals));
+    check_reduce(random, draw(random), reductions.begin()[random.between(0, 4)],
+                 random.pick({DType::int16, DType::int64}));
+    check_softmax(random, draw(random));
+  });
+}
+
+TEST_P(CpuScatterFamily, SparseIndicesMatchReference) {
+  check_all(3, [](Random& random) {
+    const Dims outer = random.shape(1, 12);
+    const int64_t length = random.between(0, 6);
+    const Dims inner = random.shape(2, 6);
+    const int64_t count = random.between(120, 200);
+    return Groups(random, outer, length, inner, count, random.pick({Form::index, Form::plan}));
+  });
+}
+
+TEST_P(CpuScatterFamily, ShortBatchesMatchReference) {
+  check_all(3, [](Random& random) {
+    // The batches of a block, and the rows and the segments of a tile, all come out uneven.
+    const auto [batches, length, width, count] = random.pick<scatter::Shape>({{601, 3, 1, 2},
+                                                                              {401, 4, 1, 7},
+                                                                              {70, 5, 3, 4},
+                                                                              {8, 1, 32, 3},
+                                                                              {9, 1100, 1, 5},
+                                                                              {8, 200, 1, 1100}});
+    return Groups(random, {batches}, length, {width}, count,
+                  random.pick({Form::index, Form::index, Form::indptr}));
   });
 }
 
@@ -241,6 +279,25 @@ TEST_P(ScatterFamily, AnIndptrMayLeaveRowsOut) {
       const double count = row < 2100 || row >= 3500 ? 0 : row < 2102 ? 2 : 1398;
       ASSERT_EQ(spread[i], 2 * count) << i;
       ASSERT_NEAR(softmax[i], count > 0 ? 1 / count : 0, 1e-7) << i;
+    }
+  }
+}
+
+TEST_P(CpuScatterFamily, AnIndptrMayLeaveRowsOutOfShortBatches) {
+  for (const int64_t lists : {1, 9}) {
+    Tensor indptr(DType::int32, {lists, 3});
+    indptr.fill([](int64_t i) { return std::array{1.0, 3.0, 4.0}.at(i % 3); });
+    Tensor src(DType::float32, {9, 5});
+    src.fill([](int64_t i) { return i % 5 == 0 || i % 5 == 4 ? NAN : 2; });
+    const Tensor means(DType::float32, {9, 2});
+    const Tensor rows(DType::float32, {9, 5});
+    const Tensor shares(DType::float32, {9, 5});
+    scatter_reduce(src, {indptr, true}, means, Reduction::mean);
+    gather_segments(means, {indptr, true}, rows);
+    scatter_softmax(src, {indptr, true}, shares, {2});
+    for (std::size_t i = 0; i < 45; ++i) {
+      ASSERT_EQ(rows.values()[i], (std::array{0, 2, 2, 2, 0}.at(i % 5))) << i;
+      ASSERT_EQ(shares.values()[i], (std::array{0.0, 0.5, 0.5, 1.0, 0.0}.at(i % 5))) << i;
     }
   }
 }

@@ -1,5 +1,6 @@
 """Python's threads and processes, with one random call of each operator."""
 
+import os
 import random
 import sys
 import threading
@@ -129,6 +130,25 @@ def test_a_new_thread_follows_the_number_that_pytorch_was_given(ones):
         OMP_NUM_THREADS="2",
     )
     assert done.stdout.split() == ["0", "2"], done.stderr
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="OpenMP spins only on several cores")
+def test_threads_that_must_share_a_core_stop_waiting_for_each_other():
+    done = run_python(
+        "import os, resource, numpy as np, tilewright as tw\n"
+        "x = np.ones((128, 512), 'f')\n"
+        "tw.softmax_grad(x, x)\n"
+        "core = min(os.sched_getaffinity(0))\n"
+        "for thread in os.listdir('/proc/self/task'): os.sched_setaffinity(int(thread), {core})\n"
+        "def preemptions(): return resource.getrusage(resource.RUSAGE_THREAD).ru_nivcsw\n"
+        "before = preemptions()\n"
+        "for _ in range(400): tw.softmax_grad(x, x)\n"
+        "print(preemptions() - before)",
+        OMP_NUM_THREADS="2",
+        OMP_WAIT_POLICY="active",
+    )
+    # Each call on two spinning threads ends only when the scheduler has preempted the caller.
+    assert int(done.stdout) < 200, done.stderr
 
 
 BUSY_DAEMONS = """

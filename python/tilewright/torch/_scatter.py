@@ -3,6 +3,7 @@
 Many functions share each operator, so its field `op` holds the name that messages should give.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -10,8 +11,9 @@ from torch import Tensor
 
 from tilewright import _core, _types
 from tilewright._softmax import softmax_grad_front
+from tilewright._torch_private import is_inside_func_transform, is_recording, is_view
 from tilewright.torch._library import tensor, twin
-from tilewright.torch._operator import Gradients, Operator, dense_like, with_twin
+from tilewright.torch._operator import Context, Gradients, Operator, dense_like, with_twin
 from tilewright.torch._out import copy_into, refuse_overlap
 from tilewright.torch._records import Length, Record, integer
 
@@ -91,9 +93,16 @@ class Scatter(Operator[tuple[Tensor, Tensor]], name="scatter"):
     def has_winners(self) -> bool:
         return self.reduce in ("min", "max")
 
+    def backward_reads_values(self) -> bool:
+        return self.reduce in ("mul", "std", "logsumexp")
+
     def kernel(self) -> tuple[Tensor, Tensor]:
         start = self.start
-        out = None if start is None else start.clone(memory_format=torch.contiguous_format)
+        return self.reduce_into(
+            None if start is None else start.clone(memory_format=torch.contiguous_format)
+        )
+
+    def reduce_into(self, out: Tensor | None) -> tuple[Tensor, Tensor]:
         options = self.deterministic, self.unbiased, self.eps
         out, arg = _core.scatter_reduce(self.op, self.reduce, self.src, self.groups, out, *options)
         return out, out.new_empty(0, dtype=torch.int64) if arg is None else arg
@@ -109,8 +118,7 @@ class Scatter(Operator[tuple[Tensor, Tensor]], name="scatter"):
         _, positions = result
         arg = positions if self.has_winners() else None
         groups = self.groups.with_size(self.src.shape[self.groups.dim])
-        reads_values = self.reduce in ("mul", "std", "logsumexp")
-        src, start = (self.src, self.start) if reads_values else (None, None)
+        src, start = (self.src, self.start) if self.backward_reads_values() else (None, None)
         return _SavedScatter(
             _Reduced(self.op, self.reduce, self.unbiased, groups, src, start, arg),
             of_src=self.src.requires_grad,
@@ -199,6 +207,80 @@ class Gather(Operator[Tensor], name="gather"):
         return {"src": src}
 
 
+# ---- A few rows into a large `out`
+
+
+def _can_run_in_place(scatter: Scatter, out: Tensor) -> bool:
+    """Whether to write `out` itself, where an operator would copy all of it there and back.
+
+    That takes an eager call, and is worth it where the kernel leaves most of `out` alone.
+    """
+    if torch.compiler.is_compiling() or is_recording() or is_inside_func_transform():
+        return False
+    src, dim = scatter.src, scatter.groups.dim
+    tensors = (out, src, scatter.groups.index)
+    if not all(type(t) in (Tensor, torch.nn.Parameter) and t.is_cpu for t in tensors):
+        return False
+    if out.dtype != src.dtype or out.ndim != src.ndim or not -src.ndim <= dim < src.ndim:
+        return False  # The operator will say what is wrong.
+    is_longer = out.shape[dim] > src.shape[dim]
+    return is_longer and out.narrow(dim, 0, src.shape[dim]).shape == src.shape
+
+
+def _scatter_in_place(scatter: Scatter, out: Tensor) -> tuple[Tensor, Tensor]:
+    src, dim = scatter.src, scatter.groups.dim
+    if is_view(out) or (out.is_leaf and out.requires_grad) or out.is_inference():
+        # Autograd may forbid the write. An empty one makes it say so while `out` is still whole.
+        out.narrow(dim, 0, 0).copy_(src.narrow(dim, 0, 0))
+    with torch.no_grad():
+        held = None
+        if scatter.backward_reads_values():
+            held = Gather(out, scatter.op, "sum", scatter.groups.with_size(src.shape[dim])).kernel()
+        result = scatter.reduce_into(out)
+    record: Callable[..., Tensor] = _RecordInPlace.apply
+    return record(out, src, scatter.save(result).reduced, held), result[1]
+
+
+class _RecordInPlace(torch.autograd.Function):
+    """Tells autograd of a scatter that has just written `out`.
+
+    `held` has a slice for each one of `src`: what `out` held in its segment.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Context, out: Tensor, src: Tensor, saved: _Reduced, held: Tensor | None
+    ) -> Tensor:
+        groups = saved.groups
+        ctx.save_for_backward(groups.index, groups.plan, saved.src, saved.arg, held)
+        ctx.rest = saved.op, saved.reduce, saved.unbiased, groups.dim, groups.size
+        ctx.mark_dirty(out)
+        return out
+
+    @staticmethod
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
+        index, plan, src, arg, held = ctx.saved_tensors
+        op, reduce, unbiased, dim, rows = ctx.rest
+        start = None
+        if held is not None:  # No gradient depends on an empty segment, so those stay unwritten.
+            start = grad.new_empty(grad.shape).scatter_(dim, _broadcast(index, held, dim), held)
+        groups = Groups(index, plan, False, dim, rows)
+        saved = _Reduced(op, reduce, unbiased, groups, src, start, arg)
+        of_out, of_src, *_ = ctx.needs_input_grad
+        return (
+            _start_gradient(saved, grad) if of_out else None,
+            _src_gradient(saved, grad) if of_src else None,
+            None,
+            None,
+        )
+
+
+def _broadcast(index: Tensor, rows: Tensor, dim: int) -> Tensor:
+    """The index with an entry for each element of `rows`, as PyTorch's own scatter takes it."""
+    shape = [1] * (dim % rows.ndim if index.ndim == 1 else 0) + list(index.shape)
+    return index.long().reshape(shape + [1] * (rows.ndim - len(shape))).expand(rows.shape)
+
+
 # ---- Softmax within groups
 
 
@@ -248,7 +330,7 @@ class SortIndex(Operator[Tensor], name="scatter_plan"):
     segments: Length
 
     def kernel(self) -> Tensor:
-        _, plan = _core.scatter_plan(self.index, self.segments)
+        _, plan = _core.scatter_plan(self.index, self.segments, True)
         assert plan is not None  # The twin sorts only an index with one axis.
         return plan
 
@@ -324,12 +406,14 @@ def scatter_reduce(
     unbiased: object,
     eps: float,
 ) -> tuple[Tensor, Tensor]:
-    src, by, start = tensor(op, "src", src), _groups(op, groups), None
+    src, by = tensor(op, "src", src), _groups(op, groups)
+    scatter = Scatter(src, None, op, reduce, by, bool(deterministic), bool(unbiased), eps)
     if out is not None:
         _refuse_overlap(op, out, src, by)
+        if isinstance(out, Tensor) and not by.is_indptr and _can_run_in_place(scatter, out):
+            return _scatter_in_place(scatter, out)
         if not by.is_indptr:  # With an indptr, `out` is overwritten and does not join in.
-            start = tensor(op, "out", out).clone()  # The backward pass may need what it held.
-    scatter = Scatter(src, start, op, reduce, by, bool(deterministic), bool(unbiased), eps)
+            scatter.start = tensor(op, "out", out).clone()  # The backward pass may need it.
     result, arg = scatter.call()
     return copy_into(op, out, result), arg
 
@@ -353,7 +437,9 @@ def scatter_softmax(src: object, groups: _types.Groups, log: bool, eps: float) -
 
 
 @twin
-def scatter_plan(index: object, dim_size: int | Tensor | None) -> tuple[int, Tensor | None]:
+def scatter_plan(
+    index: object, dim_size: int | Tensor | None, _always: bool
+) -> tuple[int, Tensor | None]:
     op = "ScatterPlan"
     index = tensor(op, "index", index)
     if dim_size is None:

@@ -11,8 +11,6 @@ namespace tilewright {
 namespace scatter {
 namespace {
 
-constexpr const char* plan_name = "ScatterPlan";
-
 /// The axis of src that the index's first axis lines up with.
 int first_index_axis(const TensorView& index, int axis) { return index.rank() == 1 ? axis : 0; }
 
@@ -72,8 +70,14 @@ ResultSpec spec_of_segments(const char* op, const RowInputs& rows, int axis,
 
 int check_index(Checks& check, const ScatterIndex& given, const Argument& rows, int64_t dim) {
   check_index_tensor(check, given);
-  const TensorView& index = given.tensor;
   const int axis = check.axis(dim, rows);
+  check_index_fits(check, given, rows, axis, dim);
+  return axis;
+}
+
+void check_index_fits(const Checks& check, const ScatterIndex& given, const Argument& rows,
+                      int axis, int64_t dim) {
+  const TensorView& index = given.tensor;
   const int first = first_index_axis(index, axis);
   if (given.is_indptr && first + index.rank() - 1 != axis) {
     check.fail("dim must be the last axis of indptr ", index.shape, ", got ", dim);
@@ -90,7 +94,6 @@ int check_index(Checks& check, const ScatterIndex& given, const Argument& rows, 
     check.fail(name_of(given), " must have a shape that broadcasts to the leading axes of ",
                rows.name, ' ', rows->shape, ", got ", index.shape);
   }
-  return axis;
 }
 
 void check_other_length(const Checks& check, const Argument& other, const Argument& source,
@@ -171,6 +174,17 @@ int check_inputs(Checks& check, const SoftmaxInputs& inputs) {
   return check_rows(check, inputs.rows, reals);
 }
 
+int check_inputs(Checks& check, const ExpandInputs& inputs) {
+  check.tensor(inputs.argument(), inputs.gathers() ? numbers : reals);
+  check_index_tensor(check, inputs.index);
+  return check.axis(inputs.dim, inputs.argument());
+}
+
+int check_inputs(Checks& check, const PlanInputs& inputs) {
+  check_index_tensor(check, {inputs.index});
+  return 0;
+}
+
 ResultSpec segments_spec(const Checked<ReduceInputs>& checked, std::optional<int64_t> dim_size,
                          const Context& context) {
   return spec_of_segments(checked.op(), checked.inputs().rows, checked.specs(), dim_size, context);
@@ -189,46 +203,53 @@ ResultSpec segments_spec(const char* op, const TensorView& src, DTypeSet dtypes,
   return spec_of_segments(op, rows, check_rows(check, rows, dtypes), dim_size, context);
 }
 
-ResultSpec rows_spec(const char* op, const TensorView& src, const ScatterIndex& index, int64_t dim,
-                     std::optional<int64_t> length, const Context& context) {
-  Checks check(op);
-  check.tensor({"src", src}, numbers);
-  check_index_tensor(check, index);
-  check.min_rank({name_of(index), index.tensor}, length ? 0 : 1, "[..., rows]");
-  const int axis = check.axis(dim, {"src", src});
-  ResultSpec spec{src.dtype, src.shape};
-  if (length || !index.is_indptr) {
-    spec.shape[axis] = length ? *length : last_extent(index.tensor);
+ResultSpec rows_spec(const Checked<ExpandInputs>& checked, std::optional<int64_t> length,
+                     const Context& context) {
+  const ScatterIndex& index = checked.inputs().index;
+  const int axis = checked.specs();
+  ResultSpec spec{checked.inputs().segments.dtype, checked.inputs().segments.shape};
+  if (length) {
+    spec.shape[axis] = *length;
+  } else if (index.is_indptr) {
+    const int64_t limit = length_limit(spec.shape, axis);
+    spec.shape[axis] = std::max<int64_t>(largest_entry(checked.op(), index, limit, context), 0);
   } else {
-    spec.shape[axis] =
-        std::max<int64_t>(largest_entry(op, index, length_limit(src.shape, axis), context), 0);
+    checked.checks().min_rank({"index", index.tensor}, 1, "[..., rows]");
+    spec.shape[axis] = last_extent(index.tensor);
   }
   return spec;
 }
 
-int64_t planned_segments(const TensorView& index, std::optional<int64_t> dim_size,
+int64_t planned_segments(const Checked<PlanInputs>& checked, std::optional<int64_t> dim_size,
                          const Context& context) {
-  Checks check(plan_name);
-  check_index_tensor(check, {index});
-  return count_segments(plan_name, {index}, dim_size, max_elements, context);
+  return count_segments(checked.op(), {checked.inputs().index}, dim_size, max_elements, context);
+}
+
+void check_entries(const Checked<PlanInputs>& checked, int64_t segments, const Context& context) {
+  const TensorView& index = checked.inputs().index;
+  with_engine(group(checked.op(), {index}, index.shape, 0, segments), context, [](Engine&) {});
+}
+
+void check_results_and_run(const Checked<PlanInputs>& checked, int64_t segments,
+                           const MutableTensorView& plan, const Context& context) {
+  Checks check = checked.checks();
+  const TensorView& index = checked.inputs().index;
+  const TensorView written = plan;
+  if (index.rank() != 1) check.fail("index must have one axis, got ", index.shape);
+  check.tensor({"plan", written}, {DType::int64});
+  check.shape({"plan", written}, {index.shape[0] + segments + 1});
+  check.writable({"plan", written}, {{"index", index}});
+  with_engine(group(checked.op(), {index}, index.shape, 0, segments), context,
+              [&](Engine& engine) { engine.write_plan(plan); });
 }
 
 }  // namespace scatter
 
 void scatter_plan(const TensorView& index, std::int64_t segments, const MutableTensorView& plan,
                   const Context& context) {
-  Checks check(scatter::plan_name);
-  scatter::planned_segments(index, segments, context);
-  const TensorView written = plan;
-  check.tensor({"index", index}, indices);
-  if (index.rank() != 1) check.fail("index must have one axis, got ", index.shape);
-  check.tensor({"plan", written}, {DType::int64});
-  check.shape({"plan", written}, {index.shape[0] + segments + 1});
-  check.writable({"plan", written}, {{"index", index}});
-  const scatter::Grouping grouping =
-      scatter::group(scatter::plan_name, {index}, index.shape, 0, segments);
-  scatter::with_engine(grouping, context,
-                       [&](scatter::Engine& engine) { engine.write_plan(plan); });
+  using namespace scatter;
+  const Checked checked(plan_name, PlanInputs{index});
+  check_results_and_run(checked, planned_segments(checked, segments, context), plan, context);
 }
 
 }  // namespace tilewright

@@ -24,6 +24,7 @@ struct Grouping {
   Dims given_strides;
 
   int64_t lists() const { return index.rank() == 1 ? 1 : shape.batches; }
+  int row_axes() const { return order.size() - batch_axes - 1; }
   const char* index_name() const { return is_indptr ? "indptr" : "index"; }
 
   /// Every valid entry of the index is less than this.
@@ -47,6 +48,10 @@ inline const char* name_of(const ScatterIndex& index) {
 
 /// Checks an index against a tensor with a slice for each row, and returns the scattered axis.
 int check_index(Checks& check, const ScatterIndex& given, const Argument& rows, int64_t dim);
+
+/// The part of `check_index` that compares the shapes.
+void check_index_fits(const Checks& check, const ScatterIndex& given, const Argument& rows,
+                      int axis, int64_t dim);
 
 /// Checks that `other` has the shape of `source` except along `axis`.
 void check_other_length(const Checks& check, const Argument& other, const Argument& source,

@@ -13,6 +13,8 @@ namespace tilewright::scatter {
 
 inline constexpr const char* div_name = "scatter_mean_div";
 inline constexpr const char* mean_name = "scatter_mean";
+inline constexpr const char* plan_name = "ScatterPlan";
+inline constexpr const char* softmax_backward_name = "scatter_softmax_backward";
 
 inline constexpr DTypeSet reals = floats | DTypeSet{DType::float64};
 inline constexpr DTypeSet numbers =
@@ -35,6 +37,15 @@ struct Shape {
   int64_t segments;
 };
 
+/// Whether so few segments can have rows that finding those costs less than a pass over all.
+constexpr bool is_sparse(const Shape& shape) {
+  if (shape.batches == 0 || shape.width == 0) return false;
+  // Finding a row's segment costs about as much as four slices and four more elements. The last
+  // term leaves the tiniest calls alone.
+  return shape.segments >
+         ((4 + (4 / shape.width)) * shape.length) + (64 / shape.width / shape.batches);
+}
+
 /// Checks the inputs.
 ResultSpec div_result_spec(const TensorView& src, const TensorView& count);
 
@@ -48,23 +59,6 @@ void run_div(cuda::Call& call, const TensorView& src, const TensorView& count,
 ResultSpec segments_spec(const char* op, const TensorView& src, DTypeSet dtypes,
                          const ScatterIndex& index, int64_t dim, std::optional<int64_t> dim_size,
                          const Context& context);
-
-/// Checks the inputs of a gather, and describes its result. Without `length`, the index gives it.
-ResultSpec rows_spec(const char* op, const TensorView& src, const ScatterIndex& index, int64_t dim,
-                     std::optional<int64_t> length, const Context& context);
-
-/// Checks the input, and returns the number of segments.
-int64_t planned_segments(const TensorView& index, std::optional<int64_t> dim_size,
-                         const Context& context);
-
-void reduce(const char* op, const TensorView& src, const ScatterIndex& index,
-            const MutableTensorView& out, Reduction reduction, int dim,
-            const ScatterOptions& options, const Context& context);
-
-/// The backward pass of a reduction. That of a sum is also the forward pass of a gather.
-void reduce_backward(const char* op, const TensorView& src, const ScatterIndex& index,
-                     const MutableTensorView& out, Reduction reduction, int dim,
-                     const ScatterSaved& saved, const Context& context);
 
 constexpr const char* softmax_name(bool log) {
   return log ? "scatter_log_softmax" : "scatter_softmax";

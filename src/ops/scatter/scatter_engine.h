@@ -95,14 +95,12 @@ class Engine {
   const Grouping& grouping() const { return grouping_; }
 
   // Kernels need the elements of a row side by side.
-  TensorView input(const TensorView& view) { return staging_.input(view, row_axes()); }
+  TensorView input(const TensorView& view) { return staging_.input(view, grouping_.row_axes()); }
   MutableTensorView output(const MutableTensorView& view, bool keep = false) {
-    return staging_.output(view, row_axes(), keep);
+    return staging_.output(view, grouping_.row_axes(), keep);
   }
 
  private:
-  int row_axes() const { return grouping_.order.size() - grouping_.batch_axes - 1; }
-
   Staging& staging_;
   const Grouping& grouping_;
 };

@@ -61,6 +61,39 @@ Terms gradient_terms(Engine& engine, Reduction reduction, const TensorView& grad
   return terms;
 }
 
+constexpr bool gradient_reads_src(Reduction reduction) {
+  return reduction == Reduction::mul || reduction == Reduction::std ||
+         reduction == Reduction::logsumexp;
+}
+
+// The next two functions take tensors that are arranged by the engine's grouping.
+
+void reduce_with(Engine& engine, Reduction reduction, const TensorView& x,
+                 const MutableTensorView& out, const ScatterOptions& options) {
+  if (floats.contains(x.dtype) && (reduction == Reduction::sum || reduction == Reduction::mean)) {
+    return engine.sum(x, out, reduction == Reduction::mean, options);
+  }
+  Fold fold =
+      fold_for(engine, reduction, x, options.include_out ? Optional(out) : std::nullopt, options);
+  fold.arg = options.arg;
+  engine.fold(fold, out);
+}
+
+void expand_with(Engine& engine, Reduction reduction, const TensorView& grad,
+                 const ScatterSaved& saved, const MutableTensorView& out) {
+  if (has_arg(reduction) && saved.arg) {
+    engine.place(grad, *saved.arg, out);
+  } else if (gradient_reads_src(reduction) && saved.src) {
+    engine.map(gradient_terms(engine, reduction, grad, *saved.src, saved.start, saved.unbiased),
+               out);
+  } else if (reduction == Reduction::mean) {
+    const Fold over_count{{}, {Combine::add, Ending::mean}, grad};
+    engine.spread(engine.table(over_count, out, grad.dtype), out);
+  } else {
+    engine.spread(grad, out);
+  }
+}
+
 /// Checks one of the tensors that a backward pass was given.
 void check_saved(Checks& check, const char* name, const Optional& saved, bool needed, DType dtype,
                  const Argument& like, const Argument& out) {
@@ -93,66 +126,70 @@ void check_results_and_run(const Checked<ReduceInputs>& checked, const MutableTe
 
   const Grouping grouping = group(checked.op(), index, src.shape, axis, out.shape[axis]);
   if (element_count(out) == 0 && element_count(index.tensor) == 0) return;
-  with_engine(grouping, context, [&](Engine& engine) {
-    const TensorView x = grouping.arranged(src);
-    const MutableTensorView target = grouping.arranged(out);
-    if (floats.contains(src.dtype) &&
-        (reduction == Reduction::sum || reduction == Reduction::mean)) {
-      return engine.sum(x, target, reduction == Reduction::mean, options);
-    }
-    Fold fold = fold_for(engine, reduction, x,
-                         options.include_out ? Optional(target) : std::nullopt, options);
-    fold.arg = grouping.arranged(options.arg);
-    engine.fold(fold, target);
+  const TensorView x = grouping.arranged(src);
+  const MutableTensorView target = grouping.arranged(out);
+  ScatterOptions arranged = options;
+  arranged.arg = grouping.arranged(options.arg);
+
+  // Std is the one reduction that changes what `out` holds for an empty segment: it takes the root.
+  if (!is_sparse(grouping) || (options.include_out && reduction == Reduction::std)) {
+    return with_engine(grouping, context, [&](Engine& engine) {
+      reduce_with(engine, reduction, x, target, arranged);
+    });
+  }
+  with_used_segments(grouping, context, [&](Engine& engine, const on_cpu::UsedSegments& used) {
+    const MutableTensorView values =
+        options.include_out ? used.take(TensorView(target)) : used.room_for(target);
+    ScatterOptions compact = options;
+    if (arranged.arg) compact.arg = used.room_for(*arranged.arg);
+    reduce_with(engine, reduction, x, values, compact);
+    options.include_out ? used.put_back(values, target) : used.expand(values, target);
+    if (compact.arg && arranged.arg) used.expand(*compact.arg, *arranged.arg);
   });
 }
 
-void reduce(const char* op, const TensorView& src, const ScatterIndex& index,
-            const MutableTensorView& out, Reduction reduction, int dim,
-            const ScatterOptions& options, const Context& context) {
-  const Checked checked(op, ReduceInputs{{src, index, dim}, reduction});
-  check_results_and_run(checked, out, options, context);
-}
-
-void reduce_backward(const char* op, const TensorView& src, const ScatterIndex& index,
-                     const MutableTensorView& out, Reduction reduction, int dim,
-                     const ScatterSaved& saved, const Context& context) {
-  Checks check(op);
-  const bool gathers = reduction == Reduction::sum;
-  const bool needs_src = !gathers && reduction != Reduction::mean && !has_arg(reduction);
+void check_results_and_run(const Checked<ExpandInputs>& checked, const MutableTensorView& out,
+                           const ScatterSaved& saved, const Context& context) {
+  Checks check = checked.checks();
+  const ExpandInputs& inputs = checked.inputs();
+  const ScatterIndex& index = inputs.index;
+  const Reduction reduction = inputs.reduction;
+  const int axis = checked.specs();
   const TensorView written = out;
-  const Argument segments{gathers ? "src" : "grad", src};
-  const Argument rows{gathers ? "out" : "grad_src", written};
-  check.tensor(segments, gathers ? numbers : reals);
+  const Argument segments = inputs.argument();
+  const Argument rows{inputs.gathers() ? "out" : "grad_src", written};
   check.tensor_like(rows, segments);
-  check_other_length(check, rows, segments, check.axis(dim, segments), dim);
-  const int axis = check_index(check, index, rows, dim);
+  check_other_length(check, rows, segments, axis, inputs.dim);
+  check_index_fits(check, index, rows, axis, inputs.dim);
   check.writable(rows, {segments});
   check_apart(check, rows, index);
-  check_saved(check, "saved.src", saved.src, needs_src, src.dtype, rows, rows);
-  check_saved(check, "saved.start", saved.start, false, src.dtype, segments, rows);
+  check_saved(check, "saved.src", saved.src, gradient_reads_src(reduction), out.dtype, rows, rows);
+  check_saved(check, "saved.start", saved.start, false, out.dtype, segments, rows);
   check_saved(check, "saved.arg", saved.arg, has_arg(reduction), DType::int64, segments, rows);
 
-  const Grouping grouping = group(op, index, out.shape, axis, src.shape[axis]);
+  const Grouping grouping = group(checked.op(), index, out.shape, axis, segments->shape[axis]);
   if (element_count(out) == 0) {
     // Bad pointers can be the very reason that there are no rows. A CPU's engine checks them first.
     const bool has_pointers = index.is_indptr && element_count(index.tensor) > 0;
     if (has_pointers && !is_gpu(out.device)) with_engine(grouping, context, [](Engine&) {});
     return;
   }
-  with_engine(grouping, context, [&](Engine& engine) {
-    const TensorView grad = grouping.arranged(src);
-    const MutableTensorView target = grouping.arranged(out);
-    if (has_arg(reduction) && saved.arg) {
-      engine.place(grad, grouping.arranged(*saved.arg), target);
-    } else if (needs_src && saved.src) {
-      engine.map(gradient_terms(engine, reduction, grad, grouping.arranged(*saved.src),
-                                grouping.arranged(saved.start), saved.unbiased),
-                 target);
-    } else {
-      const Fold over_count{{}, {Combine::add, Ending::mean}, grad};
-      engine.spread(gathers ? grad : engine.table(over_count, target, grad.dtype), target);
-    }
+  const TensorView grad = grouping.arranged(inputs.segments);
+  const MutableTensorView target = grouping.arranged(out);
+  const ScatterSaved arranged{grouping.arranged(saved.src), grouping.arranged(saved.start),
+                              grouping.arranged(saved.arg), saved.unbiased};
+
+  // A gather reads only the slices that it needs anyway, unless it must first copy them all.
+  const bool reads_in_place = inputs.gathers() && has_dense_tail(grad, grouping.row_axes());
+  if (!is_sparse(grouping) || reads_in_place) {
+    return with_engine(grouping, context, [&](Engine& engine) {
+      expand_with(engine, reduction, grad, arranged, target);
+    });
+  }
+  with_used_segments(grouping, context, [&](Engine& engine, const on_cpu::UsedSegments& used) {
+    expand_with(engine, reduction, used.take(grad),
+                {arranged.src, used.take(arranged.start), used.take(arranged.arg), saved.unbiased},
+                target);
   });
 }
 
@@ -161,24 +198,29 @@ void reduce_backward(const char* op, const TensorView& src, const ScatterIndex& 
 void scatter_reduce(const TensorView& src, const ScatterIndex& index, const MutableTensorView& out,
                     Reduction reduction, int dim, const ScatterOptions& options,
                     const Context& context) {
-  scatter::reduce("scatter_reduce", src, index, out, reduction, dim, options, context);
+  const Checked checked("scatter_reduce", scatter::ReduceInputs{{src, index, dim}, reduction});
+  check_results_and_run(checked, out, options, context);
 }
 
 void scatter_mean(const TensorView& src, const TensorView& index, const MutableTensorView& out,
                   int dim, const ScatterOptions& options, const Context& context) {
-  scatter::reduce(scatter::mean_name, src, {index}, out, Reduction::mean, dim, options, context);
+  const Checked checked(scatter::mean_name,
+                        scatter::ReduceInputs{{src, {index}, dim}, Reduction::mean});
+  check_results_and_run(checked, out, options, context);
 }
 
 void gather_segments(const TensorView& src, const ScatterIndex& index, const MutableTensorView& out,
                      int dim, const Context& context) {
-  scatter::reduce_backward("gather_segments", src, index, out, Reduction::sum, dim, {}, context);
+  const Checked checked("gather_segments", scatter::ExpandInputs{src, index, dim, Reduction::sum});
+  check_results_and_run(checked, out, {}, context);
 }
 
 void scatter_reduce_backward(const TensorView& grad, const ScatterIndex& index,
                              const MutableTensorView& grad_src, Reduction reduction, int dim,
                              const ScatterSaved& saved, const Context& context) {
-  scatter::reduce_backward("scatter_reduce_backward", grad, index, grad_src, reduction, dim, saved,
-                           context);
+  const Checked checked("scatter_reduce_backward",
+                        scatter::ExpandInputs{grad, index, dim, reduction});
+  check_results_and_run(checked, grad_src, saved, context);
 }
 
 }  // namespace tilewright

@@ -19,6 +19,13 @@ Grouping checked_grouping(Checks& check, const Checked<SoftmaxInputs>& checked, 
   return group(checked.op(), inputs.index, input->shape, checked.specs(), segments);
 }
 
+/// No tensor of a softmax has a slice for each segment, so their numbers are free to change.
+template <class Passes>
+void with_any_numbering(const Grouping& grouping, const Context& context, const Passes& passes) {
+  if (!is_sparse(grouping)) return with_engine(grouping, context, passes);
+  with_used_segments(grouping, context, [&](Engine& engine, const auto&) { passes(engine); });
+}
+
 }  // namespace
 
 void check_results_and_run(const Checked<SoftmaxInputs>& checked, const MutableTensorView& out,
@@ -28,13 +35,34 @@ void check_results_and_run(const Checked<SoftmaxInputs>& checked, const MutableT
   const Grouping grouping = checked_grouping(check, checked, {"out", written}, kind.segments);
   if (element_count(out) == 0) return;
 
-  with_engine(grouping, context, [&](Engine& engine) {
+  with_any_numbering(grouping, context, [&](Engine& engine) {
     const TensorView x = grouping.arranged(checked.inputs().rows.src);
     Terms terms{x, Formula::exponential, {}, engine.table({{x}, {Combine::max, Ending::extreme}})};
     terms.q = engine.table(
         {terms, {Combine::add, kind.log ? Ending::log : Ending::share, false, kind.eps}});
     if (kind.log) terms.formula = Formula::less_both;
     engine.map(terms, grouping.arranged(out));
+  });
+}
+
+void check_results_and_run(const Checked<SoftmaxInputs>& checked, const TensorView& result,
+                           const MutableTensorView& grad_src, const ScatterSoftmax& kind,
+                           const Context& context) {
+  Checks check = checked.checks();
+  const TensorView& grad = checked.inputs().rows.src;
+  const TensorView written = grad_src;
+  const Grouping grouping = checked_grouping(check, checked, {"grad_src", written}, kind.segments);
+  check.tensor_like({"result", result}, {"grad", grad});
+  check.shape({"result", result}, grad.shape, {"grad", grad});
+  check.separate({"grad_src", written}, {"result", result});
+  if (element_count(grad_src) == 0) return;
+
+  with_any_numbering(grouping, context, [&](Engine& engine) {
+    const TensorView g = grouping.arranged(grad);
+    const TensorView y = grouping.arranged(result);
+    const TensorView sums = engine.table({kind.log ? Terms{g} : Terms{g, Formula::product, y}});
+    engine.map({y, kind.log ? Formula::log_softmax_gradient : Formula::softmax_gradient, g, sums},
+               grouping.arranged(grad_src));
   });
 }
 
@@ -51,22 +79,8 @@ void scatter_softmax_backward(const TensorView& grad, const TensorView& result,
                               const ScatterIndex& index, const MutableTensorView& grad_src,
                               const ScatterSoftmax& kind, int dim, const Context& context) {
   using namespace scatter;
-  const Checked checked("scatter_softmax_backward", SoftmaxInputs{{grad, index, dim, "grad"}});
-  Checks check = checked.checks();
-  const TensorView written = grad_src;
-  const Grouping grouping = checked_grouping(check, checked, {"grad_src", written}, kind.segments);
-  check.tensor_like({"result", result}, {"grad", grad});
-  check.shape({"result", result}, grad.shape, {"grad", grad});
-  check.separate({"grad_src", written}, {"result", result});
-  if (element_count(grad_src) == 0) return;
-
-  with_engine(grouping, context, [&](Engine& engine) {
-    const TensorView g = grouping.arranged(grad);
-    const TensorView y = grouping.arranged(result);
-    const TensorView sums = engine.table({kind.log ? Terms{g} : Terms{g, Formula::product, y}});
-    engine.map({y, kind.log ? Formula::log_softmax_gradient : Formula::softmax_gradient, g, sums},
-               grouping.arranged(grad_src));
-  });
+  const Checked checked(softmax_backward_name, SoftmaxInputs{{grad, index, dim, "grad"}});
+  check_results_and_run(checked, result, grad_src, kind, context);
 }
 
 }  // namespace tilewright

@@ -22,7 +22,8 @@ from random_calls.segments import REDUCTIONS, Segments, gathered, softmax
 def _shapes(draw):
     """The axes before `dim`, its length, the axes after it, and the number of segments."""
     outer, length, inner = draw.extents(3) if draw.chance(0.35) else (1, *draw.extents(2, 2**15))
-    segments = draw.extent(max(1, min(2 * length + 2, 2**16 // max(outer * inner, 1))))
+    most = 20 * length + 200 if draw.chance(0.2) else 2 * length + 2  # The first is often sparse.
+    segments = draw.extent(max(1, min(most, 2**16 // max(outer * inner, 1))))
     return draw.axes(outer), length, draw.axes(inner), segments
 
 

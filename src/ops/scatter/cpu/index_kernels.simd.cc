@@ -1,4 +1,5 @@
 // Finds in one pass an index's largest entry, whether any is negative, and whether it is sorted.
+// Also adds offsets to an index.
 #include "ops/scatter/cpu/index_kernels.h"
 
 #include "cpu/simd/simd.h"
@@ -45,10 +46,33 @@ IndexFacts survey(const T* index, int64_t count) {
   return facts;
 }
 
-constexpr IndexKernels index_kernels{.survey = [](DType dtype, const void* index, int64_t count) {
-  return with_index_type(dtype,
-                         [&]<class T>() { return survey(static_cast<const T*>(index), count); });
-}};
+template <class T>
+void add_offsets(const T* index, const int64_t* offsets, int64_t count, int64_t* sums) {
+  constexpr int step = vector_bytes / bytes_of<int64_t>;
+  using Wide = Vector<int64_t, step>;
+  const auto add = [](auto offset, auto entry) { return (offset + entry) | (entry >> 63); };
+  const ReadAhead ahead;
+  int64_t at = 0;
+  for (; at + step <= count; at += step) {
+    ahead.line(index + at);
+    const Wide entries = __builtin_convertvector(load_vector<Vector<T, step>>(index + at), Wide);
+    store_vector(sums + at, add(load_vector<Wide>(offsets + at), entries));
+  }
+  for (; at < count; ++at) sums[at] = add(offsets[at], int64_t{load_vector<T>(index + at)});
+}
+
+constexpr IndexKernels index_kernels{
+    .survey =
+        [](DType dtype, const void* index, int64_t count) {
+          return with_index_type(
+              dtype, [&]<class T>() { return survey(static_cast<const T*>(index), count); });
+        },
+    .add_offsets =
+        [](DType dtype, const void* index, auto... rest) {
+          with_index_type(dtype,
+                          [&]<class T>() { add_offsets(static_cast<const T*>(index), rest...); });
+        },
+};
 
 }  // namespace
 }  // namespace tilewright::scatter::on_cpu

@@ -19,11 +19,17 @@ struct alignas(cache_line) Tile {
 
 // ---- Tiles
 
+/// A loop over rows this narrow is so short that the processor reads far ahead by itself, and
+/// prefetching within a tile only slows it.
+constexpr int64_t narrow_bytes = 16;
+
 /// Calls `body(copy)`, where `copy(to, from)` moves `bytes` bytes. Narrow rows are common, so they
 /// get copies of constant size.
 template <class Body>
 TILEWRIGHT_INLINE void with_row_copy(int64_t bytes, Body body) {
   switch (bytes) {
+    case 2:
+      return body([](std::byte* to, const std::byte* from) { __builtin_memcpy(to, from, 2); });
     case 4:
       return body([](std::byte* to, const std::byte* from) { __builtin_memcpy(to, from, 4); });
     case 8:
@@ -52,8 +58,17 @@ struct Slices {
 
 [[gnu::noinline]] void gather(const Columns& source, Slices slices, int64_t width, std::byte* to) {
   const Columns from = source;
+  if (slices.list == nullptr && slices.step == 1 && from.stride == width * from.size) {
+    width *= slices.count;  // Slices without gaps are one long slice.
+    slices.count = 1;
+  }
   const int64_t bytes = width * from.size;
   with_row_copy(bytes, [&](auto copy) {
+    if (slices.list != nullptr && slices.listed == slices.count && bytes <= narrow_bytes) {
+      for (int64_t i = 0; i < slices.count; ++i)
+        copy(to + (i * bytes), from.first + (slices.list[i] * from.stride));
+      return;
+    }
     for (int64_t i = 0; i < slices.count; ++i) {
       int64_t slice = slices.first + (i * slices.step);
       if (slices.list != nullptr) {
@@ -120,9 +135,10 @@ template <class Real>
     });
     values = stored.values;
   }
-  const int64_t bytes = width * to.size;
+  const bool has_gaps = to.stride != width * to.size;
+  const int64_t bytes = (has_gaps ? width : count) * to.size;
   with_row_copy(bytes, [&](auto copy) {
-    for (int64_t i = 0; i < slices.size(); ++i) {
+    for (int64_t i = 0; i < (has_gaps ? slices.size() : 1); ++i) {
       copy(to.first + ((slices.begin + i) * to.stride),
            reinterpret_cast<const std::byte*>(values) + (i * bytes));
     }
@@ -335,10 +351,14 @@ template <class Real>
 void map(const TermColumns& terms, Range rows, const int64_t* segments, const Columns& out) {
   TermTiles<Real> tiles;
   int64_t existing[pass_tile];
-  for (int64_t i = 0; i < rows.size(); ++i) existing[i] = max<int64_t>(segments[i], 0);
+  int64_t signs = 0;
+  for (int64_t i = 0; i < rows.size(); ++i) {
+    existing[i] = max<int64_t>(segments[i], 0);
+    signs |= segments[i];
+  }
   tiles.load_segments(terms, {rows.size(), 0, 0, existing, rows.size()});
   tiles.evaluate(terms, {rows.size(), rows.begin});
-  for (int64_t i = 0; i < rows.size(); ++i) {
+  for (int64_t i = 0; signs < 0 && i < rows.size(); ++i) {
     for (int64_t col = 0; segments[i] < 0 && col < terms.width; ++col) {
       tiles.x.values[(i * terms.width) + col] = 0;
     }
@@ -350,15 +370,25 @@ void map(const TermColumns& terms, Range rows, const int64_t* segments, const Co
                              const int64_t* segments, const Columns& target, bool streaming) {
   const Columns from = source;
   const Columns out = target;
+  const auto size = static_cast<std::size_t>(bytes);
   const auto for_each = [&](auto copy) {
-    for (int64_t i = 0; i < rows.size(); ++i) {
-      std::byte* to = out.first + ((rows.begin + i) * out.stride);
-      prefetch_row(from.first, segments[min(i + 8, rows.size() - 1)] * from.stride, bytes);
-      if (segments[i] >= 0) {
+    std::byte* to = out.first + (rows.begin * out.stride);
+    const auto move = [&](int64_t i) {
+      if (segments[i] >= 0) [[likely]] {
         copy(to, from.first + (segments[i] * from.stride));
       } else {
-        __builtin_memset(to, 0, static_cast<std::size_t>(bytes));
+        __builtin_memset(to, 0, size);
       }
+      to += out.stride;
+    };
+    if (size <= narrow_bytes) {
+#pragma GCC unroll 4
+      for (int64_t i = 0, count = rows.size(); i < count; ++i) move(i);
+      return;
+    }
+    for (int64_t i = 0; i < rows.size(); ++i) {
+      prefetch_row(from.first, segments[min(i + 8, rows.size() - 1)] * from.stride, bytes);
+      move(i);
     }
   };
   if (!streaming || bytes < cache_line) return with_row_copy(bytes, for_each);

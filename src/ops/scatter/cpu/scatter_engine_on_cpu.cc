@@ -7,6 +7,7 @@
 #include "ops/scatter/cpu/mean_job.h"
 #include "ops/scatter/cpu/pass_kernels.h"
 #include "ops/scatter/cpu/segment_walk.h"
+#include "ops/scatter/cpu/short_batches.h"
 
 namespace tilewright::scatter {
 
@@ -123,11 +124,19 @@ struct Folder {
 class CpuEngine final : public Engine {
  public:
   CpuEngine(cpu::Call& call, const Grouping& grouping)
-      : Engine(call, grouping), shape_(grouping.shape), call_(call), groups_(call_, grouping) {}
+      : Engine(call, grouping), shape_(grouping.shape), call_(call), groups_(call_, grouping) {
+    if (has_short_batches(shape_)) short_.emplace(call, grouping, groups_);
+  }
 
   void sum(const TensorView& src_view, const MutableTensorView& out_view, bool mean,
            const ScatterOptions& options) override {
     if (element_count(out_view) == 0) return;
+    if (short_) {
+      return short_->fold({{src_view},
+                           {Combine::add, mean ? Ending::mean : Ending::total},
+                           options.include_out ? Optional(out_view) : std::nullopt},
+                          out_view);
+    }
     const DType dtype = src_view.dtype;
     const Hardware hardware = hardware_for(dtype);
     const MeanPlan plan = grouping().is_indptr
@@ -155,6 +164,7 @@ class CpuEngine final : public Engine {
 
   void fold(const Fold& fold, const MutableTensorView& out_view) override {
     if (element_count(out_view) == 0) return;
+    if (short_) return short_->fold(fold, out_view);
     const MutableTensorView out = output(out_view);
     const MutableTensorView arg = fold.arg ? output(*fold.arg) : MutableTensorView();
     const MeanPlan plan = make_segment_plan(shape_, out_view.dtype, hardware_for(out_view.dtype));
@@ -171,6 +181,7 @@ class CpuEngine final : public Engine {
     // With no segments every row is zero, and a spread writes those zeros without reading its
     // source.
     if (shape_.segments == 0) return spread(out_view, out_view);
+    if (short_) return short_->map(given, out_view);
     const TermOperands terms = operands(given);
     const MutableTensorView out = output(out_view);
     const Operand target = operand(out);
@@ -185,6 +196,10 @@ class CpuEngine final : public Engine {
   }
 
   void spread(const TensorView& segments_view, const MutableTensorView& out_view) override {
+    // ShortBatches would copy a source that has gaps, which pays only if most of it is read.
+    if (short_ && (is_dense(segments_view) || !is_sparse(shape_))) {
+      return short_->spread(segments_view, out_view);
+    }
     const Operand source = operand(segments_view);
     const MutableTensorView out = output(out_view);
     const Operand target = operand(out);
@@ -199,6 +214,7 @@ class CpuEngine final : public Engine {
 
   void place(const TensorView& values_view, const TensorView& arg_view,
              const MutableTensorView& out_view) override {
+    if (short_) return short_->place(values_view, arg_view, out_view);
     const Operand values = operand(values_view);
     const Operand args = operand(arg_view);
     const MutableTensorView out = output(out_view);
@@ -281,6 +297,7 @@ class CpuEngine final : public Engine {
   Shape shape_;
   cpu::Call& call_;
   Groups groups_;
+  std::optional<ShortBatches> short_;
 };
 
 }  // namespace
