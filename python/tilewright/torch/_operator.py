@@ -50,11 +50,25 @@ def _tensors_in(value: object) -> list[Tensor]:
     return [item for item in items if isinstance(item, Tensor)]
 
 
+def _compiles_inference() -> bool:
+    """Whether the graph that is being built can never be asked for a gradient.
+
+    torch.compile builds another once gradients are on again, which an exported program cannot do.
+    """
+    compiler = torch.compiler
+    return (
+        compiler.is_dynamo_compiling()
+        and not compiler.is_exporting()
+        and not torch.is_grad_enabled()
+    )
+
+
 class Operator(Record, Generic[Result]):
     """Defining a subclass registers it as `torch.ops.tilewright.<name>`."""
 
     name: ClassVar[str]
     _registered: ClassVar[Callable[..., Any]]
+    _for_inference: ClassVar[Callable[..., Any]]
 
     in_place: ClassVar[str] = ""
     """The input, if any, that a user may also pass as `out`."""
@@ -88,7 +102,8 @@ class Operator(Record, Generic[Result]):
 
     def call(self) -> Result:
         """Runs the operator through the dispatcher, so that autograd and tracers see it."""
-        result: Result = type(self)._registered(*self.layout.flatten(self))
+        operator = type(self)._for_inference if _compiles_inference() else type(self)._registered
+        result: Result = operator(*self.layout.flatten(self))
         return result
 
     @classmethod
@@ -107,14 +122,25 @@ class Operator(Record, Generic[Result]):
         cls.name = name
         arguments = ", ".join(f"{schema_type(a.annotation)} {a.name}" for a in cls.layout.arguments)
         results = schema_type(get_type_hints(cls.kernel)["return"])
-        LIBRARY.define(f"{name}({arguments}) -> {results}", tags=(torch.Tag.pt2_compliant_tag,))
-        cls._registered = operator = getattr(torch.ops.tilewright, name).default
-        # `torch.library.register_kernel` would spend seconds importing the compiler.
-        LIBRARY.impl(name, cls._run_kernel, "CompositeExplicitAutograd")
-        torch.library.register_fake(operator, cls._run_fake, lib=LIBRARY)
+
+        def define(overload: str) -> Any:
+            full_name = name if overload == "default" else f"{name}.{overload}"
+            schema = f"{full_name}({arguments}) -> {results}"
+            LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+            operator = getattr(getattr(torch.ops.tilewright, name), overload)
+            # `torch.library.register_kernel` would spend seconds importing the compiler.
+            LIBRARY.impl(operator, cls._run_kernel, "CompositeExplicitAutograd")
+            torch.library.register_fake(operator, cls._run_fake, lib=LIBRARY)
+            return operator
+
+        cls._registered = operator = define("default")
         torch.library.register_autograd(
             operator, cls._run_backward, setup_context=cls._run_save, lib=LIBRARY
         )
+        # Autograd's kernel is written in Python, and takes half of a small call's time even when it
+        # has nothing to record. This overload has none.
+        cls._for_inference = operator = define("inference")
+        LIBRARY.impl(operator, torch.library.fallthrough_kernel, "Autograd")
 
     # PyTorch calls the four methods below, with the arguments as a flat list.
 
