@@ -12,7 +12,7 @@ TILEWRIGHT_CPU_SUITE(Engines);
 TILEWRIGHT_CPU_SUITE(FastEngines);
 
 /// On each side of every change of engine or loop.
-constexpr auto row_counts = {1, 3, 4, 6, 11, 12, 13, 16, 17, 21, 32, 33, 49};
+constexpr auto row_counts = {1, 3, 4, 6, 9, 10, 13, 16, 17, 21, 32, 33, 49};
 
 std::string engine_for(const mx::on_cpu::ProductKind& kind,
                        const cpu::Machine& machine = test_switches::machine()) {
@@ -63,6 +63,51 @@ TEST_P(Engines, MatchTheReferenceForEveryFormatAndNumberOfRows) {
     check_matmul(random, {33}, 2, 4200, MXFormat::e2m1);
     check_matmul(random, {70}, 70, 530, MXFormat::nvfp4);
     check_matmul(random, {270}, 3, 20);
+    check_matmul(random, {22}, 270, 20);
+  }
+}
+
+// The bfloat16 engine has two loops for 10 to 20 rows that only a large matrix reaches.
+TEST_P(Engines, MatchTheReferenceOnALargeMatrix) {
+  const mx::on_cpu::ProductKind kind{
+      mx::on_cpu::Direction::forward, MXFormat::nvfp4, 1, Precision::exact, {13, 2000, 528}};
+  if (engine_for(kind) != "bfloat16") GTEST_SKIP() << "this set lacks that engine";
+  Random random(0);
+  const Packed b = random_packed(kind.weights, {kind.shape.n}, kind.shape.k, random);
+  for (const int64_t m : {11, 13}) {
+    const Tensor a = normal_tensor(DType::bfloat16, {m, kind.shape.k}, random);
+    const Tensor out(DType::float32, {m, kind.shape.n});
+    mx_matmul(a, b.view, out);
+    EXPECT_TRUE(
+        close(out.values(), mx::matmul_reference({TensorView(a), b.view, {}}), DType::float32));
+  }
+}
+
+// Whole steps of bfloat16 are read where they lie, unless their address or their stride forbids it.
+TEST_P(Engines, BFloat16RowsGiveTheSameBitsWhereverTheyLie) {
+  Random random(0);
+  constexpr int64_t m = 27;
+  constexpr int64_t size = 64;
+  const Packed b = random_packed(MXFormat::e2m1, {size}, size, random);
+  const Tensor a = normal_tensor(DType::bfloat16, {m, size}, random);
+  const std::vector<double> values = a.values();
+  std::vector<std::vector<double>> results;
+  for (const auto& [offset, stride] : {std::pair(0, 64), {2, 70}, {1, 64}, {0, 65}, {0, 1024}}) {
+    std::vector<std::uint16_t> bits(static_cast<std::size_t>(offset + (m * stride)), 0x7fc0);
+    for (int64_t i = 0; i < m * size; ++i) {
+      bits[static_cast<std::size_t>(offset + (i / size * stride) + (i % size))] =
+          static_cast<std::uint16_t>(formats::bfloat16.encode(values[static_cast<std::size_t>(i)]));
+    }
+    const TensorView rows(bits.data() + offset, DType::bfloat16, {m, size}, {stride, 1});
+    const Tensor out(DType::float32, {m, size});
+    const Tensor back(DType::float32, {m, size});
+    mx_matmul(rows, b.view, out);
+    mx_matmul_backward(rows, b.view, {.a = back.view()});
+    EXPECT_TRUE(
+        close(out.values(), mx::matmul_reference({TensorView(a), b.view, {}}), DType::float32));
+    EXPECT_TRUE(close(back.values(), mx::backward_reference(a, b.view).a, DType::float32));
+    results.push_back(out.values());
+    EXPECT_TRUE(identical(results.back(), results.front()));
   }
 }
 

@@ -107,6 +107,8 @@ TEST_P(Grouped, MatchesReferenceAcrossTilesAndRounds) {
   check_grouped(random, {2, 0, 1}, 1550, 3);
   check_grouped(random, {9, 1}, 200, 7);
   check_grouped(random, {10, 0, 2}, 5, 4130);
+  random.dtype = DType::bfloat16;  // which some bands read where it lies
+  for (int turn = 0; turn < 4; ++turn) check_grouped(random, {1, 0, 300, 30}, 3, 32);
 }
 
 TEST_P(Grouped, RefusesBadOffsets) {
@@ -240,6 +242,9 @@ TEST_P(Experts, MatchesReferenceAcrossTilesAndRounds) {
   check_experts(random, {{2}, 2, 2, 3, 800});
   check_experts(random, {{14}, 2, 2, 530, 3});
   check_experts(random, {{14}, 2, 2, 5, 110});
+  random.dtype = DType::bfloat16;  // whose engine lays the sums of gate and up side by side
+  check_experts(random, {{40}, 2, 2, 530, 3});
+  check_experts(random, {{40}, 2, 2, 5, 150});
 }
 
 /// One expert whose three matrices are a single 1.

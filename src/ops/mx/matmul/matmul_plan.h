@@ -45,6 +45,9 @@ struct Geometry {
   /// multiplies. Otherwise it is zero.
   int64_t decoded_bytes = 0;
 
+  /// Whether a packed row is just its values in bfloat16, so that such a row needs no packing.
+  bool packs_plain_bfloat16 = false;
+
   int64_t words_for(int64_t depth) const { return ceil_div(depth, step) * step_words; }
 };
 

@@ -15,7 +15,8 @@
 //   tile        the part of the result that a worker computes at once (or an AMX register)
 //
 // Every engine reads the weights as they are stored, decodes them a step at a time, and leaves
-// float32 sums. It has up to three loops: one for few rows, a blocked one, and a backward one.
+// float32 sums. It has a loop for few rows, a blocked one and a backward one, or some of those.
+// The bfloat16 engine also runs forward products of many rows on its backward loop.
 #pragma once
 
 #include <optional>

@@ -26,6 +26,17 @@ int RowReader::terms() const {
   return dtype_ == DType::bfloat16 ? 1 : (dtype_ == DType::float16 ? 2 : 3);
 }
 
+std::optional<PairRows> RowReader::as_pairs() const {
+  if (stored_ || dtype_ != DType::bfloat16 || order_ != nullptr) return std::nullopt;
+  const auto* first = plain_.at<std::byte>(first_);
+  const int64_t stride = plain_.offsets().stride();
+  const bool is_aligned = (reinterpret_cast<std::intptr_t>(first) | stride) % bytes_of<Word> == 0;
+  // At such a stride, the rows that an engine reads together would crowd the same cache sets.
+  const bool crowds_the_cache = stride % 2048 == 0;
+  if (!plain_.offsets().is_linear() || !is_aligned || crowds_the_cache) return std::nullopt;
+  return PairRows{reinterpret_cast<const Word*>(first), stride / bytes_of<Word>};
+}
+
 void RowReader::read(int64_t row, Range cols, float* out) const {
   const int64_t source = order_ != nullptr ? order_[first_ + row] : first_ + row;
   if (stored_) {

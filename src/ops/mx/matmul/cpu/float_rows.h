@@ -3,9 +3,15 @@
 
 #include "cpu/call.h"
 #include "ops/mx/matmul/cpu/row_kernels.h"
-#include "ops/mx/matmul/matmul.h"
+#include "ops/mx/matmul/matmul_plan.h"
 
 namespace tilewright::mx::on_cpu {
+
+/// Rows of bfloat16 values, seen as the words that hold their pairs.
+struct PairRows {
+  const Word* first;
+  int64_t stride;
+};
 
 /// Reads activations as float32, whether they are plain floats or an MX tensor.
 class RowReader {
@@ -22,6 +28,9 @@ class RowReader {
 
   /// How many bfloat16 terms add up to a value.
   int terms() const;
+
+  /// The rows themselves, if they are bfloat16 and an engine can read them as fast as a copy.
+  std::optional<PairRows> as_pairs() const;
 
   /// `cols` must begin at the start of a block.
   void read(int64_t row, Range cols, float* out) const;

@@ -52,13 +52,16 @@ const float* Matrices::read(const std::optional<TensorView>& table, int64_t grou
   with_float_type(table->dtype, [&]<class T>() {
     const int64_t step = table->strides[1] * bytes_of<T>;
     const int64_t first = (group * table->strides[0] * bytes_of<T>)+(rows.begin * step);
+    const auto widen = call_.kernels<RowKernels>().widen;
+    if (step == bytes_of<T>)
+      return widen({table->dtype, advanced(table->data, first), rows.size()}, memory);
     for (int64_t done = 0; done < rows.size(); done += piece) {
       const int64_t count = std::min(piece, rows.size() - done);
       T dense[piece];
       for (int64_t i = 0; i < count; ++i) {
         dense[i] = tilewright::read<T>(advanced(table->data, first + ((done + i) * step)));
       }
-      call_.kernels<RowKernels>().widen({table->dtype, dense, count}, memory + done);
+      widen({table->dtype, dense, count}, memory + done);
     }
   });
   return memory;

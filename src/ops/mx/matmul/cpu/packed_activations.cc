@@ -20,7 +20,7 @@ void pack_piece(const cpu::Call& call, const RowReader& a, const Matrices* scale
   const int64_t steps = ceil_div(cols.size(), geometry.step);
   const int64_t words = steps * geometry.step_words;
   const Range rows = nth_part(panel, geometry.panel_rows, to.band.rows.size());
-  Word* target = to.at(rows.begin, cols.begin);
+  Word* target = to.words + to.offset_of(rows.begin, cols.begin);
 
   alignas(Scratch::alignment) std::array<float, piece> values;
   alignas(Scratch::alignment) std::array<float, piece> scales;

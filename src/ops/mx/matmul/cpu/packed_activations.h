@@ -17,25 +17,37 @@ struct PackedBand {
   int64_t depth;
   Word* words = nullptr;
 
-  int64_t panels() const { return ceil_div(band.rows.size(), engine.geometry.panel_rows); }
+  /// The band's own rows, if they are what packing would make. Nothing is packed then.
+  std::optional<PairRows> as_given = std::nullopt;
+
+  /// The panels to pack.
+  int64_t panels() const {
+    return as_given ? 0 : ceil_div(band.rows.size(), engine.geometry.panel_rows);
+  }
 
   /// The spare cache line keeps the rows that an engine reads together in different cache sets.
   int64_t panel_stride() const {
+    if (as_given) return as_given->stride;
     return (engine.geometry.words_for(depth) * engine.geometry.panel_rows) + 16;
   }
 
   /// The words to allocate. An engine may read a whole granule of rows, though it uses only the
   /// sums of real ones.
   int64_t size() const {
+    if (as_given) return 0;
     return round_up(band.rows.size(), engine.geometry.row_granule) / engine.geometry.panel_rows *
            panel_stride();
   }
 
   /// `row` must be the start of a panel, and `k` the start of a step.
-  Word* at(int64_t row, int64_t k) const {
+  int64_t offset_of(int64_t row, int64_t k) const {
     const Geometry& geometry = engine.geometry;
-    return words + (row / geometry.panel_rows * panel_stride()) +
+    return (row / geometry.panel_rows * panel_stride()) +
            (geometry.words_for(k) * geometry.panel_rows);
+  }
+
+  const Word* at(int64_t row, int64_t k) const {
+    return (as_given ? as_given->first : words) + offset_of(row, k);
   }
 };
 

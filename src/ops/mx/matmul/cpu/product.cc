@@ -61,7 +61,12 @@ Product::PlannedRound Product::plan_round(const Round& round) const {
                            operands_.precision,
                            {band.rows.size(), n, k}};
     const Engine engine = choose_engine(kind, cpu::machine());
-    planned.bands.push_back({engine, band, k});
+    PackedBand& packed = planned.bands.emplace_back(PackedBand{engine, band, k});
+    if (operands_.activations && engine.geometry.packs_plain_bfloat16 &&
+        k % engine.geometry.step == 0) {
+      const auto [first, stride] = *operands_.activations;
+      packed.as_given = {first + ((round.rows.begin + band.rows.begin) * stride), stride};
+    }
     // A tile's columns are divided among the matrices, and each matrix needs whole granules.
     geometries.emplace_back(engine.geometry).col_granule *= matrices;
   }

@@ -27,8 +27,9 @@ void zero_rows_in_no_group(const MutableTensorView& out, Offsets offsets) {
   }
 }
 
-void multiply_groups(cpu::Call& call, const RowReader& a, const Operands& operands, Offsets offsets,
+void multiply_groups(cpu::Call& call, const RowReader& a, Operands operands, Offsets offsets,
                      const MutableTensorView& out) {
+  if (!operands.scales_activations) operands.activations = a.as_pairs();
   const int64_t depth = operands.direction == Direction::forward ? operands.b.k() : operands.b.n();
   const std::vector<Round> rounds = make_rounds(offsets, round_rows(depth));
   const Product product(call, rounds, operands);

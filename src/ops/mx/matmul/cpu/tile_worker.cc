@@ -55,7 +55,8 @@ void TileWorker::run(const RowSink& sink) const {
   hand_over(sink);
 }
 
-// With a paired matrix, the lines of sums alternate between the two matrices.
+// With a paired matrix, transposed lines of sums alternate between the two matrices. Otherwise each
+// matrix has half of every line.
 void TileWorker::multiply(float* sums, int used_terms) const {
   const int64_t k = plan_.shape.k;
   const int64_t stride = plan_.sums_stride();
@@ -82,6 +83,9 @@ void TileWorker::multiply(float* sums, int used_terms) const {
     const StoredMatrix weights = weights_of(operands_.b);
     if (operands_.paired == nullptr) {
       run_engine(weights, sums, stride);
+    } else if (!plan_.geometry.transposed) {
+      run_engine(weights, sums, stride);
+      run_engine(weights_of(*operands_.paired), sums + (plan_.tile_cols / 2), stride);
     } else if (const auto both = interleaved(weights, weights_of(*operands_.paired))) {
       run_engine(*both, sums, stride);
     } else {
@@ -153,7 +157,7 @@ void TileWorker::hand_over(const RowSink& sink) const {
     }
     for (int64_t row = rows.begin; row < rows.end; ++row, first += row_stride) {
       both[0].sums = first;
-      both[1].sums = first + width;
+      both[1].sums = first + (transposed ? width : plan_.tile_cols / count);
       sink(first_row + row, cols_, parts);
     }
   }

@@ -23,6 +23,9 @@ struct Operands {
   /// sums over the rows of `b`, so it needs this if their scales differ.
   bool scales_activations = false;
 
+  /// The activations of all the rounds, if an engine may read them where they are.
+  std::optional<PairRows> activations = std::nullopt;
+
   int64_t count() const { return paired != nullptr ? 2 : 1; }
 };
 

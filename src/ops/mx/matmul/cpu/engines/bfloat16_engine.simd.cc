@@ -7,6 +7,7 @@
 #ifdef TILEWRIGHT_HAS_BF16_DOT
 #include "ops/mx/matmul/cpu/engines/bfloat16_terms.h"
 #include "ops/mx/matmul/cpu/engines/float_arithmetic.h"
+#include "ops/mx/matmul/cpu/loops/transposed_panels.h"
 #endif
 
 namespace tilewright::mx::on_cpu {
@@ -41,10 +42,23 @@ struct BFloat16Words {
   }
 };
 
-/// Whether the loop for few rows, which decodes the weights again for every few tokens, beats the
-/// blocked loop, which computes whole vectors of tokens.
-constexpr bool has_few_rows(int64_t tokens) {
-  return tokens < 12 || (tokens > lanes && tokens <= 20);
+template <MXFormat format>
+Engine many_rows_engine() {
+  return {.geometry = {.name = "bfloat16, many rows",
+                       .max_rows = 264,
+                       .max_cols = 256,
+                       .max_depth = transposed_depth,
+                       .row_granule = micro_rows,
+                       .col_granule = pack_size,
+                       .step = decode_step,
+                       .step_words = BFloat16Words::step_words,
+                       .decoded_bytes = 2,
+                       .packs_plain_bfloat16 = true},
+          .pack = BFloat16Words::pack<NaturalOrder>,
+          .multiply = [](const TileProduct& product) {
+            decode_transposed_panels<format>(product.weights, product.decoded);
+            multiply_panels<BFloat16Words>(product, product.weights.length, product.weights.rows);
+          }};
 }
 
 std::optional<Engine> make_offer(const ProductKind& kind, const cpu::Machine& machine) {
@@ -53,9 +67,13 @@ std::optional<Engine> make_offer(const ProductKind& kind, const cpu::Machine& ma
     using Arithmetic = FloatArithmetic<BFloat16Words, format>;
     if (kind.direction == Direction::backward)
       return backward_engine<BFloat16Words, format>("bfloat16, backward", kind.shape);
-    if (has_few_rows(kind.shape.m))
-      return few_rows_engine<Arithmetic>("bfloat16, few rows", kind.shape);
-    return blocked_engine<Arithmetic>("bfloat16, blocked", 256);
+    // A small matrix is multiplied too soon to repay the other loops' packing of the activations.
+    const auto [m, n, k] = kind.shape;
+    const bool is_small = n <= (1 << 20) / std::max<int64_t>(k, 1);
+    if (m > 20 || (m >= 10 && is_small)) return many_rows_engine<format>();
+    // The blocked loop computes whole vectors of tokens, so it is best when they nearly fill one.
+    if (m >= 12 && m <= lanes) return blocked_engine<Arithmetic>("bfloat16, blocked");
+    return few_rows_engine<Arithmetic>("bfloat16, few rows", kind.shape);
   });
 }
 

@@ -101,16 +101,16 @@ struct FloatArithmetic {
   }
 };
 
-/// Multiplies a backward tile whose weights are already decoded. Each panel stays in the L1 cache
-/// while all the tokens pass.
+/// Multiplies a tile whose weights are already decoded into panels, `depth` deep and `cols` wide in
+/// all. Each panel stays in the cache while all the tokens pass.
 template <class Words>
-void multiply_backward_panels(const mx::on_cpu::TileProduct& product) {
+void multiply_panels(const mx::on_cpu::TileProduct& product, int64_t depth, int64_t cols) {
   struct {
     void step() {}
   } no_prefetch;
-  const int64_t steps = ceil_div(product.weights.rows, decode_step);
+  const int64_t steps = ceil_div(depth, decode_step);
   const mx::Word* panel = product.decoded;
-  for (int64_t col = 0; col < round_up(product.weights.length, decode_step); col += pack_size) {
+  for (int64_t col = 0; col < round_up(cols, decode_step); col += pack_size) {
     int64_t token = 0;
     const auto take_tokens = [&]<int rows>() {
       for (; token + rows <= product.tokens; token += rows) {
@@ -142,12 +142,13 @@ mx::on_cpu::Engine backward_engine(const char* name, const mx::Shape& shape) {
                        .col_granule = decode_step,
                        .step = decode_step,
                        .step_words = Words::step_words,
-                       .decoded_bytes = bytes_of<mx::Word> / per_word},
+                       .decoded_bytes = bytes_of<mx::Word> / per_word,
+                       .packs_plain_bfloat16 = per_word == 2},
           .pack = Words::template pack<NaturalOrder>,
           .multiply = [](const mx::on_cpu::TileProduct& product) {
             const int64_t words = ceil_div(product.weights.rows, decode_step) * Words::step_words;
             Words::template decode_panels<format>(product.weights, words, product.decoded);
-            multiply_backward_panels<Words>(product);
+            multiply_panels<Words>(product, product.weights.rows, product.weights.length);
             if (product.is_last)
               restore_column_order<typename Words::template PanelOrder<format>>(product);
           }};

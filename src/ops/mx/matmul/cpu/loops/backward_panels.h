@@ -75,18 +75,20 @@ void restore_column_order(const mx::on_cpu::TileProduct& product) {
 
 #ifdef TILEWRIGHT_HAS_BF16_DOT
 
+/// Where a decoder leaves an element of the step.
+template <class Decoder, int element>
+inline constexpr int slot_of = [] {
+  int slot = 0;
+  while (Decoder::element_in(slot) != element) ++slot;
+  return slot;
+}();
+
 /// Interleaves two decoded steps: lane i gets element `first` + i of both.
 template <class Decoder, int first>
 TILEWRIGHT_INLINE U16 pair_up(U16 upper, U16 lower) {
-  constexpr auto slot_of = [](int element) {
-    int slot = 0;
-    while (Decoder::element_in(slot) != element) ++slot;
-    return slot;
-  };
   return [&]<int... i>(std::integer_sequence<int, i...>) {
-    return __builtin_shufflevector(
-        upper, lower,
-        std::integral_constant<int, slot_of(first + (i / 2)) + (i % 2 * pack_size)>::value...);
+    return __builtin_shufflevector(upper, lower,
+                                   (slot_of<Decoder, first + (i / 2)> + (i % 2 * pack_size))...);
   }(std::make_integer_sequence<int, pack_size>{});
 }
 

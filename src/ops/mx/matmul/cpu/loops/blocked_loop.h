@@ -99,13 +99,11 @@ void multiply_blocked(const mx::on_cpu::TileProduct& product) {
   }
 }
 
-/// The weights are decoded once for every `max_tokens` tokens, whose activations and sums should
-/// fit the L2 cache.
 template <class Arithmetic>
-mx::on_cpu::Engine blocked_engine(const char* name, int64_t max_tokens = 128) {
+mx::on_cpu::Engine blocked_engine(const char* name) {
   return {.geometry = {.name = name,
-                       .max_rows = max_tokens,
-                       .max_cols = max_tokens * 3 / 2,
+                       .max_rows = 128,
+                       .max_cols = 192,
                        .max_depth = blocked_depth,
                        .row_granule = panel_tokens,
                        .col_granule = Arithmetic::panel_rows,
