@@ -19,8 +19,9 @@ Precision: TypeAlias = Literal["exact", "fast"]
 _mx_check = routed(_core.mx_check, differentiable=False)
 _mx_quantize = routed(_core.mx_quantize, differentiable=False)
 _mx_dequantize = routed(_core.mx_dequantize, differentiable=False)
-_mx_matmul = routed(_core.mx_matmul)
 _mx_grouped_matmul = routed(_core.mx_grouped_matmul)
+matmul_of_parts = routed(_core.mx_matmul)
+"""What `mx_matmul` calls. A layer calls it too, since decoding feels every microsecond."""
 
 
 class MXTensor(Generic[HeldKind]):
@@ -199,7 +200,7 @@ def mx_matmul(
     """
     require_mx("mx_matmul: b", b)
     a_parts = a._parts if isinstance(a, MXTensor) else None
-    return _mx_matmul(a, a_parts, b._parts, bias, out_dtype, precision, out)
+    return matmul_of_parts(a, a_parts, b._parts, bias, out_dtype, precision, out)
 
 
 def mx_grouped_matmul(

@@ -5,7 +5,7 @@ from typing import Any, cast
 import torch
 from torch import distributed, nn
 
-from tilewright._mx import MXTensor, Precision, mx_matmul
+from tilewright._mx import MXTensor, Precision, matmul_of_parts
 from tilewright._types import Tensor
 from tilewright.torch._models.linear_weight import LinearWeight
 from tilewright.torch._models.matrix import PackedMatrix, matrix_in
@@ -70,12 +70,14 @@ class MXLinear(PackedMatrix, nn.Linear):
         return values
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        weight = matrix_in(self._buffers, self._format, self.in_features)
-        bias = self._parameters["bias"]  # Module.__getattr__ is slow
+        # Module.__getattr__ is slow, and so is making an MXTensor.
+        buffers, bias = self._buffers, self._parameters["bias"]
+        data, scale = buffers["weight_packed"], buffers["weight_scale"]
+        weight = data, scale, self._format, self.in_features, buffers["weight_tensor_scale"]
         share, dtype = self._share, result_dtype(x)
         if share.group is not None:
             x = spread(x, share)
-        own = mx_matmul(x, weight, bias=bias, out_dtype=dtype, precision=self.precision)
+        own: torch.Tensor = matmul_of_parts(x, None, weight, bias, dtype, self.precision, None)
         return own if share.group is None else joined(own, share)
 
     def extra_repr(self) -> str:
