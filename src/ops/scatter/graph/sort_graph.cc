@@ -33,7 +33,7 @@ GraphCounts check_graph(Checks& check, const Graph& graph) {
                            check_offsets(check, {"graph.target_offsets", graph.target_offsets}),
                            edges->shape[1]};
   const bool fits = counts.narrowest_dtype() == DType::int32;
-  if (is_gpu(edges->device) && !(fits && edges->dtype == DType::int32)) {
+  if (is_gpu(edges->device) && (!fits || edges->dtype != DType::int32)) {
     check.fail("a graph on a GPU must have int32 edges, and fewer than 2^31 - 1 edges and nodes");
   }
   if (!fits && edges->dtype == DType::int32) {
