@@ -118,8 +118,8 @@ TILEWRIGHT_INLINE bool weighs_columns(const GraphPass& pass) {
 /// A long sum adds each *run* of this many terms apart, so that rounding errors do not pile up.
 inline constexpr int64_t run_length = 32;
 
-/// How many edges ahead the kernels prefetch.
-inline constexpr int64_t edges_ahead = 24;
+/// How many edges ahead the kernels prefetch. Half as many were a tenth slower on Zen 4.
+inline constexpr int64_t edges_ahead = 48;
 
 /// Prefetches every cache line of `bytes` bytes, wherever they start.
 TILEWRIGHT_INLINE void prefetch_span(const std::byte* first, int64_t bytes) {
