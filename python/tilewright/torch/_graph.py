@@ -38,8 +38,13 @@ class SortGraph(Operator[tuple[Tensor, Tensor, Tensor]], name="sort_graph"):
         return by_source, by_target, edges
 
     def fake(self) -> tuple[Tensor, Tensor, Tensor]:
+        # This module is slow to import, and only tracing needs it.
+        from torch.fx.experimental.symbolic_shapes import guard_or_true
+
+        # A count that depends on the data, such as `index.max() + 1`, is taken to fit in 32 bits.
         edges = self.source.shape[0]
-        fits = all(count < 2**31 - 1 for count in (edges, self.num_sources, self.num_targets))
+        counts = edges, self.num_sources, self.num_targets
+        fits = all(guard_or_true(count < 2**31 - 1) for count in counts)
         return (
             self.source.new_empty(self.num_sources + 1, dtype=torch.int64),
             self.source.new_empty(self.num_targets + 1, dtype=torch.int64),
