@@ -8,10 +8,21 @@ import pytest
 
 from extras import needs
 from mhc_formulas import as_tuple
-from tilewright.bench import FAMILIES, GPU_FAMILIES, experts, graph, mhc, mx, scatter, softmax
+from tilewright.bench import (
+    FAMILIES,
+    GPU_FAMILIES,
+    experts,
+    graph,
+    mhc,
+    models,
+    mx,
+    scatter,
+    softmax,
+)
 from tilewright.bench.checking import Reference, is_close
 from tilewright.bench.environment import Environment
 from tilewright.bench.timing import Contest, Peer, Workload
+from tilewright.torch import MXLinear
 
 
 @pytest.fixture
@@ -170,3 +181,22 @@ def test_a_chart_that_cannot_be_written_is_refused_before_the_run(cli, tmp_path,
     status, _, err = cli("bench", "--plot", tmp_path / name)
     assert (status, err.count("\n")) == (2, 1)
     assert "--plot must" in err
+
+
+@pytest.mark.filterwarnings("ignore")  # transformers' and PEFT's advice
+def test_the_model_rows_tell_right_from_wrong(cli, monkeypatch):
+    needs("transformers")
+    needs("peft")
+    sizes = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
+    monkeypatch.setattr(models, "SHAPE", sizes | {"num_attention_heads": 2})
+    monkeypatch.setattr(models, "_ROUNDS", 1)
+
+    def verdicts():
+        rows = json.loads(cli("bench", "models", "--no-compile", "--json")[1])["rows"]
+        assert all(row["speedups"] for row in rows)
+        return [row["correct"] for row in rows]
+
+    assert verdicts() == [True] * 5
+    forward = MXLinear.forward
+    monkeypatch.setattr(MXLinear, "forward", lambda layer, x: 1.2 * forward(layer, x))
+    assert verdicts() == [False] * 5

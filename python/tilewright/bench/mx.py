@@ -141,7 +141,7 @@ def _dense(a: Any, weights: _Weights, dtype: str, env: Environment) -> list[Call
     return over(env.torch.mm, [(x, w.T) for w in weights.expanded(dtype)])
 
 
-def _has_bfloat16_units() -> bool:
+def has_bfloat16_units() -> bool:
     return not {"avx512_bf16", "amx"}.isdisjoint(_core.machine_info()["supported_isas"])
 
 
@@ -150,7 +150,7 @@ def _cpu_matmul(product: _Product, env: Environment) -> Contest:
     contest = _contest(product, a, "float32", env)
     if not env.torch:
         return contest
-    if (_has_bfloat16_units() or m <= 16) and not product.has_float32_activations:
+    if (has_bfloat16_units() or m <= 16) and not product.has_float32_activations:
         contest.peers["dense bfloat16"] = Peer(
             partial(_dense, a, weights, "bfloat16", env),
             less_precise="a bfloat16 result" if product.precision == "exact" else None,
@@ -162,7 +162,7 @@ def _cpu_matmul(product: _Product, env: Environment) -> Contest:
         contest.peers |= torchao_matmul(a, weights.packed, env)
 
     # Without those units PyTorch's short products are slow, and its best rate is the fairer mark.
-    if not _has_bfloat16_units() and m == 16:
+    if not has_bfloat16_units() and m == 16:
         square = env.normal((2048, 2048), "float32")
         contest.peers["the rate of float32 2048^3"] = Peer(
             partial(over, env.torch.mm, [(square, square.clone().T)]),
@@ -204,7 +204,7 @@ def _backward(product: _Product, env: Environment) -> Contest:
         [partial(gradient, b) for b in weights.packed], is_correct, ceiling=("read", fewest_bytes)
     )
     if env.torch:
-        dtypes = ["bfloat16", "float32"] if _has_bfloat16_units() else ["float32"]
+        dtypes = ["bfloat16", "float32"] if has_bfloat16_units() else ["float32"]
         contest.peers |= {f"dense {dtype}": Peer(partial(dense, dtype)) for dtype in dtypes}
     return contest
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
-from tilewright.bench import FAMILIES, GPU_FAMILIES
+from tilewright.bench import FAMILIES, GPU_FAMILIES, models
 from tilewright.bench.environment import Environment
 from tilewright.bench.gpu import GpuEnvironment
-from tilewright.bench.timing import Measurement, measure
+from tilewright.bench.timing import Measurement, Workload, measure
 from tilewright.cli.command import UsageError, console, print_json
 from tilewright.cli.device import add_device_argument, open_device
 
@@ -20,7 +20,11 @@ SUMMARY = "time the operators beside the installed peers and the memory ceiling"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "family", metavar="FAMILY", nargs="?", choices=FAMILIES, help=", ".join(FAMILIES)
+        "family",
+        metavar="FAMILY",
+        nargs="?",
+        choices=[*FAMILIES, "models"],
+        help=f"{', '.join(FAMILIES)}; or models, which runs only on request",
     )
     parser.add_argument(
         "--no-compile", action="store_true", help="leave out torch.compile, which is slow to start"
@@ -71,16 +75,22 @@ def _table(rows: list[Measurement], with_allocation: bool) -> Table:
     return table
 
 
-def run(args: argparse.Namespace) -> int:
+def _workloads(args: argparse.Namespace) -> list[Workload]:
+    if args.family == "models" and args.device == "cpu":
+        if not all(map(importlib.util.find_spec, ("torch", "transformers", "peft"))):
+            raise UsageError("the models need: pip install 'tilewright[models]' peft")
+        return models.WORKLOADS + ([] if args.no_compile else models.COMPILED_WORKLOADS)
     families = FAMILIES if args.device == "cpu" else GPU_FAMILIES
     if args.family and args.family not in families:
         raise UsageError(f"FAMILY must be one of {', '.join(families)} on a GPU, got {args.family}")
+    chosen = [args.family] if args.family else families
+    return [workload for family in chosen for workload in families[family]]
+
+
+def run(args: argparse.Namespace) -> int:
+    workloads = _workloads(args)
     if args.plot:
         _check_plot(args.plot)
-    chosen = [args.family] if args.family else families
-    workloads = [workload for family in chosen for workload in families[family]]
-    if not workloads:  # Only this family needs more than NumPy.
-        raise UsageError("FAMILY pyg needs PyTorch Geometric: pip install 'tilewright[graphs]'")
     device = open_device(args.device)
     errors = console(stderr=True)
     columns = SpinnerColumn(), MofNCompleteColumn(), TimeElapsedColumn()
