@@ -40,6 +40,8 @@ def is_guessable(folder, format, embeddings):
     tensors, file = map_tensors(folder), folder / "config.json"
     guessed = _Trusted(tensors, json.loads(file.read_text()), format)
     built = built_architecture(file, guessed)
+    if embeddings and guessed._is_tied is None:
+        return False
 
     def outcome(architecture, keep):
         selection = select(tensors, architecture, keep, format, embeddings)

@@ -195,7 +195,8 @@ class _Reference:
         return sorted(packed)
 
     def share(self, names):
-        return sum(self.tensors[name].numel() for name in names) / self.model.num_parameters()
+        sizes = {self.tensors[name].data_ptr(): self.tensors[name].numel() for name in names}
+        return sum(sizes.values()) / self.model.num_parameters()  # Tied weights count once.
 
 
 @contextlib.contextmanager
@@ -285,7 +286,9 @@ def _run_command(step, result, source, target):
     with contextlib.redirect_stderr(io.StringIO()) as printed:
         status = tilewright.cli.main(["quantize", str(source), str(target), *options])
     step.message = " ".join(printed.getvalue().split())
-    if status:
+    if status and result.format != "mxfp4" and "use --format mxfp4" in step.message:
+        step.verdict = REFUSED
+    elif status:
         step.verdict = NOTHING_TO_PACK if re.search(_NOTHING_TO_PACK, step.message) else FAILED
 
 
@@ -389,18 +392,20 @@ def pack_and_load(result, reference, folder, keep, seed):
             loaded.save_pretrained(folder / "resave")
         if step.verdict == RIGHT:
             _read_everywhere(steps, "resave", reference, folder / "resave")
-    if result.format == "mxfp4" and not result.embeddings:
+    if result.format != MIXED:
         _quantize_in_memory(result, reference, folder)
     for step in steps.values():
         _require_kept(step, result)
 
 
 def _quantize_in_memory(result, reference, folder):
-    steps = result.steps
+    steps, options = result.steps, {"format": result.format, "embeddings": result.embeddings}
     with _judged(steps, "quantize_") as step:
         model = copy.deepcopy(reference.model)
         try:
-            names = tilewright.torch.quantize_(model, keep=result.kept.get("quantize_", ()))
+            names = tilewright.torch.quantize_(
+                model, keep=result.kept.get("quantize_", ()), **options
+            )
         except ValueError as error:
             if not re.search(_NOTHING_TO_PACK, str(error)):
                 raise

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 import formulas
 import tilewright.cli
-from round_trip import REFUSED, RIGHT, WRONG, round_trip, rounded_both_ways
+from round_trip import MIXED, REFUSED, RIGHT, WRONG, round_trip, rounded_both_ways
 
 WRITERS = ("command", "resave", "quantize_")
 
@@ -31,19 +31,47 @@ CASES = [
 ]
 
 
+def verdicts(writers, by_default, dequantized):
+    readers = {"": RIGHT, "/tilewright": RIGHT}
+    readers |= {"/transformers": by_default, "/dequantize": dequantized}
+    return {writer + reader: verdict for writer in writers for reader, verdict in readers.items()}
+
+
 @pytest.mark.parametrize(("model_type", "keep", "by_default", "dequantized"), CASES)
 def test_a_model_survives_every_round_trip(tmp_path, model_type, keep, by_default, dequantized):
     result = round_trip(model_type, tmp_path, keep)
     assert not result.skipped
     assert not {name: step.message for name, step in result.faults.items()}
-    readers = {"": RIGHT, "/tilewright": RIGHT}
-    readers |= {"/transformers": by_default, "/dequantize": dequantized}
-    expected = {w + reader: verdict for w in WRITERS for reader, verdict in readers.items()}
+    expected = verdicts(WRITERS, by_default, dequantized)
     if model_type == "gpt_oss":  # quantize_ packs its attention too, which no standard layout can.
         expected |= {"quantize_/transformers": REFUSED, "quantize_/dequantize": REFUSED}
     assert {name: step.verdict for name, step in result.steps.items()} == expected
     assert result.steps["command/tilewright"].packed
     assert result.same_layers == (model_type != "gpt_oss")
+
+
+# The type, its format, whether embeddings are packed, and what transformers does, as above.
+OTHER_FORMATS = [
+    ("llama", "nvfp4", False, RIGHT, RIGHT),
+    ("llama", "mxfp8", True, RIGHT, RIGHT),
+    ("gemma2", "nvfp4", True, REFUSED, REFUSED),  # Its embedding is a subclass, and is tied.
+    ("t5", "mxfp8", True, REFUSED, REFUSED),  # Four modules share its embedding.
+    ("mixtral", "nvfp4", False, REFUSED, REFUSED),  # transformers would drop the tensor scales.
+    ("llava", MIXED, True, RIGHT, REFUSED),  # Targets must tell its renamed towers apart.
+]
+
+
+@pytest.mark.parametrize(
+    ("kind", "format", "embeddings", "by_default", "dequantized"), OTHER_FORMATS
+)
+def test_other_formats_survive_too(tmp_path, kind, format, embeddings, by_default, dequantized):
+    result = round_trip(kind, tmp_path, format=format, embeddings=embeddings)
+    assert not {name: step.message for name, step in result.faults.items()}
+    expected = verdicts(WRITERS[:2] if format == MIXED else WRITERS, by_default, dequantized)
+    assert {name: step.verdict for name, step in result.steps.items()} == expected
+    packed = result.steps["command/tilewright"].packed
+    assert any("embed_tokens" in name for name in packed) == embeddings
+    assert result.same_layers or format == MIXED
 
 
 @pytest.mark.parametrize("rounding", ["floor", "even"])

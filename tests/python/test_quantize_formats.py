@@ -10,8 +10,9 @@ import torch
 
 import formulas
 import tilewright as tw
+from checkpoints import same_bytes, save_sharded
 from extras import needs
-from quantizing import UP, save_layers, stored
+from quantizing import UP, save_layers, save_model, stored
 from quantizing import in_small_pieces as in_small_pieces
 from quantizing import quantize as quantize
 from quantizing import refused as refused
@@ -207,3 +208,21 @@ def test_fused_experts_are_dealt_out_each_with_its_tensor_scale(kind):
     assert np.array_equal(dealt["c.weight_global_scale"], 1 / weight.tensor_scale[1])
     with pytest.raises(ValueError, match="one tensor scale"):
         layout.dealt_out(["all.weight"], *parts)
+
+
+def test_a_tied_pair_of_which_only_the_head_is_stored(quantize):
+    model = save_model("llama", "whole", tie_word_embeddings=True, intermediate_size=32)
+    tensors = {key.replace(EMBEDDING, HEAD): tensor for key, tensor in stored("whole").items()}
+    save_sharded(tensors, Path("in"), 1)
+    model.config.save_pretrained("in")
+    for folder in ("in", "whole"):
+        quantize(folder, f"{folder}-packed", "--embeddings")
+    got, want = stored("in-packed"), stored("whole-packed")
+    assert got.keys() == want.keys()
+    assert same_bytes(got[EMBEDDING], want[EMBEDDING])
+
+
+def test_a_copy_under_an_unknown_name_is_not_left_behind(quantize):
+    table = torch.randn(50, 64)
+    save_layers({EMBEDDING: table, "decoder.weight": table.clone()})
+    assert "only transformers" in quantize("in", "out", "--embeddings")["kept"][EMBEDDING]

@@ -26,8 +26,6 @@ from tilewright._mx import MXTensor, Rounding, select_rows
 from tilewright._rounding import round_weight
 from tilewright._types import Array
 
-DEFAULT_ROUNDING = rounding_for("e2m1")
-
 Ready: TypeAlias = Mapping[str, MXTensor[Any]]
 
 
@@ -196,7 +194,8 @@ class Conversion:
         return lambda _, values: round_weight(values, format, rounding, largest=largest)
 
     def _pack(self, packing: Packing, job: _Job) -> tuple[dict[str, Array], LayerReport]:
-        stored, arrays = packing.stored, {}
+        stored = packing.stored
+        arrays: dict[str, Array] = {}
         norm = change = 0.0
         for key in packing.keys:
             format = job.formats[key]

@@ -16,6 +16,8 @@ from tilewright._formats import Format
 
 _TOKEN_EMBEDDING = r"(.*\.)?(embed_tokens|embed_in|tok_embeddings|word_embeddings|wte|shared)"
 _TOKEN_HEAD = r"(.*\.)?(lm_head|embed_out)|output"
+_TIE = "tie_word_embeddings"
+_LANGUAGE_MODEL = "CausalLM|LMHead|ConditionalGeneration"
 _UNKNOWN_TIES = "only transformers can tell how the model uses it"
 _NOT_LINEAR = {
     r"(.*\.)?(wte|wpe|shared|[^.]*(emb|relative_\w*bias)[^.]*)$(?<!embed_out)": "embedding",
@@ -72,20 +74,34 @@ class GuessedArchitecture:
         kind = config.get("model_type")
         self._model_type = kind if isinstance(kind, str) else None
         self._has_own_code = "auto_map" in config
-        self._tensors, self.format = tensors, format
+        self.tensors, self.format = tensors, format
         self._orientations = _orientations(tensors)
         self._has_blocks = has_blocks(
             name.rpartition(".")[0] for name, tensor in tensors.items() if tensor.array.ndim >= 2
         )
         self._embeddings, self._heads = self._stored(_TOKEN_EMBEDDING), self._stored(_TOKEN_HEAD)
-        # Older configs leave the setting out where it is true, and then no head is stored.
-        self._is_tied = bool(config.get("tie_word_embeddings", not self._heads))
-        is_tie_known = "tie_word_embeddings" in config or not self._heads
-        self._knows_its_tables = (
-            is_tie_known and len(self._embeddings) == 1 and len(self._heads) <= 1
-        )
+        self._is_tied = self._guess_tie(config)
         self.is_sure = self._is_known(guessable_types())
         """If not, transformers may know the layers by other names, and is kept out."""
+
+    def _guess_tie(self, config: Mapping[str, Any]) -> bool | None:
+        """Whether the head is tied to the token embedding. It is None unless that is plain."""
+        if len(self._embeddings) != 1 or len(self._heads) > 1:
+            return None
+        (embedding,) = self._embeddings
+        alike = [t for t in self.tensors.values() if t.array.shape == embedding.array.shape]
+        named = {tensor.name for tensor in (embedding, *self._heads)}
+        others = [t for t in alike if t.name not in named and not re.match(IN_A_BLOCK, t.name)]
+        if others or embedding.name.endswith("shared.weight"):
+            return None  # More modules may be tied to it.
+        parts = [part for part in (config, *config.values()) if isinstance(part, Mapping)]
+        stated = {bool(part[_TIE]) for part in parts if _TIE in part}
+        if self._heads:
+            return stated.pop() if _TIE in config and len(stated) == 1 else None
+        # Older configs leave the setting out where it is true.
+        classes = config.get("architectures")
+        has_head = not classes or re.search(_LANGUAGE_MODEL, str(classes))
+        return True if has_head and False not in stated else None
 
     def _is_known(self, types: frozenset[str]) -> bool:
         """A model that brings its own code has its layers under their stored names."""
@@ -95,11 +111,11 @@ class GuessedArchitecture:
         """Whether transformers has nothing to add, about the embeddings too if those are packed."""
         if self._model_type is None:
             return True
-        tensors = self._tensors.values()
+        tensors = self.tensors.values()
         if any(_is_fused(tensor) and not self._fused_packing(tensor) for tensor in tensors):
             return False
         is_listed = self._model_type in guessable_types(embeddings)
-        return is_listed and (self._knows_its_tables or not embeddings)
+        return is_listed and (self._is_tied is not None or not embeddings)
 
     def _is_conv1d(self, tensor: MappedTensor) -> bool:
         if not re.match(_CONV1D, tensor.name.removesuffix(".weight")):
@@ -147,14 +163,14 @@ class GuessedArchitecture:
         """The weights of the modules outside the numbered layers that match this pattern."""
         return [
             tensor
-            for name, tensor in self._tensors.items()
+            for name, tensor in self.tensors.items()
             if re.fullmatch(rf"(?!{IN_A_BLOCK})({pattern})\.weight", name)
             if tensor.array.ndim == 2 and tensor.array.size
         ]
 
     def tables(self) -> list[Table]:
         found = (*self._embeddings, *self._heads)
-        if not (self._knows_its_tables and self._is_known(guessable_types(embeddings=True))):
+        if self._is_tied is None or not self._is_known(guessable_types(embeddings=True)):
             return [Table(tensor.name, (tensor,), _UNKNOWN_TIES) for tensor in found]
         if self._is_tied:
             return [Table(found[0].name, found)]
@@ -168,7 +184,7 @@ class GuessedArchitecture:
             unread = [key for key, format in formats.items() if format != "e2m1"]
             loses_experts = any(map(settings.experts_of, [*selection.kept, *unread]))
         has_conv1d = any(p.transposed and p.rows.ndim == 2 for p in selection.packed.values())
-        return loses_experts or has_conv1d or (self._is_tied and bool(selection.tables))
+        return loses_experts or has_conv1d or bool(self._is_tied and selection.tables)
 
     def settings(self, selection: Selection, formats: Mapping[str, Format]) -> settings.Settings:
         if selection.is_gpt_oss:

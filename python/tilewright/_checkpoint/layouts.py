@@ -15,8 +15,6 @@ if TYPE_CHECKING:
 
 Bytes = TypeVar("Bytes", Array, "torch.Tensor")
 
-BLOCK = FORMATS["e2m1"].block
-"""Of MXFP4."""
 MAX_MX_AXES = 12
 """As for every operator."""
 
@@ -91,7 +89,8 @@ def _as_stored(raw: Bytes, part: Part) -> Bytes:
     if part.dtypes != E4M3:
         return raw
     if isinstance(raw, np.ndarray):
-        return raw.view(ml_dtypes.float8_e4m3fn)
+        typed: Array = raw.view(ml_dtypes.float8_e4m3fn)
+        return typed
     import torch
 
     return raw.view(torch.float8_e4m3fn)

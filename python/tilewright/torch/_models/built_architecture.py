@@ -15,7 +15,8 @@ from tilewright._formats import Format
 from tilewright.torch._models.choice import reasons_to_keep
 from tilewright.torch._models.config import read_config, skeleton_of
 from tilewright.torch._models.dense import EXPERT_BIASES, packable_weights
-from tilewright.torch._models.names import Names, Route
+from tilewright.torch._models.embedding_choice import TokenMatrix, token_matrices
+from tilewright.torch._models.names import Names, Place, Route, usual_keys
 
 _REARRANGED = "transformers rearranges it on loading"
 
@@ -44,7 +45,7 @@ def _is_read_rightly(names: Names, key: str, format: Format) -> bool:
     if names.is_tied(place.name):
         return False  # It ties the codes, and leaves the other module without their scales.
     if place.route is Route.STACKED:
-        return format == "e2m1"  # It drops NVFP4's tensor scale, and takes e8m0 for an integer.
+        return format == "e2m1"  # It drops NVFP4's tensor scale, and misreads MXFP8's scales.
     if place.route is not Route.RENAMED or format not in COMPRESSED_LAYOUTS:
         return names.reads_packed(key)
     layout = COMPRESSED_LAYOUTS[format]
@@ -99,7 +100,7 @@ class BuiltArchitecture:
 
     def __init__(self, names: Names, guessed: GuessedArchitecture) -> None:
         self.names, self._guessed = names, guessed
-        self._reasons = reasons_to_keep(names.skeleton)
+        self._reasons = reasons_to_keep(names.skeleton, guessed.format)
 
     def packing(self, tensor: MappedTensor) -> Packing | str:
         names, key = self.names, tensor.name
@@ -133,8 +134,26 @@ class BuiltArchitecture:
         is_weight = is_experts(self.names.module(place.module)) and "_bias" not in place.name
         return place.module if is_weight else None
 
+    def _table(self, matrix: TokenMatrix, places: Mapping[str, Place]) -> Table | None:
+        """None if the checkpoint lacks the matrix. `places` has every stored matrix's."""
+        names = self.names
+        held = {k: p for k, p in places.items() if names.module(p.module) in matrix.layers}
+        if not held:
+            return None
+        source = names.tied_with(next(iter(held.values())).name)[0]
+        keys = sorted(held, key=lambda key: held[key].name != source)
+        stored = tuple(self._guessed.tensors[key] for key in keys)
+        if any(place.route is not Route.RENAMED for place in held.values()):
+            return Table(keys[0], stored, _REARRANGED)
+        is_stored = held[keys[0]].name == source
+        usual = keys[0] if is_stored else usual_keys(names.skeleton, [source])[source]
+        return Table(names.linear_key(source, usual) or keys[0], stored, matrix.reason_to_keep)
+
     def tables(self) -> list[Table]:
-        return self._guessed.tables()
+        matrices = (key for key, t in self._guessed.tensors.items() if t.array.ndim == 2)
+        places = {key: place for key in matrices if (place := self.names.place(key))}
+        found = (self._table(matrix, places) for matrix in token_matrices(self.names.skeleton))
+        return list(filter(None, found))
 
     def settings(self, selection: Selection, formats: Mapping[str, Format]) -> Settings:
         if selection.is_gpt_oss:
