@@ -12,7 +12,7 @@
 
 #include "core/text.h"
 #include "cpu/float_mode.h"
-#include "cpu/team_limit.h"
+#include "cpu/step_timer.h"
 #include "tilewright/error.h"
 
 #ifdef __x86_64__
@@ -22,7 +22,6 @@
 namespace tilewright {
 namespace {
 
-using cpu::Clock;
 using cpu::max_threads;
 
 std::atomic<int> default_threads = 0;
@@ -74,35 +73,6 @@ int affordable_team(int wanted) {
   return team;
 }
 
-/// Times one parallel step, from its construction until `finish`.
-class StepTimer {
- public:
-  /// Each thread of the team calls this.
-  template <class Work>
-  void time(const Work& work) {
-    const Clock::time_point start = Clock::now();
-    work();
-    const Clock::duration took = Clock::now() - start;
-    // Work this short cannot be mistaken for a stall. Leaving it out spares a short step the
-    // traffic of a shared cache line.
-    if (omp_get_thread_num() != 0 && took < cpu::TeamLimit::shortest_stall / 4) return;
-    Clock::duration longest = longest_.load(std::memory_order_relaxed);
-    while (took > longest && !longest_.compare_exchange_weak(longest, took)) {
-    }
-  }
-
-  cpu::StepTimes finish(int team) const {
-    const Clock::time_point end = Clock::now();
-    const Clock::duration working = longest_;
-    return {team, end, working, end - start_ - working};
-  }
-
- private:
-  // It has a cache line to itself, away from the stack that the other threads read.
-  alignas(64) std::atomic<Clock::duration> longest_{};
-  Clock::time_point start_ = Clock::now();
-};
-
 }  // namespace
 
 void set_num_threads(int threads) {
@@ -135,7 +105,7 @@ void cpu::run_workers(int64_t workers, const void* closure, void (*body)(const v
   if (team == 1) return run(0, 1);
   StepTimer timer;
 #pragma omp parallel num_threads(team)
-  timer.time([&] { run(omp_get_thread_num(), omp_get_num_threads()); });
+  timer.time(omp_get_thread_num() == 0, [&] { run(omp_get_thread_num(), omp_get_num_threads()); });
   record_step(timer.finish(team));
 }
 

@@ -20,12 +20,15 @@ int TeamLimit::threads(Clock::time_point now) {
 void TeamLimit::record(const StepTimes& step) {
   if (step.team > limit_) return;  // Its call was planned before the limit fell.
 
-  // Without its last thread, the team would have worked for this much longer. The cap keeps a large
-  // team from shrinking for the odd stall that every machine has.
-  const Clock::duration saved = step.working / std::min(step.team - 1, 16);
+  // Without its last thread, the team would have worked for up to 1 / (team - 1) longer. Half of
+  // that counts, so that a thread with half a core, which only breaks even, is dropped. The cap
+  // keeps a large team from shrinking for the odd stall that every machine has.
+  const Clock::duration saved = step.working / std::min(2 * (step.team - 1), 16);
   const Clock::duration lost = step.waiting < shortest_stall ? Clock::duration{} : step.waiting;
   debt_ = std::max(debt_ + std::min(lost - saved, longest_stall), Clock::duration{});
-  if (debt_ >= most_debt) shrink(step.team, step.end);
+  if (lost > saved) ++stalls_;
+  if (debt_ == Clock::duration{}) stalls_ = 0;
+  if (stalls_ >= most_stalls && debt_ >= most_stalls * time_slice) shrink(step.team, step.end);
 }
 
 void TeamLimit::shrink(int team, Clock::time_point now) {
@@ -45,7 +48,10 @@ void TeamLimit::move_to(int limit, int stride, Clock::time_point now) {
   limit_ = limit;
   stride_ = stride;
   moved_ = now;
-  debt_ = most_debt - longest_stall;  // The new team is on trial, which one stall can end.
+  // One more stall shows that a smaller team is still too large. A larger one starts afresh,
+  // because a thread may wake on a crowded core, and Linux needs a few time slices to move it.
+  stalls_ = stride > 0 ? 0 : most_stalls - 1;
+  debt_ = stalls_ * time_slice;
 }
 
 namespace {

@@ -20,7 +20,7 @@ struct StepTimes {
   /// here, so they are never taken for a busy core.
   Clock::duration working;
 
-  /// The rest of the step, in which the team only waited for its threads to start or to leave.
+  /// The rest of the step, in which the team only waited for its threads to get a core.
   Clock::duration waiting;
 };
 
@@ -31,18 +31,23 @@ class TeamLimit {
   /// A shorter wait is the ordinary cost of waking a thread.
   static constexpr Clock::duration shortest_stall = std::chrono::microseconds(500);
 
+  /// About how long Linux lets a thread keep a core that others want.
+  static constexpr Clock::duration time_slice = std::chrono::milliseconds(3);
+
   /// The limit at this time, which is `max_threads` if there is none.
   int threads(Clock::time_point now);
 
   void record(const StepTimes& step);
 
   /// Whether there is no limit, and no stall to remember. Only a stall can end that.
-  bool is_calm() const { return limit_ == max_threads && debt_ == Clock::duration::zero(); }
+  bool is_calm() const { return limit_ == max_threads && stalls_ == 0; }
 
  private:
-  /// A stall counts for no more than this, so that one long preemption changes nothing.
-  static constexpr Clock::duration longest_stall = std::chrono::milliseconds(3);
-  static constexpr Clock::duration most_debt = 3 * longest_stall;
+  /// A team shrinks once it has stalled this often, and has lost a time slice for each of those.
+  static constexpr int most_stalls = 3;
+
+  /// No stall counts for more, so that one long preemption is soon made up for.
+  static constexpr Clock::duration longest_stall = 4 * time_slice;
 
   /// The first pause outlasts the 100 ms over which Linux meters a container's quota. The last
   /// bounds how long a core that has come free stays unused.
@@ -58,7 +63,10 @@ class TeamLimit {
   int stride_ = 0;     ///< The last move. Moves in one direction double, to cross many cores fast.
   Clock::time_point moved_;
   Clock::duration pause_ = first_pause;
-  Clock::duration debt_{};  ///< The stalls that later steps have not yet made up for.
+
+  // The stalls that later steps have not yet made up for, and the time that is still owed.
+  int stalls_ = 0;
+  Clock::duration debt_{};
 };
 
 // The two functions below share the process's one `TeamLimit`, and any thread may call them.

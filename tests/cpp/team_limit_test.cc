@@ -1,7 +1,10 @@
 // The rule by which a team shrinks and grows, on simulated machines and with a simulated clock.
 #include "cpu/team_limit.h"
 
+#include <thread>
+
 #include "cpu/call.h"
+#include "cpu/step_timer.h"
 #include "support/harness.h"
 
 namespace tilewright::test {
@@ -47,15 +50,45 @@ TEST(TeamLimit, FollowsTheFreeCoresDownAndUp) {
     for (const int free_cores : {cores - 1, cores / 2, 1}) {
       SCOPED_TRACE(text(free_cores, " of ", cores));
       Program program(cores);
-      EXPECT_LT(program.run(1s, free_cores), 0.15);
+      EXPECT_LT(program.run(1s, free_cores), 0.2);
       program.run(5s, free_cores);
-      EXPECT_LT(program.run(10s, free_cores), 0.02);
+      EXPECT_LT(program.run(10s, free_cores), 0.03);
       EXPECT_EQ(program.team(), free_cores);
       program.run(2500ms, cores);
       EXPECT_EQ(program.team(), cores);
       EXPECT_TRUE(program.is_calm());
     }
   }
+}
+
+TEST(TeamLimit, AThreadThatWakesOnACrowdedCoreGetsTimeToMove) {
+  Program program(2);
+  program.run(5s, 1);
+  while (program.team() == 1) program.call(300us, 0ms);
+  program.call(150us, 8ms);
+  program.call(150us, 8ms);
+  EXPECT_EQ(program.team(), 2);
+}
+
+TEST(TeamLimit, AThreadWithHalfACoreIsDropped) {
+  for (const Duration slice : {4ms, 8ms}) {
+    Program program(2);
+    for (int turn = 0; turn < 5; ++turn) {
+      program.run(slice, 2);
+      program.call(150us, slice);
+    }
+    EXPECT_EQ(program.team(), 1);
+  }
+}
+
+TEST(StepTimer, SleepingInAWorkerIsWork) {
+  cpu::StepTimer timer;
+  timer.time(true, [] {});
+  timer.time(false, [] { std::this_thread::sleep_for(5ms); });  // It stands for a read from disk.
+  std::this_thread::sleep_for(2ms);
+  const cpu::StepTimes times = timer.finish(2);
+  EXPECT_GE(times.working, 5ms);
+  EXPECT_GE(times.waiting, 2ms);
 }
 
 TEST(TeamLimit, AnOccasionalPreemptionChangesNothing) {
@@ -65,7 +98,7 @@ TEST(TeamLimit, AnOccasionalPreemptionChangesNothing) {
       program.call(150us, 200ms);
       program.call(150us, 4ms);
       ASSERT_EQ(program.team(), cores);
-      program.run(200ms, cores);
+      program.run(400ms, cores);
     }
   }
 }
