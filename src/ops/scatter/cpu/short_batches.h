@@ -19,7 +19,7 @@ class ShortBatches {
   ShortBatches(cpu::Call& call, const Grouping& grouping, Groups& groups);
 
   void fold(const Fold& fold, const MutableTensorView& out) const;
-  void map(const Terms& terms, const MutableTensorView& out) const;
+  void map(const Terms& given, const MutableTensorView& out) const;
   void spread(const TensorView& segments, const MutableTensorView& out) const;
   void place(const TensorView& values, const TensorView& arg, const MutableTensorView& out) const;
 
