@@ -64,6 +64,27 @@ def test_gradients_reach_their_inputs_by_name():
     assert (x.grad.item(), slope.grad.item()) == (9, 30)
 
 
+@pytest.mark.filterwarnings("ignore")  # the compiler's own deprecations
+def test_only_a_graph_that_cannot_be_asked_for_gradients_leaves_autograd_out():
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return Affine(x, Line(torch.tensor([3.0]), 2, None)).call()
+
+    overloads = []
+
+    def backend(graph, inputs):
+        overloads.extend(str(n.target) for n in graph.graph.nodes if "affine" in str(n.target))
+        return graph
+
+    compiled, x = torch.compile(Model(), backend=backend, fullgraph=True), leaf(5.0)
+    with torch.no_grad():
+        assert compiled(x).item() == 45
+        exported = torch.export.export(Model(), (x,), strict=True).module()
+    for model in (compiled, exported):
+        assert torch.autograd.grad(model(x), x)[0].item() == 9
+    assert [name.rpartition(".")[2] for name in overloads] == ["inference", "default"]
+
+
 def test_a_gradient_that_was_left_out_is_an_error_and_never_zero():
     result = Affine(leaf(5.0), Line(leaf(3.0), 2, leaf(1.0))).call()
     with pytest.raises(NotImplementedError, match="affine_for_tests has no derivative"):
