@@ -71,8 +71,8 @@ def test_sources_that_cannot_be_quantised(quantize, refused):
 
 
 def test_a_name_that_is_no_path_comes_from_the_hub(quantize, refused, monkeypatch):
-    def download(name, allow_patterns):
-        if name != "owner/model":
+    def download(name, allow_patterns, **_):
+        if name != "model":
             raise OSError("404 Client Error")
         wanted = {file for pattern in allow_patterns for file in Path("in").glob(pattern)}
         unwanted = [file.name for file in Path("in").iterdir() if file not in wanted]
@@ -86,8 +86,8 @@ def test_a_name_that_is_no_path_comes_from_the_hub(quantize, refused, monkeypatc
     assert "owner/other: no such file, and fetching it from the hub" in refused(
         "owner/other", "out"
     )
-    for path in ("./owner/model", "owner/model.safetensors", "model"):
+    for path in ("./owner/model", "owner/model.safetensors", "model.gguf"):
         assert refused(path, "out").endswith("no such file")
-    report = quantize("owner/model", "out")
-    assert (report["input"], len(report["layers"]), report["copied"]) == ("owner/model", 3, copied)
+    report = quantize("model", "out")
+    assert (report["input"], len(report["layers"]), report["copied"]) == ("model", 3, copied)
     assert not [*Path("cache").glob("*.bin"), *Path("cache").glob("consolidated*")]

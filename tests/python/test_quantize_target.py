@@ -45,7 +45,7 @@ def test_out_is_replaced_only_when_asked(quantize, refused, options):
         ("in", "out.safetensors", "must name a folder"),
         ("in", "notes/out", "was not written"),
         ("in/model-00001-of-00003.safetensors", "out", "one shard"),
-        ("nowhere", "out", "nowhere: no such file"),
+        ("./nowhere", "out", "nowhere: no such file"),
     ],
 )
 def test_places_that_even_force_refuses(refused, source, target, cause):

@@ -1,6 +1,5 @@
 """The files that belong with a model's weights, in a folder or on the Hugging Face hub."""
 
-import errno
 import os
 import re
 from fnmatch import fnmatchcase
@@ -14,7 +13,8 @@ CONFIG = "config.json"
 _COMPANIONS = ["*.json", "*.txt", "*.model", "*.model.v*", "*.spm", "*.codes", "*.tiktoken"]
 _COMPANIONS += ["*.jinja", "*.py", "*.md", "licen[cs]e*", "notice*", "adapter_model.*"]
 _TEMPLATES = "additional_chat_templates"
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.safetensors)(?<!\.json)", re.ASCII)
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_FILE_ENDINGS = (".safetensors", ".json", ".gguf")
 
 
 def companions(folder: Path) -> list[Path]:
@@ -31,23 +31,29 @@ def companions(folder: Path) -> list[Path]:
     return files
 
 
-def local_path(source: str) -> Path:
-    """The path itself or, for an `owner/name` that is no path here, that model of the hub.
+def local_path(source: str | os.PathLike[str], revision: str | None = None) -> Path:
+    """The path itself or, for a string that names nothing here, that model of the hub.
 
     The model's weights and their companions are fetched into the hub's cache.
     """
-    if os.path.lexists(source) or not _HUB_NAME.fullmatch(source):
-        return Path(source)
+    path = Path(source).expanduser()
+    if not isinstance(source, str) or os.path.lexists(path):
+        return path
+    if not _HUB_NAME.fullmatch(source) or source.endswith(_FILE_ENDINGS):
+        return path
     try:
         from huggingface_hub import snapshot_download
     except ImportError:
-        raise missing(
-            Path(source), "; for a model of the hub, pip install huggingface_hub"
-        ) from None
+        raise missing(path, "; for a model of the hub, pip install huggingface_hub") from None
     spellings = {case(pattern) for pattern in _COMPANIONS for case in (str, str.upper, str.title)}
-    wanted = ["model*.safetensors", *sorted(spellings)]
+    patterns = ["model*.safetensors", *sorted(spellings)]
+    # A pattern matches in subfolders too, which hold other copies of a model, and its results.
+    unwanted = [f"*/{pattern}" for pattern in ["*.safetensors", *spellings - {"*.jinja"}]]
     try:
-        return Path(snapshot_download(source, allow_patterns=wanted))
+        return Path(
+            snapshot_download(
+                source, revision=revision, allow_patterns=patterns, ignore_patterns=unwanted
+            )
+        )
     except OSError as error:
-        reason = f"no such file, and fetching it from the hub failed: {escaped(error)}"
-        raise OSError(errno.ENOENT, reason, source) from None
+        raise missing(path, f", and fetching it from the hub failed: {escaped(error)}") from None

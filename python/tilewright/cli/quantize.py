@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "source",
         metavar="IN",
-        help="a model's folder, a safetensors file, an index, or a hub model's OWNER/NAME",
+        help="a model's folder, a safetensors file, an index, or a name on the hub",
     )
     parser.add_argument("target", metavar="OUT", type=Path, help="the folder to make")
     parser.add_argument(

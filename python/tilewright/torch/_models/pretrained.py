@@ -10,6 +10,7 @@ import torch
 from torch import distributed
 
 from tilewright._adapter import dtype_name
+from tilewright._checkpoint.companions import local_path
 from tilewright._mx import Precision
 from tilewright.torch._models.dense import overflows_float16
 from tilewright.torch._models.foreign_settings import activation_settings
@@ -34,23 +35,12 @@ def _require_settings(overrides: dict[str, Any]) -> None:
 
 
 def _folder(path: str | os.PathLike[str], revision: str | None) -> Path:
-    from huggingface_hub import snapshot_download
-
-    folder = Path(path).expanduser()
+    folder = local_path(path, revision)
     if folder.is_file():
         raise ValueError(f"{folder}: expected a folder of safetensors and config.json, got a file")
-    if folder.is_dir():
-        return folder
-    if not isinstance(path, str) or path.startswith((".", "/", "~")) or path.count("/") > 1:
+    if not folder.is_dir():
         raise FileNotFoundError(f"{folder}: no such folder")
-    wanted = [
-        "*config.json",
-        "model*.safetensors*",
-        "adapter_model.*",
-    ]
-    # Subfolders are left out, since gpt-oss has two more copies of its weights there.
-    found = snapshot_download(path, revision=revision, allow_patterns=wanted, ignore_patterns="*/*")
-    return Path(found)
+    return folder
 
 
 def _require_a_fit(folder: Path, model: Any, report: dict[str, Any]) -> None:
@@ -120,15 +110,56 @@ def _tell_what_differs(folder: Path, stored: "StoredModel") -> None:
         warnings.warn(
             f"{folder}: asks for quantised activations ({', '.join(asked)}), but they stay in "
             f"{dtype}, so results differ from those of a library that rounds them",
-            stacklevel=3,
+            stacklevel=4,
         )
     if expanded := stored.expanded_modules:
         others = f" and {len(expanded) - 1} more" if len(expanded) > 1 else ""
         warnings.warn(
             f"{folder}: no packed layer can replace {expanded[0]!r}{others}, so those weights "
             f"are expanded to {dtype}, which takes more memory and gives the same results",
-            stacklevel=3,
+            stacklevel=4,
         )
+
+
+def without_adapter(
+    folder: Path,
+    asked: Any,
+    place: torch.device,
+    precision: Precision = "exact",
+    group: "distributed.ProcessGroup | None" = None,
+    /,
+    **overrides: Any,
+) -> Any:
+    """The model in `folder`, whatever adapter lies beside it. `asked` is the caller's dtype."""
+    from tilewright.torch._models.config import read_config, read_generation_config, skeleton_of
+    from tilewright.torch._models.names import Names
+    from tilewright.torch._models.quantizer import Load, MXConfig
+    from tilewright.torch._models.stored import StoredModel
+
+    config, settings = read_config(folder / "config.json", overrides)
+    is_default = asked in (None, "auto")
+    floats = _float_type((config.dtype or torch.bfloat16) if is_default else asked)
+
+    skeleton = skeleton_of(folder / "config.json", config)
+    generation = read_generation_config(folder / "generation_config.json", skeleton)
+    stored = StoredModel(folder, Names(skeleton), settings, floats)
+    _require_runnable(folder, skeleton, stored)
+    if is_default:
+        stored.remember_unrounded()
+    model, report = type(skeleton).from_pretrained(
+        None,
+        config=config,
+        quantization_config=MXConfig(settings, Load(stored, place, precision, group)),
+        state_dict=stored.dense(),
+        dtype=floats,
+        generation_config=generation,
+        use_kernels=False,
+        ignore_mismatched_sizes=True,  # They are reported below.
+        output_loading_info=True,
+    )
+    _require_a_fit(folder, model, report)
+    _tell_what_differs(folder, stored)
+    return model.to(place).eval()
 
 
 def from_pretrained(
@@ -166,42 +197,14 @@ def from_pretrained(
     """
     if importlib.util.find_spec("transformers") is None:
         raise ImportError("from_pretrained needs: pip install 'tilewright[models]'")
-    from tilewright.torch._models.config import read_config, read_generation_config, skeleton_of
-    from tilewright.torch._models.names import Names
-    from tilewright.torch._models.quantizer import Load, MXConfig
-    from tilewright.torch._models.stored import StoredModel
-
     checked_precision("from_pretrained", precision)
     _require_settings(overrides)
     place = _one_device(device, device_map)
     overrides.pop("low_cpu_mem_usage", None)  # Model cards pass it, and it always holds.
     asked: Any = overrides.pop("torch_dtype", None) if dtype is None else dtype
     folder = _folder(path, revision)
-    config, settings = read_config(folder / "config.json", overrides)
-    is_default = asked in (None, "auto")
-    floats = _float_type((config.dtype or torch.bfloat16) if is_default else asked)
-
-    skeleton = skeleton_of(folder / "config.json", config)
-    generation = read_generation_config(folder / "generation_config.json", skeleton)
-    stored = StoredModel(folder, Names(skeleton), settings, floats)
-    _require_runnable(folder, skeleton, stored)
-    if is_default:
-        stored.remember_unrounded()
-    model, report = type(skeleton).from_pretrained(
-        None,
-        config=config,
-        quantization_config=MXConfig(settings, Load(stored, place, precision, group)),
-        state_dict=stored.dense(),
-        dtype=floats,
-        generation_config=generation,
-        use_kernels=False,
-        ignore_mismatched_sizes=True,  # They are reported below.
-        output_loading_info=True,
-    )
-    _require_a_fit(folder, model, report)
-    _tell_what_differs(folder, stored)
+    model = without_adapter(folder, asked, place, precision, group, **overrides)
     model.name_or_path = model.config.name_or_path = os.fspath(path)
-    model.to(place)
     if (folder / "adapter_config.json").exists():  # transformers applies it too.
         model.load_adapter(os.fspath(folder))
     return model.eval()
