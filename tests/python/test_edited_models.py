@@ -24,6 +24,17 @@ def saved(folder, kind="llama", **options):
     return from_pretrained(folder)
 
 
+def test_a_model_that_does_not_know_of_its_packed_layers_is_not_saved(tmp_path):
+    model = dense_model("llama")
+    model.model.layers[1].mlp = saved(tmp_path / "donor").model.layers[1].mlp
+    with pytest.raises(ValueError, match="does not know that it holds packed layers"):
+        model.save_pretrained(tmp_path / "out")
+    assert not list(tmp_path.glob("out/*.safetensors"))
+    assert quantize_(model, keep="*") == []
+    model.save_pretrained(tmp_path / "out")
+    assert torch.equal(logits(from_pretrained(tmp_path / "out")), logits(model))
+
+
 @pytest.mark.parametrize("stated", [None, "bfloat16"])
 def test_tensors_that_a_default_load_rounds_are_saved_unrounded(stated, tmp_path):
     saved(tmp_path)

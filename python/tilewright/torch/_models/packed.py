@@ -14,6 +14,7 @@ from tilewright.torch._models.peft_wrappers import watch_wrappers
 from tilewright.torch._models.placeholder import Placeholder, Reader
 from tilewright.torch._models.ranks import Share
 from tilewright.torch._models.read_only import refuse_change, refuse_share
+from tilewright.torch._models.unaware_save import refuse_unaware_save
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 Buffers = dict[str, Any]
@@ -142,6 +143,7 @@ class PackedLayer(nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         """MXFP8's two kinds have the same keys and shapes, so their dtypes must tell them apart."""
+        refuse_unaware_save()
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name in self._placeholders:
             destination.pop(prefix + name, None)
