@@ -11,10 +11,12 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from torch import nn
 
 import tilewright as tw
+from extras import needs
 from small_models import TOKENS, VOCABULARY, dense_model, logits
 from tilewright.cli import main
 from tilewright.torch import MXLinear, from_pretrained, quantize_
 from tilewright.torch._models.calibration import samples
+from tiny_models import tiny_model
 
 
 @pytest.fixture(autouse=True)
@@ -118,6 +120,59 @@ def test_dead_channels_and_idle_experts_are_rounded_plainly():
     assert (ours != nearest).flatten(1).any(1).sum() == original.config.num_experts_per_tok
 
 
+def test_weights_that_a_model_rescales_when_it_runs_are_saved_as_they_were():
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "rescale_every": 1}
+    original = transformers.RwkvForCausalLM(transformers.RwkvConfig(vocab_size=VOCABULARY, **sizes))
+    model = quantized(original, calibrate=TOKENS)
+    ours, theirs = (m.rwkv.blocks[1].attention.output.weight for m in (model, original))
+    assert torch.equal(ours, theirs)
+    assert not model.rwkv.layers_are_rescaled
+
+
+def test_adapters_stay_out_of_the_weights_and_of_the_figures(tmp_path, capsys):
+    needs("peft")
+    import peft
+
+    original, tokens = narrow_model("mixtral"), random_tokens(16, 0)
+    targets = {"target_modules": ["q_proj"], "target_parameters": ["experts.down_proj"]}
+    settings = peft.LoraConfig(init_lora_weights=False, lora_alpha=64, **targets)
+    adapted = peft.get_peft_model(copy.deepcopy(original), settings)
+    layer = quantized(adapted, format="nvfp4", calibrate=tokens).unload().model.layers[0]
+    want = original.model.layers[0].mlp.experts.down_proj
+    got = tw.mx_dequantize(layer.mlp.experts._own_weights()[1])
+    assert (got - want).norm() < 0.2 * want.norm()
+
+    original.save_pretrained(tmp_path / "in")
+    save_tokenizer(tmp_path / "in")
+    options = "--calibrate", write_text(tmp_path / "text", tokens[:3])
+    alone = run(capsys, tmp_path / "in", tmp_path / "out", *options)
+    adapted.save_pretrained(tmp_path / "in")
+    beside = run(capsys, tmp_path / "in", tmp_path / "out", *options, "--force")
+    assert "adapter_model.safetensors" in beside["copied"]
+    assert beside["calibration"] == alone["calibration"]
+
+
+def test_inputs_that_are_not_tokens_go_to_the_part_that_takes_them():
+    original = narrow_model("llama")
+    hidden = torch.randn(200, 6) @ torch.randn(6, original.config.hidden_size)
+    with pytest.raises(ValueError, match="takes token ids"):
+        quantize_(original, calibrate=hidden)
+    dense, model = original.model.layers[0].mlp, copy.deepcopy(original)
+    quantize_(part := model.model.layers[0].mlp, calibrate=hidden)
+    assert error(part, dense, hidden) < 0.8 * error(quantized(dense), dense, hidden)
+
+    whisper, inputs = tiny_model("whisper")
+    with pytest.warns(UserWarning, match=r"never reach model\.decoder"):
+        quantize_(whisper, calibrate=inputs["input_features"])
+
+
+def test_windows_have_the_markers_of_a_tokenizer_that_is_written_in_python():
+    tokenizer, config = transformers.ByT5Tokenizer(), transformers.T5Config()
+    texts = ["the first fifth", "and then more..", "up to the end. "]
+    windows = samples.windows_of("".join(texts) + "rest", tokenizer, config, 9)
+    assert windows.tolist() == tokenizer(texts).input_ids
+
+
 class Branches(nn.Module):
     def __init__(self):
         super().__init__()
@@ -211,8 +266,12 @@ def test_other_models_need_a_text(tmp_path, capsys):
     write_text(text, random_tokens(1, 0))
     assert "give --calibrate a text file" in run(capsys, source, target, "--calibrate")
     assert "has no tokenizer" in run(capsys, source, target, "--calibrate", text)
+    (source / "tokenizer_config.json").write_text("{}")
+    assert "lack its vocabulary" in run(capsys, source, target, "--calibrate", text)
     save_tokenizer(source)
-    assert "at least 2 windows" in run(capsys, source, target, "--calibrate", text)
+    assert "has 16 tokens, but calibration needs at least 30" in run(
+        capsys, source, target, "--calibrate", text
+    )
     assert not target.exists()
 
     write_text(text, random_tokens(20, 0))

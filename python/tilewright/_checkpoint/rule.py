@@ -92,6 +92,7 @@ def fused_group(module: str) -> str:
     They must have one format and one tensor scale. Each expert's gate and up projections are a
     group of their own, though all of a layer's experts must also have one format.
     """
+    module = module.removesuffix(".base_layer")  # PEFT may have wrapped it.
     start = module.rfind(".") + 1
     for fused, members in _FUSED.items():
         if re.compile(members).fullmatch(module, start):

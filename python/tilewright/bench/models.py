@@ -9,7 +9,7 @@ from tilewright.bench.environment import Environment
 from tilewright.bench.mx import has_bfloat16_units
 from tilewright.bench.timing import Contest, Workload
 
-SHAPE = {
+SHAPE: dict[str, Any] = {
     "vocab_size": 49152,
     "hidden_size": 960,
     "intermediate_size": 2560,
@@ -40,7 +40,7 @@ def _make_models(dtype: str, env: Environment) -> _Models:
 
     env.torch.manual_seed(0)
     config = transformers.LlamaConfig(**SHAPE, tie_word_embeddings=True, eos_token_id=None)
-    dense = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    dense = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)  # type: ignore[no-untyped-call]
     dense.eval().requires_grad_(False)
     packed = copy.deepcopy(dense)
     wide = [f"layers.{layer}" for layer in range(0, config.num_hidden_layers, 8)]

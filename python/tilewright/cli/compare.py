@@ -78,7 +78,7 @@ def run(args: argparse.Namespace) -> int:
 
     from tilewright.torch._models.comparison import TOKENS, compare
 
-    disable_progress_bar()
+    disable_progress_bar()  # type: ignore[no-untyped-call]
     result = compare(*folders, text, _track)
     quality = result.quality
     if args.json:

@@ -85,7 +85,7 @@ class _Checkpoint:
             if missing := sorted(report["missing_keys"]):
                 raise ValueError(f"{self.folder}: lacks {missing[0]!r}, which would be random")
         # The checkpoint's own settings could stop a text early, or change how it is sampled.
-        model.generation_config = transformers.GenerationConfig()
+        model.generation_config = transformers.GenerationConfig()  # type: ignore[no-untyped-call]
         return model
 
 

@@ -19,7 +19,7 @@ from tilewright.torch._models.foreign_settings import require_runnable, with_mod
 
 MAX_LAYERS = 1024
 
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json")
+_TOKENIZER_FILES = ("tokenizer*.json", "*.model", "vocab.json", "vocab.txt")
 _LAYER_COUNT = re.compile(r"(n|num)_\w*layers?|(en|de)coder_layers")
 
 
@@ -117,7 +117,7 @@ def _model_classes(model: Any) -> list[Any]:
 
 def tokenizer_in(folder: Path, config: Any) -> Any:
     """None if the folder has none. transformers would make up one that knows no word."""
-    if not any((folder / name).exists() for name in _TOKENIZER_FILES):
+    if not any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
         return None
     return transformers.AutoTokenizer.from_pretrained(
         folder, config=config, trust_remote_code=False

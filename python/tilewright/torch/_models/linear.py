@@ -73,7 +73,7 @@ class MXLinear(PackedMatrix, nn.Linear):
         # Module.__getattr__ is slow, and so is making an MXTensor.
         buffers, bias = self._buffers, self._parameters["bias"]
         data, scale = buffers["weight_packed"], buffers["weight_scale"]
-        weight = data, scale, self._format, self.in_features, buffers["weight_tensor_scale"]
+        weight: Any = data, scale, self._format, self.in_features, buffers["weight_tensor_scale"]
         share, dtype = self._share, result_dtype(x)
         if share.group is not None:
             x = spread(x, share)

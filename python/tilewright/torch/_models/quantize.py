@@ -244,7 +244,7 @@ def quantize_(
     runner = None
     if calibrate is not False or bits is not None:
         require_calibration_options(element_format, scale_rounding, bits)
-        runner = model_to_run(whole_model(model, owners), owners, calibrate)
+        runner = model_to_run(model, owners, calibrate)
 
     choice = _choose_layers(model, owners, kept, target)
     layers = dict(choice.targets)

@@ -35,7 +35,7 @@ def sample_text(
     config = model.config.get_text_config()
     # The end of a vocabulary often holds tokens that the model never saw.
     subjects = torch.randint(max(config.vocab_size // 2, 1), (texts, 1), generator=random)
-    marker = getattr(config, "bos_token_id", None)
+    marker: Any = getattr(config, "bos_token_id", None)
     has_marker = isinstance(marker, int) and 0 <= marker < config.vocab_size
     prompts = (torch.full_like(subjects, marker) if has_marker else subjects).to(model.device)
 
@@ -52,7 +52,8 @@ def sample_text(
         return scores.scatter_(1, chosen.to(scores.device), torch.inf)
 
     # The model's own settings could end a text early, or change how it is sampled.
-    own_settings, model.generation_config = model.generation_config, GenerationConfig()
+    own_settings = model.generation_config
+    model.generation_config = GenerationConfig()  # type: ignore[no-untyped-call]
     try:
         samples: torch.Tensor = model.generate(
             prompts,

@@ -83,7 +83,7 @@ def fit_layers(
     fitter = _Fitter(advance)
     with running_as(layers, fitter.forward), suppress(_HeadReached), ExitStack() as hooks:
         head = getattr(model, "get_output_embeddings", lambda: None)()
-        if isinstance(head, nn.Module) and all(layer.module is not head for layer in layers):
+        if isinstance(head, nn.Linear) and all(layer.module is not head for layer in layers):
             hooks.enter_context(head.register_forward_pre_hook(_stop))
         run(model, samples)
     return [layer for layer in layers if not fitter.fitted.get(layer)]

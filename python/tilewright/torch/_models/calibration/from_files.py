@@ -33,7 +33,7 @@ from tilewright.torch._models.config import read_config, skeleton_of, tokenizer_
 from tilewright.torch._models.dense import EXPERT_WEIGHTS, Gate
 from tilewright.torch._models.experts import MXExperts
 from tilewright.torch._models.names import Place
-from tilewright.torch._models.pretrained import from_pretrained
+from tilewright.torch._models.pretrained import without_adapter
 from tilewright.torch._models.sampling import is_causal
 from tilewright.torch._quality import Quality, QualityMeter
 
@@ -74,9 +74,12 @@ def samples_for(folder: Path, text: str | None) -> torch.Tensor | None:
 
 
 def _load(folder: Path) -> Any:
-    """float32 is fast on every CPU, and adds no rounding of its own."""
+    """In float32, which is fast on every CPU and adds no rounding of its own.
+
+    An adapter is left out: it is copied as it is, and was trained on the model without it.
+    """
     transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-    return from_pretrained(folder, dtype=torch.float32)
+    return without_adapter(folder, torch.float32, torch.device("cpu"))
 
 
 def _matrix_at(place: Place) -> Matrix:
@@ -90,8 +93,6 @@ class Calibration:
     def __init__(self, conversion: Conversion, draft: Path, progress: Progress) -> None:
         self._conversion, self._progress = conversion, progress
         conversion.write(draft)
-        for file in draft.glob("adapter_*"):  # An adapter belongs to the original, as it is.
-            file.unlink()
         self._model = _load(draft)
         origin = self._model.hf_quantizer.origin
 
@@ -167,7 +168,7 @@ class Calibration:
         quantized, meter = _load(folder), QualityMeter()
         advance = self._progress.of("checking", len(self._held_out))
         norm = change = 0.0
-        for window in self._held_out.split(1):
+        for window in self._held_out[:, None]:
             with running_as(self._layers, as_original):
                 want = first_result(run(self._model, window))
             got = first_result(run(quantized, window))

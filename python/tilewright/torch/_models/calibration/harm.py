@@ -25,7 +25,7 @@ def _random_objective(output: object, random: torch.Generator) -> torch.Tensor:
         log_odds = result.flatten(0, -2).log_softmax(1, dtype=torch.float32)
         bounds = log_odds.detach().exp().cumsum(1)
         draws = torch.rand(len(bounds), 1, generator=random).to(bounds) * bounds[:, -1:]
-        return log_odds.gather(1, torch.searchsorted(bounds, draws)).sum()
+        return torch.gather(log_odds, 1, torch.searchsorted(bounds, draws)).sum()
     return (result * torch.randn(result.shape, generator=random).to(result)).sum()
 
 

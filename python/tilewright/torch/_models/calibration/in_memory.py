@@ -4,31 +4,54 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any, cast
 
 import torch
 from rich.console import Console
 from torch import nn
 
+from tilewright._adapter import dtype_name
 from tilewright._checkpoint.rule import fused_group
 from tilewright._mx import MXTensor
 from tilewright.torch._models.calibration.layer import Layer, Matrix
 from tilewright.torch._models.calibration.progress import Progress
 from tilewright.torch._models.calibration.samples import TEXTS, own_samples
 from tilewright.torch._models.calibration.steps import calibrate, stages_for
-from tilewright.torch._models.choice import is_transformers_model
-from tilewright.torch._models.dense import expert_gate, weights_in
+from tilewright.torch._models.choice import is_transformers_model, whole_model
+from tilewright.torch._models.dense import expert_gate, loaded_class, weights_in
 from tilewright.torch._models.sampling import is_causal
 
 Weights = dict[str, list[MXTensor[torch.Tensor]]]
 
 
-def model_to_run(whole: nn.Module, owners: list[nn.Module], samples: object) -> nn.Module:
-    """Checks the `calibrate` of `quantize_`. `whole` is the model that holds the layers."""
+def _model_that_takes(samples: torch.Tensor, part: nn.Module, whole: Any) -> nn.Module:
+    shape = list(samples.shape)
+    if not samples.ndim or not samples.numel():
+        raise ValueError(f"quantize_: calibrate must be a batch of inputs, got shape {shape}")
+    model: Any = whole
+    if (peft_model := loaded_class("peft", "PeftModel")) and isinstance(model, peft_model):
+        model = model.get_base_model()
+    if not is_transformers_model(type(model)):
+        return cast(nn.Module, model)
+    if model.main_input_name != "input_ids":
+        # Such as Whisper, whose decoder would need the text that goes with the sound.
+        needs_a_text = model.config.is_encoder_decoder and model.can_generate()
+        return cast(nn.Module, model.get_encoder() if needs_a_text else model)
+    if samples.is_floating_point() and part is not whole:  # Such as images for a vision tower.
+        return part
+    if samples.is_floating_point() or samples.ndim < 2:
+        raise ValueError(
+            f"quantize_: {type(model).__name__} takes token ids [texts, tokens], but calibrate is "
+            f"{dtype_name(samples.dtype)} {shape}; for other inputs, pass the part that takes them"
+        )
+    return cast(nn.Module, model)
+
+
+def model_to_run(part: nn.Module, owners: list[nn.Module], samples: object) -> nn.Module:
+    """Checks the `calibrate` of `quantize_`, and finds the model that takes or writes it."""
+    whole = whole_model(part, owners)
     if isinstance(samples, torch.Tensor):
-        if not samples.ndim or not samples.numel():
-            shape = list(samples.shape)
-            raise ValueError(f"quantize_: calibrate must be a batch of inputs, got shape {shape}")
-        return whole
+        return _model_that_takes(samples, part, whole)
     if not isinstance(samples, bool):
         raise TypeError(
             "quantize_: calibrate must be a bool or a tensor of inputs, such as a tokenizer's "
@@ -45,17 +68,24 @@ def model_to_run(whole: nn.Module, owners: list[nn.Module], samples: object) -> 
 
 @contextmanager
 def _evaluating(model: nn.Module) -> Iterator[None]:
+    """Afterwards the model is as it was, even RWKV, which divides some weights when it first runs.
+
+    A save would store those as they are, and loading would divide them again.
+    """
     modes = {module: module.training for module in model.modules()}
+    undivided: list[Any] = [m for m in modes if getattr(m, "layers_are_rescaled", None) is False]
     try:
         model.eval()
         yield
     finally:
+        for rwkv in undivided:
+            rwkv.train()._rescale_layers()
         for module, mode in modes.items():
             module.training = mode
 
 
-def _read(module: nn.Module, matrix: Matrix) -> torch.Tensor:
-    whole = list(weights_in(module).values())[matrix.weight].detach()
+def _read(originals: list[torch.Tensor], matrix: Matrix) -> torch.Tensor:
+    whole = originals[matrix.weight]
     return whole if matrix.expert is None else whole[matrix.expert]
 
 
@@ -70,16 +100,23 @@ def calibrated(
     layers = []
     for name, weights in plain.items():
         module = part.get_submodule(name)
-        read, gate = partial(_read, module), expert_gate(module)
+        # They are taken now, since PEFT adds an adapter to the experts' weights while they run.
+        originals = [weight.detach() for weight in weights_in(module).values()]
+        read, gate = partial(_read, originals), expert_gate(module)
         layers.append(Layer(name, fused_group(name), module, weights, read, gate))
     device = next(runner.parameters()).device
     if device.type == "meta":
         raise ValueError("quantize_: a model on the meta device has no weights to calibrate")
+    if bits is not None and any(weight.is_inference() for weight in runner.parameters()):
+        raise ValueError(
+            "quantize_: bits needs gradients, so load the model outside torch.inference_mode()"
+        )
     progress = Progress(stages_for(samples is None, bits), Console(stderr=True))
     with _evaluating(runner), progress:
         if samples is None:
             samples = own_samples(runner, TEXTS, progress.of("sampling text"))
-        unreached = calibrate(runner, layers, samples.detach().to(device), bits, progress)
+        samples = samples.detach().to(device, copy=True)  # Autograd refuses an inference tensor.
+        unreached = calibrate(runner, layers, samples, bits, progress)
     if unreached:
         others = f" and {len(unreached) - 1} more" if len(unreached) > 1 else ""
         warnings.warn(

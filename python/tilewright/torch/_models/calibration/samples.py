@@ -14,6 +14,7 @@ TOKENS = 256
 """In each text, unless the model's context is shorter."""
 
 _SEED = 0
+_PROBE_CHARACTERS = 32
 
 
 def own_samples(model: Any, texts: int, advance: Callable[[float], None]) -> torch.Tensor:
@@ -21,17 +22,29 @@ def own_samples(model: Any, texts: int, advance: Callable[[float], None]) -> tor
     return sample_text(model, texts, context_length(model.config, TOKENS), _SEED, advance)
 
 
+def _markers(tokenizer: Any, text: str) -> tuple[list[int], list[int]]:
+    """The tokens that the tokenizer puts before a text, and after it."""
+    bare, marked = (tokenizer.encode(text, add_special_tokens=adds) for adds in (False, True))
+    start = next((i for i in range(len(marked)) if marked[i : i + len(bare)] == bare), 0)
+    return marked[:start], marked[start + len(bare) :]
+
+
 def windows_of(text: str, tokenizer: Any, config: Any, most: int) -> torch.Tensor:
     """Up to `most` windows, spread evenly over the text, each with the tokenizer's own markers."""
-    length = context_length(config, TOKENS)
-    options = {"truncation": True, "max_length": length, "return_overflowing_tokens": True}
-    windows = [ids for ids in tokenizer(text, **options).input_ids if len(ids) == length]
-    if len(windows) < 2:
+    tokens = tokenizer.encode(text, add_special_tokens=False, verbose=False)
+    if 2 * tokens.count(tokenizer.unk_token_id) >= len(tokens):
         raise ValueError(
-            f"the text must fill at least 2 windows of {length} tokens, and should fill {most}"
+            "the tokenizer does not know most of the text; the folder may lack its vocabulary"
         )
-    chosen = torch.linspace(0, len(windows) - 1, min(most, len(windows))).round().long()
-    samples = torch.tensor(windows)[chosen]
+    before, after = _markers(tokenizer, text.lstrip()[:_PROBE_CHARACTERS])
+    length = context_length(config, TOKENS) - len(before) - len(after)
+    if (count := len(tokens) // length) < 2:
+        raise ValueError(
+            f"the text has {len(tokens)} tokens, but calibration needs at least {2 * length}, "
+            f"and does best with {most * length}"
+        )
+    starts = torch.linspace(0, count - 1, min(most, count)).round().long() * length
+    samples = torch.tensor([before + tokens[i : i + length] + after for i in starts.tolist()])
     if samples.max() >= config.get_text_config().vocab_size:
         raise ValueError("the tokenizer has tokens that the model lacks")
     return samples
