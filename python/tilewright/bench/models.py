@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any, NamedTuple
 
-from tilewright.bench.environment import Environment
+from tilewright.bench.environment import Environment, installed
 from tilewright.bench.mx import has_bfloat16_units
 from tilewright.bench.timing import Contest, Workload
 
@@ -23,7 +23,7 @@ _PROMPT = 8
 """The tokens before those that a row decodes."""
 _ROUNDS = 3
 _ERROR = 0.1
-"""In relative norm. Rounding to bfloat16 gives a third of this, and a wrong layer about 1."""
+"""In relative norm. Rounding to bfloat16 gives about 0.015."""
 
 
 class _Models(NamedTuple):
@@ -34,10 +34,9 @@ class _Models(NamedTuple):
 
 def _make_models(dtype: str, env: Environment) -> _Models:
     """Every eighth layer and the tied embedding are MXFP8, and the other layers NVFP4."""
-    import transformers
-
     from tilewright.torch import MXLinear, quantize_
 
+    transformers = installed("transformers")
     env.torch.manual_seed(0)
     config = transformers.LlamaConfig(**SHAPE, tie_word_embeddings=True, eos_token_id=None)
     dense = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)  # type: ignore[no-untyped-call]

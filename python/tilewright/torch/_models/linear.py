@@ -10,6 +10,7 @@ from tilewright._types import Tensor
 from tilewright.torch._models.linear_weight import LinearWeight
 from tilewright.torch._models.matrix import PackedMatrix, matrix_in
 from tilewright.torch._models.packed import (
+    Buffers,
     checked_bias,
     checked_precision,
     require_weight,
@@ -71,7 +72,8 @@ class MXLinear(PackedMatrix, nn.Linear):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         # Module.__getattr__ is slow, and so is making an MXTensor.
-        buffers, bias = self._buffers, self._parameters["bias"]
+        buffers: Buffers = self._buffers
+        bias = self._parameters["bias"]
         data, scale = buffers["weight_packed"], buffers["weight_scale"]
         weight: Any = data, scale, self._format, self.in_features, buffers["weight_tensor_scale"]
         share, dtype = self._share, result_dtype(x)
