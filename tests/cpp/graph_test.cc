@@ -118,12 +118,15 @@ TEST_P(ScatterGraph, MostNodesMayHaveNoEdges) {
 
 TEST_P(ScatterGraph, AMeanSurvivesASumThatOverflows) {
   Random random(0);
-  for (const int64_t count : {8, 3000}) {
-    const Edges edges(random, 1, 1, count, false);
-    const Tensor x(DType::float32, {1, 2}, {0x1p127, 1});
-    const Tensor out(DType::float32, {1, 2});
-    aggregate(x, edges.sort(), out, {Reduction::mean});
-    EXPECT_TRUE(identical(out.values(), {0x1p127, 1}));
+  for (const DType dtype : {DType::float32, DType::float64}) {
+    const double huge = dtype == DType::float32 ? 0x1p127 : 0x1p1023;
+    for (const int64_t count : {8, 3000}) {
+      const Edges edges(random, 1, 1, count, false);
+      const Tensor x(dtype, {1, 2}, {huge, 1});
+      const Tensor out(dtype, {1, 2});
+      aggregate(x, edges.sort(), out, {Reduction::mean});
+      EXPECT_TRUE(identical(out.values(), {huge, 1}));
+    }
   }
 }
 

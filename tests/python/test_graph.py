@@ -91,6 +91,25 @@ def test_a_hub_is_accurate_on_any_threads(backend, dtype):
     assert_close(got, want, abs(want), dtype)
 
 
+@pytest.mark.parametrize("edges", [60, 9000])
+@pytest.mark.parametrize("reduce", ["sum", "mean"])
+def test_float64_does_not_overflow_on_the_way(on, reduce, edges):
+    graph, unit = tw.Graph(*random_edges(on, edges=edges), 9, 7), 2.0**1021
+    x, weight = leaf(on, 9, 2, 5), leaf(on, edges, 2).detach().clamp(-1, 1) / 2 + 1
+    x.data[0, 0, :2] = torch.tensor([torch.inf, torch.nan])
+    grad = leaf(on, 7, 2, 5).detach()
+
+    def scaled(by):
+        result = tw.aggregate(x * by, graph, reduce=reduce, weight=weight)
+        return result, torch.autograd.grad(result, x, grad * (unit / by))[0]
+
+    # The second call's sums are small, and so are the gradients that the first call sums.
+    (large, small_gradient), (small, large_gradient) = scaled(unit), scaled(1.0)
+    torch.testing.assert_close(
+        (large, large_gradient), (small * unit, small_gradient), equal_nan=True
+    )
+
+
 @pytest.mark.parametrize("reduce", REDUCTIONS)
 @pytest.mark.parametrize(("sources", "targets"), [(3, 2), (0, 2), (3, 0)])
 def test_a_graph_may_have_no_edges(on, reduce, sources, targets):
@@ -195,6 +214,7 @@ def test_the_fake_results_are_like_the_real_ones(on):
         with_gradients(tw.aggregate(x, graph, reduce="max", weight=weight), x, weight)
         with_gradients(tw.aggregate(x, graph), x)
     assert len(recorder.calls) == 4
-    for op, args in [*recorder.calls, (torch.ops.tilewright.sort_graph, (source, target, 9, 7))]:
+    sorting = torch.ops.tilewright.sort_graph.default, (source, target, 9, 7)
+    for op, args in [*recorder.calls, sorting]:
         fresh = [a.detach() if torch.is_tensor(a) else a for a in args]
         torch.library.opcheck(op, fresh, test_utils=("test_schema", "test_faketensor"))

@@ -4,6 +4,7 @@
 
 #include "ops/scatter/cpu/segment_walk.h"
 #include "ops/scatter/graph/cpu/graph_kernels.h"
+#include "ops/scatter/graph/large_sums.h"
 #include "ops/scatter/scatter_formulas.h"
 
 namespace tilewright::scatter {
@@ -21,6 +22,7 @@ struct NeighbourReducer {
 
   void reduce_whole(const MeanPlan::Unit& unit, Range nodes) const {
     kernels.reduce_whole(pass, unit.cols, nodes);
+    redo_overflows(unit.cols, nodes);
   }
 
   void total(const MeanPlan::Unit& unit, const SortedIndex& /*sorted*/, int64_t node,
@@ -39,6 +41,18 @@ struct NeighbourReducer {
   void store(const MeanPlan::Unit& unit, int64_t node, int64_t /*count*/,
              const double* totals) const {
     kernels.store(pass, unit.cols, node, totals);
+    redo_overflows(unit.cols, {node, node + 1});
+  }
+
+  void redo_overflows(Range cols, Range nodes) const {
+    if (!sums_doubles(pass)) return;
+    for (int64_t node = nodes.begin; node < nodes.end; ++node) {
+      for (int64_t col = cols.begin; col < cols.end; ++col) {
+        if (std::isfinite(double_at(pass.out, node, col))) continue;
+        const double sum = large_sum(pass, node, col);
+        std::memcpy(pass.out.first + (node * pass.out.stride) + (col * 8), &sum, sizeof sum);
+      }
+    }
   }
 };
 

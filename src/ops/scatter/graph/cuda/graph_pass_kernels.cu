@@ -2,6 +2,7 @@
 // along the tree of thread_team.cuh, whose leaves and branches are called *partials* here.
 #include "ops/scatter/cuda/thread_team.cuh"
 #include "ops/scatter/graph/cuda/graph_operands.cuh"
+#include "ops/scatter/graph/large_sums.h"
 #include "ops/scatter/scatter_formulas.h"
 
 namespace tilewright::scatter::on_cuda {
@@ -77,6 +78,9 @@ class NodeTotals {
       double total = count > 0 ? totals_[e] : 0;
       if (count > 0 && pass_.divides) total /= count;
       if (count > 0 && pass_.kind == Kind::extreme && pass_.smallest) total = -total;
+      if constexpr (std::is_same_v<Real, double>) {
+        if (sums_doubles(pass_) && !isfinite(total)) total = large_sum(pass_, node_, team_.col + e);
+      }
       values[e] = static_cast<Real>(total);
     }
     if (pass_.kind != Kind::shares) return columns(pass_.out).store(node_, values);
