@@ -152,12 +152,21 @@ def test_a_softmax_takes_no_memory_for_its_largest_id(softmax, form):
     sparse, dense = indices("index" if form == "plan" else form)
     src, grad = rows().requires_grad_(), rows(2)
     with bytes_taken() as sizes:
-        ids = sparse * 10**10
+        ids = sparse * 10**10 if form == "plan" else 2**63 - 3 - sparse * 10**14
         got = softmax(src, tw.ScatterPlan(ids) if form == "plan" else ids, 0)
         of_src = torch.autograd.grad(got, src, grad)
     assert sum(sizes) < 100 * src.nbytes
     want = softmax(src, dense, 0)
     torch.testing.assert_close((got, of_src), (want, torch.autograd.grad(want, src, grad)))
+
+
+def test_out_stays_whole_if_autograd_cannot_save_the_index():
+    with torch.inference_mode():
+        index = torch.tensor(IDS)
+    out = torch.zeros(SEGMENTS, WIDTH)
+    with pytest.raises(RuntimeError, match="Inference tensors cannot be saved"):
+        tw.scatter_sum(rows().requires_grad_(), index, 0, out)
+    assert not out.any()
 
 
 def test_the_plan_of_a_sparse_index_still_checks_it():

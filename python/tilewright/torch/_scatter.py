@@ -221,6 +221,9 @@ def _can_run_in_place(scatter: Scatter, out: Tensor) -> bool:
     tensors = (out, src, scatter.groups.index)
     if not all(type(t) in (Tensor, torch.nn.Parameter) and t.is_cpu for t in tensors):
         return False
+    is_learning = torch.is_grad_enabled() and (out.requires_grad or src.requires_grad)
+    if is_learning and (src.is_inference() or scatter.groups.index.is_inference()):
+        return False  # Autograd may refuse to save one, and `out` must then still be whole.
     if out.dtype != src.dtype or out.ndim != src.ndim or not -src.ndim <= dim < src.ndim:
         return False  # The operator will say what is wrong.
     is_longer = out.shape[dim] > src.shape[dim]

@@ -3,6 +3,7 @@
 #include "ops/scatter/grouping.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "ops/scatter/scatter_checked.h"
 #include "ops/scatter/with_engine.h"
@@ -192,7 +193,16 @@ ResultSpec segments_spec(const Checked<ReduceInputs>& checked, std::optional<int
 
 ResultSpec segments_spec(const Checked<SoftmaxInputs>& checked, std::optional<int64_t> dim_size,
                          const Context& context) {
-  return spec_of_segments(checked.op(), checked.inputs().rows, checked.specs(), dim_size, context);
+  const RowInputs& rows = checked.inputs().rows;
+  if (is_gpu(rows.src.device) || rows.index.plan) {
+    return spec_of_segments(checked.op(), rows, checked.specs(), dim_size, context);
+  }
+  // The CPU never makes a tensor of this shape, so ids may be as large as hashes or timestamps.
+  // The count, which is the largest id plus one, may come back as `dim_size`.
+  const int64_t limit = std::numeric_limits<int64_t>::max() - (dim_size ? 0 : 1);
+  ResultSpec spec{rows.src.dtype, rows.src.shape};
+  spec.shape[checked.specs()] = count_segments(checked.op(), rows.index, dim_size, limit, context);
+  return spec;
 }
 
 ResultSpec segments_spec(const char* op, const TensorView& src, DTypeSet dtypes,
