@@ -305,7 +305,7 @@ def test_a_cuda_plan_is_for_the_gpu_that_the_options_describe(cli):
         ("check mx_quantize nowhere", "mx_quantize exists in Python, but this command covers only"),
         ("demo --device gpu", "--device: must be cpu, cuda or cuda:N, got 'gpu'"),
         ("demo --device cuda:-1", "--device: must be cpu, cuda or cuda:N"),
-        ("bench calls --device cuda", "FAMILY must be one of softmax, finite, mhc, scatter, mx"),
+        ("bench calls --device cuda", "one of softmax, finite, mhc, scatter, graph, mx, experts"),
         ("check mhc_post nowhere", "--shape must be T,n,D, got none"),
         ("check mhc_post", "DIR must follow mhc_post"),
         ("check nowhere", "nowhere: no such folder"),
