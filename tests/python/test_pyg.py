@@ -116,16 +116,19 @@ def test_the_messages_never_exist(name):
 @pytest.mark.parametrize(("edges", "is_sorted"), [(EDGES, False), (140_000, True)])
 def test_only_large_graphs_are_sorted(name, edges, is_sorted, monkeypatch):
     monkeypatch.undo()
-    with spy("reductions", "Graph") as graphs:
-        assert_same(twins(LAYERS[name]()), features(500, WIDTH), graph(500, 500, edges))
-    assert graphs.called == is_sorted
+    pair = twins(LAYERS[name]())
+    with spy("reductions", "Graph") as graphs, spy("memory", "_Entry") as entries:
+        assert_same(pair, features(500, WIDTH), graph(500, 500, edges))
+    assert graphs.called == entries.called == is_sorted
 
 
 def test_a_later_pyg_that_computes_something_else(monkeypatch):
+    monkeypatch.undo()  # The layers are compared under the real limits on size.
     forward = gnn.GCNConv.forward
     monkeypatch.setattr(gnn.GCNConv, "forward", lambda *arguments: 2 * forward(*arguments))
     monkeypatch.setattr(layers, "_agrees_with_original", layers._agrees_with_original.__wrapped__)
     pair = twins(LAYERS["GCN"]())
+    admit_small_graphs(monkeypatch)
     assert_same(pair, features(), graph())
     assert not makes_messages(pair[1])
 
@@ -289,22 +292,46 @@ def test_attention_weights(name):
     assert_same(pair, features(), graph(), features(EDGES, 3), return_attention_weights=True)
 
 
-@pytest.mark.parametrize("is_sorted", [True, False])
-def test_a_node_whose_edges_are_all_masked_gets_zeros(is_sorted, monkeypatch):
-    if not is_sorted:
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # The compiler reads it at a graph break.
+@pytest.mark.parametrize("route", ["sorted", "small", "compiled"])
+def test_a_node_whose_edges_are_all_masked_gets_zeros(route, monkeypatch):
+    if route == "small":
         monkeypatch.undo()
-
-    def mask(layer, inputs):
-        edges, size, arguments = inputs
-        logits = arguments["alpha_j"].masked_fill(is_masked[:, None], -torch.inf)
-        return edges, size, arguments | {"alpha_j": logits}
-
-    (stock, ours), x, edges = twins(LAYERS["GAT"](add_self_loops=False)), features(), graph()
+    layer = LAYERS["GAT"](add_self_loops=False, edge_dim=1)
+    for parameter in (layer.lin_edge.weight, layer.att_edge):  # An attribute adds to its logits.
+        nn.init.ones_(parameter).requires_grad_(False)
+    (stock, ours), x, edges = twins(layer), features(), graph()
+    if route == "compiled":
+        torch.compiler.reset()
+        ours.compile(backend="eager")
     is_masked = (edges[1] == 1) | (torch.arange(EDGES) % 5 == 0)
-    ours.register_edge_update_forward_pre_hook(mask)
-    torch.testing.assert_close(outcome(ours, x, edges), outcome(stock, x, edges[:, ~is_masked]))
-    _, (_, alpha) = ours(x, edges, return_attention_weights=True)
-    assert not alpha[is_masked].any()
+    attributes = features(EDGES).masked_fill(is_masked, -torch.inf)
+    got = outcome(ours, x, edges, attributes, input_gradients=False)
+    want = outcome(stock, x, edges[:, ~is_masked], attributes[~is_masked], input_gradients=False)
+    torch.testing.assert_close(got, want)
+
+
+@pytest.mark.parametrize("is_sorted", [True, False])
+@pytest.mark.parametrize("aggr", ["sum", "mean", "max", "softmax", ["min", "std"], "transformer"])
+def test_infinities_and_nan_spread_as_in_pyg(aggr, is_sorted):
+    layer = gnn.TransformerConv(WIDTH, WIDTH) if aggr == "transformer" else gnn.SimpleConv(aggr)
+    x, edges = features(), pyg.EdgeIndex(graph(), sparse_size=(NODES, NODES))
+    x[0], x[3, 0], x[4, 1] = -torch.inf, torch.inf, torch.nan
+    edges = edges.sort_by("col")[0] if is_sorted else edges.as_tensor()
+    want, got = (outcome(model, x, edges) for model in twins(layer))
+    torch.testing.assert_close(got, want, equal_nan=True)
+
+
+@pytest.mark.parametrize(("aggr", "is_weighted"), [("sum", False), ("sum", True), ("max", False)])
+def test_a_residual_in_place(aggr, is_weighted):
+    def residual(layer):
+        hidden = 2 * x
+        hidden += layer(hidden, edges, *weight)
+        return torch.autograd.grad(hidden.sin().sum(), [x, *weight])
+
+    x, edges = features().requires_grad_(), graph()
+    weight = [features(EDGES).requires_grad_()] if is_weighted else []
+    torch.testing.assert_close(*map(residual, twins(gnn.SimpleConv(aggr))))
 
 
 @each_layer

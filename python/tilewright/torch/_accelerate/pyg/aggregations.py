@@ -8,22 +8,16 @@ from torch_geometric.nn import aggr as original
 
 from tilewright import ScatterPlan, scatter
 from tilewright.torch._accelerate.pyg.memory import remembered
-from tilewright.torch._accelerate.pyg.operands import (
-    are_floats,
-    is_eager,
-    is_worth_sorting,
-    plain_index,
-)
+from tilewright.torch._accelerate.pyg.operands import are_floats, is_eager, is_large, plain_index
 from tilewright.torch._accelerate.pyg.reductions import graph_of_messages, reduce_nodes
 
 
 def _index_to_sort(x: Tensor, index: Tensor | None, dim: int) -> Tensor | None:
     """The plain index, or None if this call is one for PyG."""
-    if not is_eager() or not are_floats(x):
+    if not (is_eager() and is_large(x, dim, x.size(dim)) and are_floats(x)):
         return None
-    messages = x.shape[dim]
-    plain = plain_index(index, 1, x) if is_worth_sorting(messages, x.numel() // messages) else None
-    return plain if plain is not None and len(plain) == messages else None
+    plain = plain_index(index, 1, x)
+    return plain if plain is not None and len(plain) == x.size(dim) else None
 
 
 class _Planned(original.Aggregation):

@@ -7,6 +7,7 @@ along. The second hook returns it. No state lies on the layer, so threads may sh
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch_geometric import EdgeIndex
 from torch_geometric.nn import MessagePassing
@@ -14,12 +15,7 @@ from torch_geometric.nn import MessagePassing
 from tilewright.torch._accelerate.pyg.aggregations import PLAIN_REDUCTIONS
 from tilewright.torch._accelerate.pyg.memory import remembered
 from tilewright.torch._accelerate.pyg.messages import Message, Weighting, message_of
-from tilewright.torch._accelerate.pyg.operands import (
-    are_floats,
-    is_eager,
-    is_worth_sorting,
-    plain_edges,
-)
+from tilewright.torch._accelerate.pyg.operands import are_floats, is_eager, is_large, plain_edges
 from tilewright.torch._accelerate.pyg.private import hooks_within_propagate
 from tilewright.torch._accelerate.pyg.reductions import graph_of, reduce_nodes
 
@@ -88,17 +84,23 @@ def _node_counts(layer: MessagePassing, features: Any, size: Any) -> tuple[int, 
     return (int(num_sources), int(num_targets)) if num_sources and num_targets else None
 
 
+def _backward_reads_features(reduce: str, weight: Tensor | None) -> bool:
+    learns_weight = weight is not None and weight.requires_grad
+    return torch.is_grad_enabled() and (learns_weight or reduce in ("min", "max"))
+
+
 def _fused(layer: MessagePassing, message: Message, inputs: Inputs) -> Tensor | None:
     """The result of `propagate`, or None if this call is one for PyG."""
     given_edges, size, arguments = inputs
     features = arguments.get(message.features)
-    x = features[0] if isinstance(features, tuple | list) and len(features) == 2 else features
-    if not are_floats(x) or not -x.ndim <= layer.node_dim < x.ndim:
+    x = features[0] if isinstance(features, (tuple, list)) and len(features) == 2 else features
+    if not (isinstance(x, Tensor) and isinstance(given_edges, Tensor)):
+        return None
+    # The size is judged first, because a small call would feel the time of the other tests.
+    if not is_large(x, layer.node_dim, given_edges.numel() // 2) or not are_floats(x):
         return None
     axis, edges = layer.node_dim % x.ndim, plain_edges(given_edges, x)
-    if edges is None or not is_worth_sorting(edges.shape[1], x.numel() // x.shape[axis]):
-        return None
-    if (reduce := fusible_reduction(layer)) is None:
+    if edges is None or (reduce := fusible_reduction(layer)) is None:
         return None
 
     if isinstance(given_edges, EdgeIndex):
@@ -115,6 +117,10 @@ def _fused(layer: MessagePassing, message: Message, inputs: Inputs) -> Tensor | 
 
     if weight is not None and message.weighting is not Weighting.BY_HEAD:
         weight = weight.flatten()
+    if message.weighting is not Weighting.BY_HEAD and _backward_reads_features(reduce, weight):
+        # PyG saves its gathered copy of x, so a model may go on with `x += layer(x, edges)`.
+        # Attention is spared this memory, because it reads features that it has made itself.
+        x = x.clone()
     graph = remembered(layer, graph_of, edges, layer.flow, *counts)
     return reduce_nodes(x, axis, graph, reduce, weight)
 

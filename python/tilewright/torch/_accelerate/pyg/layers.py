@@ -6,19 +6,19 @@ if the two agree on a small graph.
 
 import inspect
 from functools import cache
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch_geometric import nn as original
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
-from torch_geometric.utils import scatter, softmax
 
 from tilewright import Graph, ScatterPlan, scatter_softmax
 from tilewright.torch._accelerate.pyg import aggregations, fusion
 from tilewright.torch._accelerate.pyg.memory import remembered
 from tilewright.torch._accelerate.pyg.operands import (
+    LEAST_VALUES,
     are_floats,
     is_eager,
     is_worth_sorting,
@@ -26,6 +26,11 @@ from tilewright.torch._accelerate.pyg.operands import (
     plain_index,
 )
 from tilewright.torch._accelerate.pyg.reductions import graph_of, reduce_nodes
+
+_NORMALISATION_COST = 128
+"""Remembering GCN's normalisation pays for as many edges as sorting does at this width."""
+_SOFTMAX_COST = 8
+"""A logit takes PyG's softmax about as long as this many values of a message take its sum."""
 
 
 class _Replacement(original.MessagePassing):
@@ -62,9 +67,7 @@ class GCNConv(_Replacement, original.GCNConv):
             stock: Tensor = super().forward(x, edge_index, edge_weight)
             return stock
         settings = x.shape[-2], self.improved, self.add_self_loops, self.flow, x.dtype
-        # A narrow last layer finds the graph sorted by the wide layer before it.
-        width = max(x.shape[-1], self.out_channels)
-        if edge_weight is None and is_worth_sorting(edges.shape[1], width):
+        if edge_weight is None and is_worth_sorting(edges.shape[1], self._width(x)):
             graph, weight = remembered(self, _normalised_graph, edges, *settings)
             out = reduce_nodes(self.lin(x), x.ndim - 2, graph, "sum", weight)
         else:  # `propagate` remembers the graph apart, so new weights do not sort it again.
@@ -72,9 +75,17 @@ class GCNConv(_Replacement, original.GCNConv):
             out = self.propagate(edges, x=self.lin(x), edge_weight=weight)
         return out if self.bias is None else out + self.bias
 
+    def _width(self, x: Tensor) -> int:
+        """A narrow last layer counts as wide, since it finds the graph sorted by the one before."""
+        return max(x.size(-1), int(self.out_channels))
+
     def _edges_to_normalise(self, x: object, edge_index: object, weight: object) -> Tensor | None:
-        """The edges, if an earlier call's normalisation could serve this one."""
-        if not (is_eager() and are_floats(x) and self.normalize) or self.cached:
+        """The edges, if an earlier call's normalisation could serve this one, and would pay."""
+        if not (is_eager() and isinstance(x, Tensor) and isinstance(edge_index, Tensor)):
+            return None
+        if not is_worth_sorting(edge_index.numel() // 2, max(self._width(x), _NORMALISATION_COST)):
+            return None
+        if not (are_floats(x) and self.normalize) or self.cached:
             return None
         if weight is not None and (not are_floats(weight) or weight.requires_grad):
             return None
@@ -84,24 +95,25 @@ class GCNConv(_Replacement, original.GCNConv):
         return plain_edges(edge_index, x) if is_fused else None
 
 
-_SOFTMAX_COST = 8
-"""A logit takes PyG's softmax about as long as this many values of a message take its sum."""
+def _softmax_in_pytorch(logits: Tensor, index: Tensor, nodes: int) -> Tensor:
+    """PyG's formula, but a node whose logits are all -Inf gets zeros, and not NaN."""
+    spread = index.unsqueeze(1).expand_as(logits)
+    # Such a node keeps the finite start as its largest logit, so all its powers are 0.
+    largest = logits.new_full((nodes, logits.size(1)), torch.finfo(logits.dtype).min)
+    largest.scatter_reduce_(0, spread, logits.detach(), "amax")
+    powers = (logits - largest.index_select(0, index)).exp()
+    totals = powers.new_zeros(largest.shape).scatter_add_(0, spread, powers)
+    return powers / (totals + (totals == 0)).index_select(0, index)
 
 
-def _softmax(layer: nn.Module, logits: Tensor, index: Tensor, ptr: Any, nodes: Any) -> Tensor:
-    """The softmax over each node's edges. It gives zeros to a node whose logits are all -Inf."""
-    plain = plain_index(index, 1, logits) if is_eager() and are_floats(logits) else None
-    if plain is None or not nodes:
-        return cast(Tensor, softmax(logits, index, ptr, nodes))
-    is_masked = None
-    if not logits.detach().min().item() > -torch.inf:  # A NaN may hide a -Inf.
-        is_masked = scatter(logits.detach(), plain, 0, nodes, "max")[plain] == -torch.inf
-        logits = logits.masked_fill(is_masked, 0)
-    if is_worth_sorting(len(logits), _SOFTMAX_COST * logits.shape[1]):
-        alpha = scatter_softmax(logits, remembered(layer, ScatterPlan, plain, int(nodes)), 0)
-    else:
-        alpha = softmax(logits, index, ptr, nodes)
-    return alpha if is_masked is None else alpha.masked_fill(is_masked, 0)
+def _softmax(layer: nn.Module, logits: Tensor, index: Tensor, nodes: int) -> Tensor:
+    """The softmax over each node's edges, of logits that are [edges, heads]."""
+    if is_eager() and is_worth_sorting(logits.size(0), _SOFTMAX_COST * logits.size(1)):
+        plain = plain_index(index, 1, logits) if are_floats(logits) else None
+        # `scatter_softmax` would give NaN to a node whose logits are all -Inf.
+        if plain is not None and logits.detach().min() > -torch.inf:
+            return scatter_softmax(logits, remembered(layer, ScatterPlan, plain, int(nodes)), 0)
+    return _softmax_in_pytorch(logits, index, nodes)
 
 
 def _by_head(layer: original.MessagePassing, edge_attr: Tensor) -> Tensor:
@@ -125,7 +137,7 @@ class GATConv(_Replacement, original.GATConv):
         edge_attr: Tensor | None,
         index: Tensor,
         ptr: Tensor | None,
-        dim_size: int | None,
+        dim_size: int,
     ) -> Tensor:
         logits = alpha_j if alpha_i is None else alpha_j + alpha_i
         if index.numel() == 0:
@@ -133,7 +145,7 @@ class GATConv(_Replacement, original.GATConv):
         if edge_attr is not None and self.lin_edge is not None:
             logits = logits + (_by_head(self, edge_attr) * self.att_edge).sum(-1)
         logits = functional.leaky_relu(logits, self.negative_slope)
-        alpha = _softmax(self, logits, index, ptr, dim_size)
+        alpha = _softmax(self, logits, index, dim_size)
         return functional.dropout(alpha, self.dropout, self.training)
 
 
@@ -147,11 +159,11 @@ class GATv2Conv(_Replacement, original.GATv2Conv):
         edge_attr: Tensor | None,
         index: Tensor,
         ptr: Tensor | None,
-        dim_size: int | None,
+        dim_size: int,
     ) -> Tensor:
         pairs = x_i + x_j if edge_attr is None else x_i + x_j + _by_head(self, edge_attr)
         logits = (functional.leaky_relu(pairs, self.negative_slope) * self.att).sum(-1)
-        alpha = _softmax(self, logits, index, ptr, dim_size)
+        alpha = _softmax(self, logits, index, dim_size)
         return functional.dropout(alpha, self.dropout, self.training)
 
 
@@ -167,7 +179,9 @@ def _agrees_with_original(ours: type[_Replacement]) -> bool:
     with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.no_grad():
         layer = stock(3, 2, **({"heads": 2, "edge_dim": 1} if "heads" in ours.options else {}))
         x, edges = torch.randn(4, 3).double(), torch.tensor([[0, 0, 1, 2, 2], [1, 2, 1, 0, 1]])
-        calls = [(x, edges), (x, edges, torch.rand(5).double())]
+        # With fewer edges, our GCN would only call the original.
+        edges = edges.repeat(1, LEAST_VALUES // _NORMALISATION_COST // 5 + 1)
+        calls = [(x, edges), (x, edges, torch.rand(edges.size(1)).double())]
         want = [layer.double()(*call) for call in calls]
         fusion.attach(layer)
         aggregations.switch(layer.aggr_module)

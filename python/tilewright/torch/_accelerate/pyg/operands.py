@@ -27,6 +27,12 @@ def is_worth_sorting(edges: int, width: int) -> bool:
     return width >= LEAST_WIDTH and edges * width >= LEAST_VALUES
 
 
+def is_large(rows: Tensor, axis: int, edges: int) -> bool:
+    """Like `is_worth_sorting`, for a message on each edge that is as wide as one of these rows."""
+    count = rows.size(axis)
+    return count > 0 and is_worth_sorting(edges, rows.numel() // count)
+
+
 def is_eager() -> bool:
     """Whether tensors have contents that may be compared, and nothing is recording the call."""
     return not (torch.compiler.is_compiling() or is_recording() or is_inside_func_transform())
