@@ -70,10 +70,10 @@ def test_only_a_graph_that_cannot_be_asked_for_gradients_leaves_autograd_out():
         def forward(self, x):
             return Affine(x, Line(torch.tensor([3.0]), 2, None)).call()
 
-    overloads = []
+    called = []
 
     def backend(graph, inputs):
-        overloads.extend(str(n.target) for n in graph.graph.nodes if "affine" in str(n.target))
+        called.extend(str(n.target) for n in graph.graph.nodes if "affine" in str(n.target))
         return graph
 
     compiled, x = torch.compile(Model(), backend=backend, fullgraph=True), leaf(5.0)
@@ -82,7 +82,7 @@ def test_only_a_graph_that_cannot_be_asked_for_gradients_leaves_autograd_out():
         exported = torch.export.export(Model(), (x,), strict=True).module()
     for model in (compiled, exported):
         assert torch.autograd.grad(model(x), x)[0].item() == 9
-    assert [name.rpartition(".")[2] for name in overloads] == ["inference", "default"]
+    assert ["_inference" in name for name in called] == [True, False]
 
 
 def test_a_gradient_that_was_left_out_is_an_error_and_never_zero():

@@ -123,23 +123,22 @@ class Operator(Record, Generic[Result]):
         arguments = ", ".join(f"{schema_type(a.annotation)} {a.name}" for a in cls.layout.arguments)
         results = schema_type(get_type_hints(cls.kernel)["return"])
 
-        def define(overload: str) -> Any:
-            full_name = name if overload == "default" else f"{name}.{overload}"
+        def define(full_name: str) -> Any:
             schema = f"{full_name}({arguments}) -> {results}"
             LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-            operator = getattr(getattr(torch.ops.tilewright, name), overload)
+            operator = getattr(torch.ops.tilewright, full_name).default
             # `torch.library.register_kernel` would spend seconds importing the compiler.
             LIBRARY.impl(operator, cls._run_kernel, "CompositeExplicitAutograd")
             torch.library.register_fake(operator, cls._run_fake, lib=LIBRARY)
             return operator
 
-        cls._registered = operator = define("default")
+        cls._registered = operator = define(name)
         torch.library.register_autograd(
             operator, cls._run_backward, setup_context=cls._run_save, lib=LIBRARY
         )
-        # Autograd's kernel is written in Python, and takes half of a small call's time even when it
-        # has nothing to record. This overload has none.
-        cls._for_inference = operator = define("inference")
+        # Autograd's kernel is written in Python, and takes a quarter of a small call's time even
+        # when it has nothing to record. This copy of the operator has none.
+        cls._for_inference = operator = define(f"{name}_inference")
         LIBRARY.impl(operator, torch.library.fallthrough_kernel, "Autograd")
 
     # PyTorch calls the four methods below, with the arguments as a flat list.
