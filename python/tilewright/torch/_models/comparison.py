@@ -14,7 +14,7 @@ import transformers
 from tilewright._adapter import dtype_name
 from tilewright.torch._models.config import read_config, skeleton_of, tokenizer_in
 from tilewright.torch._models.pretrained import from_pretrained
-from tilewright.torch._models.sampling import context_length, is_causal, sample_text
+from tilewright.torch._models.sampling import context_length, is_causal, require_known, sample_text
 from tilewright.torch._quality import Quality, QualityMeter
 
 TOKENS = 4096
@@ -112,12 +112,11 @@ def _tokens_of(text: str, original: _Checkpoint, quantized: _Checkpoint) -> torc
     tokenizer = original.tokenizer if original.tokenizer is not None else quantized.tokenizer
     if tokenizer is None:
         raise ValueError(f"{original.folder}: has no tokenizer, which a text needs")
-    tokens = torch.tensor(tokenizer(text, verbose=False).input_ids[:TOKENS], dtype=torch.long)
+    tokens = tokenizer.encode(text, verbose=False)[:TOKENS]
     if len(tokens) < 2:
         raise ValueError(f"the text must have at least 2 tokens, got {len(tokens)}")
-    if tokens.max() >= original.vocabulary_size:
-        raise ValueError(f"{original.folder}: the tokenizer has tokens that the model lacks")
-    return tokens
+    require_known(tokens, tokenizer, original.config)
+    return torch.tensor(tokens)
 
 
 def _continue(model: Any, tokens: torch.Tensor, count: int) -> None:

@@ -1,4 +1,4 @@
-"""Lets a causal language model write text, so that testing or calibrating needs no data set."""
+"""Text to test or calibrate a model on. A causal model writes its own, and needs no data set."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,6 +6,8 @@ from typing import Any
 import torch
 
 _TOP_TOKENS = 50
+# A tokenizer without a vocabulary still knows spaces, so it may miss only every other token.
+_MOST_UNKNOWN = 1 / 3
 
 
 def is_causal(model: Any) -> bool:
@@ -18,6 +20,16 @@ def context_length(config: Any, most: int) -> int:
     """`most`, or the model's context if that is shorter."""
     context = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
     return min(context, most) if context > 0 else most
+
+
+def require_known(tokens: list[int], tokenizer: Any, config: Any) -> None:
+    """Checks that both the tokenizer and the model can make sense of a text."""
+    if tokens.count(tokenizer.unk_token_id) >= _MOST_UNKNOWN * len(tokens):
+        raise ValueError(
+            "the tokenizer lacks many of the text's words; the folder may lack its vocabulary"
+        )
+    if max(tokens) >= config.get_text_config().vocab_size:
+        raise ValueError("the tokenizer has tokens that the model lacks")
 
 
 @torch.no_grad()

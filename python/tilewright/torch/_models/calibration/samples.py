@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from tilewright.torch._models.choice import is_transformers_model
-from tilewright.torch._models.sampling import context_length, sample_text
+from tilewright.torch._models.sampling import context_length, require_known, sample_text
 
 TEXTS = 64
 TOKENS = 256
@@ -32,11 +32,8 @@ def _markers(tokenizer: Any, text: str) -> tuple[list[int], list[int]]:
 def windows_of(text: str, tokenizer: Any, config: Any, most: int) -> torch.Tensor:
     """Up to `most` windows, spread evenly over the text, each with the tokenizer's own markers."""
     tokens = tokenizer.encode(text, add_special_tokens=False, verbose=False)
-    if 2 * tokens.count(tokenizer.unk_token_id) >= len(tokens):
-        raise ValueError(
-            "the tokenizer does not know most of the text; the folder may lack its vocabulary"
-        )
     before, after = _markers(tokenizer, text.lstrip()[:_PROBE_CHARACTERS])
+    require_known(before + tokens + after, tokenizer, config)
     length = context_length(config, TOKENS) - len(before) - len(after)
     if (count := len(tokens) // length) < 2:
         raise ValueError(
@@ -44,10 +41,7 @@ def windows_of(text: str, tokenizer: Any, config: Any, most: int) -> torch.Tenso
             f"and does best with {most * length}"
         )
     starts = torch.linspace(0, count - 1, min(most, count)).round().long() * length
-    samples = torch.tensor([before + tokens[i : i + length] + after for i in starts.tolist()])
-    if samples.max() >= config.get_text_config().vocab_size:
-        raise ValueError("the tokenizer has tokens that the model lacks")
-    return samples
+    return torch.tensor([before + tokens[i : i + length] + after for i in starts.tolist()])
 
 
 def run(model: Any, samples: torch.Tensor) -> Any:
