@@ -39,7 +39,7 @@ def _make_models(dtype: str, env: Environment) -> _Models:
     transformers = installed("transformers")
     env.torch.manual_seed(0)
     config = transformers.LlamaConfig(**SHAPE, tie_word_embeddings=True, eos_token_id=None)
-    dense = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)  # type: ignore[no-untyped-call]
+    dense = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     dense.eval().requires_grad_(False)
     packed = copy.deepcopy(dense)
     wide = [f"layers.{layer}" for layer in range(0, config.num_hidden_layers, 8)]
