@@ -41,8 +41,9 @@ test-python: .venv/extra-test
 	$(INSTALL) .
 	$(BIN)/pytest
 
+# clang-tidy starts hundreds of times, and with huge pages each spends less on filling its heap.
 lint: .venv/extra-test .venv/extra-lint
-	$(BIN)/python tools/lint.py
+	GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(BIN)/python tools/lint.py
 
 format: .venv/extra-lint
 	$(BIN)/python tools/lint.py --format

@@ -16,7 +16,10 @@ tilewright_precompile_headers(test_objects <gtest/gtest.h>)
 
 add_executable(tilewright_tests)
 target_link_libraries(tilewright_tests PRIVATE test_objects tilewright)
-add_test(NAME native COMMAND tilewright_tests)
+if(sanitized)  # this build's AVX-512 kernels are those that `emulated` runs
+  set(native_filter --gtest_filter=-*/avx512*)
+endif()
+add_test(NAME native COMMAND tilewright_tests ${native_filter})
 
 if(TILEWRIGHT_CUDA)
   target_sources(tilewright_tests PRIVATE gpu_memory.cc)
@@ -73,12 +76,14 @@ if(TARGET tilewright_emulated)
   tilewright_add_emulated_kernels(emulated_tile_probe amx tile_probe.amx.cc)
   add_executable(tilewright_emulated_tests)
   target_link_libraries(tilewright_emulated_tests PRIVATE test_objects emulated_tile_probe tilewright_emulated)
-  add_test(NAME emulated COMMAND tilewright_emulated_tests --gtest_filter=*/avx512*)
+  # Only the MX kernels use what avx512_bf16 adds, so the others would run the same code twice.
+  add_test(NAME emulated COMMAND tilewright_emulated_tests
+    --gtest_filter=*/avx512*-*Softmax*.*/avx512:Finite.*/avx512:Gradients.*/avx512:*Scatter*.*/avx512:Mhc*.*/avx512)
   # The suites left out have no code for tiles, and would only repeat avx512_bf16's run.
   add_test(NAME emulated_amx COMMAND tilewright_emulated_tests
     --gtest_filter=*/amx-*Softmax*.*:Finite.*:Gradients.*:*Scatter*.*:Runtime.*:MhcSinkhorn.*:MhcReduce.*)
 
-  if(NOT CMAKE_CXX_FLAGS MATCHES sanitize)
+  if(NOT sanitized)
     foreach(isa IN LISTS TILEWRIGHT_ISAS)
       add_test(NAME isolation_${isa} COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DISA=${isa}
         "-DOBJECTS=$<TARGET_OBJECTS:tilewright_${isa}>" -P ${CMAKE_CURRENT_SOURCE_DIR}/isolation.cmake)
