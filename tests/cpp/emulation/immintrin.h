@@ -107,7 +107,7 @@ inline __m512i _mm512_cvtepu8_epi16(__m256i a) {
 
 inline __m512i _mm512_cvtepi8_epi16(__m256i a) {
   return emulation::generate<__m512i, std::int16_t>(
-      [&](std::size_t i) { return emulation::lane<std::int8_t>(a, i); });
+      [&](std::size_t i) { return (emulation::lane<std::uint8_t>(a, i) ^ 0x80) - 0x80; });
 }
 
 inline __m512i _mm512_cvtepu8_epi32(__m128i a) {
