@@ -173,6 +173,15 @@ def test_windows_have_the_markers_of_a_tokenizer_that_is_written_in_python():
     assert windows.tolist() == tokenizer(texts).input_ids
 
 
+def test_a_few_huge_tokens_do_not_spoil_the_others():
+    torch.manual_seed(0)
+    original, mixing = nn.Sequential(nn.Linear(64, 64)), torch.randn(8, 64)
+    x, unseen = (torch.randn(400, 8) @ mixing + torch.randn(400, 64) / 4 for _ in range(2))
+    spoilt = torch.cat([x, 1000 * torch.randn(4, 64)])
+    errors = [error(quantized(original, calibrate=c), original, unseen) for c in (x, spoilt, False)]
+    assert errors[1] < 1.3 * errors[0] < 0.7 * errors[2]
+
+
 class Branches(nn.Module):
     def __init__(self):
         super().__init__()

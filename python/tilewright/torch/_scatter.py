@@ -441,7 +441,7 @@ def scatter_softmax(src: object, groups: _types.Groups, log: bool, eps: float) -
 
 @twin
 def scatter_plan(
-    index: object, dim_size: int | Tensor | None, _always: bool
+    index: object, dim_size: int | Tensor | None, always: bool
 ) -> tuple[int, Tensor | None]:
     op = "ScatterPlan"
     index = tensor(op, "index", index)

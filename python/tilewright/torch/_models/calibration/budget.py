@@ -35,7 +35,7 @@ def choose_wide_layers(harm: Mapping[Layer, float], bits: float) -> list[Layer]:
 
 
 def widen(layer: Layer) -> None:
-    """Rounds the original again, to nearest. In 8 bits, little is left for GPTQ to gain."""
+    """Gives the layer the plain rounding of its original in the wide format."""
 
     def rounded(matrix: Matrix) -> MXTensor[torch.Tensor]:
         original = layer.read(matrix).float()

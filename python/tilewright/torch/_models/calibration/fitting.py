@@ -20,17 +20,18 @@ from tilewright.torch._models.calibration.samples import run
 
 
 class _Fitter:
-    def __init__(self, advance: Callable[[int], None]) -> None:
-        self.fitted: dict[Layer, set[Matrix]] = {}
+    def __init__(self, wanted: list[Layer], advance: Callable[[int], None]) -> None:
+        self.fitted: dict[Layer, set[Matrix]] = {layer: set() for layer in wanted}
+        self._called: set[Layer] = set()
         self._advance = advance
         self._latest_input: torch.Tensor | None = None
         self._feedback: Feedback | None = None
 
     def forward(self, layer: Layer, *arguments: torch.Tensor) -> torch.Tensor:
-        is_first_call = layer not in self.fitted
-        self.fitted.setdefault(layer, set())
-        out = layer.compute(partial(self._product, layer), *arguments)
-        if is_first_call:
+        product = partial(self._product, layer) if layer in self.fitted else layer.times_rounded
+        out = layer.compute(product, *arguments)
+        if layer not in self._called:
+            self._called.add(layer)
             self._advance(layer.size)
         return out
 
@@ -48,9 +49,8 @@ class _Fitter:
         rounded = matrix.of(layer.weights)
         if x is not self._latest_input:  # The query, key and value projections share theirs.
             self._latest_input, self._feedback = x, None
-            rows = x.reshape(-1, x.shape[-1]) if counts is None else x * counts
             try:
-                self._feedback = feedback_from(rows, FORMATS[rounded.format].block)
+                self._feedback = feedback_from(x, counts, FORMATS[rounded.format].block)
             except OverflowError:
                 raise ValueError(
                     f"the samples give {layer.name} inputs that are NaN, Inf or too large to square"
@@ -74,16 +74,20 @@ def _stop(*_: object) -> None:
 
 @torch.no_grad()
 def fit_layers(
-    model: nn.Module, layers: list[Layer], samples: torch.Tensor, advance: Callable[[int], None]
+    model: nn.Module,
+    layers: list[Layer],
+    wanted: list[Layer],
+    samples: torch.Tensor,
+    advance: Callable[[int], None],
 ) -> list[Layer]:
-    """Returns the layers that the samples never reached, which keep their plain rounding.
+    """Fits the `wanted` ones of the model's `layers`, and returns those that no sample reached.
 
-    `advance` hears the size of each layer that is done.
+    `advance` hears the size of each layer that the pass has got past.
     """
-    fitter = _Fitter(advance)
+    fitter = _Fitter(wanted, advance)
     with running_as(layers, fitter.forward), suppress(_HeadReached), ExitStack() as hooks:
         head = getattr(model, "get_output_embeddings", lambda: None)()
         if isinstance(head, nn.Linear) and all(layer.module is not head for layer in layers):
             hooks.enter_context(head.register_forward_pre_hook(_stop))
         run(model, samples)
-    return [layer for layer in layers if not fitter.fitted.get(layer)]
+    return [layer for layer in wanted if not fitter.fitted[layer]]

@@ -45,7 +45,8 @@ def measure_harm(
         return torch.addcmul(out, dials[-1][1], change)
 
     harm, random = dict.fromkeys(layers, 0.0), torch.Generator().manual_seed(0)
-    batches = samples[::_SHARE_OF_SAMPLES].chunk(_BATCHES)
+    chosen = torch.randperm(len(samples), generator=random)[::_SHARE_OF_SAMPLES]
+    batches = samples[chosen].chunk(_BATCHES)
     for batch in batches:
         with running_as(layers, forward):
             objective = _random_objective(run(model, batch), random)

@@ -7,12 +7,15 @@ from typing import Literal, TypeAlias
 from rich import progress
 from rich.console import Console
 
-Stage: TypeAlias = Literal["sampling text", "rounding layers", "weighing layers", "checking"]
+Stage: TypeAlias = Literal[
+    "sampling text", "rounding layers", "weighing layers", "widening layers", "checking"
+]
 
 _COSTS: dict[Stage, float] = {
     "sampling text": 10,
     "rounding layers": 9,
     "weighing layers": 4,
+    "widening layers": 6,
     "checking": 2,
 }
 """The stages' rough times on a CPU, relative to each other."""

@@ -18,8 +18,14 @@ _PROBE_CHARACTERS = 32
 
 
 def own_samples(model: Any, texts: int, advance: Callable[[float], None]) -> torch.Tensor:
-    """[texts, tokens] that a causal language model writes itself."""
-    return sample_text(model, texts, context_length(model.config, TOKENS), _SEED, advance)
+    """[texts, tokens] that a causal language model writes itself.
+
+    Every other text loses its first token, since not all of a model's inputs have a start token.
+    """
+    written = sample_text(model, texts, context_length(model.config, TOKENS + 1), _SEED, advance)
+    samples = written[:, :-1].clone()
+    samples[1::2] = written[1::2, 1:]
+    return samples
 
 
 def _markers(tokenizer: Any, text: str) -> tuple[list[int], list[int]]:

@@ -15,6 +15,7 @@ def stages_for(samples_itself: bool, bits: float | None) -> list[Stage]:
         "sampling text": samples_itself,
         "rounding layers": True,
         "weighing layers": bits is not None,
+        "widening layers": bits is not None,
     }
     return [stage for stage, is_wanted in wanted.items() if is_wanted]
 
@@ -28,7 +29,7 @@ def calibrate(
 ) -> list[Layer]:
     """Improves each layer's `weights`, and returns the layers that keep their plain rounding."""
     total = sum(layer.size for layer in layers)
-    unreached = fit_layers(model, layers, samples, progress.of("rounding layers", total))
+    unreached = fit_layers(model, layers, layers, samples, progress.of("rounding layers", total))
     if len(unreached) == len(layers):
         raise ValueError("the samples reach none of the layers, so there is nothing to calibrate")
     if bits is None:
@@ -37,4 +38,6 @@ def calibrate(
     wide = choose_wide_layers(harm, bits)
     for layer in wide:
         widen(layer)
-    return [layer for layer in unreached if layer not in wide]
+    if wide:  # Plain MXFP8 can do as much harm as 4 bits with GPTQ.
+        fit_layers(model, layers, wide, samples, progress.of("widening layers", total))
+    return unreached
