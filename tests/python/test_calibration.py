@@ -88,6 +88,17 @@ def test_a_calibrated_model_is_closer_and_reloads(kind, format, tmp_path):
     assert torch.equal(logits(from_pretrained(tmp_path)), logits(model))
 
 
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_packed_head_is_calibrated_too(is_tied):
+    original = narrow_model("llama", tie_word_embeddings=is_tied)
+    options = {"format": "mxfp8", "embeddings": True}
+    models = [quantized(original, calibrate=c, **options) for c in (False, random_tokens(64, 0))]
+    with torch.no_grad():
+        hidden = original.model(random_tokens(32, 1)).last_hidden_state
+    plain, calibrated = (error(model.lm_head, original.lm_head, hidden) for model in models)
+    assert calibrated < 0.85 * plain
+
+
 def test_it_is_seeded_and_leaves_all_else_alone():
     original = narrow_model("llama", attention_dropout=0.5).train()
     original.generation_config.max_new_tokens = 3

@@ -53,7 +53,8 @@ class CalibratedConversion:
         (draft := folder.with_name("draft")).mkdir()
         stages = stages_for(self._samples is None, self._bits)
         with Progress([*stages, "checking"], console(stderr=True)) as progress:
-            calibration = Calibration(self._layers_only, draft, progress)
+            tables = self._conversion.formats.keys() - self._layers_only.formats.keys()
+            calibration = Calibration(self._layers_only, tables, draft, progress)
             uncalibrated = calibration.run(self._samples, self._bits)
             written = self._conversion.write(folder, ready=calibration.weights())
             held_out = calibration.check(folder)

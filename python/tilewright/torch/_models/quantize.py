@@ -163,6 +163,23 @@ def _rounded(model: nn.Module, targets: dict[str, Target]) -> PackedWeights:
         yield name, [round_weight(w.detach(), *target, largest=largest.get(name)) for w in weights]
 
 
+def _calibrated(
+    runner: nn.Module,
+    model: nn.Module,
+    choice: Choice,
+    layers: list[str],
+    samples: torch.Tensor | None,
+    bits: float | None,
+) -> PackedWeights:
+    """`layers` names the linear layers and experts. The other targets are embeddings and heads."""
+    with torch.inference_mode(False):  # Weighing the layers takes gradients.
+        plain = dict(_rounded(model, choice.targets))
+        sources = {name: name for name in plain.keys() - layers} | choice.ties
+        tables = {model.get_submodule(name): plain[source][0] for name, source in sources.items()}
+        own = {name: plain[name] for name in layers}
+        return (plain | calibrated(runner, model, own, tables, samples, bits)).items()
+
+
 def _own_part(weight: MXTensor[torch.Tensor], share: Share) -> MXTensor[torch.Tensor]:
     data, scale, factors = map(share.of, (weight.data, weight.scale, row_scales(weight)))
     return MXTensor(data, scale, weight.format, k=weight.k, tensor_scale=factors)
@@ -247,21 +264,17 @@ def quantize_(
         runner = model_to_run(model, owners, calibrate)
 
     choice = _choose_layers(model, owners, kept, target)
-    layers = dict(choice.targets)
+    layers = list(choice.targets)
     if embeddings:
         _choose_embeddings(choice, model, owners, kept)
     for name, own_target in choice.targets.items():  # Nothing has changed yet.
         _require_packable(model, name, own_target)
 
-    packed = _rounded(model, choice.targets)
-    if runner is not None and layers:
+    if runner is None or not layers:
+        packed = _rounded(model, choice.targets)
+    else:
         samples = calibrate if isinstance(calibrate, torch.Tensor) else None
-        with torch.inference_mode(False):  # Weighing the layers takes gradients.
-            plain = dict(packed)
-            better = calibrated(
-                runner, model, {name: plain[name] for name in layers}, samples, bits
-            )
-        packed = (plain | better).items()
+        packed = _calibrated(runner, model, choice, layers, samples, bits)
 
     _install(model, packed, choice, precision, group)
     for owner in filter(holds_packed_layers, owners):

@@ -15,7 +15,7 @@ from torch import nn
 from tilewright._formats import FORMATS
 from tilewright._rounding import Feedback, fit_matrix
 from tilewright.torch._models.calibration.hessian import feedback_from
-from tilewright.torch._models.calibration.layer import Layer, Matrix, running_as
+from tilewright.torch._models.calibration.layer import Layer, Matrix, head_of, running_as
 from tilewright.torch._models.calibration.samples import run
 
 
@@ -38,14 +38,14 @@ class _Fitter:
     def _product(
         self, layer: Layer, matrix: Matrix, x: torch.Tensor, counts: torch.Tensor | None
     ) -> torch.Tensor:
-        if matrix not in self.fitted[layer] and self._fit(layer, matrix, x, counts):
-            self.fitted[layer].add(matrix)
+        if matrix not in self.fitted[layer]:
+            self.fit(layer, matrix, x, counts)
         return layer.times_rounded(matrix, x)
 
-    def _fit(
+    def fit(
         self, layer: Layer, matrix: Matrix, x: torch.Tensor, counts: torch.Tensor | None
-    ) -> bool:
-        """Overwrites the matrix's bytes, unless the inputs are all zero. Returns whether it did."""
+    ) -> None:
+        """Overwrites the matrix's bytes, unless the inputs are all zero."""
         rounded = matrix.of(layer.weights)
         if x is not self._latest_input:  # The query, key and value projections share theirs.
             self._latest_input, self._feedback = x, None
@@ -56,20 +56,16 @@ class _Fitter:
                     f"the samples give {layer.name} inputs that are NaN, Inf or too large to square"
                 ) from None
         if self._feedback is None:
-            return False
+            return
         factors = None if rounded.tensor_scale is None else rounded.tensor_scale.cpu().numpy()
         fit = fit_matrix(layer.read(matrix), rounded.format, factors, self._feedback)
         rounded.data.copy_(torch.from_numpy(fit.data))
         rounded.scale.copy_(torch.from_numpy(fit.scale))
-        return True
+        self.fitted[layer].add(matrix)
 
 
 class _HeadReached(Exception):
     """Ends the pass early, since the logits of all samples would take gigabytes."""
-
-
-def _stop(*_: object) -> None:
-    raise _HeadReached
 
 
 @torch.no_grad()
@@ -80,14 +76,23 @@ def fit_layers(
     samples: torch.Tensor,
     advance: Callable[[int], None],
 ) -> list[Layer]:
-    """Fits the `wanted` ones of the model's `layers`, and returns those that no sample reached.
+    """Fits the `wanted` layers, and returns those that no sample reached.
 
-    `advance` hears the size of each layer that the pass has got past.
+    Args:
+        layers: All that run with their rounded weights.
+        wanted: Some of those, and perhaps the head.
+        advance: Hears the size of each of `layers` that the pass has got past.
     """
-    fitter = _Fitter(wanted, advance)
+    fitter, head = _Fitter(wanted, advance), head_of(model)
+
+    def stop_at_head(_: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
+        for layer in wanted:
+            if layer.module is head:
+                fitter.fit(layer, Matrix(), inputs[0], None)
+        raise _HeadReached
+
     with running_as(layers, fitter.forward), suppress(_HeadReached), ExitStack() as hooks:
-        head = getattr(model, "get_output_embeddings", lambda: None)()
-        if isinstance(head, nn.Linear) and all(layer.module is not head for layer in layers):
-            hooks.enter_context(head.register_forward_pre_hook(_stop))
+        if head is not None and all(layer.module is not head for layer in layers):
+            hooks.enter_context(head.register_forward_pre_hook(stop_at_head))
         run(model, samples)
     return [layer for layer in wanted if not fitter.fitted[layer]]

@@ -6,6 +6,7 @@ Each original matrix is read from the source's mapped files when its turn comes.
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,9 +18,18 @@ import transformers
 
 from tilewright._checkpoint.companions import CONFIG
 from tilewright._checkpoint.conversion import Conversion
+from tilewright._checkpoint.rule import EMBEDDING_FORMAT, rounding_for
 from tilewright._formats import FORMATS
 from tilewright._mx import MXTensor, select_rows
-from tilewright.torch._models.calibration.layer import Layer, Matrix, as_original, running_as
+from tilewright._rounding import round_weight
+from tilewright.torch._models.calibration.layer import (
+    Layer,
+    Matrix,
+    as_original,
+    head_layer,
+    head_of,
+    running_as,
+)
 from tilewright.torch._models.calibration.progress import Progress
 from tilewright.torch._models.calibration.samples import (
     TEXTS,
@@ -33,6 +43,7 @@ from tilewright.torch._models.config import read_config, skeleton_of, tokenizer_
 from tilewright.torch._models.dense import EXPERT_WEIGHTS, Gate
 from tilewright.torch._models.experts import MXExperts
 from tilewright.torch._models.names import Place
+from tilewright.torch._models.packed import PackedLayer
 from tilewright.torch._models.pretrained import without_adapter
 from tilewright.torch._models.sampling import is_causal
 from tilewright.torch._quality import Quality, QualityMeter
@@ -88,9 +99,17 @@ def _matrix_at(place: Place) -> Matrix:
 
 
 class Calibration:
-    """`draft` is an empty folder, which must last as long as this object does."""
+    """Making one writes and loads the draft.
 
-    def __init__(self, conversion: Conversion, draft: Path, progress: Progress) -> None:
+    Args:
+        conversion: Of the linear layers and experts alone.
+        tables: The keys of the embeddings and heads that are to be packed too.
+        draft: An empty folder, which must last as long as this object does.
+    """
+
+    def __init__(
+        self, conversion: Conversion, tables: Iterable[str], draft: Path, progress: Progress
+    ) -> None:
         self._conversion, self._progress = conversion, progress
         conversion.write(draft)
         self._model = _load(draft)
@@ -102,6 +121,20 @@ class Calibration:
             place = origin.places[key]
             self._keys[place.module].setdefault(_matrix_at(place), {})[key] = place
         self._layers = [self._layer(name) for name in self._keys]
+        for layer in self._model.modules():
+            if isinstance(layer, PackedLayer):  # They compute by themselves only to sample text.
+                layer.precision = "fast"
+
+        self._heads: dict[str, Layer] = {}
+        """The head by its key, if it is among the tables."""
+        head = head_of(self._model)
+        for key in origin.places.keys() & tables:
+            if head is not None and head.weight is self._model.get_parameter(
+                origin.places[key].name
+            ):
+                original = head.weight.detach()
+                plain = round_weight(original, EMBEDDING_FORMAT, rounding_for(EMBEDDING_FORMAT))
+                self._heads = {key: head_layer(head, plain)}
         self._held_out = torch.empty(0)
         self.tokens = 0
 
@@ -141,7 +174,8 @@ class Calibration:
         self._held_out = samples[is_held_out]
         samples = samples[~is_held_out]
         self.tokens = samples.numel()
-        plain = calibrate(self._model, self._layers, samples, bits, self._progress)
+        head = next(iter(self._heads.values()), None)
+        plain = calibrate(self._model, self._layers, head, samples, bits, self._progress)
         return [layer.name for layer in plain]
 
     def bits(self) -> float:
@@ -152,7 +186,7 @@ class Calibration:
 
     def weights(self) -> dict[str, MXTensor[Any]]:
         """By their keys, for `Conversion.write`."""
-        ready = {}
+        ready = {key: head.weights[0] for key, head in self._heads.items()}
         for layer in self._layers:
             for matrix, places in self._keys[layer.name].items():
                 whole = matrix.of(layer.weights)

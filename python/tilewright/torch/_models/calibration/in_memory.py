@@ -1,7 +1,7 @@
 """Calibrates the layers that `quantize_` is about to replace, whose originals are in the model."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, cast
@@ -13,7 +13,7 @@ from torch import nn
 from tilewright._adapter import dtype_name
 from tilewright._checkpoint.rule import fused_group
 from tilewright._mx import MXTensor
-from tilewright.torch._models.calibration.layer import Layer, Matrix
+from tilewright.torch._models.calibration.layer import Layer, Matrix, head_layer, head_of
 from tilewright.torch._models.calibration.progress import Progress
 from tilewright.torch._models.calibration.samples import TEXTS, own_samples
 from tilewright.torch._models.calibration.steps import calibrate, stages_for
@@ -93,10 +93,14 @@ def calibrated(
     runner: nn.Module,
     part: nn.Module,
     plain: Weights,
+    tables: Mapping[nn.Module, MXTensor[torch.Tensor]],
     samples: torch.Tensor | None,
     bits: float | None,
 ) -> Weights:
-    """Improves the `plain` weights of layers of `part`, by running `runner`, which holds them."""
+    """Improves the `plain` weights of layers of `part`, by running `runner`, which holds them.
+
+    `tables` has the embeddings and heads that are to be packed. A head's bytes change in place.
+    """
     layers = []
     for name, weights in plain.items():
         module = part.get_submodule(name)
@@ -104,6 +108,8 @@ def calibrated(
         originals = [weight.detach() for weight in weights_in(module).values()]
         read, gate = partial(_read, originals), expert_gate(module)
         layers.append(Layer(name, fused_group(name), module, weights, read, gate))
+    head = head_of(runner)
+    packed_head = head_layer(head, tables[head]) if head is not None and head in tables else None
     device = next(runner.parameters()).device
     if device.type == "meta":
         raise ValueError("quantize_: a model on the meta device has no weights to calibrate")
@@ -116,12 +122,12 @@ def calibrated(
         if samples is None:
             samples = own_samples(runner, TEXTS, progress.of("sampling text"))
         samples = samples.detach().to(device, copy=True)  # Autograd refuses an inference tensor.
-        unreached = calibrate(runner, layers, samples, bits, progress)
+        unreached = calibrate(runner, layers, packed_head, samples, bits, progress)
     if unreached:
         others = f" and {len(unreached) - 1} more" if len(unreached) > 1 else ""
         warnings.warn(
             f"quantize_: the samples never reach {unreached[0].name}{others}, so those weights are "
             "rounded to nearest",
-            stacklevel=3,
+            stacklevel=4,
         )
     return {layer.name: layer.weights for layer in layers}

@@ -82,6 +82,17 @@ class Layer:
         return total.view(x.shape)
 
 
+def head_of(model: nn.Module) -> nn.Linear | None:
+    """The layer that makes a language model's logits."""
+    head = getattr(model, "get_output_embeddings", lambda: None)()
+    return head if isinstance(head, nn.Linear) else None
+
+
+def head_layer(head: nn.Linear, rounded: MXTensor[Any]) -> Layer:
+    """For a dense head that is to be packed, alone or together with the embedding."""
+    return Layer("the head", "the head", head, [rounded], lambda _: head.weight.detach())
+
+
 def _routing_of_llama4(tokens: torch.Tensor, experts: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Llama 4 hands every expert a copy of all tokens, with zeros for those of other experts."""
     index = torch.arange(experts, device=tokens.device).repeat_interleave(len(tokens) // experts)

@@ -23,14 +23,19 @@ def stages_for(samples_itself: bool, bits: float | None) -> list[Stage]:
 def calibrate(
     model: nn.Module,
     layers: list[Layer],
+    head: Layer | None,
     samples: torch.Tensor,
     bits: float | None,
     progress: Progress,
 ) -> list[Layer]:
-    """Improves each layer's `weights`, and returns the layers that keep their plain rounding."""
+    """Improves each layer's `weights`, and returns the layers that keep their plain rounding.
+
+    `head` is given if that is to be packed too. It keeps its format, and takes none of the `bits`.
+    """
     total = sum(layer.size for layer in layers)
-    unreached = fit_layers(model, layers, layers, samples, progress.of("rounding layers", total))
-    if len(unreached) == len(layers):
+    wanted = layers if head is None else [*layers, head]
+    unreached = fit_layers(model, layers, wanted, samples, progress.of("rounding layers", total))
+    if len(unreached) == len(wanted):
         raise ValueError("the samples reach none of the layers, so there is nothing to calibrate")
     if bits is None:
         return unreached
