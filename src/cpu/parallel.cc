@@ -97,9 +97,9 @@ void cpu::run_workers(int64_t workers, const void* closure, void (*body)(const v
   if (workers <= 1) return run(0, 1);
 
   // libgomp ends the threads that a smaller team leaves idle, and must start them again for the
-  // next large team. So we ask for at least the team that the host program uses, and the spare
-  // threads return at once. OpenMP may also grant fewer threads than we ask for, for example inside
-  // another parallel region, and each thread then runs several workers.
+  // next large team. So unless cores are busy, we ask for at least the team that the host program
+  // uses, and the spare threads return at once. OpenMP may also grant fewer threads than we ask
+  // for, for example inside another parallel region, and each thread then runs several workers.
   const int team = affordable_team(
       std::max(static_cast<int>(workers), std::min(omp_get_max_threads(), usable_threads({}))));
   if (team == 1) return run(0, 1);
