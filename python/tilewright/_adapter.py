@@ -159,6 +159,16 @@ def _adapt_array(argument: str, value: Array | np.generic, writable: bool) -> Ar
     return array.astype(NUMPY_DTYPES[array.dtype.name], order="C")
 
 
+def refuse_tangent(argument: str, tensor: "torch.Tensor") -> None:
+    import torch
+
+    unpack_dual: Callable[[torch.Tensor], UnpackedDualTensor] = (
+        torch.autograd.forward_ad.unpack_dual
+    )
+    if unpack_dual(tensor).tangent is not None:
+        raise ValueError(f"{argument} must have no tangent, since there is no forward mode")
+
+
 def _adapt_tensor(
     argument: str, tensor: "torch.Tensor", writable: bool, differentiable: bool
 ) -> "torch.Tensor":
@@ -169,11 +179,8 @@ def _adapt_tensor(
     if tensor.is_nested or tensor.layout != torch.strided:
         layout = "nested" if tensor.is_nested else tensor.layout
         raise TypeError(f"{argument} must be a dense tensor, got a {layout} one")
-    unpack_dual: Callable[[torch.Tensor], UnpackedDualTensor] = (
-        torch.autograd.forward_ad.unpack_dual
-    )
-    if differentiable and unpack_dual(tensor).tangent is not None:
-        raise ValueError(f"{argument} must have no tangent, since there is no forward mode")
+    if differentiable:
+        refuse_tangent(argument, tensor)
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise NeedsDispatcher(f"{argument} must be a plain tensor, got a {type(tensor).__name__}")
     if tensor.device.type not in ("cpu", "cuda"):

@@ -49,6 +49,10 @@ def is_recording() -> bool:
     return _forward_ad._current_level >= 0 or _is_jit_tracing() or _count_dispatch_modes() > 0
 
 
+def is_in_forward_mode() -> bool:
+    return _forward_ad._current_level >= 0
+
+
 def is_tracing() -> bool:
     """Whether PyTorch is building a graph, which would miss a direct call of the extension."""
     return _is_jit_tracing() or any(map(_dispatch_mode, _TRACING_MODES))

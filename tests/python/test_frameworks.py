@@ -143,6 +143,26 @@ def test_tangents_and_vmap_are_refused():
         torch.vmap(lambda t: tw.softmax_grad(t, t))(x)
 
 
+@pytest.mark.filterwarnings("ignore")  # PyTorch's own, about forward mode
+def test_a_compiled_function_refuses_tangents_and_never_drops_them():
+    x, forward_ad = torch.ones(2, 3), torch.autograd.forward_ad
+
+    def function(dy):
+        return tw.softmax_grad(dy, x)
+
+    def with_tangent(dy):
+        return function(dy), torch.func.jvp(function, (dy,), (dy,))
+
+    with pytest.raises(ValueError, match="dy must have no tangent"):
+        torch.compile(with_tangent, backend="aot_eager")(x)
+    compiled = torch.compile(function, backend="aot_eager")
+    want = compiled(x)
+    with forward_ad.dual_level():
+        assert torch.equal(compiled(x), want)
+        with pytest.raises(ValueError, match="dy must have no tangent"):
+            compiled(forward_ad.make_dual(x, x))
+
+
 @pytest.mark.filterwarnings("ignore:There is a performance drop")  # PyTorch's, about the loop
 def test_vmap_loops_over_a_scatter_or_a_softmax_inside_a_compiled_function():
     def function(x):

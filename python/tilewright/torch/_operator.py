@@ -23,10 +23,12 @@ from typing import Any, ClassVar, Generic, TypeAlias, TypeVar, get_type_hints
 import torch
 from torch import Tensor
 
+from tilewright._adapter import refuse_tangent
+from tilewright._torch_private import is_in_forward_mode, never_compiled
 from tilewright._types import Result
 from tilewright.torch._library import DISPATCHED, LIBRARY
 from tilewright.torch._out import copy_into, refuse_overlap
-from tilewright.torch._records import Record, schema_type
+from tilewright.torch._records import Argument, Record, schema_type
 
 # The gradients of an operator's inputs, by their names in its schema.
 Gradients: TypeAlias = Mapping[str, Tensor | None]
@@ -61,6 +63,17 @@ def _compiles_inference() -> bool:
         and not compiler.is_exporting()
         and not torch.is_grad_enabled()
     )
+
+
+@never_compiled
+def _refuse_tangents(op: str, arguments: Sequence[Argument], values: Sequence[object]) -> None:
+    """A compiled operator would drop them silently.
+
+    The check runs outside the graph, because tracing hides the tangents of a graph's inputs.
+    """
+    for argument, value in zip(arguments, values, strict=True):
+        if isinstance(value, Tensor):
+            refuse_tangent(f"{op}: {argument.label}", value)
 
 
 class Operator(Record, Generic[Result]):
@@ -102,8 +115,11 @@ class Operator(Record, Generic[Result]):
 
     def call(self) -> Result:
         """Runs the operator through the dispatcher, so that autograd and tracers see it."""
+        values = self.layout.flatten(self)
+        if torch.compiler.is_dynamo_compiling() and is_in_forward_mode():
+            _refuse_tangents(self.name, self.layout.arguments, values)
         operator = type(self)._for_inference if _compiles_inference() else type(self)._registered
-        result: Result = operator(*self.layout.flatten(self))
+        result: Result = operator(*values)
         return result
 
     @classmethod
