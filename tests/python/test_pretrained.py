@@ -26,9 +26,10 @@ from small_models import (
     logits_and_gradient,
     packed_layers,
 )
-from tilewright import mx_matmul
 from tilewright._experts import mx_experts
+from tilewright._mx import matmul_of_parts
 from tilewright.torch import accelerate, from_pretrained, quantize_
+from tilewright.torch._models import experts, linear
 
 each_kind = pytest.mark.parametrize("kind_", KINDS)
 DEVICES = ["cpu", "cuda"] if GPUS else ["cpu"]
@@ -118,13 +119,13 @@ def test_fast_precision_reaches_the_kernels(saved, kind_, monkeypatch):
 
     def recording(operator):
         def call(*arguments, **options):
-            asked.append(options["precision"])
+            asked.extend(a for a in (*arguments, *options.values()) if isinstance(a, str))
             return operator(*arguments, **options)
 
         return call
 
-    monkeypatch.setattr("tilewright.torch._models.linear.mx_matmul", recording(mx_matmul))
-    monkeypatch.setattr("tilewright.torch._models.experts.mx_experts", recording(mx_experts))
+    monkeypatch.setattr(linear, "matmul_of_parts", recording(matmul_of_parts))
+    monkeypatch.setattr(experts, "mx_experts", recording(mx_experts))
     quantized = dense_model(kind_)
     quantize_(quantized, precision="fast")
     logits(quantized)

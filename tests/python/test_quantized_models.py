@@ -152,7 +152,7 @@ def test_an_nvfp4_layer_that_transformers_saved_alone_is_refused_for_its_format(
     model, name = dense_model("llama"), "model.layers.0.mlp.up_proj"
     layer = MXLinear(mx_quantize(model.get_submodule(name).weight.detach(), "nvfp4"))
     model.set_submodule(name, layer)
-    model.save_pretrained(tmp_path)
+    model.save_pretrained(tmp_path, state_dict=model.state_dict())  # The layer never hears of it.
     saved = small_models.read(tmp_path)[f"{name}.weight_tensor_scale"]
     assert torch.equal(saved, layer.weight_tensor_scale)
     with pytest.raises(ValueError, match=r"weight_tensor_scale'.* is from a packed layer's"):

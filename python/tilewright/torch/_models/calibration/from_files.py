@@ -124,19 +124,21 @@ class Calibration:
         for layer in self._model.modules():
             if isinstance(layer, PackedLayer):  # They compute by themselves only to sample text.
                 layer.precision = "fast"
-
-        self._heads: dict[str, Layer] = {}
-        """The head by its key, if it is among the tables."""
-        head = head_of(self._model)
-        for key in origin.places.keys() & tables:
-            if head is not None and head.weight is self._model.get_parameter(
-                origin.places[key].name
-            ):
-                original = head.weight.detach()
-                plain = round_weight(original, EMBEDDING_FORMAT, rounding_for(EMBEDDING_FORMAT))
-                self._heads = {key: head_layer(head, plain)}
+        self._head_key, self._head = self._find_head(origin.places, tables)
         self._held_out = torch.empty(0)
         self.tokens = 0
+
+    def _find_head(
+        self, places: dict[str, Place], tables: Iterable[str]
+    ) -> tuple[str, Layer | None]:
+        """The head with its key, if it is one of the `tables` or is tied to one."""
+        if (head := head_of(self._model)) is not None:
+            for key in places.keys() & tables:
+                if self._model.get_parameter(places[key].name) is head.weight:
+                    rounding = rounding_for(EMBEDDING_FORMAT)
+                    plain = round_weight(head.weight.detach(), EMBEDDING_FORMAT, rounding)
+                    return key, head_layer(head, plain)
+        return "", None
 
     def _layer(self, name: str) -> Layer:
         module = self._model.get_submodule(name)
@@ -174,8 +176,7 @@ class Calibration:
         self._held_out = samples[is_held_out]
         samples = samples[~is_held_out]
         self.tokens = samples.numel()
-        head = next(iter(self._heads.values()), None)
-        plain = calibrate(self._model, self._layers, head, samples, bits, self._progress)
+        plain = calibrate(self._model, self._layers, self._head, samples, bits, self._progress)
         return [layer.name for layer in plain]
 
     def bits(self) -> float:
@@ -186,7 +187,7 @@ class Calibration:
 
     def weights(self) -> dict[str, MXTensor[Any]]:
         """By their keys, for `Conversion.write`."""
-        ready = {key: head.weights[0] for key, head in self._heads.items()}
+        ready = {} if self._head is None else {self._head_key: self._head.weights[0]}
         for layer in self._layers:
             for matrix, places in self._keys[layer.name].items():
                 whole = matrix.of(layer.weights)

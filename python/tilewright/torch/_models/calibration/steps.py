@@ -35,7 +35,7 @@ def calibrate(
     total = sum(layer.size for layer in layers)
     wanted = layers if head is None else [*layers, head]
     unreached = fit_layers(model, layers, wanted, samples, progress.of("rounding layers", total))
-    if len(unreached) == len(wanted):
+    if set(unreached).issuperset(layers):
         raise ValueError("the samples reach none of the layers, so there is nothing to calibrate")
     if bits is None:
         return unreached

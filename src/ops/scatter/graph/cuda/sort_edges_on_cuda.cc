@@ -27,12 +27,13 @@ void sort_edges(cuda::Call& call, const TensorView& source, const TensorView& ta
   auto* edge_numbers = call.scratch().take<std::int32_t>(edges);
   const cuda::Pairs sorted{call.scratch().take<std::uint32_t>(edges),
                            call.scratch().take<std::int32_t>(edges)};
-  call.launch(cuda::per_thread("keys", edges), edge_keys_kernel(), {sources, targets, edge_numbers});
+  call.launch(cuda::per_thread("keys", edges), edge_keys_kernel(),
+              {sources, targets, edge_numbers});
 
   const auto link = [&](const EdgeEnds& nodes, const EdgeEnds& neighbours,
                         const MutableTensorView& offsets, int64_t direction) {
-    cuda::sort_pairs(call, call.scratch(), {nodes.keys, edge_numbers}, sorted, static_cast<int>(edges),
-                     nodes.sizes.key_bits());
+    cuda::sort_pairs(call, call.scratch(), {nodes.keys, edge_numbers}, sorted,
+                     static_cast<int>(edges), nodes.sizes.key_bits());
     call.launch(
         cuda::per_thread("links", std::max(edges, offsets.shape[0])), link_kernel(),
         {nodes, neighbours.keys, sorted.keys, sorted.values, static_cast<int64_t*>(offsets.data),
