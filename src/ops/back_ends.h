@@ -11,5 +11,5 @@ class Call;
 }
 
 namespace tilewright::cuda {
-class Call;
+class Call;  // NOLINT(bugprone-forward-declaration-namespace): an operator may have no CUDA driver
 }
