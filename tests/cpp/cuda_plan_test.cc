@@ -148,13 +148,13 @@ TEST(CudaPlan, MatmulFitsTheGpuAndGivesEveryPartOfKAStage) {
     const mx::on_cuda::CudaMatmulPlan plan =
         mx::on_cuda::make_cuda_matmul_plan({.shape = shape, .terms = terms, .may_fold = fast}, gpu);
     expect_launchable(plan.summary(), gpu);
-    EXPECT_EQ(plan.hopper, gpu.tier == cuda::Tier::hopper);
+    const mx::on_cuda::HopperChoice* hopper = plan.choice.hopper();
+    EXPECT_EQ(hopper != nullptr, gpu.tier == cuda::Tier::hopper);
     EXPECT_TRUE(fast || !plan.folded());
-    EXPECT_TRUE(!plan.hopper || !plan.exact_tile().folded);
-    EXPECT_FALSE(
-        mx::on_cuda::make_cuda_matmul_plan({.shape = shape, .format = MXFormat::nvfp4}, gpu)
-            .hopper);
-    EXPECT_TRUE(plan.split_k >= 1 && plan.split_k <= plan.stages());
+    EXPECT_TRUE(hopper == nullptr || !hopper->exact_shape().folded);
+    EXPECT_FALSE(mx::on_cuda::make_cuda_matmul_plan({.shape = shape, .format = MXFormat::e4m3}, gpu)
+                     .choice.hopper());
+    EXPECT_TRUE(plan.choice.split_k() >= 1 && plan.choice.split_k() <= plan.choice.stages(shape.k));
     EXPECT_TRUE(plan.round_rows >= 1 && plan.round_rows <= shape.m);
   });
 }

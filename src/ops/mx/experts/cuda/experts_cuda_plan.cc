@@ -11,7 +11,8 @@ namespace tilewright::mx::on_cuda {
 using cuda::per_thread;
 
 CudaExpertsPlan make_cuda_experts_plan(const char* op, const ExpertsShape& shape, int terms,
-                                       const cuda::Gpu& gpu, std::optional<ForcedTile> forced) {
+                                       const cuda::Gpu& gpu, std::optional<ForcedTile> forced,
+                                       MXFormat format) {
   require_below(op, "H", shape.width, depth_bits);
   require_below(op, "I", shape.inner, depth_bits);
   require_below(op, "E", shape.held.size(), 30);
@@ -34,9 +35,9 @@ CudaExpertsPlan make_cuda_experts_plan(const char* op, const ExpertsShape& shape
   ++route.blocks;
   return {.round_tokens = tokens,
           .route = route,
-          .gate_and_up = product_of(op, round, 2, shape.inner, shape.width, gpu, forced),
+          .gate_and_up = product_of(op, round, 2, format, shape.inner, shape.width, gpu, forced),
           .activate = per_thread("activate", rows * words_in(shape.inner)),
-          .down = product_of(op, round, 1, shape.width, shape.inner, gpu, forced),
+          .down = product_of(op, round, 1, format, shape.width, shape.inner, gpu, forced),
           .mix = per_thread("mix", tokens * shape.width),
           .backward = cut_of(rows, held, 1, backward_tile),
           .differentiate = {"differentiate", rows, differentiate_threads}};

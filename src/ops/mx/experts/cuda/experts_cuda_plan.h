@@ -23,6 +23,7 @@ struct CudaExpertsPlan {
 
 CudaExpertsPlan make_cuda_experts_plan(const char* op, const ExpertsShape& shape, int terms,
                                        const cuda::Gpu& gpu,
-                                       std::optional<ForcedTile> forced = std::nullopt);
+                                       std::optional<ForcedTile> forced = std::nullopt,
+                                       MXFormat format = MXFormat::e2m1);
 
 }  // namespace tilewright::mx::on_cuda

@@ -24,7 +24,8 @@ class Block {
  public:
   Block(cuda::Call& call, const ExpertsInputs& inputs, const ExpertsShape& shape)
       : terms(terms_in(inputs.x.dtype)),
-        plan(make_cuda_experts_plan(call.op(), shape, terms, call.gpu, test_switches::forced_tile)),
+        plan(make_cuda_experts_plan(call.op(), shape, terms, call.gpu, test_switches::forced_tile,
+                                    inputs.experts.gate.format)),
         rows(plan.round_tokens * shape.slots),
         gate(call, inputs.experts.gate, inputs.experts.gate_bias),
         up(call, inputs.experts.up, inputs.experts.up_bias),

@@ -18,30 +18,32 @@ Cut cut_of(int64_t rows, int64_t groups, int terms, int tile_tokens) {
   return {terms, tile_tokens, static_cast<int>(bands)};
 }
 
-CudaGroupedProduct product_of(const char* op, const Groups& groups, int matrices, int64_t n,
-                              int64_t k, const cuda::Gpu& gpu, std::optional<ForcedTile> forced) {
+CudaGroupedProduct product_of(const char* op, const Groups& groups, int matrices, MXFormat format,
+                              int64_t n, int64_t k, const cuda::Gpu& gpu,
+                              std::optional<ForcedTile> forced) {
   // A group that outgrows its tile decodes its weights twice, so the tile leaves room for groups
   // that are half as large again as the average.
   const int64_t larger_rows = std::min(groups.even_rows * 3 / 2, groups.rows);
-  const int index = forced ? forced->tile : portable_tile_for(op, larger_rows * groups.terms, gpu);
-  const PortableTile& tile = portable_tile(index);
+  const Workload work{
+      format,      n,       k, groups.even_rows * groups.terms, larger_rows * groups.terms,
+      groups.busy, matrices};
+  const PortableChoice choice = *choose_tile(op, work, false, false, gpu, forced).portable();
+  const PortableTile& tile = choice.shape();
   const int64_t across = matrices * ceil_div(n, tile.rows());
-  const int64_t even_bands = groups.busy * ceil_div(groups.even_rows * groups.terms, tile.tokens);
-  const int split_k =
-      forced ? forced->split_k : portable_split_k(tile, even_bands * across, k, gpu);
   const Cut cut = cut_of(groups.rows, groups.count, groups.terms, tile.tokens);
-  return {index, split_k, cut, portable_launch(tile, cut.bands * across * split_k)};
+  return {choice.tile, choice.split_k, cut, choice.launch(cut.bands * across)};
 }
 
 CudaGroupedPlan make_cuda_grouped_plan(const Shape& shape, int64_t groups, int terms,
-                                       const cuda::Gpu& gpu, std::optional<ForcedTile> forced) {
+                                       const cuda::Gpu& gpu, std::optional<ForcedTile> forced,
+                                       MXFormat format) {
   require_below(grouped_name, "K", shape.k, depth_bits);
   require_below(grouped_name, "E", groups, 30);
   const int64_t rows = std::min(rows_per_round(shape, terms), most_rows(forced));
   const int64_t even_rows = std::min(ceil_div(shape.m, std::max<int64_t>(groups, 1)), rows);
   const Groups round{rows, groups + 2, terms, even_rows, ceil_div(rows, even_rows)};
   const CudaGroupedProduct product =
-      product_of(grouped_name, round, 1, shape.n, shape.k, gpu, forced);
+      product_of(grouped_name, round, 1, format, shape.n, shape.k, gpu, forced);
   return {rows, pack_launch(shape.k, rows * terms, gpu.multiprocessors), product,
           cuda::per_thread("combine", product.split_k * terms > 1 ? rows * shape.n : 0)};
 }

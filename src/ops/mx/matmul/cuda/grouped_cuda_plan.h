@@ -26,7 +26,8 @@ struct CudaGroupedPlan {
 
 CudaGroupedPlan make_cuda_grouped_plan(const Shape& shape, int64_t groups, int terms,
                                        const cuda::Gpu& gpu,
-                                       std::optional<ForcedTile> forced = std::nullopt);
+                                       std::optional<ForcedTile> forced = std::nullopt,
+                                       MXFormat format = MXFormat::e2m1);
 
 /// For mx_grouped_matmul_backward, which has no rounds.
 Cut make_cuda_backward_cut(int64_t rows, int64_t groups);
@@ -48,7 +49,8 @@ int64_t most_rows(const std::optional<ForcedTile>& forced);
 Cut cut_of(int64_t rows, int64_t groups, int terms, int tile_tokens);
 
 /// Plans one launch in which `matrices` matrices, of `n` rows each, multiply the same activations.
-CudaGroupedProduct product_of(const char* op, const Groups& groups, int matrices, int64_t n,
-                              int64_t k, const cuda::Gpu& gpu, std::optional<ForcedTile> forced);
+CudaGroupedProduct product_of(const char* op, const Groups& groups, int matrices, MXFormat format,
+                              int64_t n, int64_t k, const cuda::Gpu& gpu,
+                              std::optional<ForcedTile> forced);
 
 }  // namespace tilewright::mx::on_cuda

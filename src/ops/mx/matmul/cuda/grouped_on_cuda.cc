@@ -45,7 +45,7 @@ void run_grouped(cuda::Call& call, const GroupedInputs& inputs, const Shape& sha
   const MutableTensorView out = call.output(out_view, 1);
 
   const CudaGroupedPlan plan = make_cuda_grouped_plan(shape, offsets.groups(), a.terms, call.gpu,
-                                                      test_switches::forced_tile);
+                                                      test_switches::forced_tile, b.format);
   const CudaGroupedProduct& product = plan.product;
   const bool combines = plan.combine.blocks > 0;
   const int64_t most_tokens = plan.round_rows * a.terms;

@@ -1,6 +1,8 @@
 // Stages a product's tensors for a GPU, and describes them as its kernels' arguments.
 #include "ops/mx/matmul/cuda/kernel_operands.h"
 
+#include "ops/mx/matmul/cuda/hopper/hopper_tiles.h"
+
 namespace tilewright::mx::on_cuda {
 
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/plan.h"
-#include "ops/mx/matmul/cuda/tile_shapes.h"
+#include "ops/mx/matmul/cuda/tile_choice.h"
 #include "ops/mx/matmul/matmul.h"
 
 namespace tilewright::mx::on_cuda {
@@ -36,28 +36,15 @@ struct CudaMatmulPlan {
   };
 
   CudaProduct product;
-  bool hopper = false;
-  int tile = 0;     ///< An index into `hopper_tiles` or `portable_tiles`.
-  int split_k = 1;  ///< How many blocks share a tile's K.
+  TileChoice choice;
   int64_t multiprocessors = 1;
 
   /// How many rows of `a` go through the launches at a time. This bounds the scratch memory.
   int64_t round_rows = 0;
 
-  bool folded() const { return hopper && hopper_tile().folded; }
-  const HopperTile& hopper_tile() const { return hopper_tiles[static_cast<std::size_t>(tile)]; }
-  const HopperTile& exact_tile() const {
-    return hopper_tiles[static_cast<std::size_t>(exact_twin(tile))];
-  }
-  int tile_tokens() const;
-  int tile_rows() const;
+  bool folded() const { return choice.hopper() != nullptr && choice.hopper()->shape().folded; }
   int64_t chunks() const { return ceil_div(product.shape.k, chunk_size); }
-  int64_t stages() const;
-
-  /// How many partial results each term leaves in global memory. Hopper adds its parts within the
-  /// cluster.
-  int parts() const { return hopper ? 1 : split_k; }
-  bool combines() const { return parts() * product.terms > 1; }
+  bool combines() const { return choice.parts() * product.terms > 1; }
 
   Launches launches(int64_t rows) const;
   cuda::PlanSummary summary() const;
@@ -89,17 +76,10 @@ void require_below(const char* op, const char* name, int64_t value, int bits);
 /// results each take up to about `round_bytes`.
 int64_t rows_per_round(const Shape& shape, int terms);
 
-inline const PortableTile& portable_tile(int tile) {
-  return portable_tiles[static_cast<std::size_t>(tile)];
-}
+/// Chooses the fastest tier that can take `work`, and lets that tier's heuristics choose a tile.
+TileChoice choose_tile(const char* op, const Workload& work, bool allows_hopper, bool may_fold,
+                       const cuda::Gpu& gpu, const std::optional<ForcedTile>& forced);
 
-/// Returns the smallest tile that holds `tokens`, or else the largest that the GPU has room for.
-int portable_tile_for(const char* op, int64_t tokens, const cuda::Gpu& gpu);
-
-/// Returns how many parts to split K into, so that `tiles` tiles fill the GPU.
-int portable_split_k(const PortableTile& tile, int64_t tiles, int64_t k, const cuda::Gpu& gpu);
-
-cuda::Launch portable_launch(const PortableTile& tile, int64_t blocks);
 cuda::Launch pack_launch(int64_t k, int64_t tokens, int64_t multiprocessors);
 
 }  // namespace tilewright::mx::on_cuda

@@ -35,10 +35,11 @@ struct Workspace {
     const int64_t n = plan.product.shape.n;
     const int64_t tokens = plan.round_rows * plan.product.terms;
     const auto if_folded = [&](int64_t bytes) { return plan.folded() ? bytes : 0; };
-    const auto [packed, of_tokens, of_weights, flag, sums] = take_together(
-        scratch, {tokens * words_in(plan.product.shape.k) * 4,
-                  if_folded(round_up(tokens, max_tile_tokens) * 4), if_folded(n),
-                  if_folded(bytes_of<int>), plan.combines() ? plan.parts() * tokens * n * 4 : 0});
+    const auto [packed, of_tokens, of_weights, flag, sums] =
+        take_together(scratch, {tokens * words_in(plan.product.shape.k) * 4,
+                                if_folded(round_up(tokens, max_tile_tokens) * 4), if_folded(n),
+                                if_folded(bytes_of<int>),
+                                plan.combines() ? plan.choice.parts() * tokens * n * 4 : 0});
     panels = packed;
     fold_scales = {static_cast<std::uint8_t*>(of_weights), static_cast<float*>(of_tokens)};
     needs_exact = plan.folded() ? static_cast<int*>(flag) : nullptr;
@@ -74,7 +75,7 @@ HopperArgs hopper_args(const cuda::Call& call, const CudaMatmulPlan& plan, const
       .token_tiles = static_cast<int>(ceil_div(tokens, tile.tokens)),
       .stages = static_cast<int>(ceil_div(plan.chunks(), tile.chunks)),
       .box_tokens = box_tokens,
-      .split_k = plan.split_k,
+      .split_k = plan.choice.split_k(),
   };
 }
 
@@ -94,25 +95,27 @@ void run_round(const cuda::Call& call, const CudaMatmulPlan& plan, const Source&
               {a.data, a.scale, rows.begin, weights.k, a.terms, tokens, chunks, workspace.panels,
                workspace.needs_exact});
 
-  const Partial partial{workspace.partial, rows.size(), weights.n, plan.parts(), a.terms};
+  const Partial partial{workspace.partial, rows.size(), weights.n, plan.choice.parts(), a.terms};
   const Result product = plan.combines() ? result_of(view_of(partial)) : result;
   const auto args_for = [&](const HopperTile& tile) {
     return hopper_args(call, plan, tile, weights, workspace, product, tokens);
   };
+  const HopperChoice* hopper = plan.choice.hopper();
   if (plan.folded()) {
-    call.launch(launches.multiply, folded_kernel(plan.tile),
-                {args_for(plan.hopper_tile()), args_for(plan.exact_tile()), workspace.needs_exact});
-  } else if (plan.hopper) {
-    call.launch(launches.multiply, hopper_kernel(plan.tile), args_for(plan.hopper_tile()));
+    call.launch(
+        launches.multiply, folded_kernel(hopper->tile),
+        {args_for(hopper->shape()), args_for(hopper->exact_shape()), workspace.needs_exact});
+  } else if (hopper != nullptr) {
+    call.launch(launches.multiply, hopper_kernel(hopper->tile), args_for(hopper->shape()));
   } else {
-    call.launch(launches.multiply, portable_kernel(b.format, plan.tile),
+    call.launch(launches.multiply, portable_kernel(b.format, plan.choice.portable()->tile),
                 {.factors = {b.factor(product)},
                  .panels = workspace.panels,
                  .panel_tokens = tokens,
                  .tokens = tokens,
                  .terms = a.terms,
                  .chunks = chunks,
-                 .split_k = plan.split_k,
+                 .split_k = plan.choice.split_k(),
                  .token_scales = a.token_scales(rows.begin)});
   }
   call.launch(launches.combine, combine_kernel(), {partial, weights.n, result});

@@ -4,6 +4,7 @@
 
 #include "ops/mx/format/cuda/bfloat16_decoder.cuh"
 #include "ops/mx/matmul/cuda/bfloat16_terms.cuh"
+#include "ops/mx/matmul/cuda/portable_tiles.h"
 #include "ops/mx/matmul/cuda/result_tiles.cuh"
 
 namespace tilewright::mx::on_cuda {

@@ -3,6 +3,7 @@
 
 #include "cuda/hopper.cuh"
 #include "ops/mx/format/cuda/codes.cuh"
+#include "ops/mx/matmul/cuda/hopper/hopper_tiles.h"
 #include "ops/mx/matmul/cuda/result_tiles.cuh"
 
 namespace tilewright::mx::on_cuda::hopper {
