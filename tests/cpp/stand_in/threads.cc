@@ -8,7 +8,11 @@
 #include <cstdlib>
 #include <numeric>
 #include <random>
+#include <set>
 #include <span>
+
+#include "async_proxy.h"
+#include "wgmma.h"
 
 // swapcontext makes two system calls a switch, and the tests switch a billion times.
 extern "C" void switch_stack(void** save, void* resume);
@@ -41,6 +45,7 @@ void* scheduler = nullptr;
 const std::function<void()>* running = nullptr;
 std::vector<Block> cluster;
 Barrier cluster_barrier;
+std::set<const Warp*> giving_way;
 
 unsigned block_threads() { return grid.threads.x * grid.threads.y; }
 
@@ -74,6 +79,7 @@ std::vector<unsigned> in_some_order(unsigned count) {
 bool run_warp(std::span<Thread> lanes, const std::vector<unsigned>& order) {
   bool waiting = true;
   for (std::uint64_t before = progress - 1; waiting && before != progress;) {
+    if (giving_way.contains(lanes[0].warp)) break;
     before = progress;
     waiting = false;
     for (const unsigned lane : order) {
@@ -93,6 +99,12 @@ void fault(const char* what) {
 }
 
 void yield() { switch_stack(&current->stack_pointer, scheduler); }
+
+void give_way() {
+  ++progress;
+  giving_way.insert(current->warp);
+  while (giving_way.contains(current->warp)) yield();
+}
 
 unsigned Barrier::arrive(unsigned expected) {
   ++progress;
@@ -134,8 +146,9 @@ void wait_in_cluster() { cluster_barrier.wait(current->cluster_generation); }
 void start_copy(std::uint32_t target, const void* source, std::uint32_t bytes,
                 std::uint32_t total) {
   if (reinterpret_cast<std::uintptr_t>(source) % total != 0) fault("cp.async is misaligned");
-  std::uint8_t* to = current->block->at(target, total);
+  ordinary_store(*current->block, target, total);  // It may land at once, so check it now as well.
   current->copies.emplace_back([=] {
+    std::uint8_t* to = ordinary_store(*current->block, target, total);
     std::fill(std::copy_n(static_cast<const std::uint8_t*>(source), bytes, to), to + total, 0);
   });
   if (!copies_land_late) finish_copies();
@@ -177,8 +190,12 @@ void run(const Grid& launched, const std::function<void()>& kernel) {
         waiting =
             run_warp(std::span(threads).subspan(32 * std::size_t{warp}, 32), lane_order) || waiting;
       }
-      if (waiting && progress == before) fault("deadlock: a thread waits for one that never comes");
+      if (!waiting || progress != before) continue;
+      if (giving_way.empty()) fault("deadlock: a thread waits for one that never comes");
+      giving_way.clear();
     }
+    retire_wgmmas();
+    retire_async_proxy();
   }
 }
 

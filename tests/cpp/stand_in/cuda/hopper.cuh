@@ -1,10 +1,12 @@
-// A stand-in for src/cuda/hopper.cuh, written from the PTX manual. The copy engine and wgmma finish
-// at once here, and FP8 sums are as precise as any.
+// A stand-in for src/cuda/hopper.cuh, written from the PTX manual. async_proxy.h and wgmma.h give
+// the rules that it holds the copy engine and wgmma to.
 #pragma once
 
+#include "async_proxy.h"
 #include "cuda/ptx.cuh"
 #include "cuda/tensor_map.h"
 #include "cudaTypedefs.h"
+#include "wgmma.h"
 
 namespace tilewright::cuda {
 
@@ -17,7 +19,7 @@ void load_shared(uint32_t (&words)[count], uint32_t address) {
 
 template <class T>
 void store_shared(uint32_t address, T value) {
-  write(stand_in::current->block->at(address, sizeof value), value);
+  write(stand_in::ordinary_store(*stand_in::current->block, address, sizeof value), value);
 }
 
 inline stand_in::MemoryBarrier& own_barrier(uint32_t address) {
@@ -26,16 +28,16 @@ inline stand_in::MemoryBarrier& own_barrier(uint32_t address) {
 
 inline void send(int rank, uint32_t address, float4 value, uint32_t barrier) {
   stand_in::Block& block = stand_in::peer(rank);
-  write(block.at(address, sizeof value), value);
+  write(stand_in::ordinary_store(block, address, sizeof value), value);
   block.memory_barriers.at(barrier).update(0, -16);
 }
 
 inline void mbarrier_init(uint32_t barrier, int arrivals) {
-  stand_in::current->block->at(barrier, 8);
+  stand_in::ordinary_store(*stand_in::current->block, barrier, 8);
   stand_in::current->block->memory_barriers[barrier] = {arrivals, arrivals};
 }
 
-inline void fence_barrier_init() {}
+inline void fence_barrier_init() { stand_in::fence_async_proxy(); }
 inline void mbarrier_arrive(uint32_t barrier) { own_barrier(barrier).update(1, 0); }
 
 inline void mbarrier_arrive_expecting(uint32_t barrier, int bytes) {
@@ -43,8 +45,7 @@ inline void mbarrier_arrive_expecting(uint32_t barrier, int bytes) {
 }
 
 inline void mbarrier_wait(uint32_t barrier, uint32_t parity) {
-  const stand_in::MemoryBarrier& own = own_barrier(barrier);
-  while (own.phase == parity) stand_in::yield();
+  stand_in::wait_for_phase(barrier, parity);
 }
 
 inline void barrier_sync(int number, int threads) { sync_on_barrier(number, threads); }
@@ -56,23 +57,22 @@ inline void cluster_sync() {
 
 inline bool elect_one() { return stand_in::current->lane == 0; }
 
-/// Bits 7 to 9 of an address flip bits 4 to 6.
-inline uint32_t swizzled(uint32_t address) { return address ^ (address >> 3 & 0x70); }
-
 inline void load_box(uint32_t target, const TensorMap& opaque, std::array<uint64_t, 3> corner,
                      uint32_t barrier) {
   const auto map = read<CUtensorMap>(&opaque);
   if (target % (map.swizzled ? 1024 : 128) != 0) stand_in::fault("a box is misaligned");
-  const uint32_t bytes = map.box[0] * map.box[1] * map.box[2];
-  for (uint32_t i = 0; i < bytes; ++i) {
+  std::vector<stand_in::BoxUnit> units;
+  for (uint32_t i = 0; i < map.box[0] * map.box[1] * map.box[2]; i += stand_in::unit_bytes) {
     const uint64_t x = corner[0] + (i % map.box[0]);
     const uint64_t y = corner[1] + (i / map.box[0] % map.box[1]);
     const uint64_t z = corner[2] + (i / map.box[0] / map.box[1]);
-    const bool inside = x < map.shape[0] && y < map.shape[1] && z < map.shape[2];
-    store_shared<uint8_t>(map.swizzled ? swizzled(target + i) : target + i,
-                          inside ? map.data[x + (y * map.strides[0]) + (z * map.strides[1])] : 0);
+    stand_in::BoxUnit& unit = units.emplace_back();
+    unit.target = map.swizzled ? stand_in::swizzled(target + i) : target + i;
+    if (x >= map.shape[0] || y >= map.shape[1] || z >= map.shape[2]) continue;
+    unit.bytes = static_cast<uint32_t>(min<uint64_t>(map.shape[0] - x, stand_in::unit_bytes));
+    unit.source = map.data + x + (y * map.strides[0]) + (z * map.strides[1]);
   }
-  own_barrier(barrier).update(0, -static_cast<int>(bytes));
+  stand_in::start_box(*stand_in::current->block, std::move(units), barrier);
 }
 
 inline void prefetch_map(const TensorMap& /*map*/) {}
@@ -135,53 +135,24 @@ inline uint32_t scale_e4m3_pair(uint16_t pair, uint32_t factors) {
   return to_e4m3_pair(scaled(0), scaled(1));
 }
 
-inline void wgmma_fence() {}
-inline void wgmma_commit() {}
+inline void wgmma_fence() { stand_in::fence_wgmmas(); }
+inline void wgmma_commit() { stand_in::commit_wgmmas(); }
 
-/// No lane goes on to free a stage that another has yet to read.
 template <int pending>
 void wgmma_wait() {
-  __syncwarp();
+  stand_in::wait_for_wgmmas(pending);
 }
 
 inline uint64_t wgmma_descriptor(uint32_t address) { return address >> 4; }
 
-/// Each warp does its 16 rows. Lane t of a quad holds words t and 4 + t of a row's eight.
-template <unsigned per_word, int count>
-void wgmma(float (&d)[count], const uint32_t (&a)[4], uint64_t b,
-           double (*value)(uint32_t, unsigned)) {
-  const stand_in::Exchange all(std::array{a[0], a[1], a[2], a[3]});
-  const unsigned lane = stand_in::current->lane;
-  double rows[2][8 * per_word];
-  for (unsigned k = 0; k < 8 * per_word; ++k) {
-    const auto words = all[(lane / 4 * 4) + (k / per_word % 4)];
-    for (unsigned r = 0; r < 2; ++r)
-      rows[r][k] = value(words[r + (k / per_word / 4 * 2)], k % per_word);
-  }
-  for (int i = 0; i < count; i += i % 2 == 0 ? 1 : 3) {
-    const uint32_t token = (i / 4 * 8) + (lane % 4 * 2) + (i % 2);
-    double sums[2] = {d[i], d[i + 2]};
-    for (uint32_t unit = 0; unit < 2; ++unit) {
-      const auto address = static_cast<uint32_t>(((b + unit) * 16) + (token * 128));
-      const auto words = read_shared<std::array<uint32_t, 4>>(swizzled(address));
-      for (unsigned k = 0; k < 4 * per_word; ++k) {
-        const double activation = value(words[k / per_word], k % per_word);
-        for (unsigned r = 0; r < 2; ++r) sums[r] += rows[r][(unit * 4 * per_word) + k] * activation;
-      }
-    }
-    d[i] = truncated(sums[0]);
-    d[i + 2] = truncated(sums[1]);
-  }
+template <int count>
+void wgmma_bfloat16(float (&d)[count], const uint32_t (&a)[4], uint64_t b, bool accumulate = true) {
+  stand_in::issue({stand_in::WgmmaType::bfloat16, d, a, static_cast<uint32_t>(b << 4), accumulate});
 }
 
 template <int count>
-void wgmma_bfloat16(float (&d)[count], const uint32_t (&a)[4], uint64_t b) {
-  wgmma<2>(d, a, b, bfloat16_in);
-}
-
-template <int count>
-void wgmma_e4m3(float (&d)[count], const uint32_t (&a)[4], uint64_t b) {
-  wgmma<4>(d, a, b, e4m3_in);
+void wgmma_e4m3(float (&d)[count], const uint32_t (&a)[4], uint64_t b, bool accumulate = true) {
+  stand_in::issue({stand_in::WgmmaType::e4m3, d, a, static_cast<uint32_t>(b << 4), accumulate});
 }
 
 }  // namespace tilewright::cuda
