@@ -8,12 +8,6 @@ namespace tilewright::cuda {
 
 // ---- Shared memory ----
 
-__device__ inline uint32_t load_shared_byte(uint32_t address) {
-  uint32_t value;
-  asm volatile("ld.shared.u8 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
-  return value;
-}
-
 __device__ inline void load_shared(uint32_t (&v)[2], uint32_t address) {
   asm volatile("ld.shared.v2.u32 {%0,%1}, [%2];"
                : "=r"(v[0]), "=r"(v[1])
@@ -157,13 +151,6 @@ __device__ inline void copy_word_or_zero_async(uint32_t target, const void* sour
       "  cp.async.ca.shared.global.L2::128B [%0], [%1], 4, p; }" ::"r"(target),
       "l"(source), "r"(uint32_t{exists})
       : "memory");
-}
-
-/// Copies the first `bytes` (0 to 4) of an aligned word, and fills the rest with zeros.
-__device__ inline void copy_bytes_async(uint32_t target, const void* source, int bytes) {
-  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;" ::"r"(target), "l"(source),
-               "r"(bytes)
-               : "memory");
 }
 
 /// Makes one of the barrier's expected arrivals, once this thread's asynchronous copies are

@@ -2,6 +2,7 @@
 // lanes.
 #pragma once
 
+#include "cuda/architecture.h"
 #include "cuda/ptx.cuh"
 #include "cuda/rows.h"
 

@@ -59,6 +59,16 @@ __device__ inline uint32_t dynamic_shared() {
   return static_cast<uint32_t>(__cvta_generic_to_shared(bytes));
 }
 
+__device__ inline uint32_t load_shared_byte(uint32_t address) {
+  uint32_t value;
+  asm volatile("ld.shared.u8 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
+  return value;
+}
+
+__device__ inline void store_shared_word(uint32_t address, uint32_t word) {
+  asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
+}
+
 /// Starts copying 16 bytes to shared memory, or zeros if not `exists`.
 __device__ inline void copy_vector_async(uint32_t target, const void* source, bool exists) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
@@ -66,12 +76,36 @@ __device__ inline void copy_vector_async(uint32_t target, const void* source, bo
                : "memory");
 }
 
+/// Copies the first `bytes` (0 to 4) of an aligned word, and fills the rest with zeros.
+__device__ inline void copy_bytes_async(uint32_t target, const void* source, int bytes) {
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;" ::"r"(target), "l"(source),
+               "r"(bytes)
+               : "memory");
+}
+
 __device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+/// Closes a group of this thread's copies, which may be empty.
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/// Waits for all of this thread's groups of copies but the last `pending`.
+template <int pending>
+__device__ void wait_for_copy_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(pending) : "memory");
+}
 
 /// Loads four 8x8 matrices of 16-bit values. Lane l gives the address of row l % 8 of matrix l / 8,
 /// and gets word l % 4 of row l / 4 of each matrix.
 __device__ inline void load_matrices(uint32_t (&words)[4], uint32_t row_address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(row_address)
+               : "memory");
+}
+
+/// The same, but lane l gets column l / 4 of each matrix, from rows 2 (l % 4) and 2 (l % 4) + 1.
+__device__ inline void load_transposed_matrices(uint32_t (&words)[4], uint32_t row_address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                : "r"(row_address)
                : "memory");

@@ -10,8 +10,6 @@
 
 namespace tilewright::cuda {
 
-inline uint32_t load_shared_byte(uint32_t address) { return read_shared<uint8_t>(address); }
-
 template <int count>
 void load_shared(uint32_t (&words)[count], uint32_t address) {
   std::memcpy(words, stand_in::current->block->at(address, sizeof words), sizeof words);
@@ -87,10 +85,6 @@ inline void tma_load(uint32_t target, const TensorMap& map, uint32_t x, uint32_t
 inline void tma_load_3d(uint32_t target, const TensorMap& map, uint32_t y, uint32_t z,
                         uint32_t barrier) {
   load_box(target, map, {0, y, z}, barrier);
-}
-
-inline void copy_bytes_async(uint32_t target, const void* source, int bytes) {
-  stand_in::start_copy(target, source, bytes, 4);
 }
 
 inline void copy_word_or_zero_async(uint32_t target, const void* source, bool exists) {

@@ -1,6 +1,9 @@
 // A stand-in for src/cuda/ptx.cuh, written from the PTX manual.
 #pragma once
 
+#include <algorithm>
+
+#include "async_proxy.h"
 #include "core/formats.h"
 #include "cuda/constants.h"
 #include "driver.h"
@@ -46,17 +49,57 @@ T read_shared(uint32_t address) {
   return read<T>(stand_in::current->block->at(address, sizeof(T)));
 }
 
+inline uint32_t load_shared_byte(uint32_t address) { return read_shared<uint8_t>(address); }
+
+inline void store_shared_word(uint32_t address, uint32_t word) {
+  write(stand_in::ordinary_store(*stand_in::current->block, address, sizeof word), word);
+}
+
 inline void copy_vector_async(uint32_t target, const void* source, bool exists) {
   stand_in::start_copy(target, source, exists ? 16 : 0, 16);
 }
 
+inline void copy_bytes_async(uint32_t target, const void* source, int bytes) {
+  stand_in::start_copy(target, source, bytes, 4);
+}
+
 inline void wait_for_copies() { stand_in::finish_copies(); }
+
+/// Marks the end of a group, among a thread's copies that have yet to land.
+struct EndOfGroup {
+  void operator()() const {}
+};
+
+inline void commit_copies() { stand_in::current->copies.emplace_back(EndOfGroup{}); }
+
+template <int pending>
+void wait_for_copy_groups() {
+  auto& copies = stand_in::current->copies;
+  const auto ends_group = [](const auto& copy) {
+    return copy.template target<EndOfGroup>() != nullptr;
+  };
+  auto next = copies.begin();
+  for (auto groups = std::ranges::count_if(copies, ends_group); groups > pending; ++next) {
+    (*next)();
+    if (ends_group(*next)) --groups;
+  }
+  copies.erase(copies.begin(), next);
+}
 
 inline void load_matrices(uint32_t (&words)[4], uint32_t row_address) {
   const stand_in::Exchange rows(read_shared<std::array<uint32_t, 4>>(row_address));
   const unsigned lane = stand_in::current->lane;
   for (unsigned matrix = 0; matrix < 4; ++matrix) {
     words[matrix] = rows[(8 * matrix) + (lane / 4)][lane % 4];
+  }
+}
+
+inline void load_transposed_matrices(uint32_t (&words)[4], uint32_t row_address) {
+  const stand_in::Exchange rows(read_shared<std::array<uint16_t, 8>>(row_address));
+  const unsigned lane = stand_in::current->lane;
+  for (unsigned matrix = 0; matrix < 4; ++matrix) {
+    const unsigned row = (8 * matrix) + (lane % 4 * 2);
+    words[matrix] = rows[row][lane / 4] | (uint32_t{rows[row + 1][lane / 4]} << 16);
   }
 }
 
