@@ -7,6 +7,7 @@
 #include "ops/mhc/pre/cuda/pre_cuda_plan.h"
 #include "ops/mhc/reduce/cuda/reduce_cuda_plan.h"
 #include "ops/mx/experts/cuda/experts_cuda_plan.h"
+#include "ops/mx/matmul/cuda/backward_plan.h"
 #include "ops/scatter/cuda/scatter_cuda_plan.h"
 #include "ops/softmax/cuda/softmax_cuda_kernels.h"
 #include "ops/softmax/cuda/softmax_cuda_plan.h"

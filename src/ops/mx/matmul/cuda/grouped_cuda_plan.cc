@@ -3,8 +3,6 @@
 
 #include <algorithm>
 
-#include "ops/mx/matmul/cuda/portable_backward.h"
-
 namespace tilewright::mx::on_cuda {
 
 int64_t most_rows(const std::optional<ForcedTile>& forced) {
@@ -46,12 +44,6 @@ CudaGroupedPlan make_cuda_grouped_plan(const Shape& shape, int64_t groups, int t
       product_of(grouped_name, round, 1, format, shape.n, shape.k, gpu, forced);
   return {rows, pack_launch(shape.k, rows * terms, gpu.multiprocessors), product,
           cuda::per_thread("combine", product.split_k * terms > 1 ? rows * shape.n : 0)};
-}
-
-Cut make_cuda_backward_cut(int64_t rows, int64_t groups) {
-  require_below(grouped_backward_name, "M", rows, 36);
-  require_below(grouped_backward_name, "E", groups, 30);
-  return cut_of(rows, groups + 2, 1, backward_tile);
 }
 
 }  // namespace tilewright::mx::on_cuda

@@ -29,9 +29,6 @@ CudaGroupedPlan make_cuda_grouped_plan(const Shape& shape, int64_t groups, int t
                                        std::optional<ForcedTile> forced = std::nullopt,
                                        MXFormat format = MXFormat::e2m1);
 
-/// For mx_grouped_matmul_backward, which has no rounds.
-Cut make_cuda_backward_cut(int64_t rows, int64_t groups);
-
 // The experts' plan uses the rest of this file too.
 
 /// The groups of one round.

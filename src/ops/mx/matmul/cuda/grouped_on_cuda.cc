@@ -1,40 +1,11 @@
-// mx_grouped_matmul and its backward pass on a GPU: their scratch memory and launches.
-#include "ops/mx/matmul/cuda/backward_launches.h"
+// mx_grouped_matmul on a GPU: its scratch memory and launches.
+#include "ops/mx/matmul/cuda/group_offsets.h"
 #include "ops/mx/matmul/cuda/grouped_cuda_plan.h"
-#include "ops/mx/matmul/cuda/read_offsets.h"
 #include "test_switches.h"
 
 namespace tilewright::mx {
 
 using namespace on_cuda;
-
-namespace {
-
-class Offsets {
- public:
-  Offsets(cuda::Call& call, const TensorView& view, int64_t rows)
-      : values(integers_of(call, view)),
-        call_(call),
-        finding_{call.op(), "offsets", view.shape, {0, rows + 1}, 0, 0} {}
-
-  int64_t groups() const { return finding_.shape[0] - 1; }
-
-  /// Only the first round reports a bad offset. Otherwise the host could throw the same error
-  /// twice.
-  void list_bands(Range rows, const BandList& list) const {
-    call_.launch({"read_offsets", 1, list_threads}, offsets_kernel(),
-                 {values, static_cast<int>(groups()), rows, list, finding_,
-                  rows.begin == 0 ? call_.report : nullptr});
-  }
-
-  Integers values;
-
- private:
-  const cuda::Call& call_;
-  cuda::IndexReport::Finding finding_;
-};
-
-}  // namespace
 
 void run_grouped(cuda::Call& call, const GroupedInputs& inputs, const Shape& shape,
                  const MutableTensorView& out_view) {
@@ -77,22 +48,6 @@ void run_grouped(cuda::Call& call, const GroupedInputs& inputs, const Shape& sha
                  .token_scales = a.token_scales(rows.begin)});
     call.launch(plan.combine, combine_kernel(), {partial, shape.n, result_of(out, rows.begin)});
   }
-}
-
-void run_grouped_backward(cuda::Call& call, const TensorView& grad_view, const MXTensor& b,
-                          const TensorView& offsets_view, const Shape& shape,
-                          const MatmulGradients& out) {
-  cuda::throw_deferred_error();
-  const TensorView grad = as_matrix(call, grad_view);
-  const Offsets offsets(call, offsets_view, shape.m);
-  const MutableTensorView out_a = call.optional_output(out.a, 1);
-  const MutableTensorView out_bias = call.optional_output(out.bias, 1);
-
-  const Cut cut = make_cuda_backward_cut(out.a ? shape.m : 0, offsets.groups());
-  const BandList list{cut, call.scratch().take<Band>(cut.bands)};
-  offsets.list_bands({0, shape.m}, list);
-  if (out.a) multiply_by_weights(call, grad, Matrices(call, b), out_a, list);
-  if (out.bias) sum_rows(call, grad, out_bias, offsets.values);
 }
 
 }  // namespace tilewright::mx

@@ -1,8 +1,6 @@
-// mx_matmul and its backward pass on a GPU: their scratch memory and launches.
-#include "ops/mx/matmul/cuda/backward_launches.h"
+// mx_matmul on a GPU: its scratch memory and launches.
 #include "ops/mx/matmul/cuda/kernel_operands.h"
 #include "ops/mx/matmul/cuda/matmul_cuda_plan.h"
-#include "ops/mx/matmul/matmul_backward.h"
 #include "test_switches.h"
 
 namespace tilewright::mx {
@@ -144,15 +142,6 @@ void run_matmul(cuda::Call& call, const MatmulInputs& inputs, const Shape& shape
     const Range rows = nth_part(round, plan.round_rows, shape.m);
     run_round(call, plan, a, b, workspace, rows, result_of(out, rows.begin, b.bias));
   }
-}
-
-void run_backward(cuda::Call& call, const TensorView& grad_view, const MXTensor& b,
-                  const Shape& /*shape*/, const MatmulGradients& out) {
-  const TensorView grad = as_matrix(call, grad_view);
-  const MutableTensorView out_a = call.optional_output(out.a, 1);
-  const MutableTensorView out_bias = call.optional_output(out.bias, 1);
-  if (out.a) multiply_by_weights(call, grad, Matrices(call, b), out_a);
-  if (out.bias) sum_rows(call, grad, out_bias);
 }
 
 }  // namespace tilewright::mx
