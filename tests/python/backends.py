@@ -1,7 +1,5 @@
 """Tests describe their data in NumPy; a Backend hands it to tilewright as its kind of tensor."""
 
-import gc
-
 import ml_dtypes
 import numpy as np
 import torch
@@ -9,6 +7,7 @@ from hypothesis import strategies
 
 import tilewright as tw
 from tilewright import _core
+from tilewright.bench.timers import capturing
 
 BF16 = np.dtype(ml_dtypes.bfloat16)
 FLOATS = [np.dtype(np.float32), np.dtype(np.float16), BF16]
@@ -102,9 +101,7 @@ def finish(call):
 def capture(call):
     """Capturing fails if `call` waits for the GPU, or takes memory from CUDA itself."""
     call()
-    gc.collect()  # an old graph that was destroyed during the capture would spoil it
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with capturing(torch) as graph:
         result = call()
     return graph, result
 

@@ -35,7 +35,7 @@ def last_row(cli, monkeypatch):
         status, out, err = cli("bench", family, "--no-compile", "--json", *options)
         (row,) = json.loads(out)["rows"]
         assert (status, row["correct"], row["failed_peers"]) == (0, True, {})
-        assert err.strip() == f"1/1 {row['workload']}"
+        assert f"\n1/1 {row['workload']}\n{row['workload']} " in err
         return row
 
     return run
@@ -102,10 +102,11 @@ def test_a_row_tells_right_from_wrong_however_small_its_values(prepare, monkeypa
     assert not contest.is_correct(result * 1.05)
 
 
+@pytest.mark.parametrize("n", [2, 4, 8])
 @pytest.mark.parametrize("prepare", [mhc._pre, mhc._layer, mhc._fused])
-def test_the_hyper_connection_rows_tell_right_from_wrong(prepare, monkeypatch):
+def test_the_hyper_connection_rows_tell_right_from_wrong(prepare, n, monkeypatch):
     monkeypatch.setattr("tilewright.bench.environment.COLD_BYTES", 0)
-    contest = prepare(40, 4, 24, Environment(compile_peers=False))
+    contest = prepare(40, n, 24, Environment(compile_peers=False))
     results = contest.ours[0]()
     assert contest.is_correct(results)
     assert all(contest.is_correct(calls[0]()) for calls in contest.peers.values())
@@ -156,6 +157,33 @@ def test_it_shows_a_wrong_result_and_a_failing_peer(cli, monkeypatch):
     assert status == 1
     assert "[red] WRONG RESULT" in out
     assert "broken failed: ZeroDivisionError" in out
+
+
+def test_it_prints_each_row_at_once_and_goes_on_after_a_failure(cli, capsys, monkeypatch, tmp_path):
+    needs("matplotlib")
+    printed = []
+
+    def works(env):
+        return Contest([dict], lambda result: True, peers={"a peer": [dict]}, rounds=1)
+
+    def fails(env):
+        printed.append(capsys.readouterr())
+        raise RuntimeError("CUDA error: out of memory\nFor debugging consider this and that")
+
+    rows = [Workload("first", works), Workload("second", fails), Workload("the third", works)]
+    monkeypatch.setitem(FAMILIES, "calls", rows)
+    status, out, _ = cli("bench", "calls")
+    first, (second, third, summary) = printed[0].out.splitlines()[-1], out.splitlines()
+    assert (first.split()[0], first.index("a peer")) == ("first", third.index("a peer"))
+    assert second == "second FAILED: RuntimeError: CUDA error: out of memory"
+    assert (status, summary) == (1, "Of 3 rows, 1 failed and 0 gave a wrong result.")
+
+    status, out, _ = cli("bench", "calls", "--json", "--plot", tmp_path / "chart.svg")
+    assert (status, printed[1].out, "a peer" in printed[1].err) == (1, "", True)
+    report, chart = json.loads(out), (tmp_path / "chart.svg").read_text()
+    assert [row["workload"] for row in report["rows"]] == ["first", "the third"]
+    assert report["failed_rows"] == {"second": "RuntimeError: CUDA error: out of memory"}
+    assert [row.name in chart for row in rows] == [True, False, True]
 
 
 def test_it_marks_a_less_precise_peer_and_draws_the_fastest_that_does_the_job(

@@ -60,9 +60,9 @@ def test_a_replayed_graph_computes_from_new_inputs(gpu, case):
 def test_the_very_first_calls_can_be_captured(gpu):
     code = """
 import torch, tilewright as tw
+from tilewright.bench.timers import capturing
 x, index = torch.ones(2, 64, device="cuda"), torch.ones(2, dtype=torch.int64, device="cuda")
-graph = torch.cuda.CUDAGraph()
-with torch.cuda.graph(graph):
+with capturing(torch) as graph:
     out = tw.scatter_mean(tw.mx_matmul(x, tw.mx_quantize(x, "e2m1")), index, 0, dim_size=2)
 x.fill_(3)
 graph.replay()

@@ -8,6 +8,7 @@ import torch
 
 import tilewright as tw
 from tilewright._experts import mx_experts
+from tilewright.bench.timers import capturing
 from tilewright.torch import GradScaler, clip_grad_norm_
 
 ROWS, SEGMENTS = 600, 5
@@ -100,11 +101,11 @@ def test_values_and_gradients(gpu, function, dtype):
 
 @pytest.mark.parametrize(("function", "dtype"), CASES)
 def test_a_replay_of_both_passes(gpu, function, dtype):
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream = torch.cuda.Stream()
     with torch.cuda.stream(stream):
         x, index = inputs(gpu.name, dtype)
         with_gradient(function, x, index)
-        with torch.cuda.graph(graph, stream=stream):
+        with capturing(torch, stream) as graph:
             got = with_gradient(function, x, index)
         for captured, fresh in zip((x, index), inputs(gpu.name, dtype, 1), strict=True):
             captured.detach().copy_(fresh.detach())

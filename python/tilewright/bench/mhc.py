@@ -1,6 +1,7 @@
 """Benchmark workloads for the hyper-connection operators, with their PyTorch peers."""
 
 import importlib.util
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -223,17 +224,19 @@ def _layer(tokens: int, n: int, width: int, env: Environment) -> Contest:
     return contest
 
 
-def _workloads(*shapes: tuple[int, int]) -> list[Workload]:
+def _workload(name: str, prepare: Callable[..., Contest], *shape: int) -> Workload:
+    return Workload("{} T={} n={} D={} bfloat16".format(name, *shape), partial(prepare, *shape))
+
+
+def _workloads(*shapes: tuple[int, int, int]) -> list[Workload]:
     large = {"mhc_post": _forward, "mhc_post_backward": _backward, "mhc_pre": _pre}
     if importlib.util.find_spec("torch"):
         large["HyperConnection and backward"] = _layer
-    rows = [(name, prepare, *shape) for name, prepare in large.items() for shape in shapes]
-    rows += [("mhc_post_pre", _fused, tokens, 4096) for tokens in (1, 16)]
     return [
-        Workload(f"{name} T={tokens} n=4 D={width} bfloat16", partial(prepare, tokens, 4, width))
-        for name, prepare, tokens, width in rows
+        *(_workload(name, prepare, *shape) for name, prepare in large.items() for shape in shapes),
+        *(_workload("mhc_post_pre", _fused, tokens, 4, 4096) for tokens in (1, 16)),
     ]
 
 
-WORKLOADS = _workloads((1024, 4096), (512, 7168))
-GPU_WORKLOADS = _workloads((8192, 4096), (4096, 7168))
+WORKLOADS = _workloads((1024, 4, 4096), (512, 4, 7168))
+GPU_WORKLOADS = _workloads((8192, 4, 4096), (4096, 4, 7168), (8192, 2, 4096), (4096, 8, 4096))

@@ -204,7 +204,8 @@ def _backward(product: _Product, env: Environment) -> Contest:
         [partial(gradient, b) for b in weights.packed], is_correct, ceiling=("read", fewest_bytes)
     )
     if env.torch:
-        dtypes = ["bfloat16", "float32"] if has_bfloat16_units() else ["float32"]
+        on_cpu = ["bfloat16", "float32"] if has_bfloat16_units() else ["float32"]
+        dtypes = ["bfloat16"] if env.is_gpu else on_cpu
         contest.peers |= {f"dense {dtype}": Peer(partial(dense, dtype)) for dtype in dtypes}
     return contest
 
@@ -221,11 +222,15 @@ def _cpu_workload(product: _Product) -> Workload:
     return Workload(product.name, partial(_cpu_matmul, product))
 
 
+def _backward_workload(m: int, n: int, k: int, format: Format) -> Workload:
+    product = _Product(m, n, k, format=format)
+    name = f"mx_matmul_backward {product.sizes}{NAME_ENDINGS[format]}"
+    return Workload(name, partial(_backward, product))
+
+
 def _exact_cpu_workloads(n: int, k: int, format: Format) -> list[Workload]:
-    trained = _Product(512, n, k, format=format)
-    name = f"mx_matmul_backward {trained.sizes}{NAME_ENDINGS[format]}"
     forward = [_cpu_workload(_Product(m, n, k, format=format)) for m in (512, 128, 16, 1)]
-    return [Workload(name, partial(_backward, trained)), *forward]
+    return [_backward_workload(512, n, k, format), *forward]
 
 
 def _gpu_workloads(rows: list[int], precision: Precision, format: Format) -> list[Workload]:
@@ -247,5 +252,6 @@ GPU_WORKLOADS = [
     *_quantize_workloads(8192),
     *_gpu_workloads([1, 16, 64, 128, 1024, 4096], "exact", "e2m1"),
     *_gpu_workloads([64, 128, 1024, 4096], "fast", "e2m1"),
+    *(_backward_workload(m, 8192, 8192, "e2m1") for m in (128, 4096)),
     *_gpu_workloads([1, 16, 128, 1024], "exact", "nvfp4"),
 ]

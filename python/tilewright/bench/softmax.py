@@ -72,7 +72,12 @@ WORKLOADS = [
     *_workloads("softmax_grad", _gradient, _LARGE),
 ]
 
-_GPU = [((32768, 4096), "bfloat16"), ((2097152, 64), "float32"), ((1024, 131072), "bfloat16")]
+_GPU = [
+    ((32768, 4096), "bfloat16"),
+    ((2097152, 64), "float32"),
+    ((1024, 131072), "bfloat16"),
+    ((4096, 50257), "bfloat16"),  # GPT-2's vocabulary, whose rows start at every alignment
+]
 GPU_WORKLOADS = [
     *_workloads("softmax_grad_front", _front, _GPU),
     *_workloads("softmax_grad", _gradient, _GPU),

@@ -1,9 +1,11 @@
 """Timing one contender: a list of calls, one for each set of inputs, that take turns."""
 
+import gc
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Protocol
 
@@ -12,6 +14,15 @@ Call = Callable[[], Any]
 
 def over(function: Callable[..., Any], sets: Iterable[Sequence[Any]]) -> list[Call]:
     return [partial(function, *arguments) for arguments in sets]
+
+
+@contextmanager
+def capturing(torch: Any, stream: Any = None) -> Iterator[Any]:
+    """Captures the block's work into the CUDA graph that it yields."""
+    gc.collect()  # An old graph that was destroyed during the capture would spoil it.
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        yield graph
 
 
 class Timer(Protocol):
@@ -60,14 +71,13 @@ class GraphTimer:
 
     def __init__(self, calls: list[Call], torch: Any, capture_stream: Any) -> None:
         self._cuda = torch.cuda
-        self._graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()  # the inputs were made on another stream
         with torch.cuda.stream(capture_stream):
             # The last call warms up, so that the first one's result can only come from a replay.
             calls[-1]()
             one_pass = len(calls) * self._elapsed(*self._enqueue(calls[-1]))
             captured = calls * max(1, round(self.TURN_SECONDS / one_pass))
-            with torch.cuda.graph(self._graph, stream=capture_stream):
+            with capturing(torch, capture_stream) as self._graph:
                 self._result = captured[0]()
                 for call in captured[1:]:
                     call()

@@ -2,17 +2,18 @@
 
 import argparse
 import importlib.util
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 
-from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
-from rich.table import Table
+from rich.live import Live
 
 from tilewright.bench import FAMILIES, GPU_FAMILIES, models
 from tilewright.bench.environment import Environment
 from tilewright.bench.gpu import GpuEnvironment
-from tilewright.bench.timing import Measurement, Workload, measure
-from tilewright.cli.command import UsageError, console, print_json
+from tilewright.bench.timing import Workload, measure
+from tilewright.cli.bench_table import GrowingTable
+from tilewright.cli.command import UsageError, console, counted, print_json, printable
 from tilewright.cli.device import add_device_argument, open_device
 
 SUMMARY = "time the operators beside the installed peers and the memory ceiling"
@@ -45,36 +46,6 @@ def _check_plot(path: Path) -> None:
         raise UsageError("--plot needs matplotlib: pip install 'tilewright[plot]'")
 
 
-def _time(seconds: float | None) -> str:
-    if seconds is None:
-        return ""
-    return f"{seconds * 1e6:.2f} us" if seconds < 1e-4 else f"{seconds * 1e3:.3f} ms"
-
-
-def _table(rows: list[Measurement], with_allocation: bool) -> Table:
-    table = Table(box=None, pad_edge=False)
-    table.add_column("workload")
-    for heading in ("ours", *(["with new out"] if with_allocation else []), "ceiling", "of it"):
-        table.add_column(heading, justify="right", no_wrap=True)
-    table.add_column("peers (our speed-up)")
-    for row in rows:
-        peers = [
-            f"{name} {_time(seconds)} ({row.speedups[name]:.2f}x)"
-            + (f", less precise: {why}" if (why := row.less_precise_peers.get(name)) else "")
-            for name, seconds in row.peer_seconds.items()
-        ]
-        peers += [f"{name} failed: {reason}" for name, reason in row.failed_peers.items()]
-        table.add_row(
-            row.workload + ("" if row.correct else " WRONG RESULT"),
-            _time(row.seconds),
-            *([_time(row.allocating_seconds)] if with_allocation else []),
-            _time(row.ceiling_seconds),
-            "" if row.share_of_ceiling is None else f"{row.share_of_ceiling:.0%}",
-            "\n".join(peers),
-        )
-    return table
-
-
 def _workloads(args: argparse.Namespace) -> list[Workload]:
     if args.family == "models" and args.device == "cpu":
         if not all(map(importlib.util.find_spec, ("torch", "transformers", "peft"))):
@@ -87,40 +58,56 @@ def _workloads(args: argparse.Namespace) -> list[Workload]:
     return [workload for family in chosen for workload in families[family]]
 
 
+def _showing(step: str) -> AbstractContextManager[object]:
+    """Names the step on standard error: on a terminal, only for as long as it lasts."""
+    errors = console(stderr=True)
+    if errors.is_terminal:  # A refresh thread would disturb the timings.
+        return Live(step, console=errors, transient=True, auto_refresh=False)
+    errors.print(step)
+    return nullcontext()
+
+
+def _reason(error: Exception) -> str:
+    """Only the first line, since PyTorch adds lines of advice to a GPU's errors."""
+    return printable(f"{type(error).__name__}: {error}".partition("\n")[0])
+
+
 def run(args: argparse.Namespace) -> int:
     workloads = _workloads(args)
     if args.plot:
         _check_plot(args.plot)
     device = open_device(args.device)
-    errors = console(stderr=True)
-    columns = SpinnerColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    label = TextColumn("{task.description}", markup=False)
-    rows = []
-    # Progress is redrawn only between workloads, since a refresh thread would disturb the timings.
-    with Progress(*columns, label, console=errors, transient=True, auto_refresh=False) as progress:
-        task = progress.add_task("starting", total=len(workloads))
-        environment = (GpuEnvironment if device.gpu else Environment)(
-            compile_peers=not args.no_compile
-        )
-        for done, workload in enumerate(workloads):
-            progress.update(task, completed=done, description=workload.name, refresh=True)
-            if not errors.is_terminal:
-                errors.print(f"{done + 1}/{len(workloads)} {workload.name}")
-            rows.append(measure(workload, environment))
-
+    environment = (GpuEnvironment if device.gpu else Environment)(compile_peers=not args.no_compile)
     machine = device.machine() | {"torch": environment.torch_version}
     peers = f"PyTorch {machine['torch']}" if machine["torch"] else "no peers: install PyTorch"
+
+    # JSON comes only at the end. The rows then go to standard error, so that a crash spares them.
+    report = console(stderr=args.json)
+    report.print(f"{device}, {peers}.")
+    job = "read" if device.gpu else "read or copy"
+    report.print(f"The ceiling is a plain {job} of the fewest bytes that the job needs.")
+    if environment.times_allocation:
+        report.print("Speed-ups count our time with a new out, since the peers allocate theirs.")
+    table = GrowingTable(report, [each.name for each in workloads], environment.times_allocation)
+    rows, failures = [], {}
+    for number, workload in enumerate(workloads, 1):
+        try:
+            with _showing(f"{number}/{len(workloads)} {workload.name}"):
+                rows.append(measure(workload, environment))
+        except Exception as error:
+            failures[workload.name] = _reason(error)
+            table.print_failure(workload.name, failures[workload.name])
+        else:
+            table.print_row(rows[-1])
+
+    wrong = sum(not row.correct for row in rows)
+    if failures or wrong:
+        total = counted(len(workloads), "row")
+        report.print(f"Of {total}, {len(failures)} failed and {wrong} gave a wrong result.")
     if args.json:
-        print_json({"machine": machine, "rows": [asdict(row) for row in rows]})
-    else:
-        console().print(_table(rows, environment.times_allocation))
-        print(f"{device}, {peers}.")
-        job = "read" if device.gpu else "read or copy"
-        print(f"The ceiling is a plain {job} of the fewest bytes that the job needs.")
-        if environment.times_allocation:
-            print("Speed-ups count our time with a new out, since the peers allocate theirs.")
-    if args.plot:
+        print_json({"machine": machine, "rows": list(map(asdict, rows)), "failed_rows": failures})
+    if args.plot and rows:
         from tilewright.bench.chart import draw
 
         draw(rows, f"{device}, {peers}", args.plot)
-    return 0 if all(row.correct for row in rows) else 1
+    return 1 if failures or wrong else 0
