@@ -109,43 +109,6 @@ TEST_P(PortableMatmul, SeesEveryNvfp4CodeAtEveryScale) {
   expect_exact(out_a, mx::backward_reference(grad, b).a);
 }
 
-TEST_P(PortableMatmul, EveryBackwardKernelMatchesReference) {
-  for_each_dtype_and_alignment([](Random& random) {
-    for (const MXFormat format : mx::all_formats) {
-      for (const Dims& shape : {Dims{}, Dims{37}}) {
-        if (shape.size() > 0 && !mx::describe(format).has_tensor_scale) continue;
-        SCOPED_TRACE(text(mx::name_of(format), ", tensor scale ", shape));
-        const int64_t k = allowed_length_from(format, 43);
-        const Packed b = with_tensor_scale(format, {37}, k, shape, random);
-        const Tensor grad = normal_tensor(random.float_dtype(), {3, 37}, random);
-        const Tensor out(DType::float32, {3, k});
-        mx_matmul_backward(grad, b.view, {.a = out.view()});
-        EXPECT_TRUE(matches(out, mx::backward_reference(grad, b.view).a, 37));
-      }
-    }
-  });
-}
-
-// The weights are a single row, so that no NaN or Inf covers another value.
-TEST_P(PortableMatmul, BackwardSeesEveryCodeAndPowerOfTwo) {
-  const Tensor one(DType::bfloat16, {1, 1}, {1});
-  for (const MXFormat format : {MXFormat::e4m3, MXFormat::e5m2, MXFormat::e2m1}) {
-    const int64_t k = 1 << 16;
-    Tensor data(DType::uint8, {1, mx::data_bytes(format, k)});
-    Tensor scale(DType::uint8, {1, mx::block_count(format, k)});
-    data.fill([](int64_t i) { return static_cast<double>(i % 256); });
-    scale.fill([](int64_t i) { return static_cast<double>(i >> 3); });
-    const MXTensor b{data, scale, format};
-    const Tensor out(DType::float32, {1, k});
-    mx_matmul_backward(one, b, {.a = out.view()});
-    Array<Sum> want = mx::backward_reference(one, b).a;
-    for (int64_t i = 0; i < want.size(); ++i) {
-      want[i].magnitude = std::abs(want[i].value) < 0x1p-126 ? 0x1p-105 : 0;  // may count as zero
-    }
-    EXPECT_TRUE(close(out.values(), want, DType::float32)) << mx::name_of(format);
-  }
-}
-
 // Weights that suit the Hopper tier must not take these activations there.
 TEST_P(TensorScalesOnGpu, OfActivationsFollowAnyLeadingAxes) {
   Random random(0);

@@ -201,8 +201,8 @@ TEST(CudaPlan, GroupedProductsHaveRoomForAnyGroups) {
 
     // Rows before the first group, and after the last, have bands too.
     expect_room_for_any_groups(random, plan.product.cut, plan.round_rows, groups + 2);
-    expect_room_for_any_groups(random, mx::on_cuda::make_cuda_backward_cut(shape.m, groups),
-                               shape.m, groups + 2);
+    expect_room_for_any_groups(random, mx::on_cuda::grouped_backward_cut(shape.m, groups), shape.m,
+                               groups + 2);
   });
 }
 

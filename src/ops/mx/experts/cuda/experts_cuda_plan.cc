@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "ops/mx/experts/cuda/experts_kernels.h"
-#include "ops/mx/matmul/cuda/portable_backward.h"
+#include "ops/mx/matmul/cuda/backward_plan.h"
 
 namespace tilewright::mx::on_cuda {
 
@@ -39,7 +39,7 @@ CudaExpertsPlan make_cuda_experts_plan(const char* op, const ExpertsShape& shape
           .activate = per_thread("activate", rows * words_in(shape.inner)),
           .down = product_of(op, round, 1, format, shape.width, shape.inner, gpu, forced),
           .mix = per_thread("mix", tokens * shape.width),
-          .backward = cut_of(rows, held, 1, backward_tile),
+          .backward = backward_cut(rows, held, round.even_rows),
           .differentiate = {"differentiate", rows, differentiate_threads}};
 }
 

@@ -168,17 +168,19 @@ void run_experts_backward(cuda::Call& call, const TensorView& grad_view,
 
   // The gradients through gate and through up are two parts of one sum.
   const Partial results{static_cast<float*>(sums), x_rows, shape.width, 2, 1};
-  const auto pass_back = [&](const Matrices& matrices, int part) {
-    multiply_by_weights(
+  const auto through = [&](const Matrices& matrices, int part) {
+    return BackwardProduct(
         call, columns(gradients, part * shape.inner, shape.inner), matrices,
-        {results.sums + (part * rows * shape.width), DType::float32, {rows, shape.width}}, list);
+        {results.sums + (part * x_rows * shape.width), DType::float32, {x_rows, shape.width}},
+        list);
   };
+  const BackwardProduct through_down(call, grad, block.down, back, list);
+  const BackwardProduct through_gate = through(block.gate, 0);
+  const BackwardProduct through_up = through(block.up, 1);
 
   for (int64_t round = 0; round < block.rounds(); ++round) {
     const Slots slots = block.start(round, list);
-    TensorView incoming = grad;
-    incoming.data = advanced(grad.data, slots.first_token * grad.strides[0] * size_of(grad.dtype));
-    multiply_by_weights(call, incoming, block.down, back, list, slots.token_of_row);
+    through_down.run(slots.token_of_row, slots.first_token);
     call.launch(block.plan.differentiate, differentiate_kernel(),
                 {.slots = slots,
                  .gate_and_up = block.gate_and_up,
@@ -192,8 +194,8 @@ void run_experts_backward(cuda::Call& call, const TensorView& grad_view,
                  .out_weight = out_weight.data,
                  .out_weight_dtype = out_weight.dtype});
     if (!out.x) continue;
-    pass_back(block.gate, 0);
-    pass_back(block.up, 1);
+    through_gate.run();
+    through_up.run();
     block.mix(slots, results, out_x);
   }
 }

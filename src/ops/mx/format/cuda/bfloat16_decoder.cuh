@@ -68,6 +68,9 @@ class RunScales<format, ScaleType::e8m0> {
  public:
   static constexpr float left_out = 1;
 
+  /// Up to this scale, one bfloat16 holds the whole factor 2^(127 - bias) * 2^(scale - 127).
+  static constexpr uint32_t largest_plain_scale = 127 + Element<format>::bias;
+
   static __device__ ScaleFactors of_two(uint32_t low, uint32_t high) {
     return {low_halves(first_factor(low), first_factor(high)),
             low_halves(second_factor(low), second_factor(high))};
@@ -96,9 +99,6 @@ class RunScales<format, ScaleType::e8m0> {
  private:
   static_assert(Run<format>::blocks == 1);
   static constexpr int bias = Element<format>::bias;
-
-  /// Up to this scale, one bfloat16 holds the whole factor 2^(127 - bias) * 2^(scale - 127).
-  static constexpr uint32_t largest_plain_scale = 127 + bias;
 
   static __device__ uint32_t first_factor(uint32_t scale) {
     return pair_with_exponent(min(scale, largest_plain_scale) + (127 - bias));
@@ -193,37 +193,5 @@ class ExactDecoder {
  private:
   RunScales<format> scales_;
 };
-
-/// Eight neighbouring elements of a row, and their block's scale.
-template <MXFormat format>
-struct Octet {
-  uint32_t words[Run<format>::octet_words] = {};
-  uint32_t scale = 0;
-};
-
-/// Decodes for a product that sums across rows. Pair e gets element e of both octets, with the
-/// whole block scale applied.
-template <MXFormat format>
-__device__ void decode_across_rows(uint32_t (&pairs)[octet_size], const Octet<format> (&rows)[2]) {
-  const ScaleFactors factors = RunScales<format>::of_two(rows[0].scale, rows[1].scale);
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    // Four elements of each row make an octet whose elements i and i + 4 are in one column.
-    uint32_t mixed[Run<format>::octet_words];
-    if constexpr (Element<format>::bits == 4) {
-      mixed[0] = half == 0 ? low_halves(rows[0].words[0], rows[1].words[0])
-                           : high_halves(rows[0].words[0], rows[1].words[0]);
-    } else {
-      mixed[0] = rows[0].words[half];
-      mixed[1] = rows[1].words[half];
-    }
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      pairs[(4 * half) + i] = cuda::multiply_bfloat16_pairs(
-          cuda::multiply_bfloat16_pairs(tiny_pair<format>(mixed, i), factors.first),
-          factors.second);
-    }
-  }
-}
 
 }  // namespace tilewright::mx::on_cuda

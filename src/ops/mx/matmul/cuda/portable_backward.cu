@@ -1,282 +1,309 @@
-// The products' backward passes. The sum runs across the weights' rows, so each step decodes 32
-// rows of a tile into shared memory, as bfloat16 pairs of neighbouring rows.
+// The backward product, out = grad * weights, on mma.sync.
 //
-// A tensor scale that is the same for all rows of a matrix multiplies the sums. Scales that vary
-// between rows multiply the gradient instead, in float32, so the gradient then takes three terms
-// whatever its dtype.
-#include "ops/mx/matmul/cuda/portable_backward.h"
-
-#include "cuda/pack.cuh"
+// As in the forward product, the result is computed transposed, and weights are the A operand,
+// decoded in registers. But this sum runs across the weights' rows, so tensor cores need pairs of
+// elements from two rows. A transposing load of the stored bytes brings just that: each half of a
+// lane's word holds the same few columns of one of two rows. The gradient is the B operand as it
+// lies in memory.
 #include "ops/mx/format/cuda/bfloat16_decoder.cuh"
-#include "ops/mx/matmul/cuda/bfloat16_terms.cuh"
+#include "ops/mx/matmul/cuda/backward_loader.cuh"
+#include "ops/mx/matmul/cuda/result_tiles.cuh"
 
 namespace tilewright::mx::on_cuda {
 namespace {
 
 using namespace cuda;
 
-constexpr int step_pairs = 16;
-constexpr int step_depth = 2 * step_pairs;
-constexpr int token_items = backward_tile * step_pairs / backward_threads;
-static_assert(backward_tile / octet_size * step_pairs == backward_threads);
+/// A *slice* is the rows of weights that one load of four matrices covers: two steps of mma.
+constexpr int slice_rows = 32;
+constexpr int stage_slices = BackwardTile::depth / slice_rows;
 
-// Eight warps take 64 tokens by 32 columns each, in fragments of 16 by 8.
-constexpr int token_fragments = 4;
-constexpr int column_fragments = 4;
+/// A slice as the A operand: [step][fragment][word].
+using Slice = uint32_t[2][2][4];
 
-/// What a kernel is compiled for.
-template <class T, MXFormat weights, bool vary>
-struct Variant {
-  using Grad = T;
-  static constexpr MXFormat format = weights;
-  static constexpr bool scales_grad = vary;
-  static constexpr bool scales_sums = describe(weights).has_tensor_scale && !vary;
+/// A lane sums four columns, for two adjacent tokens out of every eight. Column c of token 8 i + t
+/// is [c / 2][4 i + 2 (c % 2) + t].
+template <class L>
+using Sums = float[2][L::tokens / 2];
 
-  /// How many bfloat16 terms hold the gradient exactly, after any scaling.
-  static constexpr int terms =
-      vary || std::is_same_v<T, float> ? 3 : (std::is_same_v<T, Half> ? 2 : 1);
-};
+__device__ int warp_number() { return static_cast<int>(threadIdx.x / warp_size); }
 
-/// Both operands of a step. The padding spreads a fragment's words over all banks.
-template <int terms>
-struct StepPanels {
-  uint32_t grad[terms][backward_tile][step_pairs + 4];
-  alignas(vector_bytes) uint32_t weights[step_pairs][backward_tile + 8];
-};
-
-/// Returns zeros for anything outside the matrix.
-template <MXFormat format>
-__device__ Octet<format> load_octet(const BackwardArgs& args, const WeightRows& weights,
-                                    int64_t row, int64_t col) {
-  constexpr int words = Run<format>::octet_words;
-  Octet<format> octet;
-  if (row >= weights.n || col >= weights.k) return octet;
-  const auto number = static_cast<uint64_t>(col) / octet_size;
-  const auto first = static_cast<int64_t>(number * 4 * words);
-  const auto block = static_cast<int64_t>(number / (Run<format>::block_size / octet_size));
-  const uint8_t* codes = weights.data.first + (row * weights.data.stride) + first;
-  octet.scale = weights.scale.first[(row * weights.scale.stride) + block];
-  if (args.aligned && first + (4 * words) <= args.row_bytes) {
+/// The factors of a stage's scales, for one warp's columns. Eight lanes need each pair of rows'
+/// factors, or four if a run has two blocks, so one lane computes them and the others fetch them.
+template <class L>
+class StageFactors {
+ public:
+  __device__ StageFactors(const BackwardArgs& args, const BackwardTask& task) {
+    const int block = (warp_number() * blocks) + (lane_number() / block_lanes);
 #pragma unroll
-    for (int w = 0; w < words; ++w) octet.words[w] = reinterpret_cast<const uint32_t*>(codes)[w];
-    return octet;
-  }
-  uint64_t bits = 0;
-#pragma unroll 1
-  for (int i = 0; i < 4 * words && first + i < args.row_bytes; ++i) {
-    bits |= uint64_t{codes[i]} << (8 * i);
-  }
-#pragma unroll
-  for (int w = 0; w < words; ++w) octet.words[w] = static_cast<uint32_t>(bits >> (32 * w));
-  return octet;
-}
-
-/// What a block multiplies.
-template <class T>
-struct Operands {
-  const T* const* grad_rows;  ///< In shared memory; null past the band's end.
-  WeightRows weights;         ///< It has no rows if the band has no group.
-  int group;
-};
-
-/// Finds the band's rows of the gradient, and its group's weights. The whole block must call.
-template <class T>
-__device__ Operands<T> operands_of(const BackwardArgs& args, const Band& band) {
-  auto& grad_rows = block_shared<const T* [backward_tile]>();
-  const auto place = static_cast<int>(threadIdx.x);
-  if (place < backward_tile) grad_rows[place] = nullptr;
-  if (place < band.count) {
-    const int64_t row =
-        args.sources != nullptr ? args.sources[band.first + place] : band.first + place;
-    grad_rows[place] = static_cast<const T*>(args.grad) + (row * args.grad_stride);
-  }
-  __syncthreads();
-
-  WeightRows weights = args.weights;
-  weights.data.first += band.group * args.strides.data;
-  weights.scale.first += band.group * args.strides.scale;
-  if (band.group == Band::no_group) weights.n = 0;
-  return {grad_rows, weights, band.group};
-}
-
-/// A thread's part of a step, on its way from global to shared memory.
-template <class V>
-struct Incoming {
-  using T = typename V::Grad;
-
-  T grad[token_items][2];
-  Octet<V::format> weights[2];
-  float tensor_scales[2];  ///< Of the rows that `grad` meets, if they vary.
-
-  __device__ void load(const BackwardArgs& args, const Operands<T>& from, int64_t col, int64_t n) {
-    const int64_t minor = threadIdx.x % step_pairs;
-    const int64_t major = threadIdx.x / step_pairs;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      weights[half] = load_octet<V::format>(args, from.weights, n + (2 * major) + half,
-                                            col + (minor * octet_size));
-      const int64_t at = n + (2 * minor) + half;
-      if constexpr (V::scales_grad) {
-        tensor_scales[half] = at < from.weights.n ? args.tensor_scales.of(at, from.group) : 0;
-      }
-#pragma unroll
-      for (int item = 0; item < token_items; ++item) {
-        const T* row = from.grad_rows[major + (item * step_pairs)];
-        grad[item][half] = row != nullptr && at < from.weights.n ? row[at] : T{};
-      }
+    for (int r = 0; r < 2; ++r) {
+      const int row = (lane_number() % block_lanes * 2) + r;
+      const int skew = ScaleLoader<L>::skew_of(ScaleLoader<L>::first_of(args, task, row));
+      places_[r] = L::scales_at + (row * row_pitch) + skew + block;
     }
   }
 
-  __device__ void store(StepPanels<V::terms>& step) const {
-    const unsigned minor = threadIdx.x % step_pairs;
-    const unsigned major = threadIdx.x / step_pairs;
-    uint32_t pairs[octet_size];
-    decode_across_rows(pairs, weights);
+  /// Returns whether any of the stage's scales needs its second factor.
+  __device__ bool load(uint32_t stage) {
+    uint32_t largest = 0;
 #pragma unroll
-    for (int e = 0; e < octet_size; ++e) step.weights[major][(minor * octet_size) + e] = pairs[e];
+    for (int i = 0; i < blocks; ++i) {
+      const uint32_t rows = stage + (i * 2 * block_lanes * row_pitch);
+      const uint32_t low = load_shared_byte(rows + places_[0]);
+      const uint32_t high = load_shared_byte(rows + places_[1]);
+      own_[i] = RunScales<L::format>::of_two(low, high);
+      largest = max(low, high);
+    }
+    if constexpr (may_need_second) {
+      static_assert(blocks == 1);
+      return __any_sync(all_lanes, largest > RunScales<L::format>::largest_plain_scale);
+    } else {
+      return false;
+    }
+  }
+
+  // These two return the factors of the lane's two rows among rows 8 * `matrix` onwards.
+  __device__ uint32_t first(int matrix) const {
+    return fetch(own_[blocks > 1 ? 4 * matrix / block_lanes : 0].first, matrix);
+  }
+  __device__ uint32_t second(int matrix) const { return fetch(own_[0].second, matrix); }
+
+ private:
+  /// Otherwise the second factor is a constant, which the sums make up.
+  static constexpr bool may_need_second = RunScales<L::format>::left_out == 1;
+
+  static constexpr int blocks = Run<L::format>::blocks;
+  static constexpr int block_lanes = warp_size / blocks;
+  static constexpr int row_pitch = 4 * L::scale_words;
+  static_assert(BackwardTile::depth == 2 * warp_size);
+
+  static __device__ uint32_t fetch(uint32_t factor, int matrix) {
+    const int lane = lane_number();
+    const int holder = (lane / block_lanes * block_lanes) + (4 * matrix % block_lanes) + (lane % 4);
+    return __shfl_sync(all_lanes, factor, holder);
+  }
+
+  uint32_t places_[2];
+  ScaleFactors own_[blocks];
+};
+
+template <class L>
+__device__ void decode_slice(Slice& a, const StageFactors<L>& factors, uint32_t stage, int slice,
+                             bool with_second) {
+  constexpr MXFormat format = L::format;
+  constexpr int units = Run<format>::words / 4;
+  uint32_t words[units][4];
 #pragma unroll
-    for (int item = 0; item < token_items; ++item) {
-      const unsigned row = major + (item * step_pairs);
-      if constexpr (V::terms == 1) {
-        step.grad[0][row][minor] = grad[item][0].bits | (uint32_t{grad[item][1].bits} << 16);
+  for (int u = 0; u < units; ++u) {
+    const uint32_t place = swizzled_unit(lane_number(), (warp_number() * units) + u, L::row_bytes);
+    load_transposed_matrices(words[u],
+                             stage + place + L::weights_at + (slice * slice_rows * L::row_bytes));
+  }
+#pragma unroll
+  for (int matrix = 0; matrix < 4; ++matrix) {
+    const uint32_t first = factors.first((4 * slice) + matrix);
+    const uint32_t second = with_second ? factors.second((4 * slice) + matrix) : 0;
+#pragma unroll
+    for (int c = 0; c < 4; ++c) {
+      uint32_t pair;
+      if constexpr (units == 1) {
+        pair = tiny_pair<format>(&words[0][matrix], c);
       } else {
-        float low = widen(grad[item][0]);
-        float high = widen(grad[item][1]);
-        if constexpr (V::scales_grad) {
-          low *= tensor_scales[0];
-          high *= tensor_scales[1];
-        }
-#pragma unroll
-        for (int term = 0; term < V::terms; ++term) {
-          step.grad[term][row][minor] = take_term(low) | (take_term(high) << 16);
-        }
+        pair = tiny_bytes<format>(words[c / 2][matrix] << (c % 2 == 0 ? 8 : 0));
       }
+      pair = multiply_bfloat16_pairs(pair, first);
+      if (with_second) pair = multiply_bfloat16_pairs(pair, second);
+      a[matrix / 2][c / 2][(matrix % 2 * 2) + (c % 2)] = pair;
     }
   }
-};
+}
 
-template <class V>
-__global__ void __launch_bounds__(backward_threads, 1)
-    multiply_by_weights(const __grid_constant__ BackwardArgs args) {
-  using T = typename V::Grad;
-  constexpr int terms = V::terms;
-  auto& step = block_shared<StepPanels<terms>>();
+/// Multiplies one slice by the first or the second `half` of the tile's tokens.
+template <class L>
+__device__ void multiply_slice(Sums<L>& sums, const Slice& a, uint32_t stage, int slice, int half) {
+  // Pinning the lane's place makes the compiler put each token's offset into the instruction.
+  const int lane = lane_number();
+  uint32_t place = stage + swizzled_unit(lane % 8, (4 * slice) + (lane / 8), panel_bytes);
+  pin(place);
+#pragma unroll
+  for (int t = 0; t < L::tokens / 2; t += 8) {
+    const int token = (half * L::tokens / 2) + t;
+    uint32_t b[4];
+    load_matrices(b, place + (token * panel_bytes));
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      mma_bfloat16(&sums[i % 2][token / 2], a[i / 2][i % 2], b[i / 2 * 2], b[(i / 2 * 2) + 1]);
+    }
+  }
+}
+
+/// The stage is decoded during the products of the first half of the tokens. No branch may lie
+/// among those, or the compiler could not interleave the two.
+template <class L>
+__device__ void multiply_stage(Sums<L>& sums, StageFactors<L>& factors, uint32_t stage,
+                               int tokens) {
+  Slice a[stage_slices];
+  const auto start = [&](bool with_second) {
+#pragma unroll
+    for (int slice = 0; slice < stage_slices; ++slice) {
+      decode_slice<L>(a[slice], factors, stage, slice, with_second);
+      multiply_slice<L>(sums, a[slice], stage, slice, 0);
+    }
+  };
+  if (__builtin_expect(factors.load(stage), false)) {
+    start(true);
+  } else {
+    start(false);
+  }
+  if (tokens <= L::tokens / 2) return;
+#pragma unroll
+  for (int slice = 0; slice < stage_slices; ++slice) {
+    multiply_slice<L>(sums, a[slice], stage, slice, 1);
+  }
+}
+
+template <class L, class Update>
+__device__ void update_all(Sums<L>& sums, Update update) {
+#pragma unroll
+  for (int i = 0; i < L::tokens; ++i) sums[i % 2][i / 2] = update(sums[i % 2][i / 2]);
+}
+
+__device__ int64_t first_column_of(const BackwardTask& task) {
+  return (task.column_tile * BackwardTile::columns) + (warp_number() * run_size);
+}
+
+/// Sums the block's part of N, once for each term of the gradient. The smallest term goes first, so
+/// that the others' sums do not truncate it away.
+template <class L>
+__device__ void accumulate(Sums<L>& sums, const BackwardArgs& args, const BackwardTask& task) {
+  constexpr int ahead = BackwardTile::stages - 1;
+  constexpr int depth = BackwardTile::depth;
+  const int64_t first_row = int64_t{task.part} * args.part_stages * depth;
+  const auto stages =
+      static_cast<int>(min(ceil_div(args.weights.n - first_row, depth), int64_t{args.part_stages}));
+  const auto last_rows = static_cast<int>(
+      min(args.weights.n - first_row - (int64_t{stages - 1} * depth), int64_t{depth}));
+
+  // A warp past the last column only copies. The shuffle shows the compiler that its lanes agree.
+  const int tokens =
+      __shfl_sync(all_lanes, first_column_of(task) < args.weights.k ? task.band.count : 0, 0);
+
+  GradLoader<L> grad(args, task);
+  WeightLoader<L> weights(args, task);
+  ScaleLoader<L> scales(args, task);
+  StageFactors<L> factors(args, task);
+  const auto advance = [&](int64_t rows) {
+    weights.advance(args, rows);
+    scales.advance(args, rows);
+    grad.advance(rows);
+  };
+  advance(first_row);
+
+  const uint32_t ring = dynamic_shared();
+  uint32_t stage = ring;
+#pragma unroll 1
+  for (int term = args.terms - 1;; --term) {
+#pragma unroll 1
+    for (int turn = 0; turn < stages + ahead; ++turn) {
+      // After the barrier, the oldest stage has arrived, and every warp is done with `stage`.
+      wait_for_copy_groups<ahead - 1>();
+      __syncthreads();
+      if (turn < stages) {
+        const int rows = turn + 1 < stages ? depth : last_rows;
+        weights.copy(args, stage, rows);
+        scales.copy(stage, rows);
+        grad.copy(stage, rows);
+        advance(depth);
+      }
+      commit_copies();
+      stage = stage == ring + (ahead * L::stage_bytes) ? ring : stage + L::stage_bytes;
+      if (turn >= ahead && tokens > 0) multiply_stage<L>(sums, factors, stage, tokens);
+    }
+    if (term == 0) return;
+    advance(-int64_t{stages} * depth);
+    grad.advance(-args.term_stride);
+
+    // A later term is often zero, which an infinite weight turns into NaN. Any true NaN arises
+    // again from the first term.
+    update_all<L>(sums, [](float sum) { return isnan(sum) ? 0.0F : sum; });
+  }
+}
+
+/// A lane's columns are adjacent with 4-bit weights, and two pairs 16 apart with 8-bit weights.
+template <class L, class Out>
+__device__ void write_sums(const Sums<L>& sums, const BackwardArgs& args,
+                           const BackwardTask& task) {
+  constexpr int adjacent = Run<L::format>::bits == 4 ? 4 : 2;
+  const int place = lane_number() % 4 * 2;
+  const int64_t column = first_column_of(task) + (lane_number() / 4 * adjacent);
+  const int64_t columns_left = round_up(args.weights.k, result_unit) - column;
+  if (columns_left <= 0) return;
+  const int64_t row = (args.out_in_slots ? task.first_slot : task.band.first) + place;
+  Out* first = static_cast<Out*>(args.out) + (task.part * args.part_stride) +
+               (row * args.out_stride) + column;
+#pragma unroll
+  for (int i = 0; i < L::tokens / 4; ++i) {
+    const int token = (i / 2 * 8) + (i % 2);
+    if (token >= task.band.count - place) return;
+    const int at = (i / 2 * 4) + (i % 2);
+    Out* to = first + (token * args.out_stride);
+    if constexpr (adjacent == 4) {
+      Pack<Out, 4>::store(to, {sums[0][at], sums[0][at + 2], sums[1][at], sums[1][at + 2]});
+    } else {
+      store_pair(to, sums[0][at], sums[0][at + 2]);
+      if (columns_left > 16) store_pair(to + 16, sums[1][at], sums[1][at + 2]);
+    }
+  }
+}
+
+/// Blocks that run together share a band's gradient, and spare bands come last.
+template <class L>
+__device__ BackwardTask task_of(const BackwardArgs& args) {
   const Division tile = divide(blockIdx.x, args.tiles_across);
-  const int64_t first = tile.quotient * backward_tile;
-  const Band band =
-      args.bands != nullptr
-          ? args.bands[tile.quotient]
-          : Band{first, static_cast<int>(min(args.m - first, int64_t{backward_tile})), 0};
-  if (band.count == 0) return;
-  const Operands<T> operands = operands_of<T>(args, band);
-  const int64_t first_col = tile.remainder * backward_tile;
-  const int warp = static_cast<int>(threadIdx.x / warp_size);
-  const int warp_token = warp / 4 * 16 * token_fragments;
-  const int warp_col = warp % 4 * 8 * column_fragments;
-  const int quad = lane_number() / 4;
-  const int member = lane_number() % 4;
+  const auto number = static_cast<uint32_t>(tile.quotient);
+  const uint32_t band = number / args.parts;
+  return {args.bands[band], int64_t{band} * L::tokens, tile.remainder,
+          static_cast<int>(number % args.parts)};
+}
 
-  // Later terms have separate sums, because a zero term times an infinite weight is NaN.
-  constexpr int sets = terms > 1 ? 2 : 1;
-  float sums[sets][token_fragments][column_fragments][4] = {};
+template <class L>
+__global__ void __launch_bounds__(BackwardTile::threads,
+                                  blocks_up_to<BackwardTile::threads, L::bound>)
+    multiply_by_weights(const __grid_constant__ BackwardArgs args) {
+  const BackwardTask task = task_of<L>(args);
+  if (task.band.count == 0) return;
 
-  // The next step's loads are in flight during this one's products.
-  Incoming<V> incoming;
-  incoming.load(args, operands, first_col, 0);
-#pragma unroll 1
-  for (int64_t n = 0; n < operands.weights.n; n += step_depth) {
-    __syncthreads();
-    incoming.store(step);
-    __syncthreads();
-    incoming.load(args, operands, first_col, n + step_depth);
-    if (first_col + warp_col >= args.weights.k) continue;
-#pragma unroll 1
-    for (int first_pair = 0; first_pair < step_pairs; first_pair += 8) {
-      const int pair = first_pair + member;
-      uint32_t b[column_fragments][2];
-#pragma unroll
-      for (int c = 0; c < column_fragments; ++c) {
-        b[c][0] = step.weights[pair][warp_col + (8 * c) + quad];
-        b[c][1] = step.weights[pair + 4][warp_col + (8 * c) + quad];
-      }
-#pragma unroll
-      for (int t = 0; t < token_fragments; ++t) {
-        if (warp_token + (16 * t) >= band.count) break;
-        const int row = warp_token + (16 * t) + quad;
-#pragma unroll
-        for (int term = 0; term < terms; ++term) {
-          const auto& grad = step.grad[term];
-          const uint32_t a[4] = {grad[row][pair], grad[row + 8][pair], grad[row][pair + 4],
-                                 grad[row + 8][pair + 4]};
-#pragma unroll
-          for (int c = 0; c < column_fragments; ++c) {
-            mma_bfloat16(sums[term > 0 ? sets - 1 : 0][t][c], a, b[c][0], b[c][1]);
-          }
-        }
-      }
+  Sums<L> sums = {};
+  if (task.band.group != Band::no_group && args.weights.n > 0) {  // Empty sums stay zero.
+    accumulate<L>(sums, args, task);
+    if constexpr (describe(L::format).has_tensor_scale) {
+      const TensorScales& scales = args.tensor_scales;
+      const float scale = scales.data != nullptr ? scales.of(0, task.band.group) : 1;
+      update_all<L>(sums, [&](float sum) { return sum * RunScales<L::format>::left_out * scale; });
+    } else {
+      static_assert(RunScales<L::format>::left_out == 1);
     }
   }
 
-  const float scale =
-      V::scales_sums && operands.weights.n > 0 ? args.tensor_scales.of(0, band.group) : 1;
-#pragma unroll
-  for (int r = 0; r < 2 * token_fragments; ++r) {
-    const int place = warp_token + (8 * r) + quad;
-    if (place >= band.count) break;
-    void* out = row_at<void>(args.out, band.first + place);
-#pragma unroll
-    for (int c = 0; c < 2 * column_fragments; ++c) {
-      const int64_t col = first_col + warp_col + (c / 2 * 8) + (2 * member) + (c % 2);
-      const int slot = (r % 2 * 2) + (c % 2);
-      float sum = sums[0][r / 2][c / 2][slot];
-      if (sets > 1 && isfinite(sum)) sum += sums[sets - 1][r / 2][c / 2][slot];
-      if (V::scales_sums) sum *= scale;
-      if (col < args.weights.k) store_float(out, args.out_dtype, col, sum);
-    }
+  // Working the task out again lets the loop above use its registers.
+  const BackwardTask again = task_of<L>(args);
+  if (args.out_dtype == DType::bfloat16) {
+    write_sums<L, BFloat16>(sums, args, again);
+  } else if (args.out_dtype == DType::float16) {
+    write_sums<L, Half>(sums, args, again);
+  } else {
+    write_sums<L, float>(sums, args, again);
   }
-}
-
-/// Computes the gradient of the bias, summing in float64.
-__global__ void __launch_bounds__(warp_size* bias_groups)
-    sum_rows(const __grid_constant__ BiasArgs args) {
-  const auto [group, across] = divide(blockIdx.x, args.blocks_across);
-  const int64_t col = (across * warp_size) + threadIdx.x;
-  Range rows{0, args.m};
-  // `read_offsets` reports bad offsets, so here they are only clamped.
-  if (args.offsets.data != nullptr) {
-    const auto clamped = [&](int64_t i) { return min(max(args.offsets[i], int64_t{0}), args.m); };
-    rows = {clamped(group), clamped(group + 1)};
-  }
-  double sum = 0;
-#pragma unroll 4
-  for (int64_t row = rows.begin + threadIdx.y; col < args.n && row < rows.end; row += bias_groups) {
-    sum += load_float(args.grad, args.grad_dtype, (row * args.grad_stride) + col);
-  }
-  auto& group_sums = block_shared<double[bias_groups][warp_size]>();
-  group_sums[threadIdx.y][threadIdx.x] = sum;
-  __syncthreads();
-  if (threadIdx.y > 0 || col >= args.n) return;
-  for (int y = 1; y < bias_groups; ++y) sum += group_sums[y][threadIdx.x];
-  store_float(row_at<void>(args.out, group), args.out_dtype, col, static_cast<float>(sum));
-}
-
-template <class T, MXFormat format>
-Kernel<BackwardArgs> kernel_for(bool scales_vary) {
-  if constexpr (describe(format).has_tensor_scale) {
-    if (scales_vary) return entry<multiply_by_weights<Variant<T, format, true>>>();
-  }
-  return entry<multiply_by_weights<Variant<T, format, false>>>();
 }
 
 }  // namespace
 
-Kernel<BackwardArgs> backward_kernel(DType grad_dtype, MXFormat format, bool scales_vary) {
-  return with_float_type(grad_dtype, [&]<class T>() {
-    return with_format(format,
-                       [&]<MXFormat weights>() { return kernel_for<T, weights>(scales_vary); });
+Kernel<BackwardArgs> backward_kernel(MXFormat format, int tile_tokens) {
+  return with_format(format, [&]<MXFormat weights>() {
+    return tile_tokens == narrow_backward_tile.tokens
+               ? entry<multiply_by_weights<BackwardLayout<narrow_backward_tile.tokens, weights>>>()
+               : entry<multiply_by_weights<BackwardLayout<wide_backward_tile.tokens, weights>>>();
   });
 }
-
-Kernel<BiasArgs> bias_backward_kernel() { return entry<sum_rows>(); }
 
 }  // namespace tilewright::mx::on_cuda
