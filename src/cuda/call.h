@@ -3,6 +3,7 @@
 
 #include "core/layout.h"
 #include "core/staging.h"
+#include "cuda/contexts.h"
 #include "cuda/devices.h"
 #include "cuda/rows.h"
 #include "tilewright/context.h"
@@ -10,8 +11,8 @@
 namespace tilewright::cuda {
 
 // The order of the bases matters. `Staging` is destroyed first, so scratch memory is freed while
-// the device is still current.
-class Call final : public DeviceState, public Stream, public Staging {
+// the context is still current.
+class Call final : public Stream, public DeviceState, public Staging {
  public:
   /// Calls `body(call)`, and then enqueues the delivery of its outputs. This is the only way to get
   /// a `Call`, so no driver can forget the delivery.
@@ -24,8 +25,8 @@ class Call final : public DeviceState, public Stream, public Staging {
 
  private:
   Call(const char* op, Device device, const Context& context)
-      : DeviceState(use_device(op, device.index)),
-        Stream(op, device.index, context.stream),
+      : Stream(op, usable_device(op, device.index), context.stream),
+        DeviceState(use_context(*this)),
         Staging(context.scratch != nullptr ? *context.scratch : *this) {}
 
   void copy(const TensorView& from, const MutableTensorView& to) const override;

@@ -1,64 +1,17 @@
-// Chooses the tier of kernels, sets GPUs up on first use, and throws the errors that kernels
-// report.
+// Finds the GPUs, and chooses each one's tier of kernels. A build without CUDA has this file too.
 #include "cuda/devices.h"
 
-#include <atomic>
 #include <cstdlib>
-#include <map>
-#include <mutex>
+#include <optional>
 
 #include "core/build.h"
 #include "core/checks.h"
+#include "cuda/contexts.h"
 #include "test_switches.h"
 #include "tilewright/context.h"
 
 namespace tilewright {
 namespace cuda {
-namespace {
-
-/// The Hopper tier may become the default once it has passed tools/gpu_run.sh on a Hopper GPU.
-constexpr Tier default_tier = Tier::portable;
-constexpr const char* tier_variable = "TILEWRIGHT_CUDA_TIER";
-
-std::mutex mutex;
-
-/// This map is never destroyed, nor are the reports that it points to, since a kernel may still
-/// write a report while the process exits.
-auto& devices_in_use = *new std::map<int, DeviceState>;
-
-void require_device(const Checks& check, int index) {
-  const Installation& found = installation();
-  if (found.gpus.empty()) {
-    check.fail<DeviceError>("cuda:", index, " cannot be used: ", found.reason);
-  }
-  if (index < 0 || index >= std::ssize(found.gpus)) {
-    check.fail<DeviceError>("cuda:", index, " cannot be used: this machine has ",
-                            counted(std::ssize(found.gpus), "GPU"));
-  }
-  const Gpu& gpu = found.gpus[static_cast<std::size_t>(index)];
-  if (!gpu.can_run(chosen_tier())) {
-    check.fail<DeviceError>("cuda:", index, " cannot be used: the ", name_of(chosen_tier()),
-                            " tier needs compute capability ",
-                            chosen_tier() == Tier::hopper ? "9.0" : "8.0 or later", ", and ",
-                            gpu.name, " has ", gpu.capability / 10, '.', gpu.capability % 10);
-  }
-}
-
-DeviceState set_up([[maybe_unused]] const char* op, int index) {
-  DeviceState state{installation().gpus[static_cast<std::size_t>(index)], nullptr};
-  if constexpr (has_cuda) {
-    const Stream stream(op, index, nullptr);
-    Gpu& gpu = state.gpu;
-    for (int size = 2; size <= max_cluster && gpu.can_run(Tier::hopper); ++size) {
-      gpu.clusters[static_cast<std::size_t>(size)] =
-          stream.resident_clusters(size, gpu.shared_memory);
-    }
-    state.report = new (stream.allocate_mapped(sizeof(IndexReport))) IndexReport;
-  }
-  return state;
-}
-
-}  // namespace
 
 const Installation& installation() {
   static const Installation found = [] {
@@ -75,46 +28,48 @@ Tier tier_named(std::string_view name, std::string_view source) {
   throw ValueError(text(source, " must be portable or hopper, got '", name, "'"));
 }
 
-Tier chosen_tier() {
-  static const Tier tier = [] {
-    const char* name = std::getenv(tier_variable);
-    return name != nullptr && *name != '\0' ? tier_named(name, tier_variable) : default_tier;
+Tier chosen_tier(const Gpu& gpu) {
+  static const auto named = []() -> std::optional<Tier> {
+    constexpr const char* variable = "TILEWRIGHT_CUDA_TIER";
+    const char* name = std::getenv(variable);
+    if (name == nullptr || *name == '\0') return std::nullopt;
+    return tier_named(name, variable);
   }();
-  return test_switches::cuda_tier.value_or(tier);
+  const Tier fastest = gpu.can_run(Tier::hopper) ? Tier::hopper : Tier::portable;
+  return test_switches::cuda_tier.value_or(named.value_or(fastest));
 }
 
-DeviceState use_device(const char* op, int index) {
-  require_device(Checks(op), index);
-  const std::scoped_lock lock(mutex);
-  auto known = devices_in_use.find(index);
-  if (known == devices_in_use.end()) known = devices_in_use.emplace(index, set_up(op, index)).first;
-  known->second.gpu.tier = chosen_tier();
-  return known->second;
-}
-
-void throw_deferred_error() {
-  const std::scoped_lock lock(mutex);
-  for (const auto& [index, device] : devices_in_use) {
-    const std::atomic_ref state(device.report->state);
-    if (state.load() != IndexReport::ready) continue;
-    const IndexReport::Finding found = device.report->finding;
-    state.store(IndexReport::empty);
-    Checks(found.op).bad_index(found.name, unravel(found.position, found.shape), found.value,
-                               found.allowed);
+int usable_device(const char* op, int index) {
+  const Checks check(op);
+  const Installation& found = installation();
+  if (found.gpus.empty()) {
+    check.fail<DeviceError>("cuda:", index, " cannot be used: ", found.reason);
   }
+  if (index < 0 || index >= std::ssize(found.gpus)) {
+    check.fail<DeviceError>("cuda:", index, " cannot be used: this machine has ",
+                            counted(std::ssize(found.gpus), "GPU"));
+  }
+  const Gpu& gpu = found.gpus[static_cast<std::size_t>(index)];
+  if (const Tier tier = chosen_tier(gpu); !gpu.can_run(tier)) {
+    check.fail<DeviceError>("cuda:", index, " cannot be used: the ", name_of(tier),
+                            " tier needs compute capability ",
+                            tier == Tier::hopper ? "9.0" : "8.0 or later", ", and ", gpu.name,
+                            " has ", gpu.capability / 10, '.', gpu.capability % 10);
+  }
+  return index;
+}
+
+Gpu gpu_for_calls(const char* op, int index) {
+  Gpu gpu = installation().gpus[static_cast<std::size_t>(usable_device(op, index))];
+  if constexpr (has_cuda) gpu = use_context(Stream(op, index, nullptr)).gpu;
+  return gpu;
 }
 
 }  // namespace cuda
 
 void synchronize() {
   if constexpr (has_cuda) {
-    const auto devices = [] {  // Copy the map, so that other threads can launch while we wait.
-      const std::scoped_lock lock(cuda::mutex);
-      return cuda::devices_in_use;
-    }();
-    for (const auto& [index, device] : devices) {
-      cuda::Stream("synchronize", index, nullptr).wait_for_device();
-    }
+    cuda::wait_for_devices_in_use("synchronize");
     cuda::throw_deferred_error();
   }
 }

@@ -3,11 +3,15 @@
 
 #include <cudaTypedefs.h>
 #include <cuda_runtime.h>
+#include <sys/mman.h>
 
 #include <cstring>
+#include <map>
+#include <mutex>
 #include <new>
 
 #include "core/text.h"
+#include "cuda/driver_calls.cuh"
 #include "cuda/ptx.cuh"
 #include "tilewright/error.h"
 
@@ -15,29 +19,6 @@ namespace tilewright::cuda {
 namespace {
 
 cudaStream_t as_stream(void* handle) { return static_cast<cudaStream_t>(handle); }
-
-/// Also clears a failure, which CUDA would otherwise remember and report to our caller as its own.
-bool succeeded(cudaError_t status) {
-  if (status != cudaSuccess) cudaGetLastError();
-  return status == cudaSuccess;
-}
-
-/// Driver functions are looked up rather than linked, so that the library loads without a driver.
-/// Returns null if the function is missing.
-template <class Function>
-Function driver_function(const char* name) {
-  void* function = nullptr;
-  succeeded(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault));
-  return reinterpret_cast<Function>(function);
-}
-
-bool has_context(int device) {
-  static const auto get_state =
-      driver_function<PFN_cuDevicePrimaryCtxGetState_v7000>("cuDevicePrimaryCtxGetState");
-  unsigned flags = 0;
-  int active = 0;
-  return get_state == nullptr || get_state(device, &flags, &active) != CUDA_SUCCESS || active != 0;
-}
 
 std::string version_text(int version) { return text(version / 1000, '.', version % 1000 / 10); }
 
@@ -49,19 +30,6 @@ std::string why_no_gpu(cudaError_t status) {
   return text("the NVIDIA driver supports CUDA ", version_text(driver), ", and this build needs ",
               CUDART_VERSION / 1000, ".0");
 }
-
-/// While this lives, the thread may make set-up calls that a graph capture would forbid. They do
-/// not become part of the graph.
-class OutsideCapture {
- public:
-  OutsideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
-  OutsideCapture(const OutsideCapture&) = delete;
-  OutsideCapture& operator=(const OutsideCapture&) = delete;
-  ~OutsideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
-
- private:
-  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
-};
 
 class Configuration {
  public:
@@ -98,6 +66,29 @@ cudaError_t allow_shared_memory(const void* kernel, int64_t bytes) {
                               static_cast<int>(bytes));
 }
 
+/// Returns the device's pool of scratch memory, which belongs to no context. CUDA's default pool
+/// gives its memory back at every synchronisation, and is not ours to change.
+cudaMemPool_t scratch_pool(const Stream& stream) {
+  constexpr std::uint64_t memory_for_each_kept_byte = 16;
+  static std::mutex mutex;
+  static auto& pools = *new std::map<int, cudaMemPool_t>;  // A call may come as the process exits.
+  const std::scoped_lock lock(mutex);
+  cudaMemPool_t& pool = pools[stream.device_index()];
+  if (pool != nullptr) return pool;
+
+  constexpr const char* action = "making a pool of scratch memory";
+  cudaDeviceProp device{};
+  stream.check(cudaGetDeviceProperties(&device, stream.device_index()), action);
+  cudaMemPoolProps properties{};
+  properties.allocType = cudaMemAllocationTypePinned;
+  properties.location = {cudaMemLocationTypeDevice, stream.device_index()};
+  cudaMemPool_t made = nullptr;
+  stream.check(cudaMemPoolCreate(&made, &properties), action);
+  std::uint64_t kept = device.totalGlobalMem / memory_for_each_kept_byte;
+  stream.check(cudaMemPoolSetAttribute(made, cudaMemPoolAttrReleaseThreshold, &kept), action);
+  return pool = made;
+}
+
 /// This kernel is never launched. It exists so that we can ask for its occupancy.
 __global__ void occupant() {}
 
@@ -124,21 +115,41 @@ Installation query_installation() {
   return found;
 }
 
+void wait_for_device(const char* op, int device) {
+  const bool has_primary = has_primary_context(device);
+  int current_device = 0;
+  const bool is_current = current_context() != nullptr &&
+                          succeeded(cudaGetDevice(&current_device)) && current_device == device;
+  if (!has_primary && !is_current) return;
+  const Stream stream(op, device, nullptr);
+  stream.check(cudaDeviceSynchronize(), "waiting");
+  if (!has_primary || !is_current) return;
+  stream.check(cudaSetDevice(device), "selecting the device");
+  stream.check(cudaDeviceSynchronize(), "waiting");
+}
+
+// cudaSetDevice always binds the primary context, even on the device that is already current, and
+// so would evict a green context or one of the caller's own.
 Stream::Stream(const char* op, int device, void* stream)
-    : op_(op), device_(device), stream_(stream) {
-  check(cudaGetDevice(&previous_device_), "finding the current device");
-  handle();
+    : op_(op), device_(device), stream_(stream), callers_context_(current_context()) {
+  check(cudaGetDevice(&callers_device_), "finding the current device");
+  if (callers_context_ == nullptr || callers_device_ != device_) {
+    check(cudaSetDevice(device_), "selecting the device");
+  }
+  context_ = current_context();
 }
 
 Stream::~Stream() {
-  // Selecting an unused device would create a context there, which takes hundreds of megabytes.
-  if (previous_device_ != device_ && has_context(previous_device_)) {
-    succeeded(cudaSetDevice(previous_device_));
+  if (callers_context_ != nullptr) {
+    make_current(callers_context_);
+  } else if (callers_device_ != device_ && has_primary_context(callers_device_)) {
+    // Selecting an unused device would create a context there, which takes hundreds of megabytes.
+    succeeded(cudaSetDevice(callers_device_));
   }
 }
 
 void* Stream::handle() const {
-  check(cudaSetDevice(device_), "selecting the device");
+  check(make_current(context_) ? cudaSuccess : cudaErrorInvalidValue, "selecting the context");
   return stream_;
 }
 
@@ -173,20 +184,28 @@ void Stream::zero(void* address, int64_t bytes) const {
 }
 
 void Stream::download(void* host, const void* device, int64_t bytes) const {
-  check(cudaMemcpyAsync(host, device, bytes, cudaMemcpyDeviceToHost, as_stream(stream_)),
+  check(cudaMemcpyAsync(host, device, bytes, cudaMemcpyDeviceToHost, as_stream(handle())),
         "reading a result");
   check(cudaStreamSynchronize(as_stream(stream_)), "waiting for a result");
 }
 
-void Stream::wait_for_device() const { check(cudaDeviceSynchronize(), "waiting"); }
+Stream::ContextKey Stream::context_key() const { return {context_, id_of(context_)}; }
 
-void* Stream::allocate_mapped(int64_t bytes) const {
+// cudaHostAlloc's memory would vanish with the context. The pages are shared rather than private,
+// so that a fork cannot move the host's copy away from the one that the GPU writes.
+Stream::Mapping Stream::allocate_mapped(int64_t bytes) const {
   const OutsideCapture allowed;
-  void* address = nullptr;
-  check(cudaHostAlloc(&address, bytes, cudaHostAllocPortable | cudaHostAllocMapped),
-        "mapping host memory");
-  return address;
+  Mapping mapping{mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0),
+                  nullptr};
+  if (mapping.on_host == MAP_FAILED) throw std::bad_alloc();
+  const cudaError_t status = cudaHostRegister(mapping.on_host, bytes, cudaHostRegisterMapped);
+  if (status != cudaSuccess) munmap(mapping.on_host, bytes);
+  check(status, "mapping host memory");
+  check(cudaHostGetDevicePointer(&mapping.on_device, mapping.on_host, 0), "mapping host memory");
+  return mapping;
 }
+
+int64_t Stream::multiprocessors() const { return multiprocessors_of(context_); }
 
 int64_t Stream::resident_clusters(int size, int64_t shared_memory) const {
   const OutsideCapture allowed;
@@ -222,13 +241,18 @@ TensorMap Stream::tensor_map(const ByteTensor& tensor) const {
   return read<TensorMap>(&map);
 }
 
+// While this stream is being captured, these two become nodes of the graph, which then owns the
+// memory. `OutsideCapture` keeps them from spoiling the capture of another stream.
 void* Stream::do_allocate(std::size_t bytes, std::size_t /*alignment*/) {
+  const OutsideCapture allowed;
   void* address = nullptr;
-  check(cudaMallocAsync(&address, bytes, as_stream(stream_)), "allocating scratch memory");
+  check(cudaMallocFromPoolAsync(&address, bytes, scratch_pool(*this), as_stream(stream_)),
+        "allocating scratch memory");
   return address;
 }
 
 void Stream::do_deallocate(void* address, std::size_t /*bytes*/, std::size_t /*alignment*/) {
+  const OutsideCapture allowed;
   succeeded(cudaFreeAsync(address, as_stream(stream_)));
 }
 

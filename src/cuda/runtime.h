@@ -3,6 +3,7 @@
 
 #include <memory_resource>
 #include <span>
+#include <utility>
 
 #include "cuda/plan.h"
 #include "cuda/tensor_map.h"
@@ -19,11 +20,19 @@ struct Installation {
 /// It creates no CUDA context, so `Gpu::clusters` is only an estimate.
 Installation query_installation();
 
-/// One stream of one device. That device stays current for as long as this object lives. As a
-/// memory resource, it allocates in stream order. No member waits for the GPU unless its comment
-/// says so.
+/// Waits for the device's primary context, which takes in its green contexts, and for the calling
+/// thread's context if that is on the device. It creates no context.
+void wait_for_device(const char* op, int device);
+
+/// One stream of one device. It works in the calling thread's context if that is on the device, and
+/// otherwise in the device's primary context, and gives the thread its context back at the end. As
+/// a memory resource, it allocates in stream order, from a pool that tilewright keeps for the
+/// device. No member waits for the GPU unless its comment says so.
 class Stream : public std::pmr::memory_resource {
  public:
+  /// Tells a context from all others, even from a destroyed one whose handle it has taken over.
+  using ContextKey = std::pair<const void*, std::uint64_t>;
+
   /// `op` starts every error message.
   Stream(const char* op, int device, void* stream);
   Stream(const Stream&) = delete;
@@ -40,13 +49,21 @@ class Stream : public std::pmr::memory_resource {
   /// Copies to the host, and waits for the stream.
   void download(void* host, const void* device, int64_t bytes) const;
 
-  /// Waits for all the device's streams.
-  void wait_for_device() const;
+  ContextKey context_key() const;
 
-  /// Host memory that kernels can write. It is never freed.
-  void* allocate_mapped(int64_t bytes) const;
+  /// Memory that the host and this context's kernels share. It is never freed, so the host may go
+  /// on reading it after the context has been destroyed.
+  struct Mapping {
+    void* on_host;
+    void* on_device;
+  };
+  Mapping allocate_mapped(int64_t bytes) const;
 
-  /// Asks the device for `Gpu::clusters[size]`. Returns 0 if it cannot run such clusters.
+  /// How many multiprocessors the context may use, which for a green context is not all of them.
+  /// Returns 0 if the driver does not say.
+  int64_t multiprocessors() const;
+
+  /// Asks the context for `Gpu::clusters[size]`. Returns 0 if it cannot run such clusters.
   int64_t resident_clusters(int size, int64_t shared_memory) const;
 
   TensorMap tensor_map(const ByteTensor& tensor) const;
@@ -54,11 +71,12 @@ class Stream : public std::pmr::memory_resource {
   /// Throws unless `status`, a `cudaError_t`, is success.
   void check(int status, const char* action) const;
 
-  /// Returns the `cudaStream_t`. It also selects the device again, since the caller's allocator may
-  /// have left another one current.
+  /// Returns the `cudaStream_t`. It also makes the context current again, since the caller's
+  /// allocator may have left another one current.
   void* handle() const;
 
   const char* op() const { return op_; }
+  int device_index() const { return device_; }
 
  private:
   void enqueue(const Launch& launch, const void* kernel, const void* args) const;
@@ -69,8 +87,10 @@ class Stream : public std::pmr::memory_resource {
 
   const char* op_;
   int device_;
-  int previous_device_ = 0;
   void* stream_;
+  void* context_ = nullptr;
+  void* callers_context_ = nullptr;
+  int callers_device_ = 0;
 };
 
 }  // namespace tilewright::cuda

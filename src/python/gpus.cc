@@ -29,7 +29,7 @@ nb::dict gpu_info() {
     entry["multiprocessors"] = gpu.multiprocessors;
     entry["memory"] = gpu.memory;
     entry["shared_memory"] = gpu.shared_memory;
-    entry["tier"] = name_of(cuda::chosen_tier());
+    entry["tier"] = name_of(cuda::chosen_tier(gpu));
     entry["tiers"] = tiers;
     gpus.append(entry);
   }
@@ -55,8 +55,8 @@ const Exports exports([](nb::module_& module) {
 
 cuda::Gpu gpu_to_plan_for(Override multiprocessors, Override shared_memory) {
   cuda::Gpu gpu =
-      cuda::installation().gpus.empty() ? cuda::Gpu::h100() : cuda::use_device("plan", 0).gpu;
-  gpu.tier = cuda::chosen_tier();
+      cuda::installation().gpus.empty() ? cuda::Gpu::h100() : cuda::gpu_for_calls("plan", 0);
+  gpu.tier = cuda::chosen_tier(gpu);
   if (multiprocessors) gpu.set_multiprocessors(*multiprocessors);
   gpu.shared_memory = shared_memory.value_or(gpu.shared_memory);
   return gpu;

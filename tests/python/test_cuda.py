@@ -72,6 +72,29 @@ print(out.tolist())
     assert done.stdout == "[[0.0, 0.0], [576.0, 576.0]]\n", done.stderr
 
 
+def test_a_green_context_stays_current_and_gives_right_results(gpu):
+    code = """
+import ctypes, torch, tilewright as tw
+from torch.cuda.green_contexts import GreenContext
+
+def current_context():
+    handle = ctypes.c_void_p()
+    ctypes.CDLL("libcuda.so.1").cuCtxGetCurrent(ctypes.byref(handle))
+    return handle.value
+
+x = torch.full((2, 8192), 3.0, device="cuda", dtype=torch.bfloat16)
+primary, green = current_context(), GreenContext.create(num_sms=8, device_id=0)
+green.set_context()
+before = current_context()
+out = tw.mx_matmul(x, tw.mx_quantize(x, "e2m1"))
+tw.synchronize()
+print(primary != before == current_context(), out.unique().tolist())
+green.pop_context()
+"""
+    done = run_python(code, TILEWRIGHT_CUDA_TIER=_core.gpu_info()["gpus"][0]["tier"])
+    assert done.stdout == "True [73728.0]\n", done.stderr
+
+
 @every_case()
 def test_work_queues_on_the_current_stream(gpu, case):
     (_, inputs), (arrays, fresh) = draw(case, gpu, 0), draw(case, gpu, 1)

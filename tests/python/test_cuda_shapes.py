@@ -21,7 +21,7 @@ SWEEP = list(
 def tier(request):
     _core.use_tier(request.param)
     yield
-    _core.use_tier(GPUS[0]["tier"] if GPUS else "portable")
+    _core.use_tier(GPUS[0]["tier"] if GPUS else "hopper")
 
 
 def routes(shapes):

@@ -1,5 +1,7 @@
-// How calls treat streams, devices, graphs and failures, which the stand-in lets a test watch.
+// How calls treat streams, devices, contexts, graphs and failures, which the stand-in lets a test
+// watch.
 #include "driver.h"
+#include "driver_contexts.h"
 #include "ops/dispatch.h"
 #include "ops/scatter/scatter.h"
 #include "support/harness.h"
@@ -105,7 +107,7 @@ TEST_P(Behaviour, WorkGoesToTheCallersStreamOnTheTensorsDevice) {
   const std::vector<double> want = results_for(0);
   device.index = 1;
   int handle = 0;
-  if (cuda::chosen_tier() == cuda::Tier::hopper) {
+  if (test_switches::cuda_tier == cuda::Tier::hopper) {
     EXPECT_EQ(message_of<DeviceError>([] { results_for(0); }),
               "mhc_post: cuda:1 cannot be used: the hopper tier needs compute capability 9.0, and "
               "stand-in 8.6 has 8.6");
@@ -119,16 +121,139 @@ TEST_P(Behaviour, WorkGoesToTheCallersStreamOnTheTensorsDevice) {
   cudaGetDevice(&current);
   EXPECT_EQ(current, 0);
 
-  stand_in::contexts.clear();
-  Chain chain;
-  chain.fill(0);
-  chain.run({});
-  EXPECT_EQ(stand_in::contexts, std::set{1});
-  cudaSetDevice(0);
-
   device.index = 2;
   EXPECT_EQ(message_of<DeviceError>([] { results_for(0); }),
             "mhc_post: cuda:2 cannot be used: this machine has 2 GPUs");
+}
+
+TEST_P(Behaviour, EachGpuDefaultsToTheFastestTierThatItRuns) {
+  test_switches::cuda_tier.reset();
+  for (const int index : {0, 1, 0}) {
+    device.index = index;
+    results_for(0);
+    EXPECT_EQ(cuda::gpu_for_calls("", index).tier,
+              index == 0 ? cuda::Tier::hopper : cuda::Tier::portable);
+  }
+}
+
+/// While this lives, the thread has this context, and no device has a primary one until it is used.
+class OnlyContext {
+ public:
+  explicit OnlyContext(CUcontext context) {
+    cudaSetDevice(0);
+    stand_in::primary_contexts.clear();
+    stand_in::current_context = context;
+  }
+  OnlyContext(const OnlyContext&) = delete;
+  OnlyContext& operator=(const OnlyContext&) = delete;
+  ~OnlyContext() { cudaSetDevice(0); }
+};
+
+TEST_P(Behaviour, AThreadWithoutAContextGetsOnlyThatOfTheTensorsDevice) {
+  test_switches::cuda_tier.reset();
+  const OnlyContext none(nullptr);
+  device.index = 1;
+  results_for(0);
+  synchronize();
+  EXPECT_EQ(stand_in::primary_contexts.size(), 1);
+  EXPECT_GT(stand_in::primary_contexts.at(1).launches, 0);
+}
+
+TEST_P(Behaviour, WorkStaysInTheCallersContext) {
+  const std::vector<double> want = results_for(0);
+  CUctx_st own(0, stand_in::devices[0].multiProcessorCount);
+  const OnlyContext current(&own);
+  Chain chain;
+  chain.fill(0);
+  stand_in::capture([&] { chain.run({}); })();  // The context is set up during the capture.
+  EXPECT_TRUE(identical(chain.results(), want));
+  EXPECT_GT(own.launches, 0);
+  EXPECT_EQ(stand_in::current_context, &own);
+  EXPECT_TRUE(stand_in::primary_contexts.empty());
+}
+
+TEST_P(Behaviour, AContextOnAnotherDeviceComesBackEvenAfterAFailure) {
+  CUctx_st own(1, 2);
+  const OnlyContext current(&own);
+  results_for(0);
+  EXPECT_EQ(stand_in::current_context, &own);
+  stand_in::launches_until_failure = 1;
+  EXPECT_THROW(results_for(0), DeviceError);
+  EXPECT_EQ(stand_in::current_context, &own);
+  EXPECT_EQ(own.launches, 0);
+  EXPECT_FALSE(stand_in::primary_contexts.contains(1));
+}
+
+// The stand-in refuses a cluster that is larger than its context.
+TEST_P(Behaviour, PlansFitAGreenContextAndLeaveOthersTheWholeGpu) {
+  Random random(0);
+  const Packed b = random_packed(MXFormat::e2m1, {64}, 8192, random);
+  const Tensor a = normal_tensor(DType::bfloat16, {1, 8192}, random);
+  const Tensor y = normal_tensor(DType::float32, {1, 70'000}, random);
+  const Tensor product(DType::float32, {1, 64});
+  const Tensor gradient(DType::float32, {1, 70'000});
+  CUctx_st green(0, 2);
+  {
+    const OnlyContext current(&green);
+    mx_matmul(a, b.view, product);
+    softmax_grad(y, y, gradient);
+    const cuda::Gpu part = cuda::gpu_for_calls("", 0);
+    EXPECT_EQ(std::tuple(part.multiprocessors, part.clusters[2], part.clusters[3]),
+              std::tuple(2, 1, 0));
+  }
+  const cuda::Gpu whole = cuda::gpu_for_calls("", 0);
+  EXPECT_EQ(std::tuple(whole.multiprocessors, whole.clusters[2], whole.clusters[8]),
+            std::tuple(8, 4, 1));
+}
+
+TEST_P(Behaviour, AnErrorOutlivesItsContextAndTheNextAtThatAddressIsSetUpAnew) {
+  const Tensor src(DType::float32, {1}, {1});
+  const Tensor index(DType::int64, {1}, {5});
+  const Tensor out(DType::float32, {1});
+  std::optional<CUctx_st> own;
+  for (int round = 0; round < 2; ++round) {
+    {
+      const OnlyContext current(&own.emplace(0, 8));
+      scatter_mean(src, index, out);
+      EXPECT_EQ(own->registered_memory.size(), 1);
+    }
+    own.reset();
+    EXPECT_THROW(synchronize(), IndexError);
+  }
+}
+
+TEST_P(Behaviour, SynchronizeWaitsForTheCurrentContextAndThePrimaryOne) {
+  results_for(0);
+  CUctx_st green(0, 2);
+  const OnlyContext current(&green);
+  synchronize();
+  EXPECT_EQ(green.waits, 1);
+  EXPECT_TRUE(stand_in::primary_contexts.empty());
+  cudaSetDevice(0);
+  stand_in::current_context = &green;
+  synchronize();
+  EXPECT_EQ(green.waits, 2);
+  EXPECT_EQ(stand_in::primary_contexts.at(0).waits, 1);
+  EXPECT_EQ(stand_in::current_context, &green);
+}
+
+TEST_P(Behaviour, ScratchIsKeptThroughASynchronisationUpToASixteenthOfTheMemory) {
+  results_for(0);
+  synchronize();
+  stand_in::pool_growths = 0;
+  results_for(0);
+  EXPECT_EQ(stand_in::pool_growths, 0);
+
+  const std::size_t limit = stand_in::devices[0].totalGlobalMem / 16;
+  const std::size_t before = stand_in::pooled_bytes();
+  {
+    cuda::Stream stream("", 0, nullptr);
+    stream.deallocate(stream.allocate(limit + 1), limit + 1);
+  }
+  const std::size_t peak = stand_in::pooled_bytes();
+  synchronize();
+  EXPECT_GT(peak, before);
+  EXPECT_EQ(stand_in::pooled_bytes(), peak - 1);
 }
 
 TEST_P(Behaviour, ScratchComesFromTheCallersAllocator) {
@@ -158,7 +283,7 @@ TEST_P(Behaviour, TheCallersAllocatorMayUseCuda) {
   stand_in::streams_used.clear();
   EXPECT_TRUE(identical(results_for(0, {.scratch = &memory}), want));
   EXPECT_EQ(stand_in::streams_used, (std::set{std::pair{0, cudaStream_t{}}}));
-  cudaSetDevice(0);
+  EXPECT_EQ(stand_in::current_context, &stand_in::primary_contexts.at(0));
 }
 
 TEST_P(Behaviour, AnyLaunchMayFailAndTheNextCallWorks) {
@@ -254,7 +379,7 @@ TEST_P(Behaviour, AGraphChoosesTheFastProductsRouteAtEachReplay) {
   for (const bool far_apart : {false, true, false}) {
     b_scale.assign({far_apart ? 150.0 : 127.0, 127});
     replay();
-    const bool is_exact = far_apart || cuda::chosen_tier() != cuda::Tier::hopper;
+    const bool is_exact = far_apart || test_switches::cuda_tier != cuda::Tier::hopper;
     EXPECT_TRUE(identical(out.values(), std::vector(rows, is_exact ? 0x1p-10 : 0)));
   }
 }
@@ -298,6 +423,7 @@ TEST_P(Behaviour, TheCeilingLoopReadsEveryVector) {
 }  // namespace tilewright::test
 
 int main(int argc, char** argv) {
+  unsetenv("TILEWRIGHT_CUDA_TIER");  // Some tests check the default.
   ::testing::AddGlobalTestEnvironment(new tilewright::test::Coverage);
   ::testing::InitGoogleTest(&argc, argv);
   return RUN_ALL_TESTS();

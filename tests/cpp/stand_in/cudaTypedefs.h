@@ -29,6 +29,20 @@ using PFN_cuTensorMapEncodeTiled_v12000 = int (*)(CUtensorMap*, int, cuuint32_t,
                                                   const cuuint32_t*, const cuuint32_t*, int, int,
                                                   int, int);
 
+using CUcontext = struct CUctx_st*;
+
+inline constexpr int CU_DEV_RESOURCE_TYPE_SM = 1;
+
+struct CUdevResource {
+  struct {
+    unsigned smCount;
+  } sm;
+};
+
 using PFN_cuDevicePrimaryCtxGetState_v7000 = int (*)(int, unsigned*, int*);
+using PFN_cuCtxGetCurrent_v4000 = int (*)(CUcontext*);
+using PFN_cuCtxSetCurrent_v4000 = int (*)(CUcontext);
+using PFN_cuCtxGetId_v12000 = int (*)(CUcontext, unsigned long long*);
+using PFN_cuCtxGetDevResource_v12040 = int (*)(CUcontext, CUdevResource*, int);
 
 // NOLINTEND(readability-identifier-naming)

@@ -1,4 +1,4 @@
-// The calls of the CUDA runtime that tilewright makes. runtime.cc holds them to CUDA's rules.
+// The calls of the CUDA runtime that tilewright makes. driver.cc holds them to CUDA's rules.
 #pragma once
 
 #include "built_ins.h"
@@ -32,9 +32,22 @@ inline constexpr int cudaSharedmemCarveoutMaxShared = 100;
 inline constexpr int cudaMemcpyDeviceToHost = 2;
 inline constexpr int cudaHostAllocPortable = 1;
 inline constexpr int cudaHostAllocMapped = 2;
+inline constexpr int cudaHostRegisterMapped = 2;
 inline constexpr int cudaEnableDefault = 0;
+inline constexpr int cudaMemAllocationTypePinned = 1;
+inline constexpr int cudaMemLocationTypeDevice = 1;
+inline constexpr int cudaMemPoolAttrReleaseThreshold = 4;
 
 using cudaStream_t = struct CUstream_st*;
+using cudaMemPool_t = struct CUmemPoolHandle_st*;
+
+struct cudaMemPoolProps {
+  int allocType;
+  struct {
+    int type;
+    int id;
+  } location;
+};
 
 struct dim3 : stand_in::Index {
   explicit dim3(unsigned width = 1, unsigned height = 1) : Index{width, height, 1} {}
@@ -85,10 +98,15 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t bytes, int k
                             cudaStream_t stream);
 cudaError_t cudaStreamSynchronize(cudaStream_t stream);
 cudaError_t cudaDeviceSynchronize();
-cudaError_t cudaMallocAsync(void** address, std::size_t bytes, cudaStream_t stream);
+cudaError_t cudaMemPoolCreate(cudaMemPool_t* pool, const cudaMemPoolProps* properties);
+cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t pool, int attribute, void* value);
+cudaError_t cudaMallocFromPoolAsync(void** address, std::size_t bytes, cudaMemPool_t pool,
+                                    cudaStream_t stream);
 cudaError_t cudaFreeAsync(void* address, cudaStream_t stream);
 cudaError_t cudaHostAlloc(void** address, std::size_t bytes, unsigned flags);
 cudaError_t cudaFreeHost(void* address);
+cudaError_t cudaHostRegister(void* address, std::size_t bytes, unsigned flags);
+cudaError_t cudaHostGetDevicePointer(void** on_device, void* on_host, unsigned flags);
 cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned version,
                                              int flags);
 

@@ -3,18 +3,21 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <list>
 #include <memory>
 #include <span>
 
-#include "cudaTypedefs.h"
+#include "driver_contexts.h"
+
+struct CUmemPoolHandle_st {  // NOLINT(readability-identifier-naming): CUDA chose the name
+  int device;
+  std::uint64_t release_threshold = 0;
+  std::size_t reserved = 0;
+  std::size_t used = 0;
+};
 
 namespace stand_in {
 namespace {
-
-constexpr std::array<cudaDeviceProp, 2> devices{{
-    {"stand-in 9.0", 9, 0, 8, 1 << 30, 227 << 10},
-    {"stand-in 8.6", 8, 6, 3, 1 << 30, 99 << 10},
-}};
 
 struct KernelRecord {
   const char* name;
@@ -32,11 +35,13 @@ struct Graph {
   std::vector<std::shared_ptr<void>> memory;
 };
 
-int current_device = 0;
 cudaError_t last_error = cudaSuccess;
 cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
 Graph* capturing = nullptr;
-std::map<std::pair<int, const void*>, std::size_t> allowed_shared_memory;
+std::list<CUmemPoolHandle_st> pools;
+std::map<void*, std::pair<cudaMemPool_t, std::size_t>> taken_from_pools;
+
+const cudaDeviceProp& working_device() { return devices.at(working_context().device); }
 
 cudaError_t fail(cudaError_t error) { return last_error = error; }
 
@@ -44,15 +49,24 @@ cudaError_t unless_capturing() {
   return capturing != nullptr ? fail(cudaErrorStreamCaptureUnsupported) : cudaSuccess;
 }
 
+/// For calls that a capture on any thread forbids. A library never knows that there is none.
+cudaError_t unless_another_thread_may_capture() {
+  return capture_mode == cudaStreamCaptureModeRelaxed ? cudaSuccess
+                                                      : fail(cudaErrorStreamCaptureUnsupported);
+}
+
+/// Every wait gives the driver what pools hold beyond their thresholds.
+cudaError_t wait_and_trim_pools() {
+  for (CUmemPoolHandle_st& pool : pools) {
+    pool.reserved = std::max(pool.used, std::min(pool.reserved, pool.release_threshold));
+  }
+  return unless_capturing();
+}
+
 void* allocate_poisoned(std::size_t bytes) {
   void* address = nullptr;
   if (posix_memalign(&address, 256, bytes) != 0) fault("out of memory");
   return std::memset(address, 0xff, bytes);
-}
-
-int context_state(int device, unsigned* /*flags*/, int* active) {
-  *active = contexts.contains(device) ? 1 : 0;
-  return CUDA_SUCCESS;
 }
 
 /// The limits are those in the documentation of cuTensorMapEncodeTiled.
@@ -78,7 +92,7 @@ int encode_map(CUtensorMap* map, int, cuuint32_t rank, void* data, const cuuint6
 }  // namespace
 
 cudaError_t enqueue(cudaStream_t stream, Work work) {
-  streams_used.emplace(current_device, stream);
+  streams_used.emplace(working_context().device, stream);
   if (capturing != nullptr) {
     capturing->nodes.push_back(std::move(work));
   } else {
@@ -98,6 +112,12 @@ std::vector<std::string> kernels_never_launched() {
     if (!kernel.launched) names.emplace_back(kernel.name);
   }
   return names;
+}
+
+std::size_t pooled_bytes() {
+  std::size_t bytes = 0;
+  for (const CUmemPoolHandle_st& pool : pools) bytes += pool.reserved;
+  return bytes;
 }
 
 Work capture(const std::function<void()>& body) {
@@ -139,17 +159,6 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   return cudaSuccess;
 }
 
-cudaError_t cudaGetDevice(int* device) {
-  *device = current_device;
-  return cudaSuccess;
-}
-
-cudaError_t cudaSetDevice(int device) {
-  current_device = device;
-  contexts.insert(device);
-  return cudaSuccess;
-}
-
 cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
   std::swap(*mode, capture_mode);
   return cudaSuccess;
@@ -157,16 +166,16 @@ cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
 
 cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute attribute, int value) {
   if (attribute != cudaFuncAttributeMaxDynamicSharedMemorySize) return cudaSuccess;
-  if (std::cmp_greater(value, devices.at(current_device).sharedMemPerBlockOptin)) {
+  if (std::cmp_greater(value, working_device().sharedMemPerBlockOptin)) {
     return fail(cudaErrorInvalidValue);
   }
-  allowed_shared_memory[{current_device, kernel}] = value;
+  working_context().allowed_shared_memory[kernel] = value;
   return cudaSuccess;
 }
 
 cudaError_t cudaOccupancyMaxActiveClusters(int* clusters, const void* /*kernel*/,
                                            const cudaLaunchConfig_t* config) {
-  *clusters = devices.at(current_device).multiProcessorCount / static_cast<int>(config->gridDim.x);
+  *clusters = working_context().multiprocessors / static_cast<int>(config->gridDim.x);
   return cudaSuccess;
 }
 
@@ -176,20 +185,23 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* ke
   if (fails) return fail(cudaErrorLaunchFailure);
   Grid launched{config->gridDim, config->blockDim, 1, config->dynamicSmemBytes};
   for (const cudaLaunchAttribute& attribute : std::span(config->attrs, config->numAttrs)) {
-    if (devices.at(current_device).major < 9) return fail(cudaErrorInvalidValue);
+    if (working_device().major < 9) return fail(cudaErrorInvalidValue);
     if (attribute.id == cudaLaunchAttributeClusterDimension) {
       launched.cluster = attribute.val.clusterDim.x;
     }
   }
+  CUctx_st& context = working_context();
   const unsigned threads = launched.threads.x * launched.threads.y;
-  const std::size_t allowed = allowed_shared_memory[{current_device, kernel}];
+  const std::size_t allowed = context.allowed_shared_memory[kernel];
   if (threads % 32 != 0 || threads > 1024 || launched.cluster > 8 || launched.blocks.x == 0 ||
       launched.blocks.x % launched.cluster != 0 ||
+      std::cmp_greater(launched.cluster, context.multiprocessors) ||
       launched.shared_bytes > std::max<std::size_t>(allowed, 48 << 10)) {
     return fail(cudaErrorInvalidValue);
   }
   KernelRecord& record = kernels().at(kernel);
   record.launched = true;
+  ++context.launches;
   return enqueue(config->stream, [launched, body = record.bind(args[0])] { run(launched, body); });
 }
 
@@ -203,19 +215,46 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t bytes, int /
   return enqueue(stream, [=] { std::memcpy(to, from, bytes); });
 }
 
-cudaError_t cudaStreamSynchronize(cudaStream_t /*stream*/) { return unless_capturing(); }
-cudaError_t cudaDeviceSynchronize() { return unless_capturing(); }
+cudaError_t cudaStreamSynchronize(cudaStream_t /*stream*/) { return wait_and_trim_pools(); }
 
-cudaError_t cudaMallocAsync(void** address, std::size_t bytes, cudaStream_t stream) {
-  streams_used.emplace(current_device, stream);
+cudaError_t cudaDeviceSynchronize() {
+  ++working_context().waits;
+  return wait_and_trim_pools();
+}
+
+cudaError_t cudaMemPoolCreate(cudaMemPool_t* pool, const cudaMemPoolProps* properties) {
+  *pool = &pools.emplace_back(CUmemPoolHandle_st{properties->location.id});
+  return unless_another_thread_may_capture();
+}
+
+cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t pool, int /*attribute*/, void* value) {
+  std::memcpy(&pool->release_threshold, value, sizeof pool->release_threshold);
+  return unless_another_thread_may_capture();
+}
+
+cudaError_t cudaMallocFromPoolAsync(void** address, std::size_t bytes, cudaMemPool_t pool,
+                                    cudaStream_t stream) {
+  if (const cudaError_t error = unless_another_thread_may_capture()) return error;
+  if (pool->device != working_context().device) fault("that pool is another device's");
+  streams_used.emplace(pool->device, stream);
   peak_scratch_allocations = std::max(peak_scratch_allocations, ++scratch_allocations);
   *address = allocate_poisoned(bytes);
+  if (capturing != nullptr) return cudaSuccess;  // The graph owns this memory.
+  taken_from_pools[*address] = {pool, bytes};
+  pool->used += bytes;
+  if (pool->used > pool->reserved) ++pool_growths;
+  pool->reserved = std::max(pool->reserved, pool->used);
   return cudaSuccess;
 }
 
 cudaError_t cudaFreeAsync(void* address, cudaStream_t stream) {
-  streams_used.emplace(current_device, stream);
+  if (const cudaError_t error = unless_another_thread_may_capture()) return error;
+  streams_used.emplace(working_context().device, stream);
   --scratch_allocations;
+  if (const auto taken = taken_from_pools.extract(address)) {
+    const auto [pool, bytes] = taken.mapped();
+    pool->used -= bytes;
+  }
   const std::shared_ptr<void> owner(address, std::free);
   if (capturing != nullptr) capturing->memory.push_back(owner);
   return cudaSuccess;
@@ -233,10 +272,21 @@ cudaError_t cudaFreeHost(void* address) {
   return cudaSuccess;
 }
 
+cudaError_t cudaHostRegister(void* address, std::size_t /*bytes*/, unsigned /*flags*/) {
+  working_context().registered_memory.push_back(address);
+  return unless_another_thread_may_capture();
+}
+
+cudaError_t cudaHostGetDevicePointer(void** on_device, void* on_host, unsigned /*flags*/) {
+  *on_device = on_host;
+  const bool is_mapped = std::ranges::count(working_context().registered_memory, on_host) > 0;
+  return is_mapped ? cudaSuccess : fail(cudaErrorInvalidValue);
+}
+
 cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function,
                                              unsigned /*version*/, int /*flags*/) {
   *function = std::string_view(name) == "cuTensorMapEncodeTiled"
                   ? reinterpret_cast<void*>(encode_map)
-                  : reinterpret_cast<void*>(context_state);
+                  : context_function(name);
   return cudaSuccess;
 }

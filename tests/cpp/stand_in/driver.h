@@ -22,14 +22,17 @@ std::vector<std::string> kernels_never_launched();
 /// Each device and stream that has been given work.
 inline std::set<std::pair<int, cudaStream_t>> streams_used;
 
-/// The devices that have ever been selected.
-inline std::set<int> contexts;
-
 /// If positive, the launch that brings it to zero fails.
 inline int launches_until_failure = 0;
 
 inline int scratch_allocations = 0;  ///< That have not been freed.
 inline int peak_scratch_allocations = 0;
+
+/// How many times a pool has had to ask the driver for more memory.
+inline int pool_growths = 0;
+
+/// The bytes that all pools hold, in use or not.
+std::size_t pooled_bytes();
 
 /// Records what `body` enqueues, during which nothing may wait for a GPU. Returns the replay.
 Work capture(const std::function<void()>& body);

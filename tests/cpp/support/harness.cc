@@ -44,7 +44,7 @@ void KernelTest::SetUp() {
 
 void KernelTest::TearDown() {
   test_switches::machine() = saved_;
-  test_switches::cuda_tier = cuda::Tier::portable;
+  test_switches::cuda_tier.reset();
   device = {};
 }
 

@@ -28,7 +28,9 @@ CudaPlan along_rows(Result result, const Shape& shape, DType dtype, const cuda::
   CudaPlan plan{.pack = cuda::pack_size(dtype, shape.length), .sums = shape.outer, .tiles = {}};
   const int64_t packs = std::max<int64_t>(shape.length / plan.pack, 1);
   const auto splits_with = [&](int items) { return ceil_div(packs, items * max_tile_threads); };
-  const int max_splits = gpu.tier == cuda::Tier::hopper ? cuda::max_cluster : 1;
+  int max_splits = gpu.tier == cuda::Tier::hopper ? cuda::max_cluster : 1;
+  // A green context may have too few multiprocessors for the largest clusters.
+  while (max_splits > 1 && gpu.clusters[static_cast<std::size_t>(max_splits)] == 0) --max_splits;
 
   // With few items for each thread, a multiprocessor has room for a second block, whose loads hide
   // the first block's reduction.
