@@ -24,11 +24,11 @@ def mhc_post(x, h_res, h_out, h_post):
 def mhc_coefficients(x, weight, scale, bias, iters=20, eps=1e-6, norm_eps=1e-6):
     n, flat = x.shape[-2], x.flatten(-2).to(weight.dtype)
     m = (flat * torch.rsqrt(flat.square().mean(-1, keepdim=True) + norm_eps)) @ weight.T
-    h_pre = torch.sigmoid(scale[0] * m[..., :n] + bias[:n]) + eps
+    h_pre = torch.sigmoid(scale[0] * m[..., :n] + bias[..., :n]) + eps
     if len(weight) == n:
         return h_pre
-    h_post = 2 * torch.sigmoid(scale[1] * m[..., n : 2 * n] + bias[n : 2 * n])
-    logits = scale[2] * m[..., 2 * n :] + bias[2 * n :]
+    h_post = 2 * torch.sigmoid(scale[1] * m[..., n : 2 * n] + bias[..., n : 2 * n])
+    logits = scale[2] * m[..., 2 * n :] + bias[..., 2 * n :]
     return h_pre, h_post, mhc_sinkhorn(logits.unflatten(-1, (n, n)), iters, eps)
 
 
@@ -52,10 +52,10 @@ def as_tuple(result):
     return result if isinstance(result, tuple) else (result,)
 
 
-def assert_near(got, want, error=2e-5):
-    """Within `error` of the largest element, or of 1, beyond the rounding to its own dtype."""
+def assert_near(got, want, error=2e-5, least_size=1):
+    """Within `error` of the largest element, or of `least_size`, beyond its dtype's rounding."""
     assert got.shape == want.shape
-    size = max(1, float(want.detach().abs().max())) if want.numel() else 1
+    size = max(least_size, float(want.detach().abs().max()) if want.numel() else 0)
     got, places = got.detach().cpu(), torch.finfo(got.dtype).eps
     torch.testing.assert_close(
         got.double(), want.detach().cpu().double(), atol=error * size, rtol=places

@@ -5,7 +5,7 @@ import torch
 
 import mhc_formulas
 import tilewright as tw
-from backends import capture
+from backends import Backend, capture
 from mhc_formulas import assert_near
 from torch_checks import assert_identical
 
@@ -43,9 +43,28 @@ def pre_with_gradients(function, inputs, grads):
     return [*(t.detach() for t in results), *torch.autograd.grad(results, leaves, grads)]
 
 
-def in_float64(inputs, grads):
-    doubles = ([tensor.double() for tensor in tensors] for tensors in (inputs, grads))
-    return pre_with_gradients(mhc_formulas.mhc_pre, *doubles)
+def term_sizes(x, weight, scale, bias, grads):
+    """The root of the summed squares of the terms, for the gradients of `scale` and of `bias`.
+
+    Each adds up a term for every token, of either sign. The sum may therefore cancel to almost
+    nothing, while its error still follows the terms.
+    """
+    biases = bias.expand(len(x), -1).clone().requires_grad_()
+    (to_logits,) = torch.autograd.grad(
+        mhc_formulas.mhc_pre(x, weight, scale, biases), biases, grads
+    )
+    flat = x.flatten(1)
+    # A projection is such a sum too, of terms whose squares add up to about 1.
+    projections = (flat @ weight.T).abs() / flat.square().mean(1, keepdim=True).sqrt() + 1
+    return float((to_logits * projections).norm()), float(to_logits.norm(dim=0).max())
+
+
+def assert_like_float64(got, inputs, grads):
+    inputs, grads = ([tensor.double() for tensor in tensors] for tensors in (inputs, grads))
+    want = pre_with_gradients(mhc_formulas.mhc_pre, inputs, grads)
+    sizes = [1] * (len(want) - 2) + [*term_sizes(*inputs, grads)]
+    for ours, exact, size in zip(got, want, sizes, strict=True):
+        assert_near(ours, exact, 1e-4, size)
 
 
 @each_shape
@@ -54,8 +73,20 @@ def test_values_and_gradients_match_float64_and_repeat(gpu, tokens, n, width, dt
     inputs, grads = [x, *parameters], [h_out, h_post, h_res]
     got = pre_with_gradients(tw.mhc_pre, inputs, grads)
     assert_identical(pre_with_gradients(tw.mhc_pre, inputs, grads), got)
-    for ours, exact in zip(got, in_float64(inputs, grads), strict=True):
-        assert_near(ours, exact, 1e-4)
+    assert_like_float64(got, inputs, grads)
+
+
+@pytest.mark.parametrize("position", [-2, -1], ids=["scale", "bias"])
+def test_that_bound_misses_no_lost_token(position):
+    """On the CPU, so that the bound has been tried before it meets a GPU."""
+    (x, h_res, h_out, h_post), parameters = layer(Backend("cpu"), 1030, 4, 256, BF16)
+    inputs, grads = [x, *parameters], [h_out, h_post, h_res]
+    got = pre_with_gradients(tw.mhc_pre, inputs, grads)
+    assert_like_float64(got, inputs, grads)
+    fewer = [x[1:], *parameters], [grad[1:] for grad in grads]
+    got[position] = pre_with_gradients(tw.mhc_pre, *fewer)[position]
+    with pytest.raises(AssertionError, match="not close"):
+        assert_like_float64(got, inputs, grads)
 
 
 @each_shape
@@ -90,8 +121,7 @@ def test_both_passes_reach_a_token_past_two_to_the_31_elements(gpu):
     last = [x, h_out, h_post, h_res]
     x, *grads = (torch.cat([t.new_zeros(131072, *t.shape[1:]), t]) for t in last)
     got = pre_with_gradients(tw.mhc_pre, [x, *parameters], grads)
-    want = in_float64([last[0], *parameters], last[1:])
-    for ours, exact in zip([*(t[-1:] for t in got[:4]), *got[4:]], want, strict=True):
-        assert_near(ours, exact, 1e-4)
-    del x, grads, got
+    ours = [*(t[-1:] for t in got[:4]), *got[4:]]
+    assert_like_float64(ours, [last[0], *parameters], last[1:])
+    del x, grads, got, ours
     torch.cuda.empty_cache()
