@@ -1,126 +1,184 @@
 #!/usr/bin/env bash
-# Runs the tests, compute-sanitizer and the benchmark on every tier of the first GPU, from what
-# tools/gpu_build.sh left in build/gpu. It needs python3 with PyTorch and NumPy, and no network.
-# It goes on after a failure, prints a summary last, and exits 1 if anything failed.
+# Runs the tests, the benchmark and compute-sanitizer on the first GPU, from what tools/gpu_build.sh
+# left in build/gpu. It needs python3 with PyTorch and NumPy, and no network. It goes on after a
+# failure, prints a summary last, and exits 1 if anything failed.
 #
-#   tools/gpu_run.sh LOG_FOLDER [STAGE...]    stages: cpp python sanitizer bench (default: all)
+#   tools/gpu_run.sh LOG_FOLDER [STAGE...]    the default is all stages, the most informative first
+#   tools/gpu_run.sh --list                   prints the steps for a Hopper GPU, and runs nothing
 #
-# TIME_LIMIT is the seconds after which any one step is stopped (default: 130).
+# Stages run one after another. Each is stopped after STAGE_SECONDS (default: 210), and has one log.
+# shellcheck disable=SC2317  # The stages are called by name.
 set -uo pipefail
+all_stages=(kernels bench operators layers sanitizer large peers)
+
+# ---- The stages. Few of a stage's processes share the GPU, since they must take turns on it. ----
+
+tilewright=(python3 -m tilewright)
+pytest=(python3 -m pytest -p xdist -p hypothesispytest -p no:cacheprovider -q --tb=short
+  --continue-on-collection-errors -o faulthandler_timeout=90)  # The last names a test that hangs.
+
+# python_step GROUP WORKERS: tests/python/gpu_groups.py says which tests each group has.
+python_step() {
+  step "python $1" "${pytest[@]}" "--group=$1" -n "$2" --dist worksteal --durations=5
+}
+
+# Every kernel on small inputs. The C++ tests pass on the stand-in, so a failure there shows
+# where it differs from a GPU.
+stage_kernels() {
+  local shards=2
+  for tier in "${tiers[@]}"; do
+    for ((shard = 0; shard < shards; ++shard)); do
+      GTEST_TOTAL_SHARDS=$shards GTEST_SHARD_INDEX=$shard step "cpp $tier $((shard + 1))/$shards" \
+        "$cpp_tests" --gtest_filter="*/cuda_$tier" &
+    done
+    python_step "kernels-$tier" 2 &
+  done
+}
+
+# The benchmark has the GPU to itself. A faulty kernel spoils its process, so each family has its own.
+stage_bench() {
+  for family in mx experts softmax mhc finite scatter graph; do
+    step "bench $family" "${tilewright[@]}" bench "$family" --device cuda --no-compile
+  done
+}
+
+# Full sizes, streams, graphs, autograd and the compiler.
+stage_operators() {
+  for tier in "${tiers[@]}"; do python_step "operators-$tier" 4 & done
+}
+
+# Layers, models and loss scaling. The CPU's tests run beside them, under this machine's packages.
+stage_layers() {
+  python_step layers 2 &
+  CUDA_VISIBLE_DEVICES='' python_step host 10 &
+  step "cpp host" "$cpp_tests" --gtest_brief=1 --gtest_filter='-*/cuda_*' &
+}
+
+# Without PyTorch's cache each tensor is an allocation of its own, whose ends memcheck knows.
+# Failed API calls are no finding: PyTorch probes with some, and ours become exceptions.
+stage_sanitizer() {
+  for tool in memcheck racecheck; do
+    for tier in "${tiers[@]}"; do
+      PYTORCH_NO_CUDA_MEMORY_CACHING=1 step "$tool $tier" \
+        compute-sanitizer --tool "$tool" --error-exitcode 1 --print-limit 20 --launch-timeout 0 \
+        --report-api-errors no --kernel-name kernel_substring=tilewright \
+        "${pytest[@]}" "--group=kernels-$tier" -k 'not replay' &
+    done
+  done
+}
+
+# Tensors past 2^31 elements, which take gigabytes each.
+stage_large() {
+  for tier in "${tiers[@]}"; do python_step "large-$tier" 1 & done
+}
+
+# What the default tier must beat: the other tiers, and torch.compile where it is the best peer.
+stage_peers() {
+  for tier in "${tiers[@]:1}"; do
+    for family in mx experts softmax; do
+      TILEWRIGHT_CUDA_TIER=$tier step "bench $family $tier" \
+        "${tilewright[@]}" bench "$family" --device cuda --no-compile
+    done
+  done
+  step "bench mhc compiled" "${tilewright[@]}" bench mhc --device cuda
+}
+
+if [[ $* == --list ]]; then
+  tiers=(hopper portable) cpp_tests=tilewright_tests
+  step() { echo "$stage, $1: ${*:2}"; }
+  for stage in "${all_stages[@]}"; do
+    "stage_$stage"
+    wait
+  done
+  exit
+fi
+
+# ---- Running them ----
+
 usage() {
-  echo "usage: $0 LOG_FOLDER [cpp] [python] [sanitizer] [bench]" >&2
+  echo "usage: $0 LOG_FOLDER [STAGE...], where a stage is one of: ${all_stages[*]}" >&2
   exit 2
 }
-[ $# -ge 1 ] || usage
+[[ $# -ge 1 && $1 != -* ]] || usage
 stages=("${@:2}")
-[ $# -ge 2 ] || stages=(cpp python sanitizer bench)
+[ $# -ge 2 ] || stages=("${all_stages[@]}")
 for stage in "${stages[@]}"; do
-  [[ $stage =~ ^(cpp|python|sanitizer|bench)$ ]] || usage
+  declare -F "stage_$stage" >/dev/null || usage
 done
 mkdir -p "$1" && logs=$(realpath "$1") && cd "$(dirname "$0")/.." && work=$(mktemp -d) || exit 2
 trap 'rm -rf "$work"' EXIT
-rm -f "$logs"/{summary,setup,cpp,python,memcheck,racecheck,bench}.log
+rm -f "$logs/summary.log"
+cpp_tests=$work/tests
 
 export PYTHONPATH="$work/site" PYTHONUNBUFFERED=1
 export PYTEST_DISABLE_PLUGIN_AUTOLOAD=1  # the machine's plugins may warn, and warnings are errors
 export TILEWRIGHT_SKIP_MISSING=1  # of transformers, gguf and the like: see tests/python/extras.py
 export OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=2  # steps share the cores
-tilewright=(python3 -m tilewright)
-pytest=(python3 -m pytest -p xdist -p hypothesispytest -p no:cacheprovider -q --tb=short
-  -o faulthandler_timeout=60)  # names a test that hangs
+unset TILEWRIGHT_CUDA_TIER
 
-# step LOG TITLE COMMAND...: steps run side by side, so each adds its output only when it has ended.
+begin() {
+  stage=$1 deadline=$((SECONDS + ${STAGE_SECONDS:-210}))
+  rm -f "$logs/$stage.log"
+}
+
+# step TITLE COMMAND...: steps may run side by side, so each adds its output only when it has ended.
 step() {
-  local log=$1 title=$2 start=$SECONDS output status verdict
+  local title=$1 start=$SECONDS status=124 output verdict
   output=$(mktemp -p "$work")
-  # Interrupted, pytest still reports what it has found.
-  timeout --signal=INT --kill-after=10 "${TIME_LIMIT:-130}" "${@:3}" >"$output" 2>&1
-  status=$?
+  if ((start < deadline)); then  # Interrupted, pytest still reports what it has found.
+    timeout --signal=INT --kill-after=10 $((deadline - start)) "${@:2}" >"$output" 2>&1
+    status=$?
+  fi
   case $status in
     0) verdict=ok ;;
     124 | 137) verdict=TIMEOUT ;;
     *) verdict=FAILED ;;
   esac
-  flock "$work" cat <(printf '\n== %s: %s\n' "$title" "$verdict") "$output" >>"$logs/$log.log"
-  printf '%-7s %-26s %3d s  %s\n' "$verdict" "$title" $((SECONDS - start)) \
-    "$(tail -n 1 "$output" | cut -c 1-100)" >>"$logs/summary.log"
+  flock "$work" cat <(printf '\n== %s: %s\n' "$title" "$verdict") "$output" >>"$logs/$stage.log"
+  printf '%-7s %-9s %-26s %3d s  %s\n' "$verdict" "$stage" "$title" $((SECONDS - start)) \
+    "$(tail -n 1 "$output" | tr -s ' ' | cut -c 1-100)" >>"$logs/summary.log"
   return $status
 }
 
 finish() {
   printf '\n== summary, after %d s; the logs are in %s\n' "$SECONDS" "$logs"
-  sort -b -k 2 "$logs/summary.log"
+  cat "$logs/summary.log"
   ! grep -qv '^ok ' "$logs/summary.log"
   exit
 }
 
 # Without a GPU the tests would skip themselves and pass, so this must stop the run.
 set_up() {
-  step setup "setup install" python3 -m pip install --quiet --no-index --no-deps --no-compile \
+  step install python3 -m pip install --quiet --no-index --no-deps --no-compile \
     --no-cache-dir --target "$work/site" build/gpu/wheels/*.whl || return
-  gunzip <build/gpu/tilewright_tests.gz >"$work/tests" && chmod +x "$work/tests"
-  step setup "setup info" "${tilewright[@]}" info
-  step setup "setup tiers" python3 -c '
+  gunzip <build/gpu/tilewright_tests.gz >"$cpp_tests" && chmod +x "$cpp_tests"
+  step info "${tilewright[@]}" info
+  step tiers python3 -c '
 from tilewright import _core
 info = _core.gpu_info()
 tiers = info["gpus"] and info["gpus"][0]["tiers"]
-print(*tiers)
+print(*reversed(tiers))  # The default comes first.
 raise SystemExit(0 if tiers else info["reason"] or "the GPU is too old")' || return
   read -ra tiers < <(tail -n 1 "$logs/setup.log")
+  # If even this fails, every stage would only repeat its error.
+  step "one call" python3 -c '
+import torch, tilewright as tw
+flag = tw.non_finite_check([torch.tensor([1, torch.nan], device="cuda")])
+raise SystemExit(flag.item() != 1)'
 }
 
-start_cpp() {
-  for tier in "${tiers[@]}"; do
-    for shard in 0 1; do
-      GTEST_TOTAL_SHARDS=2 GTEST_SHARD_INDEX=$shard step cpp "cpp $tier $((shard + 1))/2" \
-        "$work/tests" --gtest_filter="*/cuda_$tier" &
-    done
-  done
-  step cpp "cpp others" "$work/tests" --gtest_brief=1 --gtest_filter='-*/cuda_*' &
-}
-
-# A faulty kernel takes its whole process down, so each tier has processes of its own.
-start_python() {
-  local shared=(-n 3 --dist worksteal --durations=5)
-  for tier in "${tiers[@]}"; do
-    step python "python $tier" "${pytest[@]}" -k "cuda-$tier" -m 'not slow' "${shared[@]}" &
-    step python "python $tier slow" "${pytest[@]}" -k "cuda-$tier" -m slow &  # gigabytes each
-  done
-  step python "python others" "${pytest[@]}" -k 'not cuda-' "${shared[@]}" &
-}
-
-# Without PyTorch's cache each tensor is an allocation of its own, whose ends memcheck knows.
-# Failed API calls are no finding: PyTorch probes with some, and ours become exceptions.
-start_sanitizer() {
-  for tool in memcheck racecheck; do
-    for tier in "${tiers[@]}"; do
-      PYTORCH_NO_CUDA_MEMORY_CACHING=1 step $tool "$tool $tier" \
-        compute-sanitizer --tool $tool --error-exitcode 1 --print-limit 20 --launch-timeout 0 \
-        --report-api-errors no --kernel-name kernel_substring=tilewright \
-        "${pytest[@]}" tests/python/test_cuda_{kernels,training}.py -k "cuda-$tier and not replay" &
-    done
-  done
-}
-
-if ! set_up; then
+begin setup
+set_up || {
   cat "$logs/setup.log"
   finish
-fi
-for stage in "${stages[@]}"; do
+}
+for name in "${stages[@]}"; do
+  begin "$name"
+  "stage_$stage"
+  wait
   case $stage in
-    cpp) start_cpp ;;
-    python) start_python ;;
-    sanitizer) start_sanitizer ;;
+    bench | peers) grep -Ev '^[0-9]+/[0-9]+ ' "$logs/$stage.log" | tr -s ' ' ;;
+    *) grep -E '^(FAILED|ERROR) |^\[  FAILED  \].* ms\)$' "$logs/$stage.log" | cut -c 1-200 | head -n 20 ;;
   esac
 done
-wait
-
-# The benchmark has the GPU to itself.
-if [[ ${stages[*]} == *bench* ]]; then
-  for tier in "${tiers[@]}"; do
-    TILEWRIGHT_CUDA_TIER=$tier step bench "bench $tier" \
-      "${tilewright[@]}" bench --device cuda --no-compile
-  done
-  grep -Ev '^[0-9]+/[0-9]+ ' "$logs/bench.log" | tr -s ' '
-fi
 finish

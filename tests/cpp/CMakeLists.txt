@@ -48,6 +48,8 @@ if(baseline IN_LIST TILEWRIGHT_ISAS)
   target_link_libraries(tilewright_stand_in_tests PRIVATE
     test_objects tilewright_common ${dispatch} ${cpu_kernels} OpenMP::OpenMP_CXX)
   add_test(NAME stand_in COMMAND tilewright_stand_in_tests)
+  add_test(NAME gpu_steps COMMAND ${CMAKE_COMMAND} -DPROGRAM=$<TARGET_FILE:tilewright_stand_in_tests>
+    -DROOT=${PROJECT_SOURCE_DIR} -P ${CMAKE_CURRENT_SOURCE_DIR}/gpu_steps.cmake)
 
   # One name must have one definition, in all back ends together.
   set(flags ${TILEWRIGHT_FLAGS_amx})

@@ -7,6 +7,7 @@ import hypothesis
 import pytest
 import torch
 
+import gpu_groups
 import tilewright as tw
 from backends import GPUS, TIERS, Backend
 from extras import SkippableModule
@@ -26,6 +27,23 @@ hypothesis.settings.load_profile("seeded")
 _MACHINE = _core.machine_info()
 _CUDA = [f"cuda-{tier}" for tier in TIERS]
 _NO_GPU = pytest.mark.skip(reason="needs a GPU")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--group", default="", help="run one of the groups in gpu_groups.py")
+
+
+def pytest_ignore_collect(collection_path, config):
+    return gpu_groups.has_none_of(config.option.group, collection_path) or None
+
+
+def pytest_collection_modifyitems(config, items):
+    if group := config.option.group:
+        items[:] = [test for test in items if gpu_groups.group_of(test) == group]
+
+
+def pytest_runtest_logfinish():
+    gpu_groups.end_worker_if_its_gpu_is_lost()
 
 
 def pytest_pycollect_makemodule(module_path, parent):

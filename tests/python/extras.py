@@ -30,5 +30,7 @@ class SkippableModule(pytest.Module):
             return super().collect()
         except self.CollectError as error:
             if isinstance(error.__cause__, ModuleNotFoundError):
-                _skip_if_allowed(error.__cause__.name)
+                package = error.__cause__.name.partition(".")[0]
+                if not find_spec(package):
+                    _skip_if_allowed(package)
             raise

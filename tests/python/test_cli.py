@@ -271,6 +271,7 @@ def test_every_plan_prints(cli, op, shape):
     assert listed == list(range(plan["workers"]))
 
 
+@pytest.mark.sees_gpu
 @pytest.mark.parametrize(("op", "shape"), PLANNED.items())
 def test_every_cuda_plan_prints_with_or_without_a_gpu(cli, op, shape):
     arguments = ["plan", op, "--shape", shape, "--device", "cuda"]

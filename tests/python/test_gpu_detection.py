@@ -17,7 +17,7 @@ CARD = {
     "multiprocessors": 132,
     "memory": 80 * 2**30,
     "shared_memory": 232448,
-    "tier": "portable",
+    "tier": "hopper",
     "tiers": ["portable", "hopper"],
 }
 COMMANDS = ["demo", "bench mx", "check mhc_post nowhere --shape 1,1,1"]
@@ -32,6 +32,7 @@ def pretend(monkeypatch):
     return set_gpu_info
 
 
+@pytest.mark.sees_gpu
 def test_info_lists_this_machines_gpus_or_says_why_not(cli):
     info, text = json.loads(cli("info", "--json")[1]), cli("info")[1]
     assert info["isa"] in info["supported_isas"]
@@ -45,12 +46,25 @@ def test_info_lists_this_machines_gpus_or_says_why_not(cli):
         assert ("hopper" in gpu["tiers"]) == ((properties.major, properties.minor) == (9, 0))
 
 
+@pytest.mark.sees_gpu
+@pytest.mark.parametrize("named", ["", "portable"])
+def test_plans_take_the_fastest_tier_unless_one_is_named(named):
+    """Without a GPU, they are for an H100."""
+    arguments = ["plan", "mx_matmul", "--shape", "512,4096,4096", "--device", "cuda", "--json"]
+    code = f"from tilewright.cli import main; main({arguments})"
+    plan = json.loads(run_python(code, TILEWRIGHT_CUDA_TIER=named).stdout)
+    gpus = _core.gpu_info()["gpus"]
+    tier = named or (gpus[0]["tiers"][-1] if gpus else "hopper")
+    assert plan["gpu"].endswith(f" {tier} tier)")
+    assert any("wgmma" in launch["kernel"] for launch in plan["launches"]) == (tier == "hopper")
+
+
 def test_info_describes_each_gpu_and_the_toolkit(cli, pretend):
     pretend(gpus=[CARD, CARD | {"index": 1}])
     status, out, _ = cli("info")
     assert (status, "none" in out, ", CUDA 13.0, " in out) == (0, False, True)
     assert "cuda:1           Some Card, compute capability 9.0\n  memory         80.0 GiB\n" in out
-    assert out.count("  kernels        portable (this GPU runs portable, hopper)\n") == 2
+    assert out.count("  kernels        hopper (this GPU runs portable, hopper)\n") == 2
 
 
 @pytest.mark.parametrize("command", COMMANDS)

@@ -25,6 +25,7 @@ def folder(tmp_path):
     return tmp_path / "packed"
 
 
+@pytest.mark.sees_gpu
 @pytest.mark.parametrize("device_map", ["cpu", "auto", {"": "cpu"}, torch.device("cpu")], ids=str)
 def test_the_options_of_a_model_card(folder, device_map):
     model = from_pretrained(
