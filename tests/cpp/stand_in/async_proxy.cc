@@ -10,6 +10,7 @@ namespace {
 struct Unit {
   const Thread* writer = nullptr;  ///< Of the last ordinary store, unless a box has replaced it.
   std::uint32_t fences_before = 0;
+  std::uint32_t guard = 0;
   std::uint16_t readers = 0;
   bool awaits_box = false;
 };
@@ -24,7 +25,14 @@ std::multimap<const MemoryBarrier*, Box> boxes_in_flight;
 
 /// Fences are numbered from 1, in the order in which they ran.
 std::uint32_t fences = 0;
-std::unordered_map<const Thread*, std::uint32_t> last_fence;
+
+struct ThreadHistory {
+  std::uint32_t last_fence = 0;
+  std::uint32_t last_awaited = 0;
+  unsigned waits = 0;
+};
+
+std::unordered_map<const Thread*, ThreadHistory> threads;
 
 Unit& unit_at(Block& block, std::uint32_t address) {
   block.at(address, 1);
@@ -42,7 +50,8 @@ Unit& unit_to_write(Block& block, std::uint32_t address) {
 
 void require_proxy_fence(const Unit& unit) {
   if (unit.writer == nullptr) return;
-  if (std::max(last_fence[unit.writer], last_fence[current]) <= unit.fences_before) {
+  if (std::max(threads[unit.writer].last_fence, threads[current].last_fence) <=
+      unit.fences_before) {
     fault("no proxy fence lies between an ordinary store and an asynchronous access to it");
   }
 }
@@ -69,7 +78,7 @@ std::uint8_t* ordinary_store(Block& block, std::uint32_t address, std::uint32_t 
   return block.at(address, bytes);
 }
 
-void fence_async_proxy() { last_fence[current] = ++fences; }
+void fence_async_proxy() { threads[current].last_fence = ++fences; }
 
 void begin_async_read(Block& block, std::uint32_t address) {
   Unit& unit = unit_at(block, address);
@@ -85,10 +94,11 @@ const std::uint8_t* end_async_read(Block& block, std::uint32_t address) {
 
 void start_box(Block& block, std::vector<BoxUnit> units, std::uint32_t barrier) {
   require_proxy_fence(unit_at(block, barrier));
+  const std::uint32_t guard = threads[current].last_awaited;
   for (const BoxUnit& part : units) {
     Unit& unit = unit_to_write(block, part.target);
     require_proxy_fence(unit);
-    unit = {.awaits_box = true};
+    unit = {.guard = guard, .awaits_box = true};
     std::fill_n(block.at(part.target, unit_bytes), unit_bytes, 0xff);
   }
   boxes_in_flight.emplace(&block.memory_barriers.at(barrier), Box{&block, std::move(units)});
@@ -96,15 +106,24 @@ void start_box(Block& block, std::vector<BoxUnit> units, std::uint32_t barrier) 
 
 void wait_for_phase(std::uint32_t barrier, std::uint32_t parity) {
   MemoryBarrier& own = current->block->memory_barriers.at(barrier);
+  ThreadHistory& history = threads[current];
+  history.last_awaited = barrier;
+  ++history.waits;
   while (own.phase == parity) {
     if (own.pending > 0 || !land_a_box(own)) yield();
   }
 }
 
+unsigned phases_awaited() { return threads[current].waits; }
+
+std::uint32_t guard_of(Block& block, std::uint32_t address) {
+  return unit_at(block, address).guard;
+}
+
 void retire_async_proxy() {
   if (!boxes_in_flight.empty()) fault("a block ends while a box may still land in it");
   histories.clear();
-  last_fence.clear();
+  threads.clear();
   fences = 0;
 }
 

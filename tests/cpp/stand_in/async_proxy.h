@@ -31,6 +31,13 @@ void start_box(Block& block, std::vector<BoxUnit> units, std::uint32_t barrier);
 
 void wait_for_phase(std::uint32_t barrier, std::uint32_t parity);
 
+/// How many times this thread has called `wait_for_phase`.
+unsigned phases_awaited();
+
+/// The mbarrier that the loader last waited at before it started this unit's box, or 0. An arrival
+/// there lets the loader write the unit again.
+std::uint32_t guard_of(Block& block, std::uint32_t address);
+
 /// Yields until every other warp is waiting too, so that they do all that they are allowed to. The
 /// scheduler, in threads.cc, defines it.
 void give_way();

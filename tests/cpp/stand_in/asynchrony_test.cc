@@ -23,6 +23,7 @@ enum class Mistake : std::uint8_t {
   no_wait,
   waits_for_too_few,
   releases_before_the_wait,
+  releases_the_last_stage_early,
   reads_before_the_wait,
 };
 
@@ -98,14 +99,16 @@ class Pipeline {
       wgmma_bfloat16(sums, a, wgmma_descriptor(stage), /*accumulate=*/false);
       if (mistake_ != Mistake::no_commit) wgmma_commit();
       if (mistake_ == Mistake::sums_set_in_flight) sums[3] = 0;
-      if (mistake_ == Mistake::releases_before_the_wait) mbarrier_arrive(empty);
+      const bool early = mistake_ == Mistake::releases_before_the_wait ||
+                         (mistake_ == Mistake::releases_the_last_stage_early && step == stages - 1);
+      if (early) mbarrier_arrive(empty);
       if (mistake_ == Mistake::reads_before_the_wait) add_to_totals(sums);
       if (mistake_ == Mistake::waits_for_too_few) {
         wgmma_wait<1>();
       } else if (mistake_ != Mistake::no_wait) {
         wgmma_wait<0>();
       }
-      if (mistake_ != Mistake::releases_before_the_wait) mbarrier_arrive(empty);
+      if (!early) mbarrier_arrive(empty);
       if (mistake_ != Mistake::reads_before_the_wait) add_to_totals(sums);
     }
   }
@@ -146,6 +149,7 @@ TEST_P(Asynchrony, AWgmmaLastsUntilTheWaitThatCoversIt) {
       EXPECT_DEATH(Pipeline(mistake, loader).run(), "while a wgmma may still read it");
     }
   }
+  EXPECT_DEATH(Pipeline(Mistake::releases_the_last_stage_early).run(), "a stage is released");
   EXPECT_DEATH(Pipeline(Mistake::sums_set_in_flight).run(), "before the wait that covers it");
 }
 
@@ -157,6 +161,36 @@ TEST_P(Asynchrony, AWgmmaMustWaitForItsStage) {
 TEST_P(Asynchrony, OrdinaryStoresNeedAProxyFence) {
   EXPECT_DEATH(Pipeline(Mistake::no_proxy_fence, Loader::stores).run(), "no proxy fence");
   EXPECT_DEATH(Pipeline(Mistake::no_barrier_fence).run(), "no proxy fence");
+}
+
+/// Each of two stages has `batches` groups, which take their weights from one array. The last group
+/// stays in flight while the next weights are written. Returns a sum over tokens of ones.
+float overlapped_sum(int batches) {
+  float result = 0;
+  stand_in::run({.blocks = {}, .threads = {128}, .shared_bytes = stage_bytes + 8}, [&] {
+    store_shared(stage + (8 * threadIdx.x), uint2{to_bfloat16_pair(1, 1), to_bfloat16_pair(1, 1)});
+    if (threadIdx.x == 0) mbarrier_init(full, 1);
+    stand_in::fence_async_proxy();
+    __syncthreads();
+    float sums[4] = {};
+    uint32_t a[4];
+    for (int i = 0; i < 2 * batches; ++i) {
+      if (i % batches == 0) mbarrier_wait(full, 1);
+      std::ranges::fill(a, to_bfloat16_pair(static_cast<float>(i), 0));
+      wgmma_fence();
+      wgmma_bfloat16(sums, a, wgmma_descriptor(stage));
+      wgmma_commit();
+      wgmma_wait<1>();
+    }
+    wgmma_wait<0>();
+    result = sums[0];
+  });
+  return result;
+}
+
+TEST_P(Asynchrony, WeightsStayInTheirRegistersUntilTheWait) {
+  EXPECT_EQ(overlapped_sum(2), 8 * (0 + 1 + 2 + 3));
+  EXPECT_DEATH(overlapped_sum(1), "overwrites the registers of a wgmma");
 }
 
 /// Returns `start` plus 32 products of `weight` and 1, from one FP8 wgmma.

@@ -31,6 +31,10 @@ struct Product {
   bool accumulate;
   std::list<Accumulators>::iterator accumulators;
   unsigned group;
+
+  // On a GPU, two wgmmas have their weights in the same registers if both of these are equal.
+  const void* a_array;
+  unsigned place_in_stage;
 };
 
 /// An array that a wgmma has used, and what it held at the last fence.
@@ -50,6 +54,8 @@ struct Pipeline {
   std::deque<Product> in_flight;
   std::list<Accumulators> accumulators;
   unsigned committed_groups = 0;
+  unsigned stage = 0;
+  unsigned issued_in_stage = 0;
   std::size_t arrived = 0;  ///< How many lanes are in `once_for_warp`.
 };
 
@@ -127,12 +133,17 @@ std::uint32_t unit_of(const Product& product, std::size_t token, std::size_t hal
 
 void start(Pipeline& pipeline) {
   const Wgmma& first = *pipeline.lanes[0].issuing;
-  Product& product = pipeline.in_flight.emplace_back(Product{first.type,
-                                                             {},
-                                                             first.b,
-                                                             first.accumulate,
-                                                             take_accumulators(pipeline),
-                                                             pipeline.committed_groups});
+  if (std::exchange(pipeline.stage, phases_awaited()) != phases_awaited()) {
+    pipeline.issued_in_stage = 0;
+  }
+  Product product{.type = first.type,
+                  .a = {},
+                  .b = first.b,
+                  .accumulate = first.accumulate,
+                  .accumulators = take_accumulators(pipeline),
+                  .group = pipeline.committed_groups,
+                  .a_array = first.a.data(),
+                  .place_in_stage = pipeline.issued_in_stage++};
   for (std::size_t lane = 0; lane < 32; ++lane) {
     const Wgmma& own = *pipeline.lanes[lane].issuing;
     if (own.b != first.b || own.accumulate != first.accumulate) {
@@ -147,6 +158,13 @@ void start(Pipeline& pipeline) {
   for (std::size_t i = 0; i < 2 * tokens_of(product); ++i) {
     begin_async_read(*current->block, unit_of(product, i / 2, i % 2));
   }
+  for (const Product& earlier : pipeline.in_flight) {
+    if (earlier.a_array == product.a_array && earlier.place_in_stage == product.place_in_stage &&
+        earlier.a != product.a) {
+      fault("the next stage overwrites the registers of a wgmma that may still read them");
+    }
+  }
+  pipeline.in_flight.push_back(product);
 }
 
 void complete_oldest(Pipeline& pipeline) {
@@ -207,6 +225,14 @@ void wait_for_wgmmas(unsigned pending_groups) {
     if (oldest_is_due()) give_way();
     while (oldest_is_due()) complete_oldest(pipeline);
   });
+}
+
+void require_stage_unused(std::uint32_t barrier) {
+  for (const Product& product : pipelines[current->warp].in_flight) {
+    if (guard_of(*current->block, unit_of(product, 0, 0)) == barrier) {
+      fault("a stage is released while a wgmma may still read it");
+    }
+  }
 }
 
 void retire_wgmmas() {

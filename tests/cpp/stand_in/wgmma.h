@@ -3,8 +3,9 @@
 // accumulators hold NaN, and writing them, or the memory that it reads, ends the program.
 //
 // Each group must begin with a fence, after which its registers must not change. The weights'
-// values are taken at issue: which registers hold them in flight is ptxas's choice, and the
-// `spills` test fails if ptxas had to serialise a wgmma to keep them.
+// registers are read until the wait too, and ptxas does not keep a loop from overwriting them. The
+// host has one array for all of an unrolled loop's weights, so it assumes that kernels unroll the
+// loops within a stage, and no others. A stage begins with each wait at an mbarrier.
 #pragma once
 
 #include <cstdint>
@@ -32,6 +33,9 @@ void fence_wgmmas();
 void issue(const Wgmma& wgmma);
 void commit_wgmmas();
 void wait_for_wgmmas(unsigned pending_groups);
+
+/// Ends the program if an arrival at this mbarrier frees a stage that the warp is still reading.
+void require_stage_unused(std::uint32_t barrier);
 
 /// Called when a cluster's threads have ended, by which time its wgmmas must be complete.
 void retire_wgmmas();

@@ -36,7 +36,11 @@ inline void mbarrier_init(uint32_t barrier, int arrivals) {
 }
 
 inline void fence_barrier_init() { stand_in::fence_async_proxy(); }
-inline void mbarrier_arrive(uint32_t barrier) { own_barrier(barrier).update(1, 0); }
+
+inline void mbarrier_arrive(uint32_t barrier) {
+  stand_in::require_stage_unused(barrier);
+  own_barrier(barrier).update(1, 0);
+}
 
 inline void mbarrier_arrive_expecting(uint32_t barrier, int bytes) {
   own_barrier(barrier).update(1, bytes);
