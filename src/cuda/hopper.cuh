@@ -8,6 +8,12 @@ namespace tilewright::cuda {
 
 // ---- Shared memory ----
 
+__device__ inline uint32_t load_shared_two_bytes(uint32_t address) {
+  uint32_t value;
+  asm volatile("ld.shared.u16 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
+  return value;
+}
+
 __device__ inline void load_shared(uint32_t (&v)[2], uint32_t address) {
   asm volatile("ld.shared.v2.u32 {%0,%1}, [%2];"
                : "=r"(v[0]), "=r"(v[1])
@@ -119,29 +125,28 @@ __device__ inline uint64_t l2_policy(bool read_once) {
   return read_once ? first : normal;
 }
 
-__device__ inline void tma_load(uint32_t target, const TensorMap& map, int x, int y,
+__device__ inline void tma_load(uint32_t target, const TensorMap& map, int x, int y, int z,
                                 uint32_t barrier, uint64_t policy) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2,%3}], [%4], %5;" ::"r"(target),
-      "l"(&map), "r"(x), "r"(y), "r"(barrier), "l"(policy)
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2,%3,%4}], [%5], %6;" ::"r"(target),
+      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier), "l"(policy)
       : "memory");
 }
 
-/// Loads the box at (0, y, z).
-__device__ inline void tma_load_3d(uint32_t target, const TensorMap& map, int y, int z,
-                                   uint32_t barrier) {
+__device__ inline void tma_load(uint32_t target, const TensorMap& map, int x, int y, int z,
+                                uint32_t barrier) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2,%3,%4}], [%5];" ::"r"(target),
-      "l"(&map), "r"(0), "r"(y), "r"(z), "r"(barrier)
+      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier)
       : "memory");
 }
 
-__device__ inline void tma_prefetch_l2(const TensorMap& map, int x, int y, uint64_t policy) {
+__device__ inline void tma_prefetch_l2(const TensorMap& map, int x, int y, int z, uint64_t policy) {
   asm volatile(
-      "cp.async.bulk.prefetch.tensor.2d.L2.global.L2::cache_hint [%0, {%1,%2}], %3;" ::"l"(&map),
-      "r"(x), "r"(y), "l"(policy)
+      "cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {%1,%2,%3}], %4;" ::"l"(&map),
+      "r"(x), "r"(y), "r"(z), "l"(policy)
       : "memory");
 }
 
@@ -180,7 +185,15 @@ __device__ uint32_t masked_once(uint32_t value) {
   return bits;
 }
 
-// ---- FP8 ----
+// ---- Arithmetic ----
+
+/// Returns 1 / value to within a last place, with subnormals flushed to zero. Unlike a division, it
+/// has no branch.
+__device__ inline float approximate_reciprocal(float value) {
+  float reciprocal;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(value));
+  return reciprocal;
+}
 
 /// Rounds to nearest even, and saturates.
 __device__ inline uint32_t to_e4m3_pair(float low, float high) {
@@ -226,43 +239,58 @@ __device__ inline uint64_t wgmma_descriptor(uint32_t address) {
 #define TILEWRIGHT_NAMES_4 "%0,%1,%2,%3"
 #define TILEWRIGHT_NAMES_8 TILEWRIGHT_NAMES_4 ",%4,%5,%6,%7"
 #define TILEWRIGHT_NAMES_16 TILEWRIGHT_NAMES_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
-#define TILEWRIGHT_NAMES_32 TILEWRIGHT_NAMES_16 \
-  ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define TILEWRIGHT_NAMES_64 TILEWRIGHT_NAMES_32 \
-  ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
+#define TILEWRIGHT_NAMES_24 TILEWRIGHT_NAMES_16 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define TILEWRIGHT_NAMES_32 TILEWRIGHT_NAMES_24 ",%24,%25,%26,%27,%28,%29,%30,%31"
+#define TILEWRIGHT_NAMES_48 TILEWRIGHT_NAMES_32 \
+  ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define TILEWRIGHT_NAMES_64 TILEWRIGHT_NAMES_48 \
   ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define TILEWRIGHT_NAMES_128 TILEWRIGHT_NAMES_64 \
+#define TILEWRIGHT_NAMES_96 TILEWRIGHT_NAMES_64 \
   ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79" \
-  ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95" \
+  ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define TILEWRIGHT_NAMES_128 TILEWRIGHT_NAMES_96 \
   ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
   ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 
 #define TILEWRIGHT_BIND_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define TILEWRIGHT_BIND_8(i) TILEWRIGHT_BIND_4(i), TILEWRIGHT_BIND_4(i + 4)
 #define TILEWRIGHT_BIND_16(i) TILEWRIGHT_BIND_8(i), TILEWRIGHT_BIND_8(i + 8)
+#define TILEWRIGHT_BIND_24(i) TILEWRIGHT_BIND_16(i), TILEWRIGHT_BIND_8(i + 16)
 #define TILEWRIGHT_BIND_32(i) TILEWRIGHT_BIND_16(i), TILEWRIGHT_BIND_16(i + 16)
+#define TILEWRIGHT_BIND_48(i) TILEWRIGHT_BIND_32(i), TILEWRIGHT_BIND_16(i + 32)
 #define TILEWRIGHT_BIND_64(i) TILEWRIGHT_BIND_32(i), TILEWRIGHT_BIND_32(i + 32)
+#define TILEWRIGHT_BIND_96(i) TILEWRIGHT_BIND_64(i), TILEWRIGHT_BIND_32(i + 64)
 #define TILEWRIGHT_BIND_128(i) TILEWRIGHT_BIND_64(i), TILEWRIGHT_BIND_64(i + 64)
 
-#define TILEWRIGHT_WGMMA(name, shape, count, operands)                                       \
-  __device__ inline void name(float (&d)[count], const uint32_t (&a)[4], uint64_t b) {       \
-    asm volatile("wgmma.mma_async.sync.aligned." shape                                       \
-                 " {" TILEWRIGHT_NAMES_##count "}, " operands ";"                            \
-                 : TILEWRIGHT_BIND_##count(0)                                                \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                      \
-  }
+#define TILEWRIGHT_WGMMA(shape, count, operands)                                                 \
+  asm volatile("wgmma.mma_async.sync.aligned." shape                                             \
+               " {" TILEWRIGHT_NAMES_##count "}, " operands ";"                                  \
+               : TILEWRIGHT_BIND_##count(0)                                                      \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
 
-// The overload is chosen by the number of accumulators, which is half that of the tokens.
+// The overload is chosen by the number of accumulators, which is half that of the tokens. Without
+// `accumulate`, which should be known at compile time, the product replaces `d`.
 #define TILEWRIGHT_WGMMAS(tokens, count, inputs)                                                 \
-  TILEWRIGHT_WGMMA(wgmma_bfloat16, "m64n" #tokens "k16.f32.bf16.bf16", count,                    \
-                   inputs ", 1, 1, 1, 0")                                                        \
-  TILEWRIGHT_WGMMA(wgmma_e4m3, "m64n" #tokens "k32.f32.e4m3.e4m3", count, inputs ", 1, 1, 1")
+  __device__ inline void wgmma_bfloat16(float (&d)[count], const uint32_t (&a)[4], uint64_t b) { \
+    TILEWRIGHT_WGMMA("m64n" #tokens "k16.f32.bf16.bf16", count, inputs ", 1, 1, 1, 0");          \
+  }                                                                                              \
+  __device__ inline void wgmma_e4m3(float (&d)[count], const uint32_t (&a)[4], uint64_t b,       \
+                                    bool accumulate = true) {                                    \
+    if (accumulate) {                                                                            \
+      TILEWRIGHT_WGMMA("m64n" #tokens "k32.f32.e4m3.e4m3", count, inputs ", 1, 1, 1");           \
+    } else {                                                                                     \
+      TILEWRIGHT_WGMMA("m64n" #tokens "k32.f32.e4m3.e4m3", count, inputs ", 0, 1, 1");           \
+    }                                                                                            \
+  }
 
 TILEWRIGHT_WGMMAS(8, 4, "{%4,%5,%6,%7}, %8")
 TILEWRIGHT_WGMMAS(16, 8, "{%8,%9,%10,%11}, %12")
 TILEWRIGHT_WGMMAS(32, 16, "{%16,%17,%18,%19}, %20")
+TILEWRIGHT_WGMMAS(48, 24, "{%24,%25,%26,%27}, %28")
 TILEWRIGHT_WGMMAS(64, 32, "{%32,%33,%34,%35}, %36")
+TILEWRIGHT_WGMMAS(96, 48, "{%48,%49,%50,%51}, %52")
 TILEWRIGHT_WGMMAS(128, 64, "{%64,%65,%66,%67}, %68")
+TILEWRIGHT_WGMMAS(192, 96, "{%96,%97,%98,%99}, %100")
 TILEWRIGHT_WGMMAS(256, 128, "{%128,%129,%130,%131}, %132")
 // clang-format on
 

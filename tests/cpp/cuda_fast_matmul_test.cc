@@ -8,8 +8,18 @@ namespace {
 
 TILEWRIGHT_GPU_SUITE(FastMatmulOnHopper, cuda::Tier::hopper);
 
-/// The fewest for which the plan folds.
+using mx::on_cuda::hopper_tile;
+using mx::on_cuda::hopper_tiles;
+
 constexpr int64_t tokens = 65;
+
+std::vector<int> folded_tiles() {
+  std::vector<int> tiles;
+  for (int tile = 0; tile < std::ssize(hopper_tiles); ++tile) {
+    if (hopper_tile(tile).folded) tiles.push_back(tile);
+  }
+  return tiles;
+}
 
 /// A dense MX matrix that starts as zeros, with every scale 1.
 struct Matrix {
@@ -38,9 +48,13 @@ struct Matrix {
   MutableMXTensor view;
 };
 
-std::vector<double> fast_product(const Matrix& a, const Matrix& b) {
+/// The tile is forced, because the plan would not fold products as small as these.
+std::vector<double> fast_product(const Matrix& a, const Matrix& b, int tile = folded_tiles()[0],
+                                 int split_k = 1) {
   const Tensor out(DType::float32, {a.view.data.shape[0], b.view.data.shape[0]});
+  test_switches::forced_tile = {tile, split_k};
   mx_matmul(MXTensor(a.view), b.view, out, {.precision = Precision::fast});
+  test_switches::forced_tile.reset();
   return out.values();
 }
 
@@ -155,14 +169,45 @@ TEST_P(FastMatmulOnHopper, MovesAnActivationByLittleOfItsBlocksLargest) {
   }
 }
 
+// FP8 tensor cores truncate their sums, so their errors add up where the products do not cancel.
+TEST_P(FastMatmulOnHopper, KeepsLongSumsThatDoNotCancel) {
+  constexpr int64_t rows = 8;
+  constexpr int64_t k = 4096;
+  Random random(0);
+  for (const int tile : folded_tiles()) {
+    for (const bool is_gram : {true, false}) {
+      SCOPED_TRACE(text("tile ", tile, is_gram ? ", a Gram matrix" : ", non-negative data"));
+      Matrix a(MXFormat::e4m3, rows, k);
+      Matrix b(MXFormat::e2m1, rows, k);
+      Tensor x(DType::float32, {rows, k});
+      const auto draw = [&](int64_t) {
+        return is_gram ? random.normal() : std::abs(random.normal());
+      };
+      x.fill(draw);
+      mx_quantize(x, a.view);
+      synchronize();
+      if (!is_gram) x.fill(draw);
+      mx_quantize(x, b.view);
+
+      const std::vector<double> got = fast_product(a, b, tile);
+      const Array<Sum> want = exact_product(a, b);
+      double worst = 0;
+      for (int64_t i = 0; i < want.size(); i += is_gram ? rows + 1 : 1) {
+        const double error = std::abs((got[static_cast<std::size_t>(i)] / want[i].value) - 1);
+        ASSERT_LE(error, 1e-2) << i;
+        worst = std::max(worst, error);
+      }
+      EXPECT_GT(worst, 1e-5) << "the product took the exact route";
+    }
+  }
+}
+
 // Some columns of the weights are far larger than the rest and meet no activation, so the small
 // blocks make the whole result. Every folded tile then hands over to its exact twin.
 TEST_P(FastMatmulOnHopper, EveryTileKeepsWeightsWhoseScalesLieFarApart) {
   Random random(0);
-  for (int tile = 0; tile < std::ssize(mx::on_cuda::hopper_tiles); ++tile) {
-    const mx::on_cuda::HopperTile& shape =
-        mx::on_cuda::hopper_tiles[static_cast<std::size_t>(tile)];
-    if (!shape.folded) continue;
+  for (const int tile : folded_tiles()) {
+    const mx::on_cuda::HopperTile& shape = hopper_tile(tile);
     const auto check = [&](int64_t m, int64_t n, int64_t k, int split_k) {
       SCOPED_TRACE(text("tile ", tile, ", ", m, " x ", n, " x ", k, " in ", split_k));
       Matrix a(MXFormat::e4m3, m, k);
@@ -173,14 +218,12 @@ TEST_P(FastMatmulOnHopper, EveryTileKeepsWeightsWhoseScalesLieFarApart) {
       b.data.fill([&](int64_t) { return static_cast<double>(random.between(0, 255)); });
       b.scale.fill(
           [&](int64_t i) { return i % b.blocks % 4 == 0 ? 150 : random.between(126, 128); });
-      test_switches::forced_tile = {tile, split_k};
-      const std::vector<double> got = fast_product(a, b);
-      test_switches::forced_tile.reset();
+      const std::vector<double> got = fast_product(a, b, tile, split_k);
       EXPECT_TRUE(close(got, exact_product(a, b), DType::float64));  // float32 holds every sum
     };
     check(shape.tokens + 1, shape.rows() + 1, 96, 1);
     check(tokens, 5, 864, 1);
-    check(tokens, 5, 608, 3);
+    check(shape.tokens + 1, 5, 608, 3);  // A twin with more tokens leaves a cluster spare.
   }
 }
 

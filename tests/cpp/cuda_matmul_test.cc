@@ -188,20 +188,40 @@ TEST_P(HopperMatmul, EveryTileMatchesReference) {
   random.dtype = DType::bfloat16;
   for (int tile = 0; tile < std::ssize(mx::on_cuda::hopper_tiles); ++tile) {
     SCOPED_TRACE(text("tile ", tile));
-    const mx::on_cuda::HopperTile& shape =
-        mx::on_cuda::hopper_tiles[static_cast<std::size_t>(tile)];
+    const mx::on_cuda::HopperTile& shape = mx::on_cuda::hopper_tile(tile);
     const auto check = [&](int64_t m, int64_t n, int64_t stages, int split) {
       const int64_t k =
           (stages * shape.chunks * mx::on_cuda::chunk_size) - (32 * random.between(0, 3));
       test_switches::forced_tile = {tile, split};
       if (shape.folded) return check_fast(random, m, n, k);
-      check_matmul(random, {m}, n, k, MXFormat::e2m1);
+      check_matmul(random, {m}, n, k, shape.format);
     };
     check(shape.tokens + 1, shape.rows() + random.between(1, 2), 1, 1);
     check(shape.tokens - 3, 7, shape.stages() + 2, 1);
     check(shape.tokens - 1, 10, 9 - (tile % 7), 8 - (tile % 7));
   }
   test_switches::forced_tile.reset();
+}
+
+// The copies of scales are aligned words, wherever the rows of scales start.
+TEST_P(HopperMatmul, TakesScalesAtEveryAlignment) {
+  Random random(0);
+  random.layout = Layout::aligned;
+  const Tensor a = normal_tensor(DType::bfloat16, {2, 544}, random);
+  for (const MXFormat format : {MXFormat::e2m1, MXFormat::nvfp4}) {
+    Packed whole = random_packed(format, {70}, 672, random);
+    for (const int64_t first : {1, 2, 3}) {
+      SCOPED_TRACE(text(mx::name_of(format), ", from scale ", first));
+      MXTensor b = whole.view;
+      b.k = 544;
+      b.data = narrowed(b.data, mx::data_bytes(format, 544));
+      b.scale = narrowed(b.scale, mx::block_count(format, 544));
+      b.scale.data = advanced(b.scale.data, first);
+      const Tensor out(DType::float32, {2, 70});
+      mx_matmul(a, b, out);
+      EXPECT_TRUE(matches(out, mx::matmul_reference({TensorView(a), b, {}}), 544));
+    }
+  }
 }
 
 TEST_P(HopperMatmul, BlocksPersistOverSeveralTiles) {

@@ -175,14 +175,18 @@ void expect_room_for_any_groups(Random& random, const mx::on_cuda::Cut& cut, int
   }
 }
 
+/// Blocks take one tile each, unless they are persistent and every multiprocessor has one.
 void expect_covered(const mx::on_cuda::CudaGroupedProduct& product, int64_t matrices, int64_t n,
-                    int64_t k) {
-  const mx::on_cuda::PortableTile& tile = mx::on_cuda::portable_tile(product.tile);
-  EXPECT_EQ(product.cut.tile_tokens, tile.tokens);
+                    int64_t k, const cuda::Gpu& gpu) {
+  const mx::on_cuda::TileChoice& choice = product.choice;
+  const int64_t tiles = product.cut.bands * matrices * ceil_div(n, choice.rows());
+  const bool is_persistent =
+      choice.hopper() != nullptr && choice.split_k() == 1 && choice.hopper()->shape().k_groups == 1;
+  EXPECT_EQ(choice.hopper() != nullptr, gpu.tier == cuda::Tier::hopper && k % 32 == 0);
+  EXPECT_EQ(product.cut.tile_tokens, choice.tokens());
   EXPECT_EQ(product.launch.blocks,
-            product.cut.bands * matrices * ceil_div(n, tile.rows()) * product.split_k);
-  EXPECT_TRUE(product.split_k >= 1 &&
-              product.split_k <= ceil_div(k, mx::on_cuda::chunk_size * tile.chunks()));
+            is_persistent ? std::min(tiles, gpu.multiprocessors) : tiles * choice.split_k());
+  EXPECT_TRUE(choice.split_k() >= 1 && choice.split_k() <= choice.stages(k));
 }
 
 TEST(CudaPlan, GroupedProductsHaveRoomForAnyGroups) {
@@ -191,13 +195,14 @@ TEST(CudaPlan, GroupedProductsHaveRoomForAnyGroups) {
     const mx::Shape shape{any_size(random, 22), any_size(random, 16), any_size(random, 16)};
     const int64_t groups = any_size(random, 12);
     const auto terms = static_cast<int>(random.between(1, 3));
-    const mx::on_cuda::CudaGroupedPlan plan =
-        mx::on_cuda::make_cuda_grouped_plan(shape, groups, terms, gpu);
+    const mx::on_cuda::CudaGroupedPlan plan = mx::on_cuda::make_cuda_grouped_plan(
+        {.shape = shape, .format = random.pick({MXFormat::e2m1, MXFormat::nvfp4}), .terms = terms},
+        groups, gpu);
     expect_launchable({"", {}, {plan.pack, plan.product.launch, plan.combine}}, gpu);
-    expect_covered(plan.product, 1, shape.n, shape.k);
+    expect_covered(plan.product, 1, shape.n, shape.k, gpu);
     EXPECT_TRUE(plan.round_rows >= 1 &&
                 plan.round_rows <= std::min(shape.m, mx::on_cuda::max_round_rows));
-    EXPECT_EQ(plan.combine.blocks > 0, terms > 1 || plan.product.split_k > 1);
+    EXPECT_EQ(plan.combine.blocks > 0, terms > 1 || plan.product.choice.parts() > 1);
 
     // Rows before the first group, and after the last, have bands too.
     expect_room_for_any_groups(random, plan.product.cut, plan.round_rows, groups + 2);
@@ -215,32 +220,67 @@ TEST(CudaPlan, ExpertsHaveRoomForAnyRoutingInBoundedMemory) {
         any_size(random, 16), {0, held},           held * any_size(random, 3)};
     const auto terms = static_cast<int>(random.between(1, 3));
     const mx::on_cuda::CudaExpertsPlan plan =
-        mx::on_cuda::make_cuda_experts_plan("", shape, terms, gpu);
+        mx::on_cuda::make_cuda_experts_plan("", {shape, terms}, gpu);
     expect_launchable({"",
                        {},
-                       {plan.route, plan.gate_and_up.launch, plan.activate, plan.down.launch,
-                        plan.mix, plan.differentiate}},
+                       {plan.route, plan.gather, plan.gate_and_up.launch, plan.activate,
+                        plan.down.launch, plan.mix, plan.differentiate}},
                       gpu);
-    expect_covered(plan.gate_and_up, 2, shape.inner, shape.width);
-    expect_covered(plan.down, 1, shape.width, shape.inner);
-    EXPECT_EQ(plan.down.tile, plan.gate_and_up.tile);
+    const bool on_hopper = plan.gate_and_up.choice.hopper() != nullptr;
+    EXPECT_EQ(plan.fuses_activation, on_hopper && terms == 1);
+    EXPECT_EQ(plan.gather.blocks > 0, on_hopper);
+    expect_covered(plan.gate_and_up, on_hopper ? 1 : 2,
+                   plan.fuses_activation ? 2 * round_up(shape.inner, 128) : shape.inner,
+                   shape.width, gpu);
+    expect_covered(plan.down, 1, shape.width, shape.inner, gpu);
 
     const int64_t rows = plan.round_tokens * shape.slots;
     EXPECT_TRUE(plan.round_tokens >= 1 && plan.round_tokens <= shape.tokens);
     EXPECT_LE(rows, mx::on_cuda::max_round_rows);
-    EXPECT_LE(rows * terms * std::max(2 * shape.inner, shape.width) * 4, mx::on_cuda::round_bytes);
+    const int64_t weight_bytes = 3 * held * ceil_div((shape.inner + 1) * (shape.width + 1), 2);
+    EXPECT_LE(
+        rows * terms * std::max((plan.fuses_activation ? 2 : 8) * shape.inner, 4 * shape.width),
+        std::max(mx::on_cuda::round_bytes, weight_bytes));
+    expect_room_for_any_groups(random, plan.gate_and_up.cut, rows, held);
     expect_room_for_any_groups(random, plan.down.cut, rows, held);
     expect_room_for_any_groups(random, plan.backward, rows, held);
   });
 }
 
+mx::on_cuda::CudaExpertsPlan gpt_oss_plan(int64_t tokens, int64_t experts, cuda::Tier tier) {
+  cuda::Gpu gpu = cuda::Gpu::h100();
+  gpu.tier = tier;
+  return mx::on_cuda::make_cuda_experts_plan("", {{tokens, 4, 2880, 2880, {0, experts}, experts}},
+                                             gpu);
+}
+
+TEST(CudaPlan, ALongPromptOfGptOssReadsItsWeightsInOneRound) {
+  for (const int64_t experts : {32, 128}) {
+    EXPECT_EQ(gpt_oss_plan(4096, experts, cuda::Tier::portable).round_tokens, 4096);
+    const auto plan = gpt_oss_plan(8192, experts, cuda::Tier::hopper);
+    EXPECT_EQ(plan.round_tokens, 8192);
+    EXPECT_EQ(plan.gate_and_up.choice.tokens(), 256);
+    EXPECT_EQ(plan.down.choice.tokens(), 256);
+  }
+}
+
+TEST(CudaPlan, FastFoldsWhereItGains) {
+  cuda::Gpu gpu = cuda::Gpu::h100();
+  gpu.tier = cuda::Tier::hopper;
+  const auto folds = [&](const mx::Shape& shape) {
+    return mx::on_cuda::make_cuda_matmul_plan({.shape = shape, .may_fold = true}, gpu).folded();
+  };
+  for (const int64_t m : {128, 256, 1024, 4096}) EXPECT_TRUE(folds({m, 8192, 8192})) << m;
+  EXPECT_FALSE(folds({64, 8192, 8192}));
+  EXPECT_FALSE(folds({128, 256, 256}));
+}
+
 TEST(CudaPlan, OneTokenOfGptOssFillsAnH100InOneWave) {
   const cuda::Gpu gpu = cuda::Gpu::h100();
   for (const int64_t experts : {32, 128}) {
-    const auto plan =
-        mx::on_cuda::make_cuda_experts_plan("", {1, 4, 2880, 2880, {0, experts}, experts}, 1, gpu);
+    const auto plan = gpt_oss_plan(1, experts, cuda::Tier::portable);
     for (const mx::on_cuda::CudaGroupedProduct& product : {plan.gate_and_up, plan.down}) {
-      const int64_t room = gpu.multiprocessors * mx::on_cuda::portable_tile(product.tile).resident;
+      const int64_t room = gpu.multiprocessors * product.choice.portable()->shape().resident;
       EXPECT_EQ(product.cut.bands, 4);
       EXPECT_TRUE(product.launch.blocks <= room && product.launch.blocks >= room * 9 / 10);
     }

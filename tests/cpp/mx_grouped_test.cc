@@ -4,6 +4,7 @@
 #include "ops/mx/matmul/cuda/matmul_cuda_plan.h"
 #include "ops/mx/matmul/round_plan.h"
 #include "support/harness.h"
+#include "support/matmul_checks.h"
 #include "support/packed.h"
 
 namespace tilewright::test {
@@ -12,6 +13,7 @@ namespace {
 TILEWRIGHT_KERNEL_SUITE(Grouped);
 TILEWRIGHT_KERNEL_SUITE(Experts);
 TILEWRIGHT_GPU_SUITE(GroupsOnGpu, cuda::Tier::portable);
+TILEWRIGHT_GPU_SUITE(GroupsOnHopper, cuda::Tier::hopper);
 
 /// Tensor cores truncate, and so may lose a last place of the sum at each step of 16.
 Array<Sum> with_slack(Array<Sum> want, int64_t depth, double on_cpu = 1) {
@@ -40,7 +42,7 @@ Tensor index_tensor(const Dims& shape, Random& random) {
 void check_grouped(Random& random, const std::vector<int64_t>& sizes, int64_t n, int64_t k,
                    std::optional<MXFormat> format = std::nullopt) {
   const MXFormat of_b = format.value_or(random_weight_format(random));
-  const MXFormat of_a = random.pick(all_formats);
+  const MXFormat of_a = random_activation_format(random);
   const bool is_packed = random.one_in(3);
   k = allowed_length_from(of_b, is_packed ? allowed_length_from(of_a, k) : k);
   const int64_t groups = std::ssize(sizes);
@@ -69,6 +71,7 @@ void check_grouped(Random& random, const std::vector<int64_t>& sizes, int64_t n,
                       },
                       product.a);
                 });
+  if (forces_hopper_tile()) return;  // The backward product has no such tiles.
 
   const Tensor grad = normal_tensor(random.float_dtype(), {m, n}, random);
   const mx::ReferenceGradients want = mx::grouped_backward_reference(grad, b.view, offsets);
@@ -216,6 +219,7 @@ void check_experts(Random& random, Sizes sizes, std::optional<MXFormat> format =
                 [&](Tensor& out, const Context& context) {
                   mx_experts(x, index, weight, experts, out, Precision::exact, context);
                 });
+  if (forces_hopper_tile()) return;  // Other tests see the backward pass on that tier.
 
   const Tensor grad = normal_tensor(x.view().dtype, x_shape, random);
   const mx::ReferenceExpertGradients want = mx::experts_backward_reference(grad, inputs);
@@ -344,6 +348,95 @@ TEST_P(GroupsOnGpu, SkipsWhatIsBadAndReportsTheFirstOnce) {
     EXPECT_TRUE(identical(out.values(), {4, 0, 4, 0}));
   }
   test_switches::forced_tile.reset();
+}
+
+// Bands of every width that a tile has, in products that are plain and gated.
+TEST_P(GroupsOnHopper, EveryTileMatchesReference) {
+  Random random(0);
+  random.layout = Layout::aligned;
+  random.dtype = DType::bfloat16;
+  for (int tile = 0; tile < std::ssize(mx::on_cuda::hopper_tiles); ++tile) {
+    const mx::on_cuda::HopperTile& shape = mx::on_cuda::hopper_tile(tile);
+    if (shape.folded) continue;
+    SCOPED_TRACE(text("tile ", tile));
+    std::vector<int64_t> sizes{shape.tokens + 2, 0, shape.width_step()};
+    for (int full = shape.width_step(); full < shape.tokens; full += shape.width_step()) {
+      sizes.push_back(full + 1);
+    }
+    test_switches::forced_tile = {tile, 1};
+    check_grouped(random, sizes, 5, 160, shape.format);
+    check_experts(random, {{(shape.tokens / 2) + 3}, 2, 2, 32, 32}, shape.format);
+    check_experts(random, {{2}, 1, 2, 96, 160}, shape.format);
+  }
+  test_switches::forced_tile.reset();
+}
+
+// Clusters with spare bands, rows in no group, rounds that end within a group, and several terms.
+TEST_P(GroupsOnHopper, SplitsKInEveryTile) {
+  Random random(0);
+  random.layout = Layout::aligned;
+  for (int tile = 0; tile < std::ssize(mx::on_cuda::hopper_tiles); ++tile) {
+    const mx::on_cuda::HopperTile& shape = mx::on_cuda::hopper_tile(tile);
+    if (shape.folded) continue;
+    SCOPED_TRACE(text("tile ", tile));
+    const int64_t k = (shape.chunks * mx::on_cuda::chunk_size) + 32;
+    test_switches::forced_tile = {tile, 2, 12};
+    random.dtype = std::array{DType::float16, DType::float32}[tile % 2];
+    check_grouped(random, {1, 0, 12}, 3, k, shape.format);
+    random.dtype = DType::bfloat16;
+    check_experts(random, {{2}, 1, 2, k, 32}, shape.format);
+  }
+  test_switches::forced_tile.reset();
+}
+
+TEST_P(GroupsOnHopper, ExpertsTakeSeveralRoundsInEveryDtype) {
+  Random random(0);
+  random.layout = Layout::aligned;
+  test_switches::forced_tile = {2, 1, 6};
+  for (const DType dtype : {DType::bfloat16, DType::float16, DType::float32}) {
+    random.dtype = dtype;
+    check_experts(random, {{8}, 2, 2, 64, 32}, MXFormat::e2m1);
+  }
+  test_switches::forced_tile.reset();
+}
+
+// Formats and layouts decide each product's tier, so an expert block may use both.
+TEST_P(GroupsOnHopper, MatchesReferenceWithThePlansOwnChoices) {
+  for_each_seed(12, [](Random& random) {
+    random.layout = random.one_in(3) ? Layout::any : Layout::aligned;
+    check_grouped(random, {random.size(9), 0, random.size(9)}, random.size(20),
+                  32 * random.size(2));
+    check_experts(random, {{random.size(5)},
+                           random.size(2),
+                           random.size(2),
+                           32 * random.size(2),
+                           32 * random.size(2)});
+  });
+}
+
+TEST_P(GroupsOnHopper, SkipsWhatIsBad) {
+  Random random(0);
+  random.layout = Layout::aligned;
+  const Packed b = random_packed(MXFormat::e2m1, {1, 32}, 32, random);
+  const MXExperts experts{b.view, b.view, b.view};
+  const Tensor x = normal_tensor(DType::bfloat16, {3, 32}, random);
+  const Tensor out(DType::float32, {3, 32});
+  const Tensor offsets(DType::int32, {2}, {1, 4});
+  mx_grouped_matmul(x, b.view, offsets, out);
+  EXPECT_EQ(message_of<IndexError>(synchronize),
+            "mx_grouped_matmul: offsets[1] must be in [1, 4), got 4");
+  EXPECT_TRUE(identical(out.values(), std::vector(96, 0.0)));
+
+  const Tensor index(DType::int32, {3, 1}, {0, 1, 0});
+  const Tensor ones(DType::float32, {3, 1}, {1, 1, 1});
+  mx_experts(x, index, ones, experts, out);
+  EXPECT_EQ(message_of<IndexError>(synchronize),
+            "mx_experts: index[1, 0] must be in [0, 1), got 1");
+  const Tensor valid(DType::int32, {3, 1}, {0, 0, 0});
+  const Tensor without_second(DType::float32, {3, 1}, {1, 0, 1});
+  EXPECT_TRUE(close(out.values(),
+                    with_slack(mx::experts_reference({x, valid, without_second, experts}), 32),
+                    DType::float32));
 }
 
 TEST(GroupedErrors, NameTheArgument) {

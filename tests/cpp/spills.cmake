@@ -14,8 +14,8 @@ foreach(object IN LISTS OBJECTS)
   if(NOT kernels)
     message(SEND_ERROR "${object} has no kernels")
   endif()
-  # The 256-token tiles trade registers between warpgroups, and would wait for ever with fewer.
-  foreach(tile 7 10)
+  # The 256-token and folded tiles trade registers between warpgroups, and would wait for ever with fewer.
+  foreach(tile 7 9 10 15)
     if(object MATCHES "/hopper/wgmma_matmul" AND NOT printed MATCHES "TileILi${tile}E[^\n]+\n[^\n]+\n[^\n]+Used 168 ")
       message(SEND_ERROR "Hopper tile ${tile} does not start with 168 registers")
     endif()

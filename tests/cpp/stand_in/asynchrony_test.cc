@@ -78,7 +78,7 @@ class Pipeline {
       mbarrier_wait(empty, (step % 2) ^ 1);
       if (loader_ == Loader::copy_engine) {
         mbarrier_arrive_expecting(full, stage_bytes);
-        tma_load(stage, map_, 0, 8 * step, full, 0);
+        tma_load(stage, map_, 0, 8 * step, 0, full);
       } else {
         for (uint32_t at = 0; at < stage_bytes; at += 4) store_shared(stage + at, pair_of(step));
         if (mistake_ != Mistake::no_proxy_fence) stand_in::fence_async_proxy();

@@ -1,6 +1,7 @@
 // Makes a random mx_matmul, and compares its result with the reference.
 #include "support/matmul_checks.h"
 
+#include "ops/mx/matmul/cuda/matmul_cuda_plan.h"
 #include "ops/mx/matmul/matmul.h"
 #include "support/harness.h"
 #include "support/packed.h"
@@ -18,10 +19,19 @@ Packed gaussian(MXFormat format, int64_t rows, int64_t k, Random& random) {
 
 }  // namespace
 
+bool forces_hopper_tile() {
+  return test_switches::forced_tile && test_switches::cuda_tier == cuda::Tier::hopper;
+}
+
+MXFormat random_activation_format(Random& random) {
+  const MXFormat format = random.pick(all_formats);
+  return forces_hopper_tile() && mx::describe(format).has_tensor_scale ? MXFormat::e4m3 : format;
+}
+
 void check_matmul(Random& random, const Dims& rows, int64_t n, int64_t k,
                   std::optional<MXFormat> format) {
   const MXFormat of_b = format.value_or(random_weight_format(random));
-  const MXFormat of_a = random.pick(all_formats);
+  const MXFormat of_a = random_activation_format(random);
   const bool is_packed = random.one_in(2);
   k = allowed_length_from(of_b, is_packed ? allowed_length_from(of_a, k) : k);
   SCOPED_TRACE(text(rows, " x ", n, " x ", k, ", ", is_packed ? mx::name_of(of_a) : "plain", " by ",

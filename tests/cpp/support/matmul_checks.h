@@ -6,6 +6,12 @@
 
 namespace tilewright::test {
 
+/// Whether a test has chosen a tile of the Hopper tier, so that its operands must suit that tier.
+bool forces_hopper_tile();
+
+/// Any format, but none with a tensor scale if the Hopper tier must take the product.
+MXFormat random_activation_format(Random& random);
+
 /// An exact product of activations [rows..., K] and weights [n, K], where K is the least from `k`
 /// that both formats allow. All else is random, as the weights' format is if none is given.
 void check_matmul(Random& random, const Dims& rows, int64_t n, int64_t k,

@@ -64,7 +64,9 @@ struct Packed {
 /// tensor scale is a single number, or one for each matrix, or one for each row.
 inline Packed random_packed(MXFormat format, const Dims& rows, int64_t k, Random& random) {
   const mx::Format description = mx::describe(format);
-  Packed packed(format, rows, k, random, Tensor::Use::output, random.between(0, 1),
+  // An aligned layout keeps the two scales of 32 NVFP4 elements aligned.
+  const int64_t spare = random.layout == Layout::aligned ? mx::block_count(format, 32) : 1;
+  Packed packed(format, rows, k, random, Tensor::Use::output, random.between(0, 1) * spare,
                 description.has_tensor_scale
                     ? random.pick({Dims{}, one_for_each_matrix(rows), rows})
                     : Dims{});

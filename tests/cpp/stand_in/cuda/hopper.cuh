@@ -10,6 +10,8 @@
 
 namespace tilewright::cuda {
 
+inline uint32_t load_shared_two_bytes(uint32_t address) { return read_shared<uint16_t>(address); }
+
 template <int count>
 void load_shared(uint32_t (&words)[count], uint32_t address) {
   std::memcpy(words, stand_in::current->block->at(address, sizeof words), sizeof words);
@@ -79,16 +81,12 @@ inline void load_box(uint32_t target, const TensorMap& opaque, std::array<uint64
 
 inline void prefetch_map(const TensorMap& /*map*/) {}
 inline uint64_t l2_policy(bool /*read_once*/) { return 0; }
-inline void tma_prefetch_l2(const TensorMap& /*map*/, int /*x*/, int /*y*/, uint64_t /*policy*/) {}
+inline void tma_prefetch_l2(const TensorMap& /*map*/, int /*x*/, int /*y*/, int /*z*/,
+                            uint64_t /*policy*/) {}
 
-inline void tma_load(uint32_t target, const TensorMap& map, uint32_t x, uint32_t y,
-                     uint32_t barrier, uint64_t /*policy*/) {
-  load_box(target, map, {x, y, 0}, barrier);
-}
-
-inline void tma_load_3d(uint32_t target, const TensorMap& map, uint32_t y, uint32_t z,
-                        uint32_t barrier) {
-  load_box(target, map, {0, y, z}, barrier);
+inline void tma_load(uint32_t target, const TensorMap& map, uint32_t x, uint32_t y, uint32_t z,
+                     uint32_t barrier, uint64_t /*policy*/ = 0) {
+  load_box(target, map, {x, y, z}, barrier);
 }
 
 inline void copy_word_or_zero_async(uint32_t target, const void* source, bool exists) {
@@ -109,6 +107,11 @@ void shrink_registers() {}
 template <uint32_t mask>
 uint32_t masked_once(uint32_t value) {
   return value & mask;
+}
+
+inline float approximate_reciprocal(float value) {
+  const auto flushed = [](float x) { return std::abs(x) < 0x1p-126F ? std::copysign(0.0F, x) : x; };
+  return flushed(1 / flushed(value));
 }
 
 inline uint32_t to_e4m3_pair(float low, float high) {

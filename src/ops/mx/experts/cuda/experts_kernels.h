@@ -16,8 +16,8 @@ struct Slots {
   int tokens;
   int per_token;
   Range held;
-  int* row_of_slot;  ///< -1 if its expert is not held.
-  int* token_of_row;
+  int* row_of_slot;   ///< -1 if its expert is not held.
+  int* token_of_row;  ///< -1 past the last row that a slot takes.
 
   constexpr int count() const { return tokens * per_token; }
   constexpr int64_t first() const { return first_token * per_token; }

@@ -2,6 +2,7 @@
 #include "ops/mx/experts/cuda/experts_cuda_plan.h"
 #include "ops/mx/experts/cuda/route_slots.h"
 #include "ops/mx/matmul/cuda/backward_launches.h"
+#include "ops/mx/matmul/cuda/matrix_launches.h"
 #include "test_switches.h"
 
 namespace tilewright::mx {
@@ -22,14 +23,19 @@ MutableTensorView columns(MutableTensorView view, int64_t first, int64_t count) 
 /// round.
 class Block {
  public:
-  Block(cuda::Call& call, const ExpertsInputs& inputs, const ExpertsShape& shape)
-      : terms(terms_in(inputs.x.dtype)),
-        plan(make_cuda_experts_plan(call.op(), shape, terms, call.gpu, test_switches::forced_tile,
-                                    inputs.experts.gate.format)),
-        rows(plan.round_tokens * shape.slots),
-        gate(call, inputs.experts.gate, inputs.experts.gate_bias),
+  Block(cuda::Call& call, const ExpertsInputs& inputs, const ExpertsShape& shape, bool is_backward)
+      : gate(call, inputs.experts.gate, inputs.experts.gate_bias),
         up(call, inputs.experts.up, inputs.experts.up_bias),
         down(call, inputs.experts.down, inputs.experts.down_bias),
+        terms(terms_in(inputs.x.dtype)),
+        plan(make_cuda_experts_plan(call.op(),
+                                    {.shape = shape,
+                                     .terms = terms,
+                                     .gate_and_up = {gate.format, suit_tma(gate) && suit_tma(up)},
+                                     .down = {down.format, suit_tma(down)},
+                                     .is_backward = is_backward},
+                                    call.gpu, test_switches::forced_tile)),
+        rows(plan.round_tokens * shape.slots),
         call_(call),
         shape_(shape),
         x_(rows_of(call.input(inputs.x, 1))),
@@ -37,15 +43,16 @@ class Block {
         weight_(call.input(inputs.weight, inputs.weight.rank())),
         finding_{call.op(), "index", inputs.index.shape, {0, shape.total_experts}, 0, 0} {
     const CudaGroupedProduct& product = plan.gate_and_up;
-    const auto [bands, integers, panels, sums] =
-        take_together(call.scratch(), {product.cut.bands * bytes_of<Band>,
-                                       ((2 * rows) + shape.held.size() + 1) * bytes_of<int>,
-                                       plan.round_tokens * terms * words_in(shape.width) * 4,
-                                       product.split_k * rows * terms * 2 * shape.inner * 4});
+    const int64_t x_rows = product.choice.hopper() != nullptr ? rows : plan.round_tokens;
+    const int parts = plan.fuses_activation ? 0 : product.choice.parts();
+    const auto [bands, integers, panels, sums] = take_together(
+        call.scratch(),
+        {product.cut.bands * bytes_of<Band>, ((2 * rows) + shape.held.size() + 1) * bytes_of<int>,
+         x_rows * terms * words_in(shape.width) * 4, parts * rows * terms * 2 * shape.inner * 4});
     list_ = {product.cut, static_cast<Band*>(bands)};
     integers_ = static_cast<int*>(integers);
-    x_panels_ = panels_at(panels, plan.round_tokens, shape.width);
-    gate_and_up = {static_cast<float*>(sums), rows, 2 * shape.inner, product.split_k, terms};
+    x_panels_ = panels_at(panels, x_rows, shape.width);
+    gate_and_up = {static_cast<float*>(sums), rows, 2 * shape.inner, parts, terms};
   }
 
   int64_t rounds() const { return ceil_div(shape_.tokens, plan.round_tokens); }
@@ -54,8 +61,12 @@ class Block {
     return {static_cast<std::uint32_t*>(words), k, words_in(k), static_cast<int>(count), terms};
   }
 
-  /// Routes the round's tokens, and fills `gate_and_up`.
-  Slots start(int64_t round, const BandList& backward = {}) const {
+  Tokens tokens_of(const Panels& panels, const BandList& list) const {
+    return {panels.words, panels.rows * terms, terms, list};
+  }
+
+  /// Routes and packs the round's tokens. `later` gets the bands of the products after gate and up.
+  Slots route(int64_t round, const BandList& later) const {
     const Range tokens = nth_part(round, plan.round_tokens, shape_.tokens);
     const Slots slots{.index = index_,
                       .first_token = tokens.begin,
@@ -64,33 +75,56 @@ class Block {
                       .held = shape_.held,
                       .row_of_slot = integers_,
                       .token_of_row = integers_ + rows};
-    call_.launch(
-        plan.route, route_kernel(),
-        {slots, integers_ + (2 * rows), list_, backward, finding_, call_.report, x_, x_panels_});
-
-    const auto factor = [&](const Matrices& matrices, int64_t first) {
-      const MutableTensorView half = columns(view_of(gate_and_up), first, shape_.inner);
-      return matrices.factor(result_of(half, 0, matrices.bias));
-    };
-    multiply(plan.gate_and_up, gate.format, x_panels_,
-             {.factors = {factor(gate, 0), factor(up, shape_.inner)},
-              .has_two_factors = true,
-              .sources = slots.token_of_row});
+    call_.launch(plan.route, route_kernel(),
+                 {slots, integers_ + (2 * rows), list_, later, static_cast<int>(rows), finding_,
+                  call_.report, x_, x_panels_});
+    call_.launch(plan.gather, pack_kernel(x_.dtype),
+                 {.data = x_.rows,
+                  .scale = {},
+                  .first_row = tokens.begin,
+                  .k = shape_.width,
+                  .terms = terms,
+                  .tokens = x_panels_.rows * terms,
+                  .chunks = chunks(),
+                  .panels = x_panels_.words,
+                  .sources = slots.token_of_row});
     return slots;
   }
 
-  /// The caller's `args` need only give the weights and the activations' sources. The rest is
-  /// filled in here.
-  void multiply(const CudaGroupedProduct& product, MXFormat format, const Panels& panels,
-                PortableArgs args) const {
-    args.panels = panels.words;
-    args.panel_tokens = panels.rows * terms;
-    args.tokens = static_cast<int>(rows * terms);
-    args.terms = terms;
-    args.chunks = static_cast<int>(ceil_div(panels.k, chunk_size));
-    args.split_k = product.split_k;
-    args.bands = list_.bands;
-    call_.launch(product.launch, portable_kernel(format, product.tile), args);
+  /// Fills `gate_and_up`.
+  void sum_gate_and_up(const Slots& slots) const {
+    const CudaGroupedProduct& product = plan.gate_and_up;
+    const Tokens x = tokens_of(x_panels_, list_);
+    const Result of_gate = result_of(columns(view_of(gate_and_up), 0, shape_.inner), 0, gate.bias);
+    const Result of_up =
+        result_of(columns(view_of(gate_and_up), shape_.inner, shape_.inner), 0, up.bias);
+    if (const PortableChoice* portable = product.choice.portable()) {
+      call_.launch(product.launch, portable_kernel(gate.format, portable->tile),
+                   {.factors = {gate.factor(of_gate), up.factor(of_up)},
+                    .has_two_factors = true,
+                    .panels = x.panels,
+                    .panel_tokens = x.count,
+                    .tokens = static_cast<int>(rows * terms),
+                    .terms = terms,
+                    .chunks = chunks(),
+                    .split_k = portable->split_k,
+                    .bands = list_.bands,
+                    .sources = slots.token_of_row});
+    } else {
+      multiply(call_, product.choice, product.launch, x, gate, of_gate);
+      multiply(call_, product.choice, product.launch, x, up, of_up);
+    }
+  }
+
+  /// Fills `hidden` with the activation of gate and up.
+  void activate(const Slots& slots, const GatedActivation& activation, const Panels& hidden) const {
+    if (plan.fuses_activation) {
+      multiply_gated(call_, *plan.gate_and_up.choice.hopper(), plan.gate_and_up.launch,
+                     tokens_of(x_panels_, list_), gate, up, activation, hidden.words);
+    } else {
+      sum_gate_and_up(slots);
+      call_.launch(plan.activate, activate_kernel(), {slots, gate_and_up, activation, hidden});
+    }
   }
 
   void mix(const Slots& slots, const Partial& results, const TensorView& out) const {
@@ -98,15 +132,17 @@ class Block {
                  {slots, results, shape_.width, weight_.data, weight_.dtype, rows_of(out)});
   }
 
-  const int terms;
-  const CudaExpertsPlan plan;
-  const int64_t rows;  ///< The most that a round's products can have.
   const Matrices gate;
   const Matrices up;
   const Matrices down;
+  const int terms;
+  const CudaExpertsPlan plan;
+  const int64_t rows;  ///< The most that a round's products can have.
   Partial gate_and_up{};
 
  private:
+  int chunks() const { return static_cast<int>(ceil_div(shape_.width, chunk_size)); }
+
   const cuda::Call& call_;
   ExpertsShape shape_;
   FloatRows x_;
@@ -123,24 +159,24 @@ class Block {
 void run_experts(cuda::Call& call, const ExpertsInputs& inputs, const ExpertsShape& shape,
                  const MutableTensorView& out_view) {
   cuda::throw_deferred_error();
-  const Block block(call, inputs, shape);
+  const Block block(call, inputs, shape, /*is_backward=*/false);
   const MutableTensorView out = call.output(out_view, 1);
 
-  const CudaExpertsPlan& plan = block.plan;
+  const CudaGroupedProduct& down = block.plan.down;
+  const int parts = down.choice.parts();
   const int64_t tokens = block.rows * block.terms;
-  const auto [words, sums] = take_together(
-      call.scratch(),
-      {tokens * words_in(shape.inner) * 4, plan.down.split_k * tokens * shape.width * 4});
+  const auto [bands, words, sums] = take_together(
+      call.scratch(), {down.cut.bands * bytes_of<Band>, tokens * words_in(shape.inner) * 4,
+                       parts * tokens * shape.width * 4});
+  const BandList list{down.cut, static_cast<Band*>(bands)};
   const Panels hidden = block.panels_at(words, block.rows, shape.inner);
-  const Partial results{static_cast<float*>(sums), block.rows, shape.width, plan.down.split_k,
-                        block.terms};
-  const Factor down = block.down.factor(result_of(view_of(results), 0, block.down.bias));
+  const Partial results{static_cast<float*>(sums), block.rows, shape.width, parts, block.terms};
 
   for (int64_t round = 0; round < block.rounds(); ++round) {
-    const Slots slots = block.start(round);
-    call.launch(plan.activate, activate_kernel(),
-                {slots, block.gate_and_up, inputs.experts.activation, hidden});
-    block.multiply(plan.down, block.down.format, hidden, {.factors = {down}});
+    const Slots slots = block.route(round, list);
+    block.activate(slots, inputs.experts.activation, hidden);
+    multiply(call, down.choice, down.launch, block.tokens_of(hidden, list), block.down,
+             result_of(view_of(results), 0, block.down.bias));
     block.mix(slots, results, out);
   }
 }
@@ -149,7 +185,7 @@ void run_experts_backward(cuda::Call& call, const TensorView& grad_view,
                           const ExpertsInputs& inputs, const ExpertsShape& shape,
                           const ExpertGradients& out) {
   cuda::throw_deferred_error();
-  const Block block(call, inputs, shape);
+  const Block block(call, inputs, shape, /*is_backward=*/true);
   const TensorView grad = as_matrix(call, grad_view);
   const MutableTensorView out_x = call.optional_output(out.x, 1);
   const MutableTensorView out_weight = call.optional_output(out.weight, inputs.weight.rank());
@@ -179,7 +215,8 @@ void run_experts_backward(cuda::Call& call, const TensorView& grad_view,
   const BackwardProduct through_up = through(block.up, 1);
 
   for (int64_t round = 0; round < block.rounds(); ++round) {
-    const Slots slots = block.start(round, list);
+    const Slots slots = block.route(round, list);
+    block.sum_gate_and_up(slots);
     through_down.run(slots.token_of_row, slots.first_token);
     call.launch(block.plan.differentiate, differentiate_kernel(),
                 {.slots = slots,

@@ -1,4 +1,4 @@
-// The first launch of the expert block: it sorts the slots by expert, and packs `x`.
+// The first launch of the expert block: it sorts the slots by expert, and may pack `x`.
 #include "ops/mx/experts/cuda/route_slots.h"
 
 #include "cuda/index_report.cuh"
@@ -39,8 +39,8 @@ __device__ void sort_slots(const RouteArgs& args) {
   // Each count becomes its expert's first row.
   scan(experts + 1, [&](int e) { return counters[e]; }, [&](int e, int row) { counters[e] = row; });
   const auto group_at = [&](int e) { return Group{{counters[e], counters[e + 1]}, e}; };
-  list_bands(args.forward, experts, group_at);
-  list_bands(args.backward, experts, group_at);
+  list_bands(args.gate_and_up, experts, group_at);
+  list_bands(args.later, experts, group_at);
 
 #pragma unroll 4
   for (int slot = thread_index(); slot < slots.count(); slot += list_threads) {
@@ -48,11 +48,15 @@ __device__ void sort_slots(const RouteArgs& args) {
     slots.row_of_slot[slot] = row;
     if (row >= 0) slots.token_of_row[row] = slot / slots.per_token;
   }
+  for (int row = counters[experts] + thread_index(); row < args.rows; row += list_threads) {
+    slots.token_of_row[row] = -1;
+  }
 }
 
 /// Sorting and packing share a launch because, with few tokens, a launch costs more than either
 /// job.
 __global__ void __launch_bounds__(list_threads) route(const __grid_constant__ RouteArgs args) {
+  allow_next_kernel();
   if (blockIdx.x == 0) return sort_slots(args);
   const auto [token, word] = divide(thread_number() - list_threads, args.panels.row_words);
   if (token >= args.slots.tokens) return;

@@ -19,6 +19,14 @@ __device__ inline int row_of_token(unsigned token, int terms) {
   return static_cast<int>(terms == 3 ? token / 3 : token >> (terms - 1));
 }
 
+/// Bit i says whether `token` + i is the first term of its row, for i up to 61.
+__device__ inline std::uint64_t first_terms_from(int token, int terms) {
+  const std::uint64_t all = terms == 1   ? ~std::uint64_t{0}
+                            : terms == 2 ? 0x5555555555555555
+                                         : 0x9249249249249249;
+  return all >> (token - (row_of_token(token, terms) * terms));
+}
+
 struct Cell {
   int64_t row;  ///< If negative, the sum is zero.
   int64_t col;

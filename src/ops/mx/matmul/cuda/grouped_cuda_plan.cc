@@ -16,34 +16,37 @@ Cut cut_of(int64_t rows, int64_t groups, int terms, int tile_tokens) {
   return {terms, tile_tokens, static_cast<int>(bands)};
 }
 
-CudaGroupedProduct product_of(const char* op, const Groups& groups, int matrices, MXFormat format,
-                              int64_t n, int64_t k, const cuda::Gpu& gpu,
-                              std::optional<ForcedTile> forced) {
-  // A group that outgrows its tile decodes its weights twice, so the tile leaves room for groups
-  // that are half as large again as the average.
+// A group that outgrows its tile decodes its weights twice, so the plan expects some groups to be
+// half as large again as the average.
+Workload workload_of(const Groups& groups, MXFormat format, int64_t n, int64_t k) {
   const int64_t larger_rows = std::min(groups.even_rows * 3 / 2, groups.rows);
-  const Workload work{
-      format,      n,       k, groups.even_rows * groups.terms, larger_rows * groups.terms,
-      groups.busy, matrices};
-  const PortableChoice choice = *choose_tile(op, work, false, false, gpu, forced).portable();
-  const PortableTile& tile = choice.shape();
-  const int64_t across = matrices * ceil_div(n, tile.rows());
-  const Cut cut = cut_of(groups.rows, groups.count, groups.terms, tile.tokens);
-  return {choice.tile, choice.split_k, cut, choice.launch(cut.bands * across)};
+  return {format, n, k, groups.even_rows * groups.terms, larger_rows * groups.terms, groups.busy};
 }
 
-CudaGroupedPlan make_cuda_grouped_plan(const Shape& shape, int64_t groups, int terms,
-                                       const cuda::Gpu& gpu, std::optional<ForcedTile> forced,
-                                       MXFormat format) {
+CudaGroupedProduct product_of(const char* op, const Groups& groups, const Workload& work,
+                              bool allows_hopper, const cuda::Gpu& gpu,
+                              std::optional<ForcedTile> forced) {
+  const TileChoice choice = choose_tile(op, work, allows_hopper, /*may_fold=*/false, gpu, forced);
+  const Cut cut = cut_of(groups.rows, groups.count, groups.terms, choice.tokens());
+  return {choice, cut, choice.launch(ceil_div(work.n, choice.rows()) * work.matrices * cut.bands)};
+}
+
+CudaGroupedPlan make_cuda_grouped_plan(const CudaProduct& product, int64_t groups,
+                                       const cuda::Gpu& gpu, std::optional<ForcedTile> forced) {
+  const Shape& shape = product.shape;
+  const int terms = product.terms;
   require_below(grouped_name, "K", shape.k, depth_bits);
   require_below(grouped_name, "E", groups, 30);
   const int64_t rows = std::min(rows_per_round(shape, terms), most_rows(forced));
   const int64_t even_rows = std::min(ceil_div(shape.m, std::max<int64_t>(groups, 1)), rows);
   const Groups round{rows, groups + 2, terms, even_rows, ceil_div(rows, even_rows)};
-  const CudaGroupedProduct product =
-      product_of(grouped_name, round, 1, format, shape.n, shape.k, gpu, forced);
-  return {rows, pack_launch(shape.k, rows * terms, gpu.multiprocessors), product,
-          cuda::per_thread("combine", product.split_k * terms > 1 ? rows * shape.n : 0)};
+  const CudaGroupedProduct multiply =
+      product_of(grouped_name, round, workload_of(round, product.format, shape.n, shape.k),
+                 product.allows_hopper(), gpu, forced);
+  cuda::Launch pack = pack_launch(shape.k, rows * terms, gpu.multiprocessors);
+  pack.overlaps = multiply.launch.overlaps;
+  return {rows, pack, multiply,
+          cuda::per_thread("combine", multiply.choice.parts() * terms > 1 ? rows * shape.n : 0)};
 }
 
 }  // namespace tilewright::mx::on_cuda

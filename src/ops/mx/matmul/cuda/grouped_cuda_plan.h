@@ -8,10 +8,9 @@
 
 namespace tilewright::mx::on_cuda {
 
-/// A launch of the portable matrix kernel.
+/// A launch of a matrix kernel.
 struct CudaGroupedProduct {
-  int tile = 0;
-  int split_k = 1;
+  TileChoice choice;
   Cut cut;
   cuda::Launch launch;
 };
@@ -24,10 +23,9 @@ struct CudaGroupedPlan {
   cuda::Launch combine;  ///< It has no blocks if the product writes the result itself.
 };
 
-CudaGroupedPlan make_cuda_grouped_plan(const Shape& shape, int64_t groups, int terms,
+CudaGroupedPlan make_cuda_grouped_plan(const CudaProduct& product, int64_t groups,
                                        const cuda::Gpu& gpu,
-                                       std::optional<ForcedTile> forced = std::nullopt,
-                                       MXFormat format = MXFormat::e2m1);
+                                       std::optional<ForcedTile> forced = std::nullopt);
 
 // The experts' plan uses the rest of this file too.
 
@@ -45,9 +43,10 @@ int64_t most_rows(const std::optional<ForcedTile>& forced);
 
 Cut cut_of(int64_t rows, int64_t groups, int terms, int tile_tokens);
 
-/// Plans one launch in which `matrices` matrices, of `n` rows each, multiply the same activations.
-CudaGroupedProduct product_of(const char* op, const Groups& groups, int matrices, MXFormat format,
-                              int64_t n, int64_t k, const cuda::Gpu& gpu,
+Workload workload_of(const Groups& groups, MXFormat format, int64_t n, int64_t k);
+
+CudaGroupedProduct product_of(const char* op, const Groups& groups, const Workload& work,
+                              bool allows_hopper, const cuda::Gpu& gpu,
                               std::optional<ForcedTile> forced);
 
 }  // namespace tilewright::mx::on_cuda

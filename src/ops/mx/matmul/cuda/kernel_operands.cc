@@ -66,7 +66,10 @@ Matrices::Matrices(cuda::Call& call, const MXTensor& b, const std::optional<Tens
     return {static_cast<const std::uint8_t*>(view.data), n == 1 ? any : view.strides[axis]};
   };
   weights = {rows(data), rows(scale), n, logical_shape(b)[axis + 1]};
-  if (axis > 0) strides = {data.strides[0], scale.strides[0]};
+  if (axis > 0) {
+    groups = data.shape[0];
+    strides = {data.strides[0], scale.strides[0]};
+  }
   data_rows_ = {data, axis + 1};
   scale_rows_ = {scale, axis + 1};
   if (const std::optional<TensorView> given = row_scales(b)) {
@@ -81,10 +84,13 @@ Matrices::Matrices(cuda::Call& call, const MXTensor& b, const std::optional<Tens
 
 bool Matrices::is_aligned(int64_t bytes) const { return data_rows_.is_aligned(bytes); }
 
+bool Matrices::has_aligned_scales() const {
+  return scale_rows_.is_aligned(block_count(format, run_size));
+}
+
 Factor Matrices::factor(const Result& result) const {
   const int64_t block = describe(format).block;
-  const bool has_aligned_runs =
-      is_aligned(cuda::vector_bytes) && scale_rows_.is_aligned(block_count(format, run_size));
+  const bool has_aligned_runs = is_aligned(cuda::vector_bytes) && has_aligned_scales();
   const bool has_aligned_blocks =
       is_aligned(std::min<int64_t>(data_bytes(format, block), cuda::vector_bytes));
   return {.weights = weights,

@@ -35,10 +35,14 @@ class Matrices {
   /// Whether every row of every matrix starts at a multiple of `bytes`.
   bool is_aligned(int64_t bytes) const;
 
+  /// Whether every row's scales start at a multiple of the number that a run has.
+  bool has_aligned_scales() const;
+
   /// Describes the weights and their `result` for the portable kernel.
   Factor factor(const Result& result) const;
 
   MXFormat format;
+  int64_t groups = 1;
   WeightRows weights{};  ///< The first group's weights.
   GroupStrides strides;
   TensorScales tensor_scales;

@@ -93,9 +93,9 @@ CudaMatmulPlan make_cuda_matmul_plan(const CudaProduct& product, const cuda::Gpu
   const int64_t rows = rows_per_round(product.shape, product.terms);
   const int64_t tokens = rows * product.terms;
   const Workload work{product.format, product.shape.n, product.shape.k, tokens, tokens};
-  const bool allows_hopper = product.weights_suit_tma && !product.has_token_scales;
   return {.product = product,
-          .choice = choose_tile(matmul_name, work, allows_hopper, product.may_fold, gpu, forced),
+          .choice = choose_tile(matmul_name, work, product.allows_hopper(), product.may_fold, gpu,
+                                forced),
           .multiprocessors = gpu.multiprocessors,
           .round_rows = rows};
 }

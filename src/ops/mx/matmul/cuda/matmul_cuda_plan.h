@@ -18,6 +18,8 @@ struct CudaProduct {
   bool weights_suit_tma = true;   ///< Whether the copy engine can use their addresses and strides.
   bool may_fold = false;          ///< `fast` was asked for, on dense e4m3 activations.
   bool has_token_scales = false;  ///< The activations have a tensor scale.
+
+  bool allows_hopper() const { return weights_suit_tma && !has_token_scales; }
 };
 
 /// One pass packs the activations in the order in which weights decode, and the matrix kernel

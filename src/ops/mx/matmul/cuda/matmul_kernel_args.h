@@ -1,8 +1,8 @@
-// The arguments of mx_matmul's kernels on both tiers, and how the host finds each kernel.
+// The arguments of the passes that both tiers share and of the portable matrix kernel, and how the
+// host finds each kernel.
 #pragma once
 
 #include "cuda/rows.h"
-#include "cuda/tensor_map.h"
 #include "ops/mx/matmul/cuda/bands.h"
 #include "ops/mx/matmul/cuda/tile_shapes.h"
 
@@ -64,6 +64,9 @@ struct PackArgs {
   int chunks;
   void* panels;
   const int* is_needed = nullptr;  ///< If it points to zero, the pass does nothing.
+
+  /// If given, row r is packed from row `first_row + sources[r]`, or skipped for a negative entry.
+  const int* sources = nullptr;
 };
 
 cuda::Kernel<PackArgs> pack_kernel(DType dtype);
@@ -114,54 +117,5 @@ struct CombineArgs {
 };
 
 cuda::Kernel<CombineArgs> combine_kernel();
-
-// The Hopper tier.
-
-/// What the folded route divides out of each row, and the epilogue multiplies back in.
-struct FoldScales {
-  std::uint8_t* of_weights;  ///< Each row's largest scale byte.
-  float* of_tokens;          ///< The value of each token's largest scale, padded to a whole tile.
-};
-
-struct FoldArgs {
-  WeightRows weights;
-  ByteRows data;
-  ByteRows scale;
-  void* panels;
-  FoldScales fold_scales;
-  int* needs_exact;  ///< Zero at first. It is set if the operands do not fit FP8.
-  int tokens;
-  int chunks;
-};
-
-cuda::Kernel<FoldArgs> fold_kernel();
-
-struct HopperArgs {
-  cuda::TensorMap weights;
-  cuda::TensorMap activations;
-  const std::uint8_t* scales;
-  Result result;
-  FoldScales fold_scales;
-  int scale_stride;
-  int tokens;
-  int n;
-  int blocks;  ///< How many scale blocks lie along K.
-  int row_tiles;
-  int token_tiles;
-  int stages;
-  int box_tokens;  ///< The tokens in one load: a tile's, or all if there are fewer.
-  int split_k;     ///< The blocks of a cluster share a tile and divide K.
-};
-
-cuda::Kernel<HopperArgs> hopper_kernel(int tile);
-
-/// A folded tile's kernel also holds the code of its exact twin, since only the GPU learns which of
-/// the two must run.
-struct FoldedArgs : HopperArgs {
-  HopperArgs exact;
-  const int* needs_exact;
-};
-
-cuda::Kernel<FoldedArgs> folded_kernel(int tile);
 
 }  // namespace tilewright::mx::on_cuda

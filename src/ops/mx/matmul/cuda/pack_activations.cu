@@ -84,7 +84,9 @@ __global__ void __launch_bounds__(pack_threads, 16) pack(const __grid_constant__
   for (auto token = static_cast<int>(blockIdx.x % at_once); token < args.tokens;
        token += static_cast<int>(at_once)) {
     const int number = row_of_token(token, args.terms);
-    const Row row(args, args.first_row + number, token - (number * args.terms));
+    const int source = args.sources != nullptr ? args.sources[number] : number;
+    if (source < 0) continue;
+    const Row row(args, args.first_row + source, token - (number * args.terms));
     const auto word = [&](int t) { return row.pair(k + (t * run_size), args.k); };
     store_vector(panel + (token * 8), uint4{word(0), word(1), word(2), word(3)});
   }

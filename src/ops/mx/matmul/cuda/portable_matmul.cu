@@ -211,14 +211,6 @@ __device__ Task task_of(const PortableArgs& args) {
   return {{first, min(args.tokens - first, T::tokens), 0}, at.row_tile, factor, part};
 }
 
-/// Bit i says whether `token` + i is the first term of its row, for i up to 61.
-__device__ uint64_t first_terms_from(int token, int terms) {
-  const uint64_t all = terms == 1   ? ~uint64_t{0}
-                       : terms == 2 ? 0x5555555555555555
-                                    : 0x9249249249249249;
-  return all >> (token - (row_of_token(token, terms) * terms));
-}
-
 template <class T>
 __device__ int64_t first_row_of(const Task& task) {
   const uint32_t in_tile = (threadIdx.x / warp_size * 16 * T::fragments) + (lane_number() / 4 * 2);

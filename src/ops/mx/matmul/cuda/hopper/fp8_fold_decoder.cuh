@@ -59,8 +59,9 @@ class FoldingDecoder {
     }
   }
 
-  __device__ float row_scale(int r) const {
-    return scale_value(largest_[r]) / (1 << fold_headroom);
+  /// The factor by which the decoded weights of a row with this largest scale are too small.
+  static __device__ float left_out(uint32_t largest) {
+    return scale_value(largest) / (1 << fold_headroom);
   }
 
  private:

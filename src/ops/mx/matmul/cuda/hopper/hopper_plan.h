@@ -12,10 +12,8 @@ struct HopperChoice {
   int split_k = 1;  ///< How many blocks share a tile's K. They form a cluster.
   int64_t multiprocessors = 1;
 
-  const HopperTile& shape() const { return hopper_tiles[static_cast<std::size_t>(tile)]; }
-  const HopperTile& exact_shape() const {
-    return hopper_tiles[static_cast<std::size_t>(exact_twin(tile))];
-  }
+  const HopperTile& shape() const { return hopper_tile(tile); }
+  const HopperTile& exact_shape() const { return hopper_tile(exact_twin(tile)); }
   int64_t stages(int64_t k) const { return ceil_div(k, chunk_size * shape().chunks); }
 
   /// A cluster adds up its parts of K, so each token leaves one result in global memory.

@@ -1,34 +1,9 @@
-// What one multiplying thread holds of a tile, and how the parts of split-K are added.
+// How a block's K groups, and a cluster's blocks, add up their parts of split-K.
 #pragma once
 
-#include "ops/mx/matmul/cuda/hopper/stage_ring.cuh"
+#include "ops/mx/matmul/cuda/hopper/epilogue.cuh"
 
 namespace tilewright::mx::on_cuda::hopper {
-
-template <class T>
-struct Fragment {
-  static constexpr int octets = T::tokens / 8;
-
-  int k_group;
-  int row;        ///< The first of the thread's two rows, within the tile.
-  int quad_lane;  ///< The thread's tokens are 8 * octet + 2 * quad_lane, and the next.
-  float sums[4 * octets] = {};
-
-  /// Rows are dealt to lanes so that a thread's results are adjacent, and so that the two rows read
-  /// by a quarter of a warp fall in different halves of the swizzle.
-  __device__ Fragment(int warp, int lane)
-      : k_group(warp / (4 * T::row_groups)), quad_lane(lane % 4) {
-    const int quad = lane / 4;
-    const int place = (quad & 4) | (quad & 1) << 1 | (quad & 2) >> 1;
-    row = (warp % (4 * T::row_groups) * 16) + (2 * place);
-  }
-
-  __device__ Corner corner(const HopperArgs& args, const Work& work) const {
-    const int first_row = work.row + row;
-    const int token = work.token + (2 * quad_lane);
-    return {token, first_row, first_row < args.n ? args.tokens - token : 0, first_row + 1 < args.n};
-  }
-};
 
 /// Adds up a tile's parts of K, and stores the result. Each octet of tokens is owned by one of the
 /// cluster's blocks, in rotation. Every K group of every block sends its part to the owner, which
@@ -71,7 +46,7 @@ __device__ void reduce_and_store(const HopperArgs& args, const Work& work,
   if (T::k_groups > 1) barrier_sync(1, T::multipliers);
   if (split_k > 1) mbarrier_wait(barrier, 0);
 
-  with_store(args.result, fragment.corner(args, work), [&](auto store) {
+  with_output(args, work, fragment, [&](auto store) {
 #pragma unroll 2
     for (int own = fragment.k_group; (own * split_k) + work.rank < octets; own += T::k_groups) {
       float total[4] = {};
