@@ -5,7 +5,6 @@
 #include <bit>
 #include <deque>
 #include <list>
-#include <unordered_map>
 #include <utility>
 
 #include "async_proxy.h"
@@ -59,7 +58,7 @@ struct Pipeline {
   std::size_t arrived = 0;  ///< How many lanes are in `once_for_warp`.
 };
 
-std::unordered_map<const Warp*, Pipeline> pipelines;
+std::map<const Warp*, Pipeline> pipelines;
 
 /// Waits for the whole warp. The last lane to come calls `action` before any goes on.
 template <class Action>
