@@ -24,7 +24,7 @@ CASES = {
     "mx_dequantize": cases.mx_dequantize((70, 960), "e4m3"),
     "mx_matmul": cases.mx_matmul(5, 300, 2880),
     "mx_matmul on floats": cases.mx_matmul(40, 130, 77, np.float32),
-    "mx_matmul fast": cases.mx_matmul(130, 300, 1024, precision="fast"),
+    "mx_matmul fast": cases.mx_matmul(65, 8500, 1184, precision="fast"),
     "mx_grouped_matmul": cases.mx_grouped_matmul(40, 5, 130, 1056),
     "mx_experts": cases.mx_experts(9, 3, 5, 96, 160),
 }

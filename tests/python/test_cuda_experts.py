@@ -129,7 +129,7 @@ def assert_rows_near(got, want, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-@pytest.mark.parametrize("tokens", [1, 16, 80, 150, 3000])  # every tile, and several rounds
+@pytest.mark.parametrize("tokens", [1, 16, 80, 128, 512, 10_000])  # many tiles, and several rounds
 def test_the_block_matches_float64_and_repeats_its_bits(layer, tokens, dtype):
     """An expert's rows fall in another order each time."""
     inputs = layer.inputs(tokens, dtype)

@@ -57,7 +57,8 @@ DENSE = [
     (cases.mx_experts, 300, 2, 1100, 5, 3),  # counters in global memory
     *(
         (cases.mx_matmul, *shape, "e4m3", "e2m1", "fast")
-        for shape in [(65, 65, 96), (65, 65, 544), (65, 17001, 96), (129, 8500, 96)]
+        # Each folded tile, alone and in a cluster. Smaller products are not folded.
+        for shape in [(65, 8500, 1184), (65, 4097, 4128), (129, 17001, 544), (129, 4097, 2880)]
     ),
 ]
 

@@ -7,6 +7,7 @@ import tilewright as tw
 from backends import capture, product_error
 from gpu_products import ROWS, WEIGHTS, Operands
 
+FOLDED_N = 4097  # With 300 rows, this is large enough for `fast` to take the FP8 route on Hopper.
 every_shape = pytest.mark.parametrize(("n", "k"), WEIGHTS)
 
 
@@ -99,10 +100,22 @@ def test_fast_stays_within_a_hundredth(operands, n, k):
         assert (error.norm(dim=1) <= 1e-2 * want.norm(dim=1)).all(), f"M={m}"
 
 
+@pytest.mark.parametrize("m", [128, 4096])
+def test_fast_keeps_long_sums_that_do_not_cancel(operands, m):
+    """FP8 tensor cores truncate, so left to themselves they would lose a tenth of these."""
+    x = operands.normal(8192, 8192)
+    for values in (x, x.abs()):  # The diagonal of a Gram matrix, and non-negative data.
+        a, b = tw.mx_quantize(values[:m], "e4m3"), tw.mx_quantize(values, "e2m1")
+        want = operands.values(a) @ operands.values(b).T
+        error = product(a, b, precision="fast").double() - want
+        assert (error.norm(dim=1) <= 1e-2 * want.norm(dim=1)).all()
+        assert (error.diagonal().abs() <= 1e-2 * want.diagonal()).all()
+
+
 @pytest.mark.parametrize("precision", ["exact", "fast"])
 @pytest.mark.parametrize("m", [9, 37, 300])
 def test_nan_reaches_exactly_the_outputs_that_use_it(operands, m, precision):
-    a, b = operands.activations(m, 2880), operands.weights(301, 2880)
+    a, b = operands.activations(m, 2880), operands.weights(FOLDED_N, 2880)
     b.scale[5, 0] = b.scale[8, -1] = b.scale[300, 41] = a.scale[2, 0] = a.scale[7, -1] = 255
     a.data[4, 77] = 0x7F
     want = operands.values(a) @ operands.values(b).T
@@ -118,7 +131,7 @@ def test_nan_reaches_exactly_the_outputs_that_use_it(operands, m, precision):
 )
 def test_scales_across_the_range_of_float32(operands, m, a_scales, b_scales, precision):
     """FP8 cannot hold these, so `fast` must be exact too."""
-    a, b = operands.activations(m, 2880, a_scales), operands.weights(301, 2880, b_scales)
+    a, b = operands.activations(m, 2880, a_scales), operands.weights(FOLDED_N, 2880, b_scales)
     assert_product(product(a, b, precision=precision), operands.values(a), operands.values(b))
 
 
