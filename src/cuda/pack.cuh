@@ -64,7 +64,7 @@ struct Pack {
 
   static __device__ Pack load(const T* from) {
     if constexpr (aligned) {
-      return from_bits(*reinterpret_cast<const Bits*>(from));
+      return from_bits(load_aligned(reinterpret_cast<const Bits*>(from)));
     } else {
       Pack pack;
 #pragma unroll

@@ -18,6 +18,12 @@ auto entry() {
   return kernel_at(kernel);
 }
 
+/// A plain load. It has a name so that the tests can refuse a misaligned one, as a GPU does.
+template <class T>
+__device__ T load_aligned(const T* from) {
+  return *from;
+}
+
 // These stores take one instruction each, whereas nvcc often splits a plain vector store into
 // words.
 

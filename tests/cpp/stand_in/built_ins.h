@@ -6,6 +6,17 @@
 
 #include "threads.h"
 
+namespace stand_in {
+
+/// A GPU faults on an access whose address is no multiple of its size.
+template <class T, class Pointee>
+T* if_aligned(Pointee* address) {
+  if (reinterpret_cast<std::uintptr_t>(address) % sizeof(T) != 0) fault("an access is misaligned");
+  return static_cast<T*>(address);
+}
+
+}  // namespace stand_in
+
 // NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming): CUDA chose the names
 
 #define __global__
@@ -19,7 +30,7 @@
 inline const stand_in::Index& blockDim = stand_in::grid.threads;
 inline const stand_in::Index& gridDim = stand_in::grid.blocks;
 
-// Their alignment lets UBSan find a vector access that a GPU would fault on.
+// Their alignment lets UBSan find a misaligned vector access that bypasses `if_aligned`.
 struct alignas(8) uint2 {
   unsigned x, y;
 };
@@ -60,7 +71,7 @@ inline int __ffs(int bits) { return __builtin_ffs(bits); }
 
 template <class T>
 T __ldg(const T* address) {
-  return *address;
+  return *stand_in::if_aligned<const T>(address);
 }
 #define __ldcs __ldg
 #define __ldcg __ldg

@@ -29,8 +29,13 @@ auto entry() {
   return Registered<kernel>::handle;
 }
 
-inline void store_vector(void* to, uint4 vector) { *static_cast<uint4*>(to) = vector; }
-inline void store_vector(void* to, uint2 vector) { *static_cast<uint2*>(to) = vector; }
+template <class T>
+T load_aligned(const T* from) {
+  return *stand_in::if_aligned<const T>(from);
+}
+
+inline void store_vector(void* to, uint4 vector) { *stand_in::if_aligned<uint4>(to) = vector; }
+inline void store_vector(void* to, uint2 vector) { *stand_in::if_aligned<uint2>(to) = vector; }
 
 template <class T>
 void pin(T& /*value*/) {}
