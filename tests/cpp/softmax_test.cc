@@ -72,7 +72,7 @@ TEST_P(GpuSoftmax, EveryKernelMatchesReference) {
     for (const int64_t packs : {3, 300, 2100, 4200}) {
       check_both(random, {2, packs * 16 / size_of(random.float_dtype())}, 1);
     }
-    for (const int64_t odd : {7, 601, 8201}) check_both(random, {2, odd}, 1);
+    check_both(random, {2, 7}, 1);
     check_both(random, {40, 5}, 0);
     check_both(random, {2, 700, 19}, 1);
   });
@@ -80,6 +80,103 @@ TEST_P(GpuSoftmax, EveryKernelMatchesReference) {
   random.dtype = DType::float32;
   for (const int64_t length : {65537, 131076}) check_both(random, {2, length}, 1);
   check_both(random, {66000, 33}, 0);
+}
+
+/// Rows with gaps between them, which start `offset` elements after a multiple of 16 bytes.
+struct PlacedRows {
+  PlacedRows(DType dtype, const Dims& shape, int64_t offset, int64_t gap)
+      : memory(dtype, {offset + (shape[0] * (shape[1] + gap))}),
+        view(advanced(memory.view().data, offset * size_of(dtype)), dtype, shape,
+             {shape[1] + gap, 1}, device),
+        first(offset) {}
+
+  void assign(const std::vector<double>& values) {
+    for (int64_t i = 0; const double value : values) {
+      memory.set(first + (i / view.shape[1] * view.strides[0]) + (i % view.shape[1]), value);
+      ++i;
+    }
+  }
+
+  /// Also checks that nothing around the rows was written.
+  std::vector<double> values() const {
+    std::vector<double> own;
+    for (int64_t i = -first; const double value : memory.values()) {
+      if (i >= 0 && i % view.strides[0] < view.shape[1]) {
+        own.push_back(value);
+      } else {
+        EXPECT_TRUE(std::isnan(value)) << "at " << i;
+      }
+      ++i;
+    }
+    return own;
+  }
+
+  Tensor memory;
+  MutableTensorView view;
+  int64_t first;
+};
+
+struct Placement {
+  int64_t dy;
+  int64_t y;
+  int64_t out;  ///< If negative, the call is in place.
+  int64_t gap_of_y = 0;
+};
+
+void check_placements(DType dtype, const Dims& shape, std::initializer_list<Placement> placements) {
+  SCOPED_TRACE(text(dtype, ' ', shape));
+  Random random(0);
+  random.layout = Layout::aligned;
+  const Tensor dense_dy = normal_tensor(dtype, shape, random);
+  const Tensor dense_y = normal_tensor(dtype, shape, random);
+  const Tensor dense_sums(DType::float32, {shape[0]});
+  const Tensor dense_out(dtype, shape);
+  softmax_grad_front(dense_dy, dense_y, dense_sums);
+  softmax_grad(dense_dy, dense_y, dense_out);
+  EXPECT_TRUE(
+      close(dense_sums.values(), reference(Result::front, dense_dy, dense_y, 1), DType::float32));
+  EXPECT_TRUE(close(dense_out.values(), reference(Result::gradient, dense_dy, dense_y, 1), dtype));
+
+  for (const Placement& at : placements) {
+    SCOPED_TRACE(text("at ", at.dy, ", ", at.y, " and ", at.out));
+    PlacedRows dy(dtype, shape, at.dy, 0);
+    PlacedRows y(dtype, shape, at.y, at.gap_of_y);
+    const PlacedRows apart(dtype, shape, std::abs(at.out), 0);
+    const PlacedRows& out = at.out < 0 ? dy : apart;
+    const Tensor sums(DType::float32, {shape[0]});
+    dy.assign(dense_dy.values());
+    y.assign(dense_y.values());
+    softmax_grad_front(dy.view, y.view, sums);
+    softmax_grad(dy.view, y.view, out.view);
+    EXPECT_TRUE(identical(sums.values(), dense_sums.values()));
+    EXPECT_TRUE(identical(out.values(), dense_out.values()));
+  }
+}
+
+// Eight rows of an odd width start at every place in a vector.
+TEST_P(GpuSoftmax, AlignmentChangesNoBitOfAShortRow) {
+  for (const DType dtype : {DType::float32, DType::float16, DType::bfloat16}) {
+    for (const int64_t width : {63, 65, 127, 129, 255, 256, 258, 511, 771}) {
+      check_placements(dtype, {8, width},
+                       {{3, 3, 3}, {6, 6, -1}, {1, 0, 0}, {0, 0, 2}, {0, 0, 0, 1}});
+    }
+  }
+}
+
+// The widths fill a block's usual items, and need its most, and a cluster or a second pass.
+TEST_P(GpuSoftmax, AlignmentChangesNoBitOfALongRow) {
+  for (const DType dtype : {DType::float32, DType::float16, DType::bfloat16}) {
+    for (const int64_t packs : {2048, 2100, 4200}) {
+      check_placements(dtype, {1, (packs * 16 / size_of(dtype)) - 1}, {{3, 3, -1}, {1, 2, 3}});
+    }
+  }
+}
+
+// Fifteen full tiles leave these few columns to a sixteenth.
+TEST_P(GpuSoftmax, ATileMayBeShorterThanItsMargins) {
+  for (const int64_t rest : {1, 6}) {
+    check_placements(DType::float32, {1, (15 * 8192) + rest}, {{1, 1, 1}});
+  }
 }
 
 // One float32 running sum misses this bound on most such inputs.

@@ -2,7 +2,7 @@
 // arrive ready (see `StagedBackward`), so the work is elementwise.
 #include "ops/softmax/cuda/softmax_backward_cuda_kernels.h"
 
-#include "cuda/pack.cuh"
+#include "ops/softmax/cuda/row_tile.cuh"
 
 namespace tilewright::softmax::on_cuda {
 namespace {
@@ -10,11 +10,8 @@ namespace {
 using namespace cuda;
 
 template <class P>
-__global__ void __launch_bounds__(256) apply_backward(const __grid_constant__ BackwardArgs args) {
+__device__ void write_pack(const BackwardArgs& args, int64_t row, int64_t col) {
   using T = typename P::Element;
-  const auto [row, pack] = divide(thread_number(), args.packs);
-  if (row >= args.rows) return;
-  const int64_t col = pack * P::size;
   const int sum_step = args.one_sum_a_row ? 0 : 1;
   const float* s = row_at<const float>(args.s, row) + (col * sum_step);
   const float* z = row_at<const float>(args.z, row) + (col * sum_step);
@@ -39,6 +36,22 @@ __global__ void __launch_bounds__(256) apply_backward(const __grid_constant__ Ba
   }
   P::store(row_at<T>(args.out_dy, row) + col, out_dy);
   P::store(row_at<T>(args.out_y, row) + col, out_y);
+}
+
+/// A row's first threads take its packs, and the next ones the elements of its head and its tail.
+template <class P>
+__global__ void __launch_bounds__(256) apply_backward(const __grid_constant__ BackwardArgs args) {
+  using T = typename P::Element;
+  const auto [row, place] = divide(thread_number(), args.row_threads);
+  if (row >= args.rows) return;
+  const int head = head_of<P>(row_at<const T>(args.y, row));
+  const int64_t packs = (args.cols - head) / P::size;
+  if (place < packs) return write_pack<P>(args, row, head + (place * P::size));
+  if constexpr (P::size > 1) {
+    const int64_t spare = place - packs;
+    const int64_t col = spare < head ? spare : (packs * P::size) + spare;
+    if (col < args.cols) write_pack<Pack<T, 1>>(args, row, col);
+  }
 }
 
 }  // namespace

@@ -5,7 +5,7 @@
 
 namespace tilewright::softmax::on_cuda {
 
-/// The rows of a `StagedBackward`. A thread takes one pack.
+/// The rows of a `StagedBackward`. A thread takes one pack, or one element of a head or a tail.
 struct BackwardArgs {
   cuda::Rows grad;
   cuda::Rows dy;
@@ -15,11 +15,13 @@ struct BackwardArgs {
   cuda::Rows out_dy;
   cuda::Rows out_y;
   int64_t rows;
-  cuda::Divisor packs;  ///< The number of packs in a row.
+  int64_t cols;
+  cuda::Divisor row_threads;
   bool front;
   bool one_sum_a_row;
 };
 
+/// With `vectors`, all tensors but the sums must be in step. See peeling.h.
 cuda::Kernel<BackwardArgs> backward_kernel(DType dtype, bool vectors);
 
 }  // namespace tilewright::softmax::on_cuda

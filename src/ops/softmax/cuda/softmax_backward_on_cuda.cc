@@ -2,6 +2,7 @@
 #include "ops/softmax/softmax_grad_backward.h"
 
 #include "cuda/call.h"
+#include "ops/softmax/cuda/peeling.h"
 #include "ops/softmax/cuda/softmax_backward_cuda_kernels.h"
 
 namespace tilewright::softmax {
@@ -20,16 +21,20 @@ void run_backward(cuda::Call& call, const StagedBackward& staged) {
       .out_dy = {staged.out_dy, last},
       .out_y = {staged.out_y, last},
       .rows = element_count(staged.dy) / cols,
-      .packs = 0,
+      .cols = cols,
+      .row_threads = 0,
       .front = staged.result == Result::front,
       .one_sum_a_row = staged.one_sum_a_row,
   };
-  const bool aligned = args.grad.is_aligned() && args.dy.is_aligned() && args.y.is_aligned() &&
-                       args.out_dy.is_aligned() && args.out_y.is_aligned();
-  const int pack = aligned ? cuda::pack_size(staged.dy.dtype, cols) : 1;
-  args.packs = cols / pack;
-  call.launch(cuda::per_thread("apply_backward", args.rows * args.packs.value),
-              backward_kernel(staged.dy.dtype, pack > 1), args);
+  const DType dtype = staged.y.dtype;
+  const bool in_step = are_in_step(staged.y, staged.grad) && are_in_step(staged.y, staged.dy) &&
+                       are_in_step(staged.y, staged.out_dy) && are_in_step(staged.y, staged.out_y);
+  const bool peels = !args.y.is_aligned() || cuda::pack_size(dtype, cols) == 1;
+  int pack = 1;
+  if (in_step) pack = peels ? peeled_pack_size(dtype, cols) : cuda::pack_size(dtype, cols);
+  args.row_threads = (cols / pack) + (peels ? 2 * (pack - 1) : 0);
+  call.launch(cuda::per_thread("apply_backward", args.rows * args.row_threads.value),
+              backward_kernel(dtype, pack > 1), args);
 }
 
 }  // namespace tilewright::softmax

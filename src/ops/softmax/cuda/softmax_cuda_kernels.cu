@@ -2,7 +2,7 @@
 // down columns, and one that merges the sums of tiles.
 #include "ops/softmax/cuda/softmax_cuda_kernels.h"
 
-#include "cuda/pack.cuh"
+#include "ops/softmax/cuda/row_tile.cuh"
 
 namespace tilewright::softmax::on_cuda {
 namespace {
@@ -21,22 +21,11 @@ __device__ float cluster_sum(float value, unsigned rank, unsigned blocks) {
   return lane_sum(peer < blocks ? block_sums[peer] : 0.0F, max_cluster);
 }
 
-/// Left alone, ptxas keeps a 16-bit row unpacked across the reduction, which takes twice the
-/// registers and spills. Mixing in a zero whose value ptxas cannot know makes it unpack the row
-/// again.
-template <class P>
-__device__ void forget_unpacked(P& pack, uint32_t zero) {
-  if constexpr (P::size == 8) {
-#pragma unroll
-    for (uint32_t& word : pack.words) word ^= zero;
-  }
-}
-
 /// blockDim.x threads hold a tile of a row in registers, from the dot product to the result.
-template <class P, int items, Pass pass>
-__global__ void __launch_bounds__(max_tile_threads, items == 8 ? 1 : 2)
+template <class T, Access access, int items, Pass pass>
+__global__ void __launch_bounds__(max_tile_threads, items == most_items ? 1 : 2)
     along_rows(const __grid_constant__ TileArgs args) {
-  using T = typename P::Element;
+  using Tile = RowTile<T, access, items>;
 
   // A block may write to a peer only once the peer is running. Each block announces itself now, so
   // that the wait in `cluster_sum` is already over when it gets there.
@@ -48,56 +37,25 @@ __global__ void __launch_bounds__(max_tile_threads, items == 8 ? 1 : 2)
   const int64_t own_row = (int64_t{blockIdx.x / args.splits} * blockDim.y) + threadIdx.y;
   const bool live = own_row < args.count;
   const int64_t row = live ? own_row : 0;
-  const int step = static_cast<int>(blockDim.x) * P::size;
-  const int64_t first = (int64_t{split} * step * items) + (threadIdx.x * P::size);
-  const auto left = static_cast<int>(live ? min(args.length - first, int64_t{INT32_MAX}) : 0);
+  const int64_t full_length = blockDim.x * items * Tile::P::size;
+  const int64_t first = split * full_length;
+  const auto length = static_cast<int>(live ? min(args.length - first, full_length) : 0);
+  const Tile tile(row_at<const T>(args.dy, row) + first, row_at<const T>(args.y, row) + first,
+                  length, args.length % Tile::P::size != 0, pass != Pass::apply);
 
-  const T* dy = row_at<const T>(args.dy, row) + first;
-  const T* y = row_at<const T>(args.y, row) + first;
-  P dy_packs[items] = {};
-  P y_packs[items] = {};
-#pragma unroll
-  for (int k = 0; k < items; ++k) {
-    if (k * step < left) {
-      dy_packs[k] = P::load(dy + (k * step));
-      y_packs[k] = P::load(y + (k * step));
-    }
-  }
-
+  const uint32_t hidden_zero = pass == Pass::fused ? args.splits >> 31 : 0;
   float dot = 0;
-  float a[P::size];
-  float b[P::size];
   if constexpr (pass == Pass::apply) {
     dot = *row_at<const float>(args.sums, row);
   } else {
-#pragma unroll
-    for (int k = 0; k < items; ++k) {
-      dy_packs[k].unpack(a);
-      y_packs[k].unpack(b);
-#pragma unroll
-      for (int e = 0; e < P::size; ++e) dot = fmaf(a[e], b[e], dot);
-    }
-    dot = group_sum(dot);
+    dot = group_sum(tile.dot(hidden_zero));
     if (clustered) dot = cluster_sum(dot, split, args.splits);
   }
 
   if constexpr (pass == Pass::dot) {
     if (threadIdx.x == 0 && live) *row_at<float>(args.sums, (row * args.splits) + split) = dot;
   } else {
-    T* dx = row_at<T>(args.dx, row) + first;
-    const uint32_t zero = pass == Pass::fused ? args.splits >> 31 : 0;
-#pragma unroll
-    for (int k = 0; k < items; ++k) {
-      if (k * step < left) {
-        forget_unpacked(dy_packs[k], zero);
-        forget_unpacked(y_packs[k], zero);
-        dy_packs[k].unpack(a);
-        y_packs[k].unpack(b);
-#pragma unroll
-        for (int e = 0; e < P::size; ++e) a[e] = b[e] * (a[e] - dot);
-        P::store(dx + (k * step), a);
-      }
-    }
+    tile.write_gradient(row_at<T>(args.dx, row) + first, dot, hidden_zero);
   }
 }
 
@@ -179,21 +137,28 @@ __global__ void merge(const __grid_constant__ MergeArgs args) {
   if (threadIdx.x == 0 && row < args.count) *row_at<float>(args.sums, row) = total;
 }
 
-template <class P, int items>
-Kernel<TileArgs> row_kernel_for(Pass pass) {
-  if (pass == Pass::dot) return entry<along_rows<P, items, Pass::dot>>();
-  return entry<along_rows<P, items, Pass::fused>>();
+template <class T, Access access, int items>
+Kernel<TileArgs> summing_kernel(Pass pass) {
+  if (pass == Pass::dot) return entry<along_rows<T, access, items, Pass::dot>>();
+  return entry<along_rows<T, access, items, Pass::fused>>();
+}
+
+template <class T, Access access>
+Kernel<TileArgs> packed_kernel(int items, Pass pass) {
+  if (pass == Pass::apply) return entry<along_rows<T, access, usual_items, Pass::apply>>();
+  if (items == few_items) return summing_kernel<T, access, few_items>(pass);
+  if (items == usual_items) return summing_kernel<T, access, usual_items>(pass);
+  return entry<along_rows<T, access, most_items, Pass::fused>>();
 }
 
 }  // namespace
 
-Kernel<TileArgs> row_kernel(DType dtype, Packing packing, int items, Pass pass) {
-  return with_pack(dtype, packing, [&]<class P>() {
-    constexpr ItemCounts counts = item_counts(P::size);
-    if (pass == Pass::apply) return entry<along_rows<P, counts.usual, Pass::apply>>();
-    if (items == counts.few) return row_kernel_for<P, counts.few>(pass);
-    if (items == counts.usual) return row_kernel_for<P, counts.usual>(pass);
-    return entry<along_rows<P, counts.most, Pass::fused>>();
+Kernel<TileArgs> row_kernel(DType dtype, Access access, int items, Pass pass) {
+  return with_float_type(dtype, [&]<class T>() {
+    if (access == Access::aligned) return packed_kernel<T, Access::aligned>(items, pass);
+    if (access == Access::peeled) return packed_kernel<T, Access::peeled>(items, pass);
+    if (access == Access::loose) return packed_kernel<T, Access::loose>(items, pass);
+    return summing_kernel<T, Access::single, usual_items>(pass);
   });
 }
 

@@ -11,16 +11,18 @@ namespace tilewright::softmax::on_cuda {
 inline constexpr int max_tile_threads = 512;
 inline constexpr int column_threads = 256;
 
-/// The numbers of items for which the row kernel is compiled. Only the fused pass has `most`.
-struct ItemCounts {
-  int few;
-  int usual;
-  int most;
-};
+// The numbers of items for which the row kernel is compiled. Only the fused pass has `most_items`.
+inline constexpr int few_items = 2;
+inline constexpr int usual_items = 4;
+inline constexpr int most_items = 8;
 
-constexpr ItemCounts item_counts(int pack) {
-  return pack == 1 ? ItemCounts{4, 14, 14} : ItemCounts{2, 4, 8};
-}
+/// How the row kernel moves a row. The first three give the same bits.
+enum class Access : std::uint8_t {
+  aligned,  ///< 16 bytes at once, in rows that are whole aligned packs.
+  peeled,   ///< 16 bytes at once, in rows that are not whole packs. See peeling.h.
+  loose,    ///< A pack's elements one by one, at any alignment.
+  single,   ///< `usual_items` packs of one element, in rows that are too short to peel.
+};
 
 enum class Pass : std::uint8_t {
   dot,    ///< Writes each tile's sum to row `sum * splits + split` of `sums`.
@@ -39,7 +41,7 @@ struct TileArgs {
   unsigned splits;
 };
 
-cuda::Kernel<TileArgs> row_kernel(DType dtype, cuda::Packing packing, int items, Pass pass);
+cuda::Kernel<TileArgs> row_kernel(DType dtype, Access access, int items, Pass pass);
 
 struct ColumnArgs {
   TileArgs tiles;

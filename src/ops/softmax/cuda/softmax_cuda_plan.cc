@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "ops/softmax/cuda/peeling.h"
 #include "ops/softmax/cuda/softmax_cuda_kernels.h"
 
 namespace tilewright::softmax::on_cuda {
@@ -25,8 +26,10 @@ cuda::Launch grouped(const char* kernel, int64_t count, int64_t splits, int64_t 
 }
 
 CudaPlan along_rows(Result result, const Shape& shape, DType dtype, const cuda::Gpu& gpu) {
-  CudaPlan plan{.pack = cuda::pack_size(dtype, shape.length), .sums = shape.outer, .tiles = {}};
-  const int64_t packs = std::max<int64_t>(shape.length / plan.pack, 1);
+  const int pack =
+      std::max(cuda::pack_size(dtype, shape.length), peeled_pack_size(dtype, shape.length));
+  CudaPlan plan{.pack = pack, .sums = shape.outer, .tiles = {}};
+  const int64_t packs = std::max<int64_t>(ceil_div(shape.length, pack), 1);
   const auto splits_with = [&](int items) { return ceil_div(packs, items * max_tile_threads); };
   int max_splits = gpu.tier == cuda::Tier::hopper ? cuda::max_cluster : 1;
   // A green context may have too few multiprocessors for the largest clusters.
@@ -34,10 +37,9 @@ CudaPlan along_rows(Result result, const Shape& shape, DType dtype, const cuda::
 
   // With few items for each thread, a multiprocessor has room for a second block, whose loads hide
   // the first block's reduction.
-  const ItemCounts counts = item_counts(plan.pack);
-  plan.items = packs <= 128 * counts.few ? counts.few : counts.usual;
-  const bool fused = result == Result::gradient && splits_with(counts.most) <= max_splits;
-  if (fused && splits_with(plan.items) > max_splits) plan.items = counts.most;
+  plan.items = pack > 1 && packs <= 128 * few_items ? few_items : usual_items;
+  const bool fused = result == Result::gradient && splits_with(most_items) <= max_splits;
+  if (fused && splits_with(plan.items) > max_splits) plan.items = most_items;
 
   plan.splits = splits_with(plan.items);
   plan.tiles = grouped(fused ? "fused" : "dot", plan.sums, plan.splits,

@@ -1,5 +1,6 @@
 // Carries out softmax_grad_front and softmax_grad on a GPU.
 #include "cuda/call.h"
+#include "ops/softmax/cuda/peeling.h"
 #include "ops/softmax/cuda/softmax_cuda_kernels.h"
 #include "ops/softmax/cuda/softmax_cuda_plan.h"
 
@@ -16,6 +17,13 @@ cuda::Rows starts(const TensorView& view, int summed_axis) {
 
 cuda::Rows dense_floats(const float* values, int64_t count) {
   return {{values, DType::float32, {count}}, 1};
+}
+
+Access access_for(const TileArgs& args, int pack, bool in_step) {
+  if (pack == 1) return Access::single;
+  if (args.length % pack != 0) return in_step ? Access::peeled : Access::loose;
+  const bool aligned = args.dy.is_aligned() && args.y.is_aligned() && args.dx.is_aligned();
+  return aligned ? Access::aligned : Access::loose;
 }
 
 }  // namespace
@@ -42,9 +50,9 @@ void run(cuda::Call& call, const Problem& problem) {
   const auto run = [&](const cuda::Launch& launch, Pass pass, const cuda::Rows& sums) {
     args.sums = sums;
     if (plan.along_rows) {
-      const bool aligned = args.dy.is_aligned() && args.y.is_aligned() && args.dx.is_aligned();
-      const cuda::Packing packing = cuda::packing_of(plan.pack, aligned);
-      call.launch(launch, row_kernel(dtype, packing, plan.items, pass), args);
+      const bool in_step = are_in_step(y, dy) && (front || are_in_step(y, out));
+      const Access access = access_for(args, plan.pack, in_step);
+      call.launch(launch, row_kernel(dtype, access, plan.items, pass), args);
     } else {
       const int64_t dx_stride = front ? 0 : out.strides[axis];
       call.launch(launch, column_kernel(dtype),
