@@ -44,6 +44,8 @@ TEST_P(SoftmaxBackward, MatchesReferenceAlongAnyAxis) {
   });
   for_each_dtype_and_alignment([](Random& random) {
     for (const int axis : {0, 1}) check_softmax(random, {3, 160}, axis);
+    // A GPU peels these rows, and they start at every place in a vector.
+    for (const int axis : {0, 1}) check_softmax(random, {8, 131}, axis);
   });
 }
 
@@ -79,7 +81,8 @@ TEST_P(MhcBackward, MatchesReference) {
 
 TEST_P(MhcBackward, MatchesReferenceOnEveryKernel) {
   for_each_dtype_and_alignment([](Random& random) {
-    for (const int64_t n : {4, 7}) check_mhc(random, {2}, n, 64, /*identity=*/false);
+    for (int64_t n = 1; n <= 9; ++n) check_mhc(random, {2}, n, 64, /*identity=*/false);
+    for (const int64_t n : {1, 5, 8, 9}) check_mhc(random, {2}, n, 64, /*identity=*/true);
     check_mhc(random, {2}, 4, 37, /*identity=*/true);
     check_mhc(random, {1}, 4, 1120, /*identity=*/false);  // in pieces
   });
@@ -90,8 +93,37 @@ TEST_P(MhcBackward, MatchesReferenceWhereTokensAreMany) {
   Random random(0);
   random.layout = Layout::aligned;
   random.dtype = DType::float32;
-  if (on_gpu()) return check_mhc(random, {256}, 1, 259, /*identity=*/false);
-  check_mhc(random, {256}, 1, 1030, /*identity=*/false);
+  if (!on_gpu()) return check_mhc(random, {256}, 1, 1030, /*identity=*/false);
+  check_mhc(random, {256}, 1, 259, /*identity=*/false);
+  for (const bool identity : {false, true}) check_mhc(random, {256}, 1, 1028, identity);
+}
+
+// On a GPU, aligned tensors take the kernels that hold the streams, and shifted ones do not.
+TEST_P(MhcBackward, AlignmentChangesNoBit) {
+  const auto gradients = [](Layout layout, int64_t n, bool identity) {
+    Random random(0);
+    random.layout = layout;
+    const auto tensor = [&](DType dtype, const Dims& shape) {
+      return normal_tensor(dtype, shape, random);
+    };
+    const auto operands = [&] {
+      return std::array{tensor(DType::bfloat16, {n, 1040}), tensor(DType::float32, {n, n}),
+                        tensor(DType::bfloat16, {1040}), tensor(DType::float32, {n})};
+    };
+    const Tensor grad = tensor(DType::bfloat16, {n, 1040});
+    const auto in = operands();
+    const auto out = operands();
+    mhc_post_backward(
+        grad, in[0], identity ? std::nullopt : std::optional<TensorView>(in[1]), in[2], in[3],
+        {out[0], identity ? std::nullopt : std::optional(out[1].view()), out[2], out[3]});
+    return std::array{out[0].values(), out[1].values(), out[2].values(), out[3].values()};
+  };
+  for (const int64_t n : {2, 8}) {
+    for (const bool identity : {false, true}) {
+      EXPECT_TRUE(gradients(Layout::aligned, n, identity) ==
+                  gradients(Layout::shifted, n, identity));
+    }
+  }
 }
 
 TEST_P(MhcBackward, GivesZeroForAnEmptySum) {

@@ -1,7 +1,8 @@
 // The GPU kernels of mhc_post_backward. post_backward.h defines sources and weights.
 #include "ops/mhc/post/cuda/post_backward_cuda_kernels.h"
 
-#include "cuda/pack.cuh"
+#include "cuda/load_order.cuh"
+#include "ops/mhc/post/cuda/post_cuda_kernels.h"
 
 namespace tilewright::mhc::on_cuda {
 namespace {
@@ -82,6 +83,12 @@ __global__ void __launch_bounds__(backward_threads, 1)
   float dots[weight_count] = {};
 #pragma unroll 1
   for (; more; more = load(col += step)) {
+    // With many 16-bit streams ptxas still sinks the last loads. Stopping it takes registers, which
+    // are free once only two blocks fit on a multiprocessor.
+    if constexpr (n >= 7 && sizeof(T) == 2) {
+      const auto hidden_zero = static_cast<uint32_t>(args.tokens >> 63);
+      grad_packs[0] = mixed_with(grad_packs[0], zero_once_loaded(source_packs, hidden_zero));
+    }
     float grads[n][P::size];
 #pragma unroll
     for (int i = 0; i < n; ++i) grad_packs[i].unpack(grads[i]);
@@ -103,6 +110,54 @@ __global__ void __launch_bounds__(backward_threads, 1)
     }
   }
   write_dots(args, token, place.remainder, 0, weight_count, dots);
+}
+
+/// Without h_res, the gradient of x is a copy of `grad`, and only h_out has weights. That leaves so
+/// little arithmetic that one kernel serves every n that is held.
+template <class P>
+__global__ void __launch_bounds__(backward_threads, 1)
+    backward_identity(const __grid_constant__ PostBackwardArgs args) {
+  using T = typename P::Element;
+  const auto [token, split] = divide(blockIdx.x, args.by_splits);
+  const auto n = static_cast<int>(args.streams);
+  const int64_t step = args.splits * blockDim.x * P::size;
+  const T* grad = row_at<const T>(args.grad, token);
+  const T* h_out = row_at<const T>(args.h_out, token);
+  const float* h_post = row_at<const float>(args.h_post, token);
+  T* out_x = row_at<T>(args.out_x, token);
+  T* out_h_out = row_at<T>(args.out_h_out, token);
+
+  float weights[max_held_streams];
+#pragma unroll
+  for (int i = 0; i < max_held_streams; ++i) weights[i] = i < n ? h_post[i] : 0.0F;
+  float dots[max_held_streams] = {};
+#pragma unroll 1
+  for (int64_t col = ((split * blockDim.x) + threadIdx.x) * P::size; col < args.width;
+       col += step) {
+    const P sublayer = P::load(h_out + col);
+    P grad_packs[max_held_streams] = {};
+#pragma unroll
+    for (int i = 0; i < max_held_streams; ++i) {
+      if (i < n) grad_packs[i] = P::load(grad + (i * args.grad_stride) + col);
+    }
+    float values[P::size];
+    float sums[P::size] = {};
+    sublayer.unpack(values);
+#pragma unroll
+    for (int i = 0; i < max_held_streams; ++i) {
+      if (i >= n) break;
+      float grads[P::size];
+      grad_packs[i].unpack(grads);
+#pragma unroll
+      for (int e = 0; e < P::size; ++e) {
+        sums[e] = fmaf(weights[i], grads[e], sums[e]);
+        dots[i] = fmaf(values[e], grads[e], dots[i]);
+      }
+      P::store(out_x + (i * args.out_x_stride) + col, grads);
+    }
+    P::store(out_h_out + col, sums);
+  }
+  write_dots(args, token, split, 0, n, dots);
 }
 
 /// The kernel for any n. A token's blocks are neighbours, so they share `grad` in the L2 cache.
@@ -178,11 +233,20 @@ __global__ void __launch_bounds__(backward_threads)
   *weight_at(args.out_h_res, args.out_h_post, args, token, weight) = static_cast<float>(sum);
 }
 
+template <class P, int n = 1>
+Kernel<PostBackwardArgs> held_kernel_for(int64_t streams) {
+  if constexpr (n < max_held_streams) {
+    if (streams > n) return held_kernel_for<P, n + 1>(streams);
+  }
+  return entry<backward_in_registers<P, n>>();
+}
+
 }  // namespace
 
-Kernel<PostBackwardArgs> held_backward_kernel(DType dtype) {
+Kernel<PostBackwardArgs> held_backward_kernel(DType dtype, int64_t streams, bool identity) {
   return with_float_type(dtype, [&]<class T>() {
-    return entry<backward_in_registers<VectorPack<T>, held_backward_streams>>();
+    using P = VectorPack<T>;
+    return identity ? entry<backward_identity<P>>() : held_kernel_for<P>(streams);
   });
 }
 

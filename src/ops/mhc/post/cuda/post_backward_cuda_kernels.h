@@ -31,12 +31,9 @@ struct PostBackwardArgs {
   float* partials;           ///< [token][split][weight], unless there is one split.
 };
 
-/// Only the usual n is worth the compile time of a kernel that holds the streams in registers.
-inline constexpr int held_backward_streams = 4;
-
-/// A block takes one split of a token. The kernel needs `held_backward_streams` streams, `h_res`
-/// and aligned vectors.
-cuda::Kernel<PostBackwardArgs> held_backward_kernel(DType dtype);
+/// A block takes one split of a token, and moves each element once. The kernel needs aligned
+/// vectors, and from 1 to `max_held_streams` streams.
+cuda::Kernel<PostBackwardArgs> held_backward_kernel(DType dtype, int64_t streams, bool identity);
 
 /// A block takes one source of a split. The bits are the same as `held_backward_kernel` gives.
 cuda::Kernel<PostBackwardArgs> source_backward_kernel(DType dtype, cuda::Packing packing);

@@ -49,7 +49,7 @@ void run_backward(cuda::Call& call, const TensorView& grad, const PostInputs& in
                       : nullptr,
   };
   call.launch(plan.columns,
-              plan.holds_streams ? held_backward_kernel(grad.dtype)
+              plan.holds_streams ? held_backward_kernel(grad.dtype, shape.streams, !inputs.h_res)
                                  : source_backward_kernel(grad.dtype, plan.packing),
               args);
   call.launch(plan.merge, merge_splits_kernel(), args);

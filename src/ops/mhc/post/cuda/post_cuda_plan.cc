@@ -2,7 +2,7 @@
 #include "ops/mhc/post/cuda/post_cuda_plan.h"
 
 #include "ops/mhc/cuda/column_plan.h"
-#include "ops/mhc/post/cuda/post_backward_cuda_kernels.h"
+#include "ops/mhc/cuda/stream_rows.h"
 #include "ops/mhc/post/cuda/post_cuda_kernels.h"
 
 namespace tilewright::mhc::on_cuda {
@@ -25,7 +25,7 @@ CudaPostBackwardPlan make_cuda_post_backward_plan(const Shape& shape, DType dtyp
   const int pack = cuda::pack_size(dtype, shape.width);
   const cuda::Packing packing = cuda::packing_of(pack, aligned);
   const bool held =
-      !identity && packing == cuda::Packing::vector && shape.streams == held_backward_streams;
+      packing == cuda::Packing::vector && shape.streams > 0 && shape.streams <= max_held_streams;
   const int64_t weights = (identity ? 1 : shape.streams + 1) * shape.streams;
 
   const auto [threads, splits] = split_columns(shape.tokens, shape.width / pack);
