@@ -103,6 +103,40 @@ TEST_P(ScatterGraph, HeadsMayHaveAnyWidth) {
   }
 }
 
+// On a GPU a lane takes eight of these columns if they are aligned, and otherwise four.
+TEST_P(ScatterGraph, AlignmentChangesNoBitOfSixteenBitRows) {
+  Random random(0);
+  const Edges edges(random, 5, 4, 400, true);
+  const Graph graph = edges.sort();
+  const auto sums = [&](Layout layout, int64_t width) {
+    Random own(0);
+    own.layout = layout;
+    Tensor x(DType::bfloat16, {5, width}, own);
+    // Large values that cancel make the order of a sum show in its rounded result.
+    x.fill([&](int64_t i) { return i / width == 2 ? 0x1p30 : own.normal(); });
+    Tensor weight(DType::bfloat16, {400});
+    const std::vector<double> sources = edges.source.values();
+    const std::vector<double> targets = edges.target.values();
+    std::array<double, 4> signs{1, 1, 1, 1};
+    weight.fill([&](int64_t edge) {
+      const auto i = static_cast<std::size_t>(edge);
+      return sources[i] == 2 ? signs.at(static_cast<std::size_t>(targets[i])) *= -1 : 1;
+    });
+    const Tensor out(DType::bfloat16, {4, width}, own, Tensor::Use::output);
+    aggregate(x, graph, out, {.weight = weight.view()});
+    return out.values();
+  };
+  for (const int64_t width : {8, 24, 136}) {
+    EXPECT_TRUE(identical(sums(Layout::aligned, width), sums(Layout::shifted, width)));
+  }
+  random.layout = Layout::aligned;
+  for (const Reduction reduction : {Reduction::mean, Reduction::max}) {
+    for (const DType dtype : {DType::float16, DType::bfloat16}) {
+      check(random, edges, {3, 8}, 2, reduction, dtype);
+    }
+  }
+}
+
 // Those hubs span many parts on a CPU, and a whole branch on a GPU.
 TEST_P(ScatterGraph, HubsAreSharedOut) {
   Random random(0);

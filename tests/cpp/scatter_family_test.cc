@@ -9,6 +9,7 @@ namespace {
 
 TILEWRIGHT_KERNEL_SUITE(ScatterFamily);
 TILEWRIGHT_CPU_SUITE(CpuScatterFamily);
+TILEWRIGHT_GPU_SUITE(GpuScatterFamily, cuda::Tier::portable);
 
 constexpr auto reals = {DType::float32, DType::float16, DType::bfloat16, DType::float64};
 constexpr auto reductions = {Reduction::sum, Reduction::mean, Reduction::mul,      Reduction::min,
@@ -196,7 +197,7 @@ TEST_P(ScatterFamily, DeviationsMatchReferenceAtTheEndsOfTheRange) {
 }
 
 void check_softmax(Random& random, const Groups& groups) {
-  const DType dtype = random.pick(reals);
+  const DType dtype = random.dtype ? *random.dtype : random.pick(reals);
   const ScatterSoftmax kind{groups.segments[groups.dim], random.one_in(2)};
   Tensor src(dtype, groups.rows, random);
   const double spread = random.pick({1, 30});
@@ -220,6 +221,49 @@ void check_softmax(Random& random, const Groups& groups) {
 
 TEST_P(ScatterFamily, SoftmaxAndItsGradientMatchReference) {
   for_each_seed(50, [](Random& random) { check_softmax(random, Groups::any(random)); });
+}
+
+// A lane takes 16 bytes of these rows. The widest needs two tiles in float32.
+TEST_P(GpuScatterFamily, AlignedRowsMatchReference) {
+  for (const DType dtype : {DType::float32, DType::float16, DType::bfloat16}) {
+    Random random(0);
+    random.layout = Layout::aligned;
+    random.dtype = dtype;
+    for (const Reduction reduction : reductions) {
+      check_reduce(random, {random, {2}, 37, {24}, 5, Form::plan}, reduction, dtype);
+    }
+    check_reduce(random, {random, {}, 700, {8}, 2, Form::index}, Reduction::min, dtype);
+    check_reduce(random, {random, {}, 5, {136}, 3, Form::indptr}, Reduction::std, dtype);
+    for (int turn = 0; turn < 3; ++turn)
+      check_softmax(random, {random, {2}, 21, {16}, 4, Form::plan});
+  }
+}
+
+// Values that cancel across sixty binades make even a float64 sum show its order in float32. The
+// sum that the backward pass of log_softmax subtracts is such a one.
+TEST_P(GpuScatterFamily, AlignmentChangesNoBit) {
+  const auto gradient = [](Layout layout, DType dtype, const Dims& shape) {
+    Random random(0);
+    random.layout = layout;
+    Tensor index(DType::int64, {shape[0]});
+    index.fill([&](int64_t row) { return row < 24 ? 0 : 1; });
+    Tensor grad(dtype, shape, random);
+    grad.fill([&](int64_t i) {
+      const int64_t row = i / shape[1];
+      return row % 3 == 2 ? random.normal() : row % 3 == 0 ? 0x1p60 : -0x1p60;
+    });
+    Tensor result(dtype, shape, random);
+    result.fill([](int64_t) { return 0; });
+    const Tensor out(dtype, shape, random, Tensor::Use::output);
+    scatter_softmax_backward(grad, result, {index}, out, {2, true}, 0);
+    return out.values();
+  };
+  for (const DType dtype : {DType::float32, DType::bfloat16}) {
+    for (const Dims& shape : {Dims{300, 8}, Dims{300, 16}, Dims{300, 40}}) {
+      EXPECT_TRUE(identical(gradient(Layout::aligned, dtype, shape),
+                            gradient(Layout::shifted, dtype, shape)));
+    }
+  }
 }
 
 /// Checks every operator on groups that `draw` makes.

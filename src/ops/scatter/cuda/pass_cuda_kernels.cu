@@ -3,6 +3,7 @@
 #include "ops/scatter/cuda/pass_cuda_kernels.h"
 
 #include "ops/scatter/cuda/mean_arithmetic.cuh"
+#include "ops/scatter/cuda/pass_operands.cuh"
 #include "ops/scatter/cuda/thread_team.cuh"
 
 namespace tilewright::scatter::on_cuda {
@@ -10,114 +11,86 @@ namespace {
 
 using namespace cuda;
 
-/// One column of one batch of an operand.
-class Column {
- public:
-  __device__ Column(const Operand& operand, int64_t batch, int64_t col)
-      : operand_(operand), first_(row_at<char>(operand.batches, batch) + (col * operand.size)) {}
-
-  __device__ bool exists() const { return operand_.size > 0; }
-  __device__ char* at(int64_t slice) const { return first_ + (slice * operand_.stride); }
-
-  /// Loads several slices, or ones if the operand is absent. The test of the dtype is outside the
-  /// loads, so that no load waits for another.
-  template <class Real, class Slice, int count>
-  __device__ void load(const Slice (&slices)[count], Real (&values)[count]) const {
-    const auto load_as = [&]<class T>(T) {
-      T stored[count];
-#pragma unroll
-      for (int k = 0; k < count; ++k) stored[k] = *reinterpret_cast<const T*>(at(slices[k]));
-#pragma unroll
-      for (int k = 0; k < count; ++k) {
-        if constexpr (std::is_class_v<T>) {
-          values[k] = widen(stored[k]);
-        } else {
-          values[k] = stored[k];  // NOLINT(bugprone-signed-char-misuse): these are numbers
-        }
-      }
-    };
-#pragma unroll
-    for (Real& value : values) value = 1;
-    if (exists()) with_stored_type<Real>(load_as);
-  }
-
-  template <class Real>
-  __device__ Real load(int64_t slice) const {
-    Real value[1];
-    load({slice}, value);
-    return value[0];
-  }
-
-  template <class Real>
-  __device__ void store(int64_t slice, Real value) const {
-    with_stored_type<Real>([&]<class T>(T) {
-      if constexpr (std::is_class_v<T>) {
-        *reinterpret_cast<T*>(at(slice)) = round_to<T>(value);
-      } else {
-        *reinterpret_cast<T*>(at(slice)) = static_cast<T>(value);
-      }
-    });
-  }
-
- private:
-  template <class Real, class Body>
-  __device__ void with_stored_type(Body body) const {
-    const DType dtype = operand_.dtype;
-    if constexpr (std::is_same_v<Real, float>) {
-      if (dtype == DType::float16) return body(Half{});
-      if (dtype == DType::bfloat16) return body(BFloat16{});
-    } else if constexpr (std::is_integral_v<Real>) {
-      if (dtype == DType::int8) return body(std::int8_t{});
-      if (dtype == DType::int16) return body(std::int16_t{});
-      if (dtype == DType::int32) return body(std::int32_t{});
-      if (dtype == DType::uint8) return body(uint8_t{});
-      if (dtype == DType::uint16) return body(uint16_t{});
-      if (dtype == DType::uint32) return body(uint32_t{});
-    }
-    body(Real{});
-  }
-
-  const Operand& operand_;
-  char* first_;
-};
-
-/// Evaluates the formula, and leaves the terms in `x`.
-template <class Real, int count>
-__device__ void evaluate(Formula formula, Real (&x)[count], const Real (&w)[count], Real p,
-                         Real q) {
+/// Evaluates the formula on rows of one segment, and leaves the terms in `x`.
+template <class Real, int rows, int pack>
+__device__ void evaluate(Formula formula, Real (&x)[rows][pack], const Real (&w)[rows][pack],
+                         const Real (&p)[pack], const Real (&q)[pack]) {
   if constexpr (std::is_floating_point_v<Real>) {
     with_formula<Real>(
         formula, [](Real value) { return std::exp(value); },
         [&](auto term) {
 #pragma unroll
-          for (int k = 0; k < count; ++k) x[k] = term(x[k], w[k], p, q);
+          for (int k = 0; k < rows; ++k) {
+#pragma unroll
+            for (int e = 0; e < pack; ++e) x[k][e] = term(x[k][e], w[k][e], p[e], q[e]);
+          }
         });
   }
+}
+
+/// Drops the first of `values`, and appends `last`. This lets a loop that is not unrolled walk
+/// through registers, which cannot be indexed at run time.
+template <class T, int count>
+__device__ void shift_in(T (&values)[count], T last) {
+#pragma unroll
+  for (int e = 1; e < count; ++e) values[e - 1] = values[e];
+  values[count - 1] = last;
 }
 
 __device__ int64_t segment_of(const Sizes& sizes, int64_t batch, uint32_t key) {
   return sizes.lists == 1 ? key : key - (batch * sizes.segments);
 }
 
-/// A lane's total of one column, over its share of one task.
+/// A `Cell` as a lane holds it. Rows are numbered in 32 bits, and a sum of floats has no carry
+/// while it is finite, so for floats `arg` needs only one register.
 template <class Real>
+struct HeldCell {
+  using Whole = Cell<Total<Real>>;
+  using Arg = std::conditional_t<std::is_same_v<Real, float>, std::int32_t, int64_t>;
+
+  Total<Real> value;
+  Arg arg;
+
+  static __device__ HeldCell of(const Whole& cell) {
+    return {cell.value, static_cast<Arg>(cell.arg)};
+  }
+  __device__ Whole whole() const { return {value, arg}; }
+
+  __device__ void merge(Combine combine, const Whole& other) {
+    Whole cell = whole();
+    cell.merge(combine, other);
+    *this = of(cell);
+  }
+};
+
+/// A lane's totals of one pack of columns, over its share of one task.
+template <class Real, int pack>
 class Folder {
  public:
   using Value = Total<Real>;
+  using Held = HeldCell<Real>;
 
   __device__ Folder(const FoldArgs& args, const Team& team, uint32_t key)
       : args_(args),
         team_(team),
         batch_(batch_of(args.sizes, team.copy, key)),
-        segment_(segment_of(args.sizes, batch_, key)),
-        cell_(Cell<Value>::empty(args.finish.combine)) {}
+        segment_(segment_of(args.sizes, batch_, key)) {
+#pragma unroll
+    for (Held& cell : cells_) cell = Held::of(Cell<Value>::empty(args.finish.combine));
+  }
 
+  /// Ranges of rows must be added in ascending order, and before any node.
   __device__ void add_rows(uint32_t begin, uint32_t end) {
-    constexpr int batch = sizeof(Real) == 4 ? 8 : 4;
+    constexpr int batch = sizeof(Real) * pack == 4 ? 8 : rows_in_flight;
+    constexpr int unpacked = pack == 8 ? 1 : batch;  // more would not fit in registers
     const TermOperands& terms = args_.terms;
     const Column xs = column(terms.x);
     const Column ws = column(terms.w);
-    const auto p = column(terms.p).template load<Real>(segment_);
+    Real p[1][pack];
+    SegmentSlices<Real, pack, 1>(column(terms.p), {segment_}).unpack(0, p);
+    Real q[pack];
+#pragma unroll
+    for (Real& value : q) value = 1;
 #pragma unroll 1
     for (uint32_t at = begin + team_.slot; at < end; at += batch * team_.slots) {
       int rows[batch];
@@ -125,22 +98,18 @@ class Folder {
       for (int k = 0; k < batch; ++k) {
         rows[k] = __ldg(args_.sorted.order + min(at + (k * team_.slots), end - 1));
       }
-      Real x[batch];
-      Real w[batch];
-      xs.load(rows, x);
-      ws.load(rows, w);
-      evaluate(terms.formula, x, w, p, Real{1});
+      const RowSlices<Real, pack, batch> x_slices(xs, rows);
+      const RowSlices<Real, pack, batch> w_slices(ws, rows);
 #pragma unroll
-      for (int k = 0; k < batch; ++k) {
-        if (at + (k * team_.slots) < end) {
-          const Combine combine = args_.finish.combine;
-          const Value term = folded<Value>(terms.formula, x[k]);
-          if (std::is_same_v<Real, float> && combine == Combine::add) {
-            // No carry is needed, because a sum of floats cannot overflow a double.
-            cell_.value = plus(cell_.value, term);
-          } else {
-            cell_.merge(combine, Cell<Value>::of(combine, term, rows[k]));
-          }
+      for (int first = 0; first < batch; first += unpacked) {
+        Real x[unpacked][pack];
+        Real w[unpacked][pack];
+        x_slices.unpack(first, x);
+        w_slices.unpack(first, w);
+        evaluate(terms.formula, x, w, p[0], q);
+#pragma unroll
+        for (int k = first; k < first + unpacked; ++k) {
+          if (at + (k * team_.slots) < end) add_terms(x[k - first], rows[k]);
         }
       }
     }
@@ -149,63 +118,103 @@ class Folder {
   __device__ void add_nodes(FoldArgs::Level level, uint32_t begin, uint32_t end) {
 #pragma unroll 1
     for (uint32_t at = begin + team_.slot; at < end; at += team_.slots) {
-      cell_.merge(args_.finish.combine, node(level, at));
+      Cell<Value> others[pack];
+#pragma unroll
+      for (int e = 0; e < pack; ++e) others[e] = node(level, at)[e];
+#pragma unroll
+      for (int e = 0; e < pack; ++e) cells_[e].merge(args_.finish.combine, others[e]);
     }
   }
 
   /// Merges the totals of the team's slots. The whole warp must call this.
   __device__ void reduce(int team_size) {
+#pragma unroll 1
     for (int bit = args_.layout.lanes; bit < team_size; bit *= 2) {
-      cell_.merge(args_.finish.combine, {__shfl_xor_sync(all_lanes, cell_.value, bit),
-                                         __shfl_xor_sync(all_lanes, cell_.arg, bit)});
+#pragma unroll
+      for (Held& cell : cells_) {
+        cell.merge(args_.finish.combine, {__shfl_xor_sync(all_lanes, cell.value, bit),
+                                          __shfl_xor_sync(all_lanes, cell.arg, bit)});
+      }
     }
   }
 
-  __device__ void store_node() const { node(args_.level, team_.task) = cell_; }
+  __device__ void store_node() const {
+#pragma unroll
+    for (int e = 0; e < pack; ++e) node(args_.level, team_.task)[e] = cells_[e].whole();
+  }
 
-  __device__ void store_segment(uint32_t count) const {
-    const auto own = [&](const Operand& operand) -> Value {
-      return column(operand).template load<Real>(segment_);
-    };
-    const Cell<Value> result = finish<Real>(
-        args_.finish, cell_,
-        {count, args_.start.size > 0, own(args_.start), own(args_.terms.p), own(args_.factor)});
-    column(args_.out).store(segment_, static_cast<Real>(result.value));
-    if (args_.arg.size == 0) return;
-    *reinterpret_cast<int64_t*>(column(args_.arg).at(segment_)) =
-        result.arg >= 0 ? result.arg : args_.sizes.length;
+  /// This uses up the totals. Its loop is not unrolled, because `finish` is long.
+  __device__ void store_segment(uint32_t count) {
+    Real results[pack] = {};
+#pragma unroll 1
+    for (int e = 0; e < pack; ++e) {
+      const auto own = [&](const Operand& operand) -> Value {
+        return column(operand, e).template load<Real>(segment_);
+      };
+      const Cell<Value> result = finish<Real>(
+          args_.finish, cells_[0].whole(),
+          {count, args_.start.size > 0, own(args_.start), own(args_.terms.p), own(args_.factor)});
+      shift_in(cells_, Held{});
+      shift_in(results, static_cast<Real>(result.value));
+      if (args_.arg.size == 0) continue;
+      *reinterpret_cast<int64_t*>(column(args_.arg, e).at(segment_)) =
+          result.arg >= 0 ? result.arg : args_.sizes.length;
+    }
+    column(args_.out).store_pack(segment_, results);
   }
 
  private:
-  __device__ Column column(const Operand& operand) const { return {operand, batch_, team_.col}; }
+  __device__ Column column(const Operand& operand, int e = 0) const {
+    return {operand, batch_, team_.col + e};
+  }
 
-  __device__ Cell<Value>& node(FoldArgs::Level level, uint32_t number) const {
+  __device__ void add_terms(const Real (&terms)[pack], int row) {
+    const Combine combine = args_.finish.combine;
+    const auto for_each = [&](auto add) {
+#pragma unroll
+      for (int e = 0; e < pack; ++e) add(cells_[e], folded<Value>(args_.terms.formula, terms[e]));
+    };
+    if (combine == Combine::multiply) {
+      for_each([](Held& cell, Value term) { cell.value = times(cell.value, term); });
+    } else if (combine != Combine::add) {
+      // The sort is stable, so a lane's rows ascend, and a tie goes to the row that is held.
+      for_each([&](Held& cell, Value term) {
+        if (beats(combine == Combine::max, term, cell.value) | (cell.arg < 0)) cell = {term, row};
+      });
+    } else if constexpr (std::is_same_v<Real, float>) {
+      // No carry is needed, because a sum of floats cannot overflow a double.
+      for_each([](Held& cell, Value term) { cell.value += term; });
+    } else {
+      for_each([](Held& cell, Value term) { cell.merge(Combine::add, {term, 0}); });
+    }
+  }
+
+  __device__ Cell<Value>* node(FoldArgs::Level level, uint32_t number) const {
     const Sizes& sizes = args_.sizes;
     auto* leaves = static_cast<Cell<Value>*>(args_.nodes);
     if (level == FoldArgs::Level::leaves)
-      return leaves[team_.node_offset(args_.layout, sizes.leaves(), number)];
-    return leaves[(sizes.copies * sizes.leaves() * args_.layout.width) +
-                  team_.node_offset(args_.layout, sizes.branches(), number)];
+      return leaves + team_.node_offset(args_.layout, sizes.leaves(), number);
+    return leaves + (sizes.copies * sizes.leaves() * args_.layout.width) +
+           team_.node_offset(args_.layout, sizes.branches(), number);
   }
 
   const FoldArgs& args_;
   const Team& team_;
   int64_t batch_;
   int64_t segment_;
-  Cell<Value> cell_;
+  Held cells_[pack];
 };
 
-template <class Real>
+template <class Real, int pack>
 __global__ void __launch_bounds__(mean_threads, 2) fold(const __grid_constant__ FoldArgs args) {
   using Level = FoldArgs::Level;
   const Sizes& sizes = args.sizes;
   const Level level = args.level;
-  const int team_size = level == Level::segments ? args.team : warp_size;
-  const Team team(args.layout, 1,
+  const Team team(args.layout, pack,
                   level == Level::segments ? sizes.keys()
                   : level == Level::leaves ? sizes.leaves()
                                            : sizes.branches(),
-                  team_size);
+                  args.team);
   int key = -1;
   if (team.copy < sizes.copies) {
     key = level == Level::segments ? static_cast<int>(team.task)
@@ -213,9 +222,9 @@ __global__ void __launch_bounds__(mean_threads, 2) fold(const __grid_constant__ 
                                    : branch_owner(args.sorted, team.task);
   }
   const bool works = key >= 0 && team.col < args.layout.width;
-  Folder<Real> folder(args, team, max(key, 0));
+  Folder<Real, pack> folder(args, team, max(key, 0));
 
-  // The ranges are listed before any is added, so that the code for rows is compiled only once.
+  // The ranges are listed before any is added, so that the code to add them is compiled only once.
   uint2 rows[2] = {};
   uint2 leaves[2] = {};
   uint2 branches = {};
@@ -242,11 +251,14 @@ __global__ void __launch_bounds__(mean_threads, 2) fold(const __grid_constant__ 
       const uint2 own = i == 0 ? rows[0] : rows[1];
       if (own.x < own.y) folder.add_rows(own.x, own.y);
     }
-    for (const uint2& own : leaves) folder.add_nodes(Level::leaves, own.x, own.y);
-    folder.add_nodes(Level::branches, branches.x, branches.y);
+#pragma unroll 1
+    for (int i = 0; i < 3; ++i) {
+      const uint2 own = i == 0 ? leaves[0] : i == 1 ? leaves[1] : branches;
+      folder.add_nodes(i < 2 ? Level::leaves : Level::branches, own.x, own.y);
+    }
   }
 
-  folder.reduce(team_size);
+  folder.reduce(args.team);
   if (!works || team.slot != 0) return;
   level == Level::segments ? folder.store_segment(count) : folder.store_node();
 }
@@ -264,29 +276,59 @@ struct Place {
     col = row.remainder;
   }
 
-  /// The segment of this thread's row, or -1 if the row has none.
-  __device__ int64_t segment(const Elements& elements) const {
+  /// The segment of a row of this thread's batch, or -1 if the row has none.
+  __device__ int64_t segment(const Elements& elements, int64_t row) const {
     const Sizes& sizes = elements.sizes;
-    const uint32_t key = elements.keys[(sizes.lists == 1 ? 0 : batch * sizes.length) + slice];
+    const uint32_t key = elements.keys[(sizes.lists == 1 ? 0 : batch * sizes.length) + row];
     return key < sizes.keys() ? segment_of(sizes, batch, key) : -1;
   }
 };
 
-template <class Real>
-__global__ void map(const __grid_constant__ MapArgs args) {
-  if (thread_number() >= args.elements.count) return;
-  const Place own(args.elements);
-  const auto load = [&](const Operand& operand, int64_t slice) {
-    return Column(operand, own.batch, own.col).load<Real>(slice);
+template <class Real, int pack>
+__global__ void __launch_bounds__(mean_threads, 3) map(const __grid_constant__ MapArgs args) {
+  const Elements& elements = args.elements;
+  if (thread_number() >= elements.count) return;
+  const Place own(elements);
+  const auto column = [&](const Operand& operand) {
+    return Column(operand, own.batch, own.col * pack);
   };
-  const int64_t segment = own.segment(args.elements);
-  Real x[1] = {};
-  if (segment >= 0) {
-    x[0] = load(args.terms.x, own.slice);
-    evaluate(args.terms.formula, x, {load(args.terms.w, own.slice)}, load(args.terms.p, segment),
-             load(args.terms.q, segment));
+  const auto row_of = [&](int k) { return own.slice + (k * elements.length.value); };
+
+  // A row or a segment that does not exist is replaced by one that does, so no load is in a branch.
+  int64_t rows[map_rows];
+#pragma unroll
+  for (int k = 0; k < map_rows; ++k)
+    rows[k] = row_of(k) < elements.sizes.length ? row_of(k) : own.slice;
+  const RowSlices<Real, pack, map_rows> xs(column(args.terms.x), rows);
+  const RowSlices<Real, pack, map_rows> ws(column(args.terms.w), rows);
+  int64_t segments[map_rows];
+  bool has_segment[map_rows];
+#pragma unroll
+  for (int k = 0; k < map_rows; ++k) {
+    const int64_t segment = own.segment(elements, rows[k]);
+    has_segment[k] = segment >= 0;
+    segments[k] = max(segment, int64_t{0});
   }
-  Column(args.out, own.batch, own.col).store(own.slice, x[0]);
+  const SegmentSlices<Real, pack, map_rows> ps(column(args.terms.p), segments);
+  const SegmentSlices<Real, pack, map_rows> qs(column(args.terms.q), segments);
+
+  const Column out = column(args.out);
+#pragma unroll
+  for (int k = 0; k < map_rows; ++k) {
+    if (row_of(k) >= elements.sizes.length) break;
+    Real x[1][pack] = {};
+    if (has_segment[k]) {
+      Real w[1][pack];
+      Real p[1][pack];
+      Real q[1][pack];
+      xs.unpack(k, x);
+      ws.unpack(k, w);
+      ps.unpack(k, p);
+      qs.unpack(k, q);
+      evaluate(args.terms.formula, x, w, p[0], q[0]);
+    }
+    out.store_pack(rows[k], x[0]);
+  }
 }
 
 template <class Unit>
@@ -296,7 +338,7 @@ __global__ void spread(const __grid_constant__ SpreadArgs args) {
   const auto unit = [&](const Operand& operand, int64_t slice) {
     return reinterpret_cast<Unit*>(Column(operand, own.batch, 0).at(slice)) + own.col;
   };
-  const int64_t segment = own.segment(args.elements);
+  const int64_t segment = own.segment(args.elements, own.slice);
   const Unit value = segment >= 0 ? __ldg(unit(args.source, segment)) : Unit{};
   if constexpr (sizeof(Unit) >= 8) {
     store_vector(unit(args.out, own.slice), value);
@@ -319,13 +361,15 @@ __global__ void place(const __grid_constant__ PlaceArgs args) {
 
 }  // namespace
 
-Kernel<FoldArgs> fold_kernel(DType real) {
-  if (real == DType::float32) return entry<fold<float>>();
-  return real == DType::float64 ? entry<fold<double>>() : entry<fold<int64_t>>();
+Kernel<FoldArgs> fold_kernel(DType real, int pack) {
+  if (pack > 1) return pack == 4 ? entry<fold<float, 4>>() : entry<fold<float, 8>>();
+  if (real == DType::float32) return entry<fold<float, 1>>();
+  return real == DType::float64 ? entry<fold<double, 1>>() : entry<fold<int64_t, 1>>();
 }
 
-Kernel<MapArgs> map_kernel(DType real) {
-  return real == DType::float32 ? entry<map<float>>() : entry<map<double>>();
+Kernel<MapArgs> map_kernel(DType real, int pack) {
+  if (pack > 1) return pack == 4 ? entry<map<float, 4>>() : entry<map<float, 8>>();
+  return real == DType::float32 ? entry<map<float, 1>>() : entry<map<double, 1>>();
 }
 
 Kernel<SpreadArgs> spread_kernel(int unit_bytes) {

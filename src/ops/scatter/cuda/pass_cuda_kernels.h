@@ -38,14 +38,15 @@ struct FoldArgs {
   Operand out;
   Operand arg;
   void* nodes;  ///< Cells: [copies, leaves, width], then [copies, branches, width].
-  int team;
+  int team;     ///< Lanes for each tile of a task at this level.
   Level level;
 };
 
 inline constexpr int64_t cell_bytes = sizeof(Cell<double>);
 
-/// `real` is the dtype in which terms are computed.
-cuda::Kernel<FoldArgs> fold_kernel(DType real);
+/// `real` is the dtype in which terms are computed. A lane takes `pack` columns. If that is not 1,
+/// it is 16 bytes of x and of w, and whole aligned vectors of p, q and `out`, all of them floats.
+cuda::Kernel<FoldArgs> fold_kernel(DType real, int pack);
 
 /// The work of a kernel that has one thread for each of `count` items, numbered as [batches,
 /// length, width].
@@ -57,13 +58,19 @@ struct Elements {
   int64_t count;
 };
 
+/// The rows that a thread of a map takes. They lie `elements.length` apart.
+inline constexpr int map_rows = 2;
+
+/// Here `elements` numbers the packs of a thread's first row. If there are no segments, p and q
+/// must be absent.
 struct MapArgs {
   Elements elements;
   TermOperands terms;
   Operand out;
 };
 
-cuda::Kernel<MapArgs> map_kernel(DType real);
+/// The arguments are those of `fold_kernel`.
+cuda::Kernel<MapArgs> map_kernel(DType real, int pack);
 
 struct SpreadArgs {
   Elements elements;

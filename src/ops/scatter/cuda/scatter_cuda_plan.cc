@@ -32,18 +32,23 @@ RowLayout layout_of(int64_t width, int pack) {
   return {width, lanes, std::max<int64_t>(ceil_div(width / pack, lanes), 1)};
 }
 
-void plan_sorted(CudaMeanPlan& plan) {
+void plan_tree(CudaMeanPlan& plan) {
   const Sizes& sizes = plan.sizes;
   const int64_t tiles = plan.layout.width > 0 ? sizes.copies * plan.layout.tiles.value : 0;
+  plan.leaves = per_thread("leaves", sizes.leaves() * tiles * plan.node_team, mean_threads);
+  plan.branches = per_thread("branches", sizes.branches() * tiles * plan.node_team, mean_threads);
+  plan.segments = per_thread("segments", sizes.keys() * tiles * plan.team, mean_threads);
+}
+
+void plan_sorted(CudaMeanPlan& plan) {
+  const Sizes& sizes = plan.sizes;
   // A team gets enough lanes to load all the rows of an average segment at once.
   const int64_t slots =
       ceil_div(sizes.length, std::max<int64_t>(sizes.segments, 1) * rows_in_flight);
   plan.team = power_of_two_for(plan.layout.lanes * std::max<int64_t>(slots, 1));
   plan.keys = per_thread("keys", sizes.entries(), mean_threads);
   plan.offsets = per_thread("offsets", std::max(sizes.keys() + 1, sizes.leaves()), mean_threads);
-  plan.leaves = per_thread("leaves", sizes.leaves() * tiles * warp_size, mean_threads);
-  plan.branches = per_thread("branches", sizes.branches() * tiles * warp_size, mean_threads);
-  plan.segments = per_thread("segments", sizes.keys() * tiles * plan.team, mean_threads);
+  plan_tree(plan);
 }
 
 void plan_atomic(CudaMeanPlan& plan) {
@@ -88,11 +93,23 @@ CudaMeanPlan make_cuda_mean_plan(const Shape& shape, int64_t lists, DType dtype,
   return plan;
 }
 
-CudaMeanPlan make_cuda_fold_plan(const char* op, const Shape& shape, int64_t lists) {
+CudaMeanPlan make_cuda_fold_plan(const char* op, const Shape& shape, int64_t lists, int pack) {
   CudaMeanPlan plan;
   plan.sizes = sizes_within_32_bits(op, shape, lists);
-  plan.layout = layout_of(shape.width, 1);
+  plan.pack = pack;
+  plan.layout = layout_of(shape.width, pack);
   plan_sorted(plan);
+  return plan;
+}
+
+CudaMeanPlan widened(CudaMeanPlan plan, int pack) {
+  const RowLayout layout = layout_of(plan.layout.width, pack);
+  const int shrink = plan.layout.lanes / layout.lanes;
+  plan.pack = pack;
+  plan.layout = layout;
+  plan.team /= shrink;
+  plan.node_team /= shrink;
+  plan_tree(plan);
   return plan;
 }
 

@@ -31,7 +31,8 @@ struct CudaMeanPlan {
   cuda::Launch leaves;
   cuda::Launch branches;
   cuda::Launch segments;
-  int team = 1;  ///< Lanes for each tile of a segment.
+  int team = 1;                     ///< Lanes for each tile of a segment.
+  int node_team = cuda::warp_size;  ///< Lanes for each tile of a leaf or a branch.
 
   // The atomic method adds the rows in the order in which they are stored, and then divides the
   // sums.
@@ -46,7 +47,11 @@ struct CudaMeanPlan {
 CudaMeanPlan make_cuda_mean_plan(const Shape& shape, int64_t lists, DType dtype, bool deterministic,
                                  bool aligned = true);
 
-/// The plan of the other reductions, which always sort, and give each lane one element.
-CudaMeanPlan make_cuda_fold_plan(const char* op, const Shape& shape, int64_t lists);
+/// The plan of the other reductions, which always sort, and give each lane `pack` elements.
+CudaMeanPlan make_cuda_fold_plan(const char* op, const Shape& shape, int64_t lists, int pack = 1);
+
+/// A fold's plan with a larger pack, which must divide the width. A team has fewer lanes, but reads
+/// as many rows side by side as before, so every sum keeps its order and its bits.
+CudaMeanPlan widened(CudaMeanPlan plan, int pack);
 
 }  // namespace tilewright::scatter::on_cuda

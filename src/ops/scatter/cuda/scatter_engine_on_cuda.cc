@@ -10,6 +10,17 @@ using namespace on_cuda;
 
 namespace {
 
+/// The columns that a lane of a fold or a map takes: 16 bytes of floats where the operands allow.
+int pack_for(const TermOperands& terms, const Operand& out, int64_t width) {
+  const Operand& lead = terms.x.size > 0 ? terms.x : out;
+  if (!floats.contains(lead.dtype) || terms.w.size > lead.size) return 1;
+  for (const Operand* operand : {&terms.x, &terms.w, &terms.p, &terms.q, &out}) {
+    const bool aligned = operand->batches.is_aligned() && operand->stride % cuda::vector_bytes == 0;
+    if (operand->size > 0 && (!aligned || operand->size < lead.size)) return 1;
+  }
+  return cuda::pack_size(lead.dtype, width);
+}
+
 class CudaEngine final : public Engine {
  public:
   CudaEngine(cuda::Call& call, const Grouping& grouping)
@@ -44,28 +55,30 @@ class CudaEngine final : public Engine {
   }
 
   void fold(const Fold& fold, const MutableTensorView& out_view) override {
-    const CudaMeanPlan& plan = groups_.plan();
+    const TermOperands terms = operands(fold.terms);
+    const Operand out = operand(output(out_view));
+    const CudaMeanPlan plan = widened(groups_.plan(), pack_for(terms, out, shape_.width));
     const Sizes& sizes = plan.sizes;
-    const MutableTensorView out = output(out_view);
     const MutableTensorView arg = fold.arg ? output(*fold.arg) : MutableTensorView();
     const int64_t nodes = fold.terms.x ? sizes.leaves() + sizes.branches() : 0;
     FoldArgs args{
         .sizes = sizes,
         .layout = plan.layout,
         .sorted = groups_.sorted(),
-        .terms = operands(fold.terms),
+        .terms = terms,
         .finish = fold.finish,
         .start = operand(fold.start),
         .factor = operand(fold.factor),
-        .out = operand(out),
+        .out = out,
         .arg = fold.arg ? operand(arg) : Operand(),
         .nodes = call_.scratch().take<std::byte>(nodes * cell_bytes, sizes.copies * shape_.width),
-        .team = plan.team,
+        .team = 0,
         .level = {},
     };
     const auto run = [&](const cuda::Launch& launch, FoldArgs::Level level) {
       args.level = level;
-      call_.launch(launch, fold_kernel(real_dtype(out_view.dtype)), args);
+      args.team = level == FoldArgs::Level::segments ? plan.team : plan.node_team;
+      call_.launch(launch, fold_kernel(real_dtype(out_view.dtype), plan.pack), args);
     };
     if (nodes > 0) {
       run(plan.leaves, FoldArgs::Level::leaves);
@@ -75,11 +88,13 @@ class CudaEngine final : public Engine {
   }
 
   void map(const Terms& terms, const MutableTensorView& out_view) override {
-    const MutableTensorView out = output(out_view);
-    const MapArgs args{elements(groups_.keys(), shape_.length, shape_.width), operands(terms),
-                       operand(out)};
-    call_.launch(cuda::per_thread("map", args.elements.count),
-                 map_kernel(real_dtype(out_view.dtype)), args);
+    MapArgs args{.elements = {}, .terms = operands(terms), .out = operand(output(out_view))};
+    if (shape_.segments == 0) args.terms.p = args.terms.q = {};
+    const int pack = pack_for(args.terms, args.out, shape_.width);
+    args.elements =
+        elements(groups_.keys(), ceil_div(shape_.length, map_rows), shape_.width / pack);
+    call_.launch(cuda::per_thread("map", args.elements.count, mean_threads),
+                 map_kernel(real_dtype(out_view.dtype), pack), args);
   }
 
   void spread(const TensorView& segments, const MutableTensorView& out_view) override {

@@ -44,6 +44,9 @@ cuda::Kernel<LinkArgs> link_kernel();
 /// in float32. Otherwise it takes one.
 inline constexpr int graph_pack = 4;
 
+/// What a lane takes instead in a pass over nodes, if those are 16 aligned bytes of every tensor.
+inline constexpr int wide_graph_pack = 8;
+
 /// The same kernel is launched for each level of the tree of thread_team.cuh in turn.
 struct NodePassArgs {
   enum class Level : std::uint8_t { leaves, branches, nodes };
@@ -54,7 +57,7 @@ struct NodePassArgs {
   RowLayout layout;
   cuda::Divisor head_width;
   double* partials;  ///< [leaves + branches, width]
-  int team;
+  int team;          ///< Lanes for each tile of a task at this level.
   Level level;
 };
 

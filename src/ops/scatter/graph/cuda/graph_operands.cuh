@@ -1,8 +1,8 @@
 // How the GPU's graph kernels read and write their operands. They test the dtype as they run, so
-// that three copies of each kernel serve every tensor.
+// that a few copies of each kernel serve every tensor.
 #pragma once
 
-#include "cuda/pack.cuh"
+#include "ops/scatter/cuda/wide_pack.cuh"
 #include "ops/scatter/graph/cuda/graph_cuda_kernels.h"
 
 namespace tilewright::scatter::on_cuda {
@@ -49,10 +49,10 @@ struct LaneColumns {
   template <class Body>
   __device__ void with_pack_type(Body body) const {
     const auto with_alignment = [&]<class T>(T) {
-      if constexpr (pack > 1) {
+      if constexpr (pack == graph_pack) {
         if (!aligned) return body(cuda::Pack<T, pack, false>{});
       }
-      body(cuda::Pack<T, pack>{});
+      body(WidePack<T, pack>{});
     };
     if (dtype == DType::float16) return with_alignment(Half{});
     if (dtype == DType::bfloat16) return with_alignment(BFloat16{});

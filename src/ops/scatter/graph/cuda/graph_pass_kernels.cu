@@ -187,12 +187,11 @@ __global__ void __launch_bounds__(mean_threads, 2)
     reduce_nodes(const __grid_constant__ NodePassArgs args) {
   const Adjacency& by = args.pass.by;
   const Level level = args.level;
-  const int team_size = level == Level::nodes ? args.team : warp_size;
   const Team team(args.layout, pack,
                   level == Level::nodes    ? by.nodes
                   : level == Level::leaves ? args.sizes.leaves()
                                            : args.sizes.branches(),
-                  team_size);
+                  args.team);
   int node = -1;
   if (team.copy == 0) {
     node = level == Level::nodes ? static_cast<int>(team.task) : owner_of(by, level, team.task);
@@ -227,7 +226,7 @@ __global__ void __launch_bounds__(mean_threads, 2)
   }
   for (const uint2& own : leaves) totals.add_partials(Level::leaves, own.x, own.y);
   totals.add_partials(Level::branches, branches.x, branches.y);
-  totals.reduce(team_size);
+  totals.reduce(args.team);
   if (!works || team.slot != 0) return;
   level == Level::nodes ? totals.store_row() : totals.store_partial();
 }
@@ -288,6 +287,7 @@ __global__ void __launch_bounds__(mean_threads, 4)
 
 Kernel<NodePassArgs> node_pass_kernel(DType dtype, int pack) {
   if (dtype == DType::float64) return entry<reduce_nodes<double, 1>>();
+  if (pack == wide_graph_pack) return entry<reduce_nodes<float, wide_graph_pack>>();
   return pack == 1 ? entry<reduce_nodes<float, 1>>() : entry<reduce_nodes<float, graph_pack>>();
 }
 

@@ -27,18 +27,21 @@ bool is_aligned_for(const GraphPass& pass, int pack) {
 
 void write_nodes(const cuda::Call& call, const GraphPass& pass, double* partials) {
   if (pass.width == 0 || pass.by.nodes == 0) return;
-  const int pack = pack_for(pass);
-  const CudaMeanPlan plan =
-      make_cuda_fold_plan(call.op(), {1, pass.by.edges, pass.width / pack, pass.by.nodes}, 1);
+  CudaMeanPlan plan = make_cuda_fold_plan(call.op(), {1, pass.by.edges, pass.width, pass.by.nodes},
+                                          1, pack_for(pass));
+  if (cuda::pack_size(pass.dtype, pass.head_width) == wide_graph_pack &&
+      is_aligned_for(pass, wide_graph_pack)) {
+    plan = widened(plan, wide_graph_pack);
+  }
   const auto launch = [&](const cuda::Launch& size, NodePassArgs::Level level) {
-    call.launch(size, node_pass_kernel(pass.dtype, pack),
+    call.launch(size, node_pass_kernel(pass.dtype, plan.pack),
                 {.pass = pass,
-                 .aligned = is_aligned_for(pass, pack),
+                 .aligned = is_aligned_for(pass, plan.pack),
                  .sizes = plan.sizes,
-                 .layout = {pass.width, plan.layout.lanes, plan.layout.tiles},
+                 .layout = plan.layout,
                  .head_width = pass.head_width,
                  .partials = partials,
-                 .team = plan.team,
+                 .team = level == NodePassArgs::Level::nodes ? plan.team : plan.node_team,
                  .level = level});
   };
   launch(plan.leaves, NodePassArgs::Level::leaves);
