@@ -322,7 +322,6 @@ TEST_P(MhcPre, NormalisesTokensAtTheEndsOfTheRange) {
 
 // The gradient of h_pre is past float32's range; flat gates bring those of the parameters back.
 TEST_P(MhcPre, DifferentiatesTokensAtTheTopOfTheRange) {
-  if (on_gpu()) GTEST_SKIP() << "a GPU keeps that gradient in float32";
   for (const DType dtype : {f32, DType::bfloat16}) {
     Random random(0);
     random.dtype = dtype;
@@ -331,6 +330,32 @@ TEST_P(MhcPre, DifferentiatesTokensAtTheTopOfTheRange) {
     layer.bias.fill([&](int64_t i) { return i < 4 ? -8 : random.normal(); });
     layer.scale.fill([](int64_t) { return 0.5; });
     for (int turn = 0; turn < 3; ++turn) check_backward(random, layer);  // some lack grad.h_in
+  }
+}
+
+// The gradient of h_pre vanishes in float32, and the normalisation brings it back into that of x.
+TEST_P(MhcPre, DifferentiatesTokensWhoseProductsWithTheGradientVanish) {
+  for (const DType dtype : {f32, DType::bfloat16}) {
+    Random random(0);
+    random.dtype = dtype;
+    Layer layer(random, {3}, 4, 40);
+    layer.options.norm_eps = 0;
+    layer.x.fill([&](int64_t) { return 1e-25 * random.normal(); });
+    const Tensor projection(f32, {3, layer.mixes + 1});
+    mhc_coefficients(layer.x, layer.parameters(), {.projection = projection}, layer.options);
+    synchronize();
+    Tensor h_in(dtype, {3, 40}, random);
+    h_in.fill([&](int64_t) { return 1e-25 * random.normal(); });
+    const MhcIncomingGradients grad{.h_in = h_in};
+    const auto want =
+        mhc::backward_reference({grad, {layer.x, layer.parameters(), layer.options}, projection});
+    const Tensor scale(f32, {3});
+    const Tensor bias(f32, {layer.mixes});
+    expect_result(random, dtype, layer.x.view().shape, projected(want.x),
+                  [&](Tensor& out, const Context& context) {
+                    mhc_pre_backward(grad, layer.x, layer.parameters(), projection,
+                                     {out, std::nullopt, scale, bias}, layer.options, context);
+                  });
   }
 }
 

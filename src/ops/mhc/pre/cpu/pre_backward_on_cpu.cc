@@ -2,12 +2,12 @@
 #include "ops/mhc/pre/pre_backward.h"
 
 #include <algorithm>
-#include <cmath>
 #include <utility>
 
 #include "cpu/call.h"
 #include "ops/mhc/pre/cpu/coefficient_kernels.h"
 #include "ops/mhc/pre/cpu/pre_amx_kernels.h"
+#include "ops/mhc/pre/dot_range.h"
 #include "ops/mhc/reduce/cpu/reduce_kernels.h"
 
 namespace tilewright::mhc {
@@ -76,12 +76,13 @@ class PreBackwardRun {
   int64_t flat() const { return shape_.streams * shape_.width; }
 
   /// Computes the dot product of each stream with grad.h_in, which is what grad.h_in adds to the
-  /// gradient of h_pre. If float32 overflows, we repeat it in float64.
+  /// gradient of h_pre. If float32 overflows or underflows, we repeat it in float64.
   void dot_streams(int64_t token, double* dots) const {
     const void* grad = grad_h_in_.rows.at<void>(token);
     call_.kernels<ReduceKernels>().dots(x_.at(token), grad, dots);
-    if (std::all_of(dots, dots + shape_.streams, [](double dot) { return std::isfinite(dot); }))
-      return;
+    const auto factor = read<float>(projection_.rows.at<float>(token) + shape_.mixes);
+    const auto is_lost = [&](double dot) { return needs_float64(dot, factor); };
+    if (std::none_of(dots, dots + shape_.streams, is_lost)) return;
     call_.kernels<PreBackwardKernels>().wide_dots(x_.at(token), grad, dots);
   }
 

@@ -7,35 +7,46 @@
 
 namespace tilewright::mhc::on_cuda {
 
+/// The power of two in whose units a token's pull and f * dm are recorded. For a huge token they
+/// would otherwise be subnormal, and their bfloat16 parts would lose most of their bits.
+constexpr float unit_for(float factor) { return factor < 0x1p-64F ? 0x1p-24F : 1.0F; }
+
 /// What `logit_gradient_kernel` records about each token for the two kernels that follow it. The
 /// layout is [field][token].
 struct TokenRecords {
   float* data;
+  double* term_data;
   int64_t tokens;
   int streams;
   int mixes;
 
-  constexpr int fields() const { return (2 * mixes) + streams + 5; }
+  constexpr int fields() const { return mixes + streams + 2; }
   constexpr float* field(int number) const { return data + (number * tokens); }
 
   /// Each token's term of one gradient. The R elements of the bias come first, then the three
   /// scales.
-  constexpr float* terms(int number) const { return field(number); }
-  constexpr float* factor() const { return field(mixes + 3); }
-  constexpr float* pull() const { return field(mixes + 4); }
-  constexpr float* h_pre(int stream) const { return field(mixes + 5 + stream); }
+  constexpr double* terms(int number) const { return term_data + (number * tokens); }
+  constexpr int term_count() const { return mixes + 3; }
+
+  constexpr float* factor() const { return field(0); }
+  constexpr float* pull() const { return field(1); }
+  constexpr float* h_pre(int stream) const { return field(2 + stream); }
   constexpr float* scaled_dm(int mix) const { return h_pre(streams + mix); }  ///< f * dm
 };
 
 /// Each `Rows` has a row for each token. Those of absent gradients are null.
 struct LogitGradientArgs {
   cuda::Rows projection;
-  cuda::Rows dots;  ///< The dot product of each stream with grad.h_in.
+  cuda::Rows dots;  ///< The dot product of each stream with grad.h_in, in float32.
+  Streams x;        ///< This and `grad_h_in` are read only where `dots` has left its range.
+  cuda::Rows grad_h_in;
   cuda::Rows grad_h_pre;
   cuda::Rows grad_h_post;
   cuda::Rows grad_h_res;
   Mixing mixing;
-  float per_element;  ///< 1 / nD
+  DType dtype;
+  int64_t width;
+  double per_element;  ///< 1 / nD
   TokenRecords records;
 };
 

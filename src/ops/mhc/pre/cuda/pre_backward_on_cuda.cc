@@ -17,8 +17,9 @@ void run_backward(cuda::Call& call, const PreBackwardInputs& inputs, const MhcPr
   const CudaPreBackwardPlan plan = make_cuda_pre_backward_plan(shape);
   const Mixing mixing(in.parameters, shape.streams, inputs.forward.options);
 
-  TokenRecords records{nullptr, shape.tokens, mixing.streams, mixing.mixes};
+  TokenRecords records{nullptr, nullptr, shape.tokens, mixing.streams, mixing.mixes};
   records.data = call.scratch().take<float>(shape.tokens, records.fields());
+  records.term_data = call.scratch().take<double>(shape.tokens, records.term_count());
   const SplitSums out_weight =
       out.weight ? split_sums(call.scratch(), in.out_weight, plan.splits) : SplitSums{};
 
@@ -29,11 +30,15 @@ void run_backward(cuda::Call& call, const PreBackwardInputs& inputs, const MhcPr
   call.launch(plan.logits, logit_gradient_kernel(),
               {.projection = {in.projection, axes},
                .dots = {dots, axes},
+               .x = {in.x, axes},
+               .grad_h_in = {in.grad_h_in, axes},
                .grad_h_pre = {in.grad_h_pre, axes},
                .grad_h_post = {in.grad_h_post, axes},
                .grad_h_res = {in.grad_h_res, axes},
                .mixing = mixing,
-               .per_element = static_cast<float>(per_element(shape)),
+               .dtype = in.x.dtype,
+               .width = shape.width,
+               .per_element = per_element(shape),
                .records = records});
   const bool vectors = are_vectors({in.x, in.grad_x, in.grad_h_in, in.out_x});
   call.launch(plan.streams, stream_gradient_kernel(out.x.dtype, vectors, shape.mixes),

@@ -86,6 +86,7 @@ class StreamGradient {
     float h_pre;
     float factor;
     float pull;
+    float unit;
   };
 
   struct Stage {
@@ -152,13 +153,15 @@ class StreamGradient {
     if (place >= stage_tokens) return;
     const TokenRecords& records = args_.records;
     const int64_t token = first + min(place, count - 1);
+    const float factor = __ldg(records.factor() + token);
     stage.tokens[place] = {stream_at<const T>(args_.x, token, stream_),
                            stream_at<const T>(args_.grad_x, token, stream_),
                            row_at<const T>(args_.grad_h_in, token),
                            stream_at<T>(args_.out_x, token, stream_),
                            __ldg(records.h_pre(stream_) + token),
-                           __ldg(records.factor() + token),
-                           __ldg(records.pull() + token)};
+                           factor,
+                           __ldg(records.pull() + token),
+                           unit_for(factor)};
     const float* dm = records.scaled_dm(0) + token;
     const int existing = place < count ? mixes() : 0;
 #pragma unroll(usual_tiles* tile_mixes)
@@ -203,7 +206,7 @@ class StreamGradient {
 #pragma unroll
       for (int e = 0; e < lane_cols; ++e) {
         const float through_m = fmaf(-token.pull, token.factor * x[e], result(sums, which, e));
-        grad_x[e] += fmaf(token.h_pre, grad_h_in[e], through_m);
+        grad_x[e] = fmaf(token.unit, through_m, fmaf(token.h_pre, grad_h_in[e], grad_x[e]));
       }
       C::store(token.out_x + col_, first + own(which) < count ? remaining_ : 0, grad_x);
     }
@@ -216,8 +219,12 @@ class StreamGradient {
     // by both parts of dm.
     constexpr bool is_bfloat16 = std::is_same_v<T, BFloat16>;
     Pairs values;
-    group.x[0].unpack(values[0]);
-    group.x[1].unpack(values[1]);
+#pragma unroll
+    for (int which = 0; which < 2; ++which) {
+      group.x[which].unpack(values[which]);
+#pragma unroll
+      for (float& value : values[which]) value *= stage.tokens[first + own(which)].unit;
+    }
     uint32_t x[2][4];
     to_operands(x, values, [](float value) {
       return is_bfloat16 ? permute(__float_as_uint(value), 0, 0x3232) : parts_of(value);
