@@ -43,7 +43,8 @@ __global__ void __launch_bounds__(max_tile_threads, items == most_items ? 1 : 2)
   const Tile tile(row_at<const T>(args.dy, row) + first, row_at<const T>(args.y, row) + first,
                   length, args.length % Tile::P::size != 0, pass != Pass::apply);
 
-  const uint32_t hidden_zero = pass == Pass::fused ? args.splits >> 31 : 0;
+  // The shift is signed, so that ptxas can know none of the zero's bits.
+  const auto hidden_zero = static_cast<uint32_t>(pass == Pass::fused ? args.length >> 63 : 0);
   float dot = 0;
   if constexpr (pass == Pass::apply) {
     dot = *row_at<const float>(args.sums, row);
