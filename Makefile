@@ -17,6 +17,8 @@ demo: BUILD := build/demo
 demo: INSTALL += --config-settings=cmake.define.TILEWRIGHT_THIS_CPU=ON
 ifeq ($(shell command -v nvidia-smi),)
 demo: INSTALL += --config-settings=cmake.define.TILEWRIGHT_CUDA=OFF
+else
+demo: INSTALL += --config-settings=cmake.define.TILEWRIGHT_CUDA_ARCHITECTURES=native
 endif
 endif
 
