@@ -24,8 +24,21 @@ add_test(NAME native COMMAND tilewright_tests ${native_filter})
 if(TILEWRIGHT_CUDA)
   target_sources(tilewright_tests PRIVATE gpu_memory.cc)
   target_link_libraries(tilewright_tests PRIVATE CUDA::cudart_static)
-  add_test(NAME spills COMMAND ${CMAKE_COMMAND} "-DOBJECTS=$<TARGET_OBJECTS:tilewright_cuda>"
-    -P ${CMAKE_CURRENT_SOURCE_DIR}/spills.cmake)
+endif()
+
+add_test(NAME cuda_architectures COMMAND ${CMAKE_COMMAND} -P ${CMAKE_CURRENT_SOURCE_DIR}/cuda_architectures.cmake)
+
+# What nvcc made of the kernels. Without CUDA the target is only there for the linter to find.
+add_executable(kernel_resources resources/kernel_resources.cc)
+target_include_directories(kernel_resources PRIVATE .)
+target_compile_options(kernel_resources PRIVATE -O0)
+target_link_libraries(kernel_resources PRIVATE tilewright tilewright_internal GTest::gtest)
+if(TILEWRIGHT_CUDA)
+  list(JOIN cuda_architectures , architectures)
+  add_test(NAME kernel_resources COMMAND_EXPAND_LISTS
+    COMMAND kernel_resources ${architectures} $<TARGET_OBJECTS:tilewright_cuda>)
+else()
+  set_target_properties(kernel_resources PROPERTIES EXCLUDE_FROM_ALL ON)
 endif()
 
 # The same tests on the same CUDA source, which the host compiler builds against a stand-in.

@@ -1,26 +1,32 @@
 // The GPU plans, at sizes far beyond those that the kernels' tests can run.
 #include "cuda/divisor.h"
+#include "cuda/residency.h"
 #include "ops/finite/cuda/scan_cuda_kernels.h"
 #include "ops/finite/cuda/scan_cuda_plan.h"
+#include "ops/mhc/post/cuda/post_cuda_plan.h"
 #include "ops/mhc/pre/cuda/pre_backward_cuda_kernels.h"
 #include "ops/mhc/pre/cuda/pre_cuda_kernels.h"
 #include "ops/mhc/pre/cuda/pre_cuda_plan.h"
 #include "ops/mhc/reduce/cuda/reduce_cuda_plan.h"
+#include "ops/mhc/sinkhorn/cuda/sinkhorn_cuda_plan.h"
+#include "ops/mx/convert/cuda/convert_cuda_plan.h"
 #include "ops/mx/experts/cuda/experts_cuda_plan.h"
 #include "ops/mx/matmul/cuda/backward_plan.h"
 #include "ops/scatter/cuda/scatter_cuda_plan.h"
 #include "ops/softmax/cuda/softmax_cuda_kernels.h"
 #include "ops/softmax/cuda/softmax_cuda_plan.h"
 #include "support/harness.h"
+#include "support/known_gpus.h"
 
 namespace tilewright::test {
 namespace {
 
 cuda::Gpu any_gpu(Random& random) {
-  cuda::Gpu gpu = cuda::Gpu::h100();
-  gpu.set_multiprocessors(random.between(1, 160));
-  gpu.tier = random.pick({cuda::Tier::portable, cuda::Tier::hopper});
-  if (gpu.tier == cuda::Tier::portable) gpu.shared_memory = random.pick({99 << 10, 163 << 10});
+  const bool on_hopper = random.one_in(2);
+  const auto any = static_cast<std::size_t>(random.between(0, std::ssize(known_gpus) - 1));
+  cuda::Gpu gpu = on_hopper ? cuda::Gpu::h100() : known_gpus[any].gpu();
+  gpu.set_multiprocessors(random.between(1, 200));
+  gpu.tier = on_hopper ? cuda::Tier::hopper : cuda::Tier::portable;
   return gpu;
 }
 
@@ -70,6 +76,7 @@ TEST(CudaPlan, FiniteTakesEveryTensorOnce) {
     int64_t next = 0;
     for (const auto& [tensors, launch] : finite::on_cuda::make_cuda_plan(bytes).batches) {
       EXPECT_EQ(std::exchange(next, tensors.end), tensors.begin);
+      expect_launchable({"", {}, {launch}}, any_gpu(random));
       EXPECT_LE(tensors.size(), finite::on_cuda::large_table);
     }
     EXPECT_EQ(next, std::ssize(bytes));
@@ -92,7 +99,7 @@ TEST(CudaPlan, MhcPreSplitsRowsIntoWholeRoundsAndFillsTheGpu) {
         {.op = {},
          .notes = {},
          .launches = {plan.project, plan.coefficients, mhc::on_cuda::reduce_launch(shape, dtype)}},
-        cuda::Gpu::h100());
+        any_gpu(random));
 
     const int64_t step = mhc::on_cuda::step_vectors * cuda::vector_bytes / size_of(dtype);
     EXPECT_EQ(plan.split_width % (step << plan.round_shift), 0);
@@ -117,12 +124,32 @@ TEST(CudaPlan, MhcPreBackwardTakesEveryTokenWithLittleScratch) {
     const mhc::PreShape shape = any_layer(random);
     const mhc::on_cuda::CudaPreBackwardPlan plan = mhc::on_cuda::make_cuda_pre_backward_plan(shape);
     expect_launchable({.op = {}, .notes = {}, .launches = {plan.logits, plan.streams}},
-                      cuda::Gpu::h100());
+                      any_gpu(random));
     EXPECT_EQ(plan.splits, ceil_div(shape.tokens, plan.split_tokens));
     EXPECT_EQ(plan.streams.blocks, plan.splits * shape.streams *
                                        ceil_div(shape.width, mhc::on_cuda::stream_gradient_cols));
     EXPECT_LE(plan.split_tokens, 8192);
     EXPECT_LE((plan.splits - 1) * shape.mixes * 3, shape.tokens);  // a third as many elements as x
+  });
+}
+
+TEST(CudaPlan, TheOtherStreamingOperatorsFitEveryGpu) {
+  for_each_seed(500, [](Random& random) {
+    const cuda::Gpu gpu = any_gpu(random);
+    const mhc::Shape layer = any_layer(random);
+    const DType dtype = random.float_dtype();
+    const bool aligned = random.one_in(2);
+    const auto backward =
+        mhc::on_cuda::make_cuda_post_backward_plan(layer, dtype, random.one_in(2), aligned);
+    expect_launchable(mhc::on_cuda::make_cuda_post_plan(layer, dtype, aligned).summary(), gpu);
+    expect_launchable(
+        {"", {}, {backward.columns, backward.merge, mhc::on_cuda::per_matrix("", layer)}}, gpu);
+
+    const int64_t rows = any_size(random, 20);
+    const int64_t columns = any_size(random, 14);
+    expect_launchable(mx::on_cuda::make_cuda_conversion_plan("", rows, columns).summary(), gpu);
+    expect_launchable(scatter::on_cuda::make_cuda_div_plan(rows, columns, dtype, aligned).summary(),
+                      gpu);
   });
 }
 
@@ -133,7 +160,7 @@ TEST(CudaPlan, ScatterUsesAtomicsOnlyWhereAllowed) {
     const bool deterministic = random.one_in(2);
     const scatter::on_cuda::CudaMeanPlan plan = scatter::on_cuda::make_cuda_mean_plan(
         shape, random.pick<int64_t>({1, shape.batches}), random.float_dtype(), deterministic);
-    expect_launchable(plan.summary(), cuda::Gpu::h100());
+    expect_launchable(plan.summary(), any_gpu(random));
     EXPECT_FALSE(plan.atomic && deterministic);
     EXPECT_EQ(plan.layout.tiles.value,
               ceil_div(shape.width, int64_t{plan.layout.lanes} * plan.pack));
@@ -275,12 +302,87 @@ TEST(CudaPlan, FastFoldsWhereItGains) {
   EXPECT_FALSE(folds({128, 256, 256}));
 }
 
+mx::on_cuda::CudaBackwardPlan backward_plan(mx::on_cuda::BackwardWork work, int64_t m,
+                                            const cuda::Gpu& gpu) {
+  work.tile_tokens = mx::on_cuda::backward_tile_for(m).tokens;
+  work.bands = ceil_div(m, work.tile_tokens);
+  return mx::on_cuda::make_cuda_backward_plan("", work, gpu);
+}
+
+TEST(CudaPlan, BackwardFitsTheGpuInBoundedMemoryAndIgnoresAlignment) {
+  for_each_seed(2000, [](Random& random) {
+    const cuda::Gpu gpu = any_gpu(random);
+    const int64_t m = any_size(random, 20);
+    mx::on_cuda::BackwardWork work{.n = any_size(random, 18),
+                                   .k = any_size(random, 16),
+                                   .format = random.pick({MXFormat::e4m3, MXFormat::nvfp4}),
+                                   .terms = static_cast<int>(random.between(1, 3))};
+    const int parts = backward_plan(work, m, gpu).parts;
+    work.grad_is_aligned = random.one_in(2);
+    work.out_is_aligned = random.one_in(2);
+    const mx::on_cuda::CudaBackwardPlan plan = backward_plan(work, m, gpu);
+    const auto [split, multiply, add] = plan.launches(plan.round_bands);
+    expect_launchable({"", {}, {split, multiply, add}}, gpu);
+
+    EXPECT_EQ(plan.parts, parts);
+    EXPECT_EQ(plan.parts, ceil_div(work.n, plan.part_stages * mx::on_cuda::BackwardTile::depth));
+    EXPECT_LE(work.terms * plan.term_elements() * 2, mx::on_cuda::round_bytes);
+    EXPECT_LE(plan.parts * plan.part_elements() * 4, mx::on_cuda::round_bytes);
+  });
+}
+
+TEST(CudaPlan, BackwardFillsEveryGpuWithFewTokensAndRunsAloneWithMany) {
+  for (const KnownGpu& known : known_gpus) {
+    const cuda::Gpu gpu = known.gpu();
+    for (const MXFormat format : mx::all_formats) {
+      const mx::on_cuda::BackwardWork work{.n = 8192, .k = 8192, .format = format};
+      for (const int64_t m : {1, 32, 128}) {
+        const mx::on_cuda::CudaBackwardPlan plan = backward_plan(work, m, gpu);
+        const int64_t room = gpu.multiprocessors * plan.resident(gpu);
+        const int64_t blocks = plan.launches(1).multiply.blocks;
+        EXPECT_GE(blocks * 4, round_up(blocks, room) * 3) << m << " tokens on " << known.name;
+      }
+      const auto [split, multiply, add] = backward_plan(work, 8192, gpu).launches(64);
+      EXPECT_EQ(split.blocks + add.blocks, 0) << known.name;
+    }
+  }
+}
+
+TEST(CudaPlan, ResidencyKeepsToEachArchitecturesThreadsAndSharedMemory) {
+  for (const KnownGpu& known : known_gpus) {
+    for (const int threads : {128, 256, 1024}) {
+      for (const int64_t shared_bytes : {0, 32 << 10, (33 << 10) - 1, 49 << 10, 99 << 10}) {
+        const cuda::Launch launch{.threads = threads, .shared_bytes = shared_bytes};
+        EXPECT_EQ(cuda::resident_blocks(known.gpu(), launch, 16), known.room_for(launch))
+            << launch << " on " << known.name;
+        EXPECT_EQ(cuda::resident_blocks(known.gpu(), launch, 1), 1);
+      }
+    }
+  }
+}
+
+TEST(CudaPlan, FewTokensSplitKIntoOneWaveOfEveryGpuForEveryFormat) {
+  for (const KnownGpu& known : known_gpus) {
+    const cuda::Gpu gpu = known.gpu();
+    for (const MXFormat format : mx::all_formats) {
+      for (const int64_t m : {1, 16, 32, 64}) {
+        const mx::on_cuda::PortableChoice choice =
+            mx::on_cuda::choose_portable("", {format, 4096, 8192, m, m}, gpu);
+        const int64_t room = gpu.multiprocessors * choice.resident(format, gpu);
+        const int64_t blocks = choice.launch(4096 / choice.shape().rows()).blocks;
+        EXPECT_TRUE(blocks <= room && blocks * 4 >= room * 3)
+            << blocks << " blocks for " << m << " tokens on " << known.name;
+      }
+    }
+  }
+}
+
 TEST(CudaPlan, OneTokenOfGptOssFillsAnH100InOneWave) {
   const cuda::Gpu gpu = cuda::Gpu::h100();
   for (const int64_t experts : {32, 128}) {
     const auto plan = gpt_oss_plan(1, experts, cuda::Tier::portable);
     for (const mx::on_cuda::CudaGroupedProduct& product : {plan.gate_and_up, plan.down}) {
-      const int64_t room = gpu.multiprocessors * product.choice.portable()->shape().resident;
+      const int64_t room = gpu.multiprocessors * product.choice.portable()->resident(MXFormat::e2m1, gpu);
       EXPECT_EQ(product.cut.bands, 4);
       EXPECT_TRUE(product.launch.blocks <= room && product.launch.blocks >= room * 9 / 10);
     }

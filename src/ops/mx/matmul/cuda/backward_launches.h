@@ -30,7 +30,7 @@ class BackwardProduct {
   cuda::Rows out_;
   DType out_dtype_;
   const Band* bands_;
-  CudaBackwardPlan plan_{};
+  CudaBackwardPlan plan_;
   void* terms_ = nullptr;
   void* sums_ = nullptr;
 };

@@ -15,10 +15,10 @@ Cut grouped_backward_cut(int64_t rows, int64_t groups);
 
 /// What decides a backward product's plan, beside the GPU.
 struct BackwardWork {
-  int64_t bands;  ///< The most that there can be.
-  int tile_tokens;
-  int64_t n;
-  int64_t k;
+  int64_t bands = 0;  ///< The most that there can be.
+  int tile_tokens = 1;
+  int64_t n = 0;
+  int64_t k = 0;
   MXFormat format = MXFormat::e2m1;
   int terms = 1;  ///< How many bfloat16 values add up to an element of the gradient.
 

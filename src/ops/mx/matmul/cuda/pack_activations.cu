@@ -67,7 +67,8 @@ class PlainRow {
 /// thread writes four words of each token. Word t holds elements i and i + 4 of an octet in run t
 /// of the chunk.
 template <class Row>
-__global__ void __launch_bounds__(pack_threads, 16) pack(const __grid_constant__ PackArgs args) {
+__global__ void __launch_bounds__(pack_threads, blocks_up_to<pack_threads, pack_bound>)
+    pack(const __grid_constant__ PackArgs args) {
   const unsigned groups = (args.chunks + pack_chunks - 1) / pack_chunks;
   const unsigned at_once = gridDim.x / groups;
   const unsigned unit = threadIdx.x % 16;

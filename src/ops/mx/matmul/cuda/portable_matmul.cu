@@ -16,11 +16,13 @@ template <int index>
 struct Tile {
   static constexpr int tokens = portable_tiles[index].tokens;
   static constexpr int fragments = portable_tiles[index].fragments;
-  static constexpr int resident = portable_tiles[index].resident;
   static constexpr int rows = portable_tiles[index].rows();
   static constexpr int chunks = portable_tiles[index].chunks();
   static constexpr int stage_bytes = portable_tiles[index].stage_bytes();
   static constexpr int threads = PortableTile::warps * warp_size;
+
+  template <MXFormat format>
+  static constexpr int bound = portable_tiles[index].bound(format);
 };
 
 /// One run of each of two adjacent rows.
@@ -280,9 +282,8 @@ __device__ void write_sums(const PortableArgs& args, const Task& task,
   }
 }
 
-// 8-bit weights need so many registers that only one block fits a multiprocessor.
 template <class T, MXFormat format>
-__global__ void __launch_bounds__(T::threads, Run<format>::bits == 4 ? T::resident : 1)
+__global__ void __launch_bounds__(T::threads, blocks_up_to<T::threads, T::template bound<format>>)
     multiply(const __grid_constant__ PortableArgs args) {
   const Task task = task_of<T>(args);
   const Band& band = task.band;

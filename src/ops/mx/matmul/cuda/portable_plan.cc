@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "cuda/residency.h"
 #include "ops/mx/matmul/matmul.h"
 
 namespace tilewright::mx::on_cuda {
@@ -34,11 +35,15 @@ cuda::Launch PortableChoice::launch(int64_t tiles) const {
           .shared_bytes = 2 * int64_t{shape().stage_bytes()}};
 }
 
+int PortableChoice::resident(MXFormat format, const cuda::Gpu& gpu) const {
+  return cuda::resident_blocks(gpu, launch(1), shape().bound(format));
+}
+
 // K is split until the tiles fill the GPU, as long as each part keeps two stages.
 PortableChoice choose_portable(const char* op, const Workload& work, const cuda::Gpu& gpu) {
   PortableChoice choice{.tile = tile_for(op, work.most_tokens, gpu)};
   const PortableTile& tile = choice.shape();
-  const int64_t room = gpu.multiprocessors * tile.resident;
+  const int64_t room = gpu.multiprocessors * choice.resident(work.format, gpu);
   const int64_t tiles = std::max<int64_t>(work.tiles(tile.rows(), tile.tokens), 1);
   const int64_t max_split_k = std::clamp<int64_t>(choice.stages(work.k) / 2, 1, 16);
   choice.split_k = static_cast<int>(std::clamp<int64_t>(room / tiles, 1, max_split_k));

@@ -18,6 +18,9 @@ struct PortableChoice {
   int parts() const { return split_k; }
 
   cuda::Launch launch(int64_t tiles) const;
+
+  /// How many blocks share a multiprocessor.
+  int resident(MXFormat format, const cuda::Gpu& gpu) const;
 };
 
 PortableChoice choose_portable(const char* op, const Workload& work, const cuda::Gpu& gpu);

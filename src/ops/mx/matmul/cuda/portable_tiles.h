@@ -13,7 +13,14 @@ struct PortableTile {
 
   int tokens;
   int fragments;  ///< How many fragments of 16 rows each warp takes.
-  int resident;   ///< How many blocks share a multiprocessor.
+
+  // How many blocks on a multiprocessor the kernel leaves registers for, by the weights' bits.
+  int bound_with_4_bits;
+  int bound_with_8_bits;
+
+  constexpr int bound(MXFormat format) const {
+    return describe(format).bits() == 4 ? bound_with_4_bits : bound_with_8_bits;
+  }
 
   constexpr int rows() const { return warps * 16 * fragments; }
 
@@ -25,7 +32,7 @@ struct PortableTile {
 /// With more tokens or more resident blocks, the compiler would spill registers whose weights are
 /// still being loaded, and each spill would wait for its load.
 inline constexpr auto portable_tiles =
-    std::to_array<PortableTile>({{8, 1, 3}, {16, 1, 2}, {32, 1, 2}, {64, 2, 1}});
+    std::to_array<PortableTile>({{8, 1, 3, 2}, {16, 1, 2, 2}, {32, 1, 2, 2}, {64, 2, 1, 1}});
 
 inline const PortableTile& portable_tile(int tile) {
   return portable_tiles[static_cast<std::size_t>(tile)];

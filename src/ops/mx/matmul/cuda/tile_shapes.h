@@ -43,6 +43,7 @@ inline constexpr int max_tile_tokens = 256;
 
 // The passes that pack activations.
 inline constexpr int pack_threads = 128;
+inline constexpr int pack_bound = 16;  ///< The exact pass leaves registers for this many blocks.
 inline constexpr int pack_chunks = pack_threads / 16;  ///< Chunks for each block of the exact pass.
 
 }  // namespace tilewright::mx::on_cuda
