@@ -40,10 +40,10 @@ function(tilewright_add_cuda_kernels target)
   # nvcc's account of each kernel is kept beside its object, for a test to judge.
   set(keep ${CMAKE_COMMAND} -P ${PROJECT_SOURCE_DIR}/cmake/keep_resources.cmake --)
   set_property(TARGET tilewright_cuda PROPERTY CUDA_COMPILER_LAUNCHER ${keep} ${CMAKE_CUDA_COMPILER_LAUNCHER})
-  # Contraction is off as on the CPU.
+  # Contraction is off as on the CPU. Compressed machine code is about a sixth of the size.
   target_compile_options(tilewright_cuda PRIVATE
     --expt-relaxed-constexpr --fmad=false --resource-usage -Xcompiler=-Wall,-Wextra
-    -gencode=arch=compute_90a,code=sm_90a)
+    -Xfatbin=-compress-all -gencode=arch=compute_90a,code=sm_90a)
 
   # The oldest architecture also leaves its PTX, which a driver can compile for any later GPU. That
   # of sm_90a would serve no other.
