@@ -382,7 +382,8 @@ TEST(CudaPlan, OneTokenOfGptOssFillsAnH100InOneWave) {
   for (const int64_t experts : {32, 128}) {
     const auto plan = gpt_oss_plan(1, experts, cuda::Tier::portable);
     for (const mx::on_cuda::CudaGroupedProduct& product : {plan.gate_and_up, plan.down}) {
-      const int64_t room = gpu.multiprocessors * product.choice.portable()->resident(MXFormat::e2m1, gpu);
+      const int64_t room =
+          gpu.multiprocessors * product.choice.portable()->resident(MXFormat::e2m1, gpu);
       EXPECT_EQ(product.cut.bands, 4);
       EXPECT_TRUE(product.launch.blocks <= room && product.launch.blocks >= room * 9 / 10);
     }

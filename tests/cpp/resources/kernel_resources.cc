@@ -101,7 +101,7 @@ int architecture_for(const KnownGpu& gpu) {
 }
 
 /// Each quarter of a multiprocessor has 16384 registers, and gives them to warps in units of 256.
-void expect_resident(int planned, const cuda::Launch& launch, const KnownGpu& gpu,
+void expect_resident(int64_t planned, const cuda::Launch& launch, const KnownGpu& gpu,
                      std::string_view file, const std::string& part) {
   if (architecture_for(gpu) == 0) return;
   for (const Compiled& kernel : kernels_named(file, part, architecture_for(gpu))) {
@@ -145,10 +145,10 @@ TEST(KernelResources, NoKernelHasMuchLocalMemory) {
 }
 
 // These tiles trade registers between warpgroups, and would wait for ever with fewer.
-TEST(KernelResources, LargeHopperTilesStartWith168Registers) {
+TEST(KernelResources, LargeAndFoldedHopperTilesStartWith168Registers) {
   for (std::size_t tile = 0; tile < hopper_tiles.size(); ++tile) {
-    if (hopper_tiles[tile].tokens <= 128) continue;
-    for (const Compiled& kernel : kernels_named("wgmma_matmul", text("Tile<", tile, '>'), 90)) {
+    if (hopper_tiles[tile].tokens <= 128 && !hopper_tiles[tile].folded) continue;
+    for (const Compiled& kernel : kernels_named("wgmma_matmul", text("Tile<", tile, ','), 90)) {
       EXPECT_EQ(kernel.registers, 168) << kernel.name;
     }
   }
@@ -157,6 +157,8 @@ TEST(KernelResources, LargeHopperTilesStartWith168Registers) {
 TEST(KernelResources, AsManyBlocksAreResidentAsPlansAssume) {
   for (const KnownGpu& known : known_gpus) {
     const cuda::Gpu gpu = known.gpu();
+    expect_resident(pack_room(gpu) / gpu.multiprocessors, pack_launch(1, 1, 1), known,
+                    "pack_activations", "pack<");
     for (const MXFormat format : mx::all_formats) {
       for (PortableChoice choice; choice.tile < std::ssize(portable_tiles); ++choice.tile) {
         expect_resident(choice.resident(format, gpu), choice.launch(1), known, "portable_matmul",

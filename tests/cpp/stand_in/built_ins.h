@@ -15,6 +15,13 @@ T* if_aligned(Pointee* address) {
   return static_cast<T*>(address);
 }
 
+/// Compiles only if every architecture can meet these launch bounds, since a developer's build does
+/// not show nvcc them all. The result is a harmless alignment.
+consteval int checked_bounds(int threads, int blocks = 1) {
+  if (threads > 1024 || threads * blocks > 1536 || blocks > 16) fault("use `blocks_up_to`");
+  return 16;
+}
+
 }  // namespace stand_in
 
 // NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming): CUDA chose the names
@@ -22,8 +29,7 @@ T* if_aligned(Pointee* address) {
 #define __global__
 #define __device__
 #define __grid_constant__
-#define __launch_bounds__(...)
-#pragma GCC diagnostic ignored "-Wunused-const-variable"  // some are only launch bounds
+#define __launch_bounds__(...) __attribute__((aligned(::stand_in::checked_bounds(__VA_ARGS__))))
 
 #define threadIdx (::stand_in::current->index)
 #define blockIdx (::stand_in::current->block->index)

@@ -59,7 +59,7 @@ CudaExpertsPlan make_cuda_experts_plan(const char* op, const CudaExperts& expert
       per_thread("route", on_hopper ? 0 : tokens * words_in(shape.width), list_threads);
   ++route.blocks;  // This block sorts the slots.
   cuda::Launch gather;
-  if (on_hopper && rows > 0) gather = pack_launch(shape.width, rows * terms, gpu.multiprocessors);
+  if (on_hopper && rows > 0) gather = pack_launch(shape.width, rows * terms, pack_room(gpu));
   gather.overlaps = on_hopper;
   return {.round_tokens = tokens,
           .fuses_activation = fuses,

@@ -43,7 +43,7 @@ CudaGroupedPlan make_cuda_grouped_plan(const CudaProduct& product, int64_t group
   const CudaGroupedProduct multiply =
       product_of(grouped_name, round, workload_of(round, product.format, shape.n, shape.k),
                  product.allows_hopper(), gpu, forced);
-  cuda::Launch pack = pack_launch(shape.k, rows * terms, gpu.multiprocessors);
+  cuda::Launch pack = pack_launch(shape.k, rows * terms, pack_room(gpu));
   pack.overlaps = multiply.launch.overlaps;
   return {rows, pack, multiply,
           cuda::per_thread("combine", multiply.choice.parts() * terms > 1 ? rows * shape.n : 0)};

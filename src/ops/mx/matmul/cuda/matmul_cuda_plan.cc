@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "cuda/residency.h"
 #include "ops/mx/matmul/cuda/matmul_kernel_args.h"
 
 namespace tilewright::mx::on_cuda {
@@ -45,11 +46,15 @@ TileChoice choose_tile(const char* op, const Workload& work, bool allows_hopper,
   return overridden(choose_portable(op, work, gpu), forced, work.k);
 }
 
+int64_t pack_room(const cuda::Gpu& gpu) {
+  return gpu.multiprocessors * cuda::resident_blocks(gpu, {.threads = pack_threads}, pack_bound);
+}
+
 // The pass has only one wave of blocks, so that the matrix kernel can start beside it.
-cuda::Launch pack_launch(int64_t k, int64_t tokens, int64_t multiprocessors) {
+cuda::Launch pack_launch(int64_t k, int64_t tokens, int64_t room) {
   if (k == 0) return {};
   const int64_t groups = ceil_div(k, chunk_size * pack_chunks);
-  const int64_t at_once = std::clamp<int64_t>(16 * multiprocessors / groups, 1, tokens);
+  const int64_t at_once = std::clamp<int64_t>(room / groups, 1, tokens);
   return {"pack", groups * at_once, pack_threads};
 }
 
@@ -67,7 +72,7 @@ CudaMatmulPlan::Launches CudaMatmulPlan::launches(int64_t rows) const {
     const int64_t warps = n + (tokens * ceil_div(chunks(), fold_chunks));
     result.fold = per_thread("fold", warps * warp_size, pack_threads);
   }
-  result.pack = pack_launch(product.shape.k, tokens, multiprocessors);
+  result.pack = pack_launch(product.shape.k, tokens, pack_room);
   result.multiply = choice.launch(tiles);
   result.pack.overlaps = result.multiply.overlaps;
   return result;
@@ -96,7 +101,7 @@ CudaMatmulPlan make_cuda_matmul_plan(const CudaProduct& product, const cuda::Gpu
   return {.product = product,
           .choice = choose_tile(matmul_name, work, product.allows_hopper(), product.may_fold, gpu,
                                 forced),
-          .multiprocessors = gpu.multiprocessors,
+          .pack_room = pack_room(gpu),
           .round_rows = rows};
 }
 

@@ -39,7 +39,7 @@ struct CudaMatmulPlan {
 
   CudaProduct product;
   TileChoice choice;
-  int64_t multiprocessors = 1;
+  int64_t pack_room = 1;
 
   /// How many rows of `a` go through the launches at a time. This bounds the scratch memory.
   int64_t round_rows = 0;
@@ -82,6 +82,9 @@ int64_t rows_per_round(const Shape& shape, int terms);
 TileChoice choose_tile(const char* op, const Workload& work, bool allows_hopper, bool may_fold,
                        const cuda::Gpu& gpu, const std::optional<ForcedTile>& forced);
 
-cuda::Launch pack_launch(int64_t k, int64_t tokens, int64_t multiprocessors);
+/// How many blocks of the packing pass the GPU runs at once.
+int64_t pack_room(const cuda::Gpu& gpu);
+
+cuda::Launch pack_launch(int64_t k, int64_t tokens, int64_t room);
 
 }  // namespace tilewright::mx::on_cuda
