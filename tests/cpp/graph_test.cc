@@ -106,24 +106,18 @@ TEST_P(ScatterGraph, HeadsMayHaveAnyWidth) {
 // On a GPU a lane takes eight of these columns if they are aligned, and otherwise four.
 TEST_P(ScatterGraph, AlignmentChangesNoBitOfSixteenBitRows) {
   Random random(0);
-  const Edges edges(random, 5, 4, 400, true);
+  Edges edges(random, 5, 2, 300, false);
+  // Sources 0 and 1 are huge and cancel, so what they swallow shows the order of the sum.
+  edges.source.fill([](int64_t edge) { return static_cast<double>(edge % 5); });
+  edges.target.fill([](int64_t edge) { return edge < 30 ? 0 : 1; });
   const Graph graph = edges.sort();
   const auto sums = [&](Layout layout, int64_t width) {
     Random own(0);
     own.layout = layout;
     Tensor x(DType::bfloat16, {5, width}, own);
-    // Large values that cancel make the order of a sum show in its rounded result.
-    x.fill([&](int64_t i) { return i / width == 2 ? 0x1p30 : own.normal(); });
-    Tensor weight(DType::bfloat16, {400});
-    const std::vector<double> sources = edges.source.values();
-    const std::vector<double> targets = edges.target.values();
-    std::array<double, 4> signs{1, 1, 1, 1};
-    weight.fill([&](int64_t edge) {
-      const auto i = static_cast<std::size_t>(edge);
-      return sources[i] == 2 ? signs.at(static_cast<std::size_t>(targets[i])) *= -1 : 1;
-    });
-    const Tensor out(DType::bfloat16, {4, width}, own, Tensor::Use::output);
-    aggregate(x, graph, out, {.weight = weight.view()});
+    x.fill([&](int64_t i) { return i < width ? 0x1p30 : i < 2 * width ? -0x1p30 : own.normal(); });
+    const Tensor out(DType::bfloat16, {2, width}, own, Tensor::Use::output);
+    aggregate(x, graph, out);
     return out.values();
   };
   for (const int64_t width : {8, 24, 136}) {
