@@ -291,6 +291,18 @@ TEST(CudaPlan, ALongPromptOfGptOssReadsItsWeightsInOneRound) {
   }
 }
 
+// The launch must have room for every slot, though a small share of the experts expects few.
+TEST(CudaPlan, AShareOfTheExpertsLaunchesFewSpareBlocksOnHopper) {
+  cuda::Gpu gpu = cuda::Gpu::h100();
+  gpu.tier = cuda::Tier::hopper;
+  for (const int64_t tokens : {8, 64, 512}) {
+    const auto plan =
+        mx::on_cuda::make_cuda_experts_plan("", {{tokens, 8, 7168, 2048, {0, 4}, 256}}, gpu);
+    EXPECT_LE(plan.gate_and_up.launch.blocks, 8 * gpu.multiprocessors) << tokens;
+    EXPECT_LE(plan.down.launch.blocks, 8 * gpu.multiprocessors) << tokens;
+  }
+}
+
 TEST(CudaPlan, FastFoldsWhereItGains) {
   cuda::Gpu gpu = cuda::Gpu::h100();
   gpu.tier = cuda::Tier::hopper;

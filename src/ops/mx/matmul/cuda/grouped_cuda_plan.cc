@@ -20,7 +20,14 @@ Cut cut_of(int64_t rows, int64_t groups, int terms, int tile_tokens) {
 // half as large again as the average.
 Workload workload_of(const Groups& groups, MXFormat format, int64_t n, int64_t k) {
   const int64_t larger_rows = std::min(groups.even_rows * 3 / 2, groups.rows);
-  return {format, n, k, groups.even_rows * groups.terms, larger_rows * groups.terms, groups.busy};
+  return {.format = format,
+          .n = n,
+          .k = k,
+          .tokens = groups.even_rows * groups.terms,
+          .most_tokens = larger_rows * groups.terms,
+          .groups = groups.busy,
+          .room_for_groups = std::min(groups.count, groups.rows),
+          .room_for_tokens = groups.rows * groups.terms};
 }
 
 CudaGroupedProduct product_of(const char* op, const Groups& groups, const Workload& work,

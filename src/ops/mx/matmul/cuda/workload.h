@@ -16,6 +16,10 @@ struct Workload {
   int64_t groups = 1;   ///< How many groups have tokens.
   int matrices = 1;     ///< How many matrices of `n` rows multiply each group's tokens.
 
+  // A grouped launch has room for any sizes, up to this many groups with this many tokens in all.
+  int64_t room_for_groups = 0;
+  int64_t room_for_tokens = 0;
+
   constexpr int64_t tiles(int tile_rows, int tile_tokens) const {
     return groups * matrices * ceil_div(n, tile_rows) * ceil_div(tokens, tile_tokens);
   }

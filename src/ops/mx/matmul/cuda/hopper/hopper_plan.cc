@@ -56,26 +56,28 @@ double cycles_of(const HopperChoice& choice, const Workload& work, const cuda::G
     all_bands += (static_cast<double>(full_bands) * band_cycles(tile.tokens)) +
                  band_cycles(size - (full_bands * tile.tokens));
   }
-  const int64_t tiles =
-      ceil_div(work.groups * bands, 3) * work.matrices * ceil_div(work.n, tile.rows());
-  const auto waves =
-      static_cast<double>(ceil_div(tiles, gpu.clusters[static_cast<std::size_t>(choice.split_k)]));
+  const auto waves_of = [&](int64_t count) {
+    const int64_t tiles = count * work.matrices * ceil_div(work.n, tile.rows());
+    return static_cast<double>(
+        ceil_div(tiles, gpu.clusters[static_cast<std::size_t>(choice.split_k)]));
+  };
+  const double waves = waves_of(ceil_div(work.groups * bands, 3));
 
   // The last wave lasts as long as its largest tile. Folding takes a launch more.
-  const double tile_time =
-      ((waves - 1) * all_bands / static_cast<double>(bands)) + band_cycles(work.most_tokens);
-  const bool persistent = choice.split_k == 1 && tile.k_groups == 1;
-  return tile_time + (((persistent ? 1 : waves) + (tile.folded ? 1 : 0)) * restart);
+  const double busy = ((waves - 1) * all_bands / static_cast<double>(bands)) +
+                      band_cycles(work.most_tokens) + (tile.folded ? restart : 0);
+  if (choice.is_persistent()) return busy + restart;
+
+  // Each spare band then has blocks of its own, which start but fill no stages.
+  const double all_waves = waves_of(work.room_for_groups + (work.room_for_tokens / tile.tokens));
+  return busy + (waves * restart) + (std::max(all_waves - waves, 0.0) * restart / 2);
 }
 
 }  // namespace
 
-// A block that adds up parts of K overwrites its stages to do so, and can take only one tile. Other
-// blocks are persistent, and loop over tiles.
 cuda::Launch HopperChoice::launch(int64_t tiles) const {
-  const bool reduces = split_k > 1 || shape().k_groups > 1;
   return {.kernel = shape().folded ? "wgmma_fp8" : "wgmma",
-          .blocks = reduces ? tiles * split_k : std::min(tiles, multiprocessors),
+          .blocks = is_persistent() ? std::min(tiles, multiprocessors) : tiles * split_k,
           .threads = shape().threads(),
           .shared_bytes = std::max(shape().shared_bytes(), exact_shape().shared_bytes()),
           .cluster = split_k,

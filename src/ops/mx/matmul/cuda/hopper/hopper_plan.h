@@ -19,6 +19,10 @@ struct HopperChoice {
   /// A cluster adds up its parts of K, so each token leaves one result in global memory.
   static int parts() { return 1; }
 
+  /// Whether a block loops over tiles. One that adds up parts of K overwrites its stages to do so,
+  /// and can take only one tile.
+  bool is_persistent() const { return split_k == 1 && shape().k_groups == 1; }
+
   cuda::Launch launch(int64_t tiles) const;
 };
 
