@@ -42,8 +42,18 @@ void check(Random& random, int64_t m, const Packed& b, int64_t n, int64_t k) {
   EXPECT_TRUE(out.gaps_are_intact());
 }
 
+/// Gives a row's first block the least scale that needs a second factor, and tiny elements.
+void give_a_large_scale(Packed& b, int64_t row, Random& random) {
+  const mx::Format format = mx::describe(b.view.format);
+  b.scale.set(row * b.scale.view().shape[1], mx::scale_bias + format.element.bias() + 1);
+  for (int64_t i = 0; i < mx::data_bytes(b.view.format, format.block); ++i) {
+    b.data.set((row * b.data.view().shape[1]) + i, static_cast<double>(random.between(1, 3)));
+  }
+}
+
 // The tokens reach into each half of each tile. N takes more stages than the ring holds, and K ends
-// within a warp of a second tile. One large scale takes the second factor in one stage alone.
+// within a warp of a second tile. A large scale takes the second factor in one stage alone, and a
+// single tensor scale keeps the gradient in one term.
 TEST_P(BackwardOnGpu, EveryKernelMatchesReference) {
   Random random(0);
   random.layout = Layout::aligned;
@@ -54,11 +64,12 @@ TEST_P(BackwardOnGpu, EveryKernelMatchesReference) {
     for (const int64_t m : {3, 17, 33, 130}) {
       const int64_t k = m == 17 || m == 33 ? BackwardTile::columns + 48 : 80;
       Packed b = random_packed(format, {n}, k, random);
-      if (b.tensor_scale) {
-        b.view.tensor_scale->shape = {};
-        b.view.tensor_scale->strides = {};
+      if (b.view.tensor_scale) {
+        b.view.tensor_scale =
+            MutableTensorView(b.view.tensor_scale->data, DType::float32, {}, {}, device);
+      } else {
+        give_a_large_scale(b, n / 2, random);
       }
-      if (format == MXFormat::e2m1) b.scale.set(element_count(b.scale) / 2, mx::scale_bias + 6);
       check(random, m, b, n, k);
     }
   }

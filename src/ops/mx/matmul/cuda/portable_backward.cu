@@ -69,7 +69,7 @@ class StageFactors {
   __device__ uint32_t second(int matrix) const { return fetch(own_[0].second, matrix); }
 
  private:
-  /// Otherwise the second factor is a constant, which the sums make up.
+  /// A format that leaves a factor out has a constant second factor, which the sums make up.
   static constexpr bool may_need_second = RunScales<L::format>::left_out == 1;
 
   static constexpr int blocks = Run<L::format>::blocks;
