@@ -64,7 +64,6 @@ TEST_P(MhcSinkhorn, TakesLogitsOfAnySize) {
 }
 
 TEST_P(MhcSinkhorn, CarriesBackGradientsAtTheTopOfTheRange) {
-  if (on_gpu()) GTEST_SKIP() << "a GPU does not shrink them first";
   Random random(0);
   const Dims shape{20, 4, 4};
   Tensor logits(f32, shape);

@@ -52,6 +52,9 @@ class SinkhornLane {
     auto& results = cuda::block_shared<float2[window][cuda::warp_size]>();
     const int lane = cuda::lane_number();
     const float2 chances = softmax(logits);
+    // A huge gradient is scaled down first, so that the sums on its way back cannot overflow.
+    const float growth = largest_magnitude(grad) > 0x1p64F ? 0x1p64F : 1.0F;
+    grad = {grad.x / growth, grad.y / growth};
     for (int end = steps_; end > 0; end -= window) {
       const int begin = max(end - window, 0);
       float2 matrix = after(begin, chances);
@@ -65,7 +68,8 @@ class SinkhornLane {
     }
     const auto share = [&](float chance) { return chance > 0 ? chance / (chance + eps_) : 0.0F; };
     grad = {grad.x * share(chances.x), grad.y * share(chances.y)};
-    return less_product(grad, chances, row_sums(grad));
+    grad = less_product(grad, chances, row_sums(grad));
+    return {grad.x * growth, grad.y * growth};
   }
 
  private:
@@ -81,6 +85,12 @@ class SinkhornLane {
 
   __device__ float2 padded(float2 values, float padding = 0) const {
     return {count_ > 0 ? values.x : padding, count_ > 1 ? values.y : padding};
+  }
+
+  __device__ float largest_magnitude(float2 values) const {
+    float top = fmaxf(fabsf(values.x), fabsf(values.y));
+    for (int bit = 1; bit < lanes_; bit *= 2) top = fmaxf(top, across(top, bit));
+    return top;
   }
 
   __device__ float2 row_sums(float2 values) const {
