@@ -23,7 +23,9 @@ _FIRST_TOKEN_WEIGHT = 6
 
 def _weighted_rows(inputs: torch.Tensor, counts: torch.Tensor | None) -> torch.Tensor:
     """[T, K] in float32, with each token scaled by how much its error matters."""
-    sizes: torch.Tensor = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True, dtype=torch.float32)
+    sizes: torch.Tensor = torch.linalg.vector_norm(
+        inputs, dim=-1, keepdim=True, dtype=torch.float32
+    )
     if not sizes.isfinite().all():
         raise OverflowError
     weights = (sizes[sizes > 0].median() * _MOST_TOKEN_SIZE / sizes).nan_to_num(0).clamp(max=1)
