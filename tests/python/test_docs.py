@@ -89,7 +89,7 @@ def test_from_a_buggy_kernel_to_the_fix(cli, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore")  # transformers' and PEFT's advice
-def test_model_examples(cli):
+def test_model_examples(cli, monkeypatch):
     """On small random models under the same names, in place of downloads."""
     for package in ("transformers", "peft", "accelerate", "lightning"):
         needs(package)
@@ -98,12 +98,15 @@ def test_model_examples(cli):
 
     import small_models
 
+    monkeypatch.setattr("tilewright.torch._models.calibration.samples.TOKENS", 16)
     words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(small_models.VOCABULARY)}, "w3"))
-    PreTrainedTokenizerFast(tokenizer_object=words, chat_template="w4").save_pretrained("smol")
-    small_models.dense_model("llama").save_pretrained("smol")
+    smol = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    PreTrainedTokenizerFast(tokenizer_object=words, chat_template="w4").save_pretrained(smol)
+    small_models.dense_model("llama").save_pretrained(smol)
     oss = small_models.dense_model("gpt_oss")
     small_models.save_with_twin(oss, Path("openai/gpt-oss-20b"), Path("twin"))
     (command,) = re.findall(r"^tilewright (.*)", blocks("docs/models.md", "sh")[0], re.M)
+    assert all(command in text(page) for page in ("README.md", "docs/quantizing.md"))
     assert cli(*shlex.split(command))[0] == 0
 
     # They change global state, so they get a process of their own, and share it for its imports.
