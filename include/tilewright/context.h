@@ -17,7 +17,7 @@ struct Context {
   /// Allocates temporary memory on the tensors' device; null means the default allocator. Only the
   /// calling thread uses the resource, and frees everything before the call returns. On a GPU the
   /// kernels may not have run by then, so the resource may reuse that memory only for later work on
-  /// `stream`, as the default, `cudaMallocAsync`, does.
+  /// `stream`, as the default, a stream-ordered pool, does.
   std::pmr::memory_resource* scratch = nullptr;
 };
 
