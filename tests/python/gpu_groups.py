@@ -1,6 +1,6 @@
 """Puts every test into exactly one group. tools/gpu_run.sh runs each with `pytest --group=NAME`.
 
-kernels-TIER    every kernel, on inputs that are small enough for compute-sanitizer
+kernels-TIER    every family, on inputs that are small enough for compute-sanitizer
 operators-TIER  the other tests that choose a tier
 large-TIER      those of them that need gigabytes
 layers          tests that use the GPU on its default tier

@@ -1,4 +1,4 @@
-"""Every GPU kernel, on small inputs: tools/gpu_run.sh runs this file under compute-sanitizer."""
+"""The GPU's kernels, on small inputs: tools/gpu_run.sh runs this file under compute-sanitizer."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,7 @@ import pytest
 import cases
 import formulas
 import tilewright as tw
-from backends import BF16, assert_close, finish, product_error
+from backends import BF16, assert_close, finish, normal, product_error
 from gpu_products import MATMUL_SHAPES
 from tilewright import _core
 from tilewright._experts import mx_experts
@@ -52,6 +52,7 @@ DENSE = [
     (cases.mx_matmul, 9, 130, 608, F16),
     (cases.mx_matmul, 9, 130, 608, F32),
     (cases.mx_grouped_matmul, 300, 3, 300, 1056, F16),
+    (cases.mx_grouped_matmul, 4000, 40, 300, 288),  # bands of every width, in the widest tile
     (cases.mx_grouped_matmul, 900, 600, 5, 32),  # more groups than threads
     (cases.mx_experts, 1, 4, 6, 1056, 160),  # split-K
     (cases.mx_experts, 300, 2, 1100, 5, 3),  # counters in global memory
@@ -106,6 +107,23 @@ def test_nvfp4_products(gpu, k, layout):
     assert_close(
         gpu.get(tw.mx_matmul(b, b)), *formulas.matmul(values, values), F32, product_error(k)
     )
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k"),
+    [(9, 65, 608), (513, 301, 608), (9, 17001, 96), (1024, 301, 608), (513, 4097, 96)],
+)
+def test_nvfp4_weights_in_each_hopper_tile(gpu, m, n, k):
+    """The test above never reaches these, since NVFP4 activations go to the portable kernel."""
+    random = np.random.default_rng(0)
+    a = normal(random, (m, k), BF16)
+    parts = formulas.nvfp4_quantize(random.standard_normal((n, k), F32))
+    data, scale, tensor_scale = map(gpu.put, parts)
+    got = tw.mx_matmul(
+        gpu.put(a), tw.MXTensor(data, scale, "nvfp4", tensor_scale=tensor_scale), out_dtype=F32
+    )
+    want = formulas.matmul(a, formulas.nvfp4_dequantize(*parts))
+    assert_close(gpu.get(got), *want, F32, product_error(k))
 
 
 def test_finding_the_largest_index(gpu):

@@ -35,14 +35,31 @@ def scatters(x, index):
     return torch.stack(parts)
 
 
+def aggregates(x, index):
+    graph = tw.Graph(torch.arange(ROWS, device=x.device) // 2, index, ROWS, SEGMENTS)
+    weighted = tw.aggregate(x, graph, reduce="mean", weight=x[..., 0])
+    return weighted + tw.aggregate(x, graph, reduce="max")
+
+
 def softmaxes(x, _):
     y = x.flip(0)
     return tw.softmax_grad(x, y) + tw.softmax_grad_front(x, y, dim=1)[:, None].to(x.dtype)
 
 
+def odd_softmax(x, _):
+    """Each row has a head and a tail of its own length."""
+    dy, y = x.view(2, -1)[:, : 9 * 257].unflatten(1, (9, 257))
+    return tw.softmax_grad(dy, y)
+
+
 def mixing(x, _):
     four = tw.mhc_post(x, x[..., :4].float(), x[:, 0], x[..., 0].float())
     return four[:, :3] + tw.mhc_post(x[:, :3], None, x[:, 0], x[:, :3, 0].float())
+
+
+def mixing_eight(x, _):
+    streams = x.view(-1, 8, 8)
+    return tw.mhc_post(streams, streams.float(), streams[:, 0], streams[..., 0].float())
 
 
 def connecting(x, _):
@@ -58,6 +75,13 @@ def connecting(x, _):
 def product(x, _):
     weights = tw.mx_quantize(x.detach().reshape(200, 96), "e2m1")
     return tw.mx_matmul(x.reshape(200, 96)[:37], weights, bias=x[:200, 0, 0])
+
+
+def other_formats(x, _):
+    """Each format has a backward kernel for few tokens, and one for many."""
+    rows = x.reshape(200, 96)
+    weights = [tw.mx_quantize(rows.detach(), format) for format in ("nvfp4", "e4m3", "e5m2")]
+    return torch.cat([tw.mx_matmul(rows[:tokens], b) for b in weights for tokens in (9, 150)])
 
 
 def matrices(x):
@@ -87,11 +111,12 @@ def assert_like_the_cpu(got, function, dtype, seed=0):
         torch.testing.assert_close(ours.cpu(), want, atol=allowed, rtol=0)
 
 
-CASES = [
-    (function, dtype)
-    for function in (scatters, softmaxes, mixing, connecting, product, grouped, experts)
-    for dtype in (torch.float32, torch.bfloat16)
+FUNCTIONS = [
+    *(scatters, aggregates, softmaxes, odd_softmax),
+    *(mixing, mixing_eight, connecting),
+    *(product, other_formats, grouped, experts),
 ]
+CASES = [(function, dtype) for function in FUNCTIONS for dtype in (torch.float32, torch.bfloat16)]
 
 
 @pytest.mark.parametrize(("function", "dtype"), [*CASES, (scatters, torch.float64)])
