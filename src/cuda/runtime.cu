@@ -205,7 +205,10 @@ Stream::Mapping Stream::allocate_mapped(int64_t bytes) const {
   return mapping;
 }
 
-int64_t Stream::multiprocessors() const { return multiprocessors_of(context_); }
+int64_t Stream::multiprocessors() const {
+  const OutsideCapture allowed;
+  return multiprocessors_of(context_);
+}
 
 int64_t Stream::resident_clusters(int size, int64_t shared_memory) const {
   const OutsideCapture allowed;
