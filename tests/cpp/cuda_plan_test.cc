@@ -291,6 +291,15 @@ TEST(CudaPlan, ALongPromptOfGptOssReadsItsWeightsInOneRound) {
   }
 }
 
+// The gradient of a slot's token is two float32 rows, one through gate and one through up.
+TEST(CudaPlan, TheBackwardRoundsOfWideExpertsKeepTheirSumsWithinTheWeights) {
+  const mx::ExpertsShape shape{16384, 8, 7168, 2048, {0, 32}, 256};
+  const auto plan = mx::on_cuda::make_cuda_experts_plan("", {.shape = shape, .is_backward = true},
+                                                        cuda::Gpu::h100());
+  const int64_t sum_bytes = plan.round_tokens * shape.slots * 2 * shape.width * 4;
+  EXPECT_LE(sum_bytes, 3 * shape.held.size() * shape.inner * shape.width / 2);
+}
+
 // The launch must have room for every slot, though a small share of the experts expects few.
 TEST(CudaPlan, AShareOfTheExpertsLaunchesFewSpareBlocksOnHopper) {
   cuda::Gpu gpu = cuda::Gpu::h100();

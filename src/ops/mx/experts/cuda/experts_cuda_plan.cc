@@ -40,8 +40,12 @@ CudaExpertsPlan make_cuda_experts_plan(const char* op, const CudaExperts& expert
   const bool on_hopper = experts.gate_and_up.suit_tma &&
                          suits_hopper({format, gated_rows(shape.inner), shape.width, 0, 0}, gpu);
   const bool fuses = on_hopper && terms == 1 && !experts.is_backward;
-  const int64_t row_bytes =
-      terms * std::max({(fuses ? 2 : 8) * shape.inner, 4 * shape.width, int64_t{1}});
+
+  // A row has bfloat16 hidden values, or float32 sums of gate and up. Its result is float32, and
+  // in the backward pass has two parts.
+  const int64_t inner_bytes = terms * shape.inner * (fuses ? 2 : 8);
+  const int64_t result_bytes = shape.width * 4 * (experts.is_backward ? 2 : terms);
+  const int64_t row_bytes = std::max({inner_bytes, result_bytes, int64_t{1}});
   const int64_t tokens = tokens_per_round(experts, row_bytes, most_rows(forced));
 
   const int64_t rows = tokens * shape.slots;
