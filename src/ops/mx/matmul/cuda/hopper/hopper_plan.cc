@@ -7,8 +7,9 @@
 namespace tilewright::mx::on_cuda {
 namespace {
 
-// Times are estimates in cycles, with constants fitted on an H100. The time for device memory is
-// left out, since it is the same for all plans.
+// Times are estimates in cycles. The constants were fitted to a prototype's dense products on an
+// H100; those for promotion and for groups are reasoned, not measured. The time for device memory
+// is left out, since it is the same for all plans.
 
 /// The time to launch a block and fill its stages.
 constexpr double restart = 4000;
