@@ -369,17 +369,24 @@ TEST_P(Behaviour, AGraphChoosesTheFastProductsRouteAtEachReplay) {
   Tensor b(DType::uint8, {1, 32});
   Tensor b_scale(DType::uint8, {1, 2});
   const Tensor out(DType::float32, {rows, 1});
+  const bool folds = test_switches::cuda_tier == cuda::Tier::hopper;
+  if (folds) {  // The plan would not fold so small a product.
+    using mx::on_cuda::hopper_tiles;
+    const auto* tile = std::ranges::find_if(hopper_tiles, &mx::on_cuda::HopperTile::folded);
+    test_switches::forced_tile = {static_cast<int>(tile - hopper_tiles.data()), 1};
+  }
   const stand_in::Work replay = stand_in::capture([&] {
     mx_matmul(MXTensor{a, a_scale, MXFormat::e4m3}, {b, b_scale, MXFormat::e2m1}, out,
               {.precision = Precision::fast});
   });
+  test_switches::forced_tile.reset();
   a.fill([](int64_t i) { return i % 64 == 32 ? 0x01 : 0x78; });
   a_scale.fill([](int64_t i) { return i % 2 == 0 ? 127 : 126; });
   b.fill([](int64_t i) { return i == 16 ? 0x02 : 0; });
   for (const bool far_apart : {false, true, false}) {
     b_scale.assign({far_apart ? 150.0 : 127.0, 127});
     replay();
-    const bool is_exact = far_apart || test_switches::cuda_tier != cuda::Tier::hopper;
+    const bool is_exact = far_apart || !folds;
     EXPECT_TRUE(identical(out.values(), std::vector(rows, is_exact ? 0x1p-10 : 0)));
   }
 }
