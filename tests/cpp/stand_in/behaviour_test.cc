@@ -3,6 +3,7 @@
 #include "driver.h"
 #include "driver_contexts.h"
 #include "ops/dispatch.h"
+#include "ops/mx/matmul/cuda/matmul_cuda_plan.h"
 #include "ops/scatter/scatter.h"
 #include "support/harness.h"
 #include "support/packed.h"
