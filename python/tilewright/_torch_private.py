@@ -49,8 +49,21 @@ def is_recording() -> bool:
     return _forward_ad._current_level >= 0 or _is_jit_tracing() or _count_dispatch_modes() > 0
 
 
-def is_in_forward_mode() -> bool:
+def _is_tracing_forward_mode() -> bool:
     return _forward_ad._current_level >= 0
+
+
+# This is `torch.compiler.assume_constant_result`, without importing the compiler.
+vars(_is_tracing_forward_mode)["_dynamo_marked_constant"] = True
+
+
+def is_in_forward_mode() -> bool:
+    """For compiled code, which needs both tests.
+
+    The first becomes a guard, but PyTorch 2.11 reads its level only once in a graph. The second
+    is run at each place in the graph, and so notices a `jvp` that begins later.
+    """
+    return _forward_ad._current_level >= 0 or _is_tracing_forward_mode()
 
 
 def is_tracing() -> bool:

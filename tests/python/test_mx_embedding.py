@@ -40,7 +40,7 @@ def test_it_compiles(format):
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
     ids = torch.randint(9, (2, 5))
     assert torch.equal(compiled(ids), values[ids])
-    assert torch.equal(compiled.half()(ids), values[ids].half())
+    torch.testing.assert_close(compiled.half()(ids), values[ids].half(), rtol=0, atol=0)
 
 
 def test_bad_ids_and_arguments_are_refused():

@@ -82,7 +82,9 @@ def test_only_a_graph_that_cannot_be_asked_for_gradients_leaves_autograd_out():
         exported = torch.export.export(Model(), (x,), strict=True).module()
     for model in (compiled, exported):
         assert torch.autograd.grad(model(x), x)[0].item() == 9
-    assert ["_inference" in name for name in called] == [True, False]
+    # Inside torch.compile, PyTorch 2.11 always says that it is exporting.
+    exporting = torch.compile(lambda x: (x + 1, torch.compiler.is_exporting()), backend="eager")
+    assert ["_inference" in name for name in called] == [not exporting(x)[1], False]
 
 
 def test_a_gradient_that_was_left_out_is_an_error_and_never_zero():

@@ -139,7 +139,13 @@ class PackedLayer(nn.Module):
                 return fn(value.view(torch.int32)).view(torch.float32)
             return fn(value)
 
-        return super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
+        super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
+        # A compiled graph holds the placeholders' dtypes as constants, and PyTorch 2.11 checks them
+        # again only after the dictionary of parameters has been written to.
+        parameters = self._parameters.copy()
+        self._parameters.clear()
+        self._parameters.update(parameters)
+        return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         """MXFP8's two kinds have the same keys and shapes, so their dtypes must tell them apart."""
