@@ -171,6 +171,12 @@ def test_a_graph_that_changes(name):
         assert_same(pair, features(5 + batch, WIDTH), graph(5 + batch, 5 + batch))
 
 
+def test_the_softmax_in_pytorch_has_the_right_gradient_for_int32_edges():
+    """PyTorch 2.11's `scatter_add_` does not."""
+    logits, index = torch.randn(EDGES, 4, dtype=torch.float64, requires_grad=True), graph()[1].int()
+    assert torch.autograd.gradcheck(lambda x: layers._softmax_in_pytorch(x, index, NODES), logits)
+
+
 @each_layer
 def test_inference_mode_and_then_training(name):
     (stock, ours), x = twins(Stack(name)), features()

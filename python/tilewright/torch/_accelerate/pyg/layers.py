@@ -102,7 +102,7 @@ def _softmax_in_pytorch(logits: Tensor, index: Tensor, nodes: int) -> Tensor:
     largest = logits.new_full((nodes, logits.size(1)), torch.finfo(logits.dtype).min)
     largest.scatter_reduce_(0, spread, logits.detach(), "amax")
     powers = (logits - largest.index_select(0, index)).exp()
-    totals = powers.new_zeros(largest.shape).scatter_add_(0, spread, powers)
+    totals = powers.new_zeros(largest.shape).index_add_(0, index, powers)
     return powers / (totals + (totals == 0)).index_select(0, index)
 
 
