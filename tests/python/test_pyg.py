@@ -161,6 +161,7 @@ def test_a_graph_that_changes(name):
         change()
         assert_same(pair, x, edges)
     assert_same(pair, features(NODES + 3, WIDTH), edges)
+    assert_same(pair, x, edges)
     if name != "PNA":  # The stock layers get int64: PyTorch 2.11's gradient is wrong for int32.
         torch.testing.assert_close(
             outcome(pair[1], x, edges.int()), outcome(pair[0], x, edges), rtol=1e-9, atol=1e-9
